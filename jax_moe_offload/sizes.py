@@ -1,0 +1,26 @@
+"""Byte counts as people type and read them."""
+
+import numbers
+import re
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|b|i)?|b)?\s*", re.IGNORECASE)
+
+
+def parse_size(name: str, size: int | float | str) -> int:
+    """Reads the option `name`: a number of bytes, or text such as "20GiB", "20G" (both binary) or "20 GB" (decimal)."""
+    if isinstance(size, numbers.Real) and not isinstance(size, bool) and size >= 0 and float(size).is_integer():
+        return int(size)
+    match = _SIZE.fullmatch(size) if isinstance(size, str) else None
+    if match is None:
+        raise ValueError(f'{name}={size!r} is not a size; give a whole number of bytes or text such as "20GiB"')
+    number, prefix, suffix = match.groups()
+    base = 1000 if (suffix or "").lower() == "b" else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+
+
+def format_size(size: int) -> str:
+    """Writes a size in binary units, rounded up, so that a quoted minimum is enough when typed back."""
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size >= 1024**power:
+            return f"{-(-size * 100 // 1024**power) / 100:g}{unit}"
+    return f"{size}B"
