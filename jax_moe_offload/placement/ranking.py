@@ -1,0 +1,47 @@
+"""Turns a ranking of experts into moves, for the policies that treat all layers' slots as one pool."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jax_moe_offload.placement.policy import NO_MOVES
+
+
+class Applicants:
+    """The experts that were chosen since they were last judged. Only they may come in, so no miss means no work."""
+
+    def __init__(self, layers: int, experts: int) -> None:
+        self._waiting = np.zeros(layers * experts, bool)
+
+    def add(self, expert: np.ndarray) -> None:
+        self._waiting.put(expert, True)
+
+    def admit(
+        self, scores: Callable[[], np.ndarray], margin: float, resident: np.ndarray, busy: np.ndarray, limit: int
+    ) -> np.ndarray:
+        """Pairs the best applicants with the worst resident experts, while they lead by more than `margin`.
+
+        Those that are refused have to be chosen again. Those that only `limit` holds back keep waiting.
+        """
+        resident, busy = resident.reshape(-1), busy.reshape(-1)
+        self._waiting &= ~(resident | busy)
+        incoming = self._waiting.nonzero()[0]
+        if limit <= 0 or not incoming.size:
+            return NO_MOVES
+        score = scores().reshape(-1)
+        incoming = incoming[(-score[incoming]).argsort(kind="stable")]
+        outgoing = _lowest(score, (resident & ~busy).nonzero()[0], len(incoming))
+        worthwhile = int(np.count_nonzero(score[incoming[: len(outgoing)]] > score[outgoing] + margin))
+        count = min(worthwhile, limit)
+        self._waiting[incoming] = False
+        self._waiting[incoming[count:worthwhile]] = True
+        return np.array([incoming[:count], outgoing[:count]]).T
+
+
+def _lowest(score: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
+    """The `count` of `ids` with the lowest scores, lowest first. Ties go to the lower id on every machine."""
+    values = score.take(ids)
+    if count < len(ids):
+        keep = (values <= np.partition(values, count - 1)[count - 1]).nonzero()[0]
+        ids, values = ids[keep], values[keep]
+    return ids[values.argsort(kind="stable")[:count]]

@@ -1,0 +1,101 @@
+"""Counts a policy's misses and swaps on a trace, with no weights and no clock."""
+
+import collections
+import dataclasses
+
+import numpy as np
+
+from jax_moe_offload.placement.options import check_count
+from jax_moe_offload.placement.policy import Policy, check_moves, initial_placement
+from jax_moe_offload.placement.ranking import Applicants
+from jax_moe_offload.placement.registry import make_policy
+from jax_moe_offload.placement.trace import Trace
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Replay:
+    """What happened at each token of a trace.
+
+    Attributes:
+        misses: int [tokens], the token's choices that had no slot.
+        swaps: int [tokens], the swaps started after it.
+        decode: bool [tokens], as in the trace. The means below are over these tokens.
+    """
+
+    misses: np.ndarray
+    swaps: np.ndarray
+    decode: np.ndarray
+
+    @property
+    def misses_per_token(self) -> float:
+        return float(self.misses[self.decode].mean())
+
+    @property
+    def swaps_per_token(self) -> float:
+        return float(self.swaps[self.decode].mean())
+
+
+def simulate(
+    trace: Trace,
+    policy: str | Policy,
+    slots: int,
+    *,
+    lag: int = 0,
+    limit: int | None = None,
+    scores: np.ndarray | None = None,
+) -> Replay:
+    """Replays `trace` token by token, and asks the policy for moves after each, as a pool's manager does.
+
+    Args:
+        slots: how many experts are resident, over all layers.
+        lag: the tokens that still see the old placement after a swap starts. With 0 the next token sees the new one.
+        limit: the most swaps started after one token; by default the bus takes any number.
+        scores: a profile's scores, for a warm start.
+    """
+    policy, lag = make_policy(policy), check_count("lag", lag, 0)
+    limit = slots if limit is None else check_count("limit", limit, 0)
+    resident = initial_placement(trace.layers, trace.num_experts, slots, scores)
+    busy = np.zeros_like(resident)
+    policy.reset(trace.layers, trace.num_experts, scores)
+    misses, swaps = np.zeros((2, trace.tokens), np.int64)
+    in_flight: collections.deque[np.ndarray] = collections.deque()
+    for token in range(trace.tokens):
+        usage = trace.usage(token, token + 1)
+        misses[token] = np.count_nonzero(~resident.take(usage.expert))
+        policy.observe(usage)
+        moves = check_moves(policy.propose(resident, busy, limit), resident, busy, limit)
+        swaps[token] = len(moves)
+        busy.put(moves, True)
+        in_flight.append(moves.copy())  # A policy may reuse its array.
+        if len(in_flight) > lag:
+            landed = in_flight.popleft()
+            resident.put(landed[:, 0], True)
+            resident.put(landed[:, 1], False)
+            busy.put(landed, False)
+    return Replay(misses, swaps, trace.decode)
+
+
+def simulate_belady(trace: Trace, slots: int, *, scores: np.ndarray | None = None) -> Replay:
+    """Belady's optimum: after each token, of the experts resident or just used, keeps those needed soonest.
+
+    It knows the future, and its swaps land at once. No policy that brings in only the experts just missed has fewer
+    misses over the whole trace.
+    """
+    resident = initial_placement(trace.layers, trace.num_experts, slots, scores).reshape(-1)
+    offsets = np.arange(trace.layers, dtype=np.int32)[:, None] * trace.num_experts
+    chosen = (trace.experts + offsets).reshape(trace.tokens, -1)
+    next_use, following = np.full(resident.size, trace.tokens), np.empty_like(chosen)
+    for token in reversed(range(trace.tokens)):
+        following[token] = next_use[chosen[token]]
+        next_use[chosen[token]] = token
+
+    applicants, idle = Applicants(trace.layers, trace.num_experts), np.zeros_like(resident)
+    misses, swaps = np.zeros((2, trace.tokens), np.int64)
+    for token, used in enumerate(chosen):
+        misses[token] = np.count_nonzero(~resident[used])
+        next_use[used] = following[token]
+        applicants.add(used)
+        incoming, outgoing = applicants.admit(lambda: -next_use, 0, resident, idle, slots).T
+        resident[incoming], resident[outgoing] = True, False
+        swaps[token] = len(incoming)
+    return Replay(misses, swaps, trace.decode)

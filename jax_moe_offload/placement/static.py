@@ -1,0 +1,28 @@
+"""The policy that never swaps."""
+
+import numpy as np
+
+from jax_moe_offload.placement.averages import MovingAverages
+from jax_moe_offload.placement.policy import NO_MOVES
+from jax_moe_offload.placement.usage import Usage
+
+_HALF_LIFE = 512  # In calls of a layer.
+
+
+class Static:
+    """Keeps the first placement. It still counts usage, so that a profile saved from it places the next run."""
+
+    def reset(self, layers: int, experts: int, scores: np.ndarray | None) -> None:
+        self._averages = MovingAverages([0.5 ** (1 / _HALF_LIFE)], layers, experts, scores)
+
+    def observe(self, usage: Usage) -> None:
+        self._averages.add_shares(usage)
+
+    def propose(self, resident: np.ndarray, busy: np.ndarray, limit: int) -> np.ndarray:
+        return NO_MOVES
+
+    def scores(self) -> np.ndarray:
+        return self._averages.mix()
+
+    def __repr__(self) -> str:
+        return "Static()"
