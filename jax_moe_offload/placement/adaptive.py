@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jax_moe_offload.placement.averages import MovingAverages
+from jax_moe_offload.placement.forecast import Forecast
 from jax_moe_offload.placement.options import check_number
 from jax_moe_offload.placement.ranking import Applicants
 from jax_moe_offload.placement.usage import Usage
@@ -12,24 +12,36 @@ from jax_moe_offload.placement.usage import Usage
 
 @dataclasses.dataclass(eq=False)
 class Adaptive:
-    """Estimates each expert's uses per token, and lets a missed expert replace the coldest if it leads by `margin`."""
+    """Forecasts each expert's uses per token, and lets a missed expert replace the coldest one in any layer.
 
-    half_lives: tuple[float, ...] = (4, 32, 512)
-    margin: float = 0.0
+    It starts as many swaps as the bus can take, and a long prompt does not flush what decode has made hot.
+
+    Attributes:
+        margin: a swap needs `hot > cold + margin*sqrt(cold/tokens)`, with the tokens of the latest call. The root is
+            the noise in a rate counted over that many tokens. A larger margin gives fewer swaps and more misses.
+    """
+
+    margin: float = 0.4
 
     def __post_init__(self) -> None:
-        check_number("margin", self.margin, 0, 1)
+        check_number("margin", self.margin, 0)
 
     def reset(self, layers: int, experts: int, scores: np.ndarray | None) -> None:
         self._applicants = Applicants(layers, experts)
-        self._averages = MovingAverages([0.5 ** (1 / life) for life in self.half_lives], layers, experts, scores)
+        self._forecast = Forecast(layers, experts, scores)
+        self._tokens = 1
 
     def observe(self, usage: Usage) -> None:
-        self._averages.add_shares(usage)
+        self._forecast.observe(usage)
         self._applicants.add(usage.expert)
+        if usage.call_tokens.size:
+            self._tokens = int(usage.call_tokens[-1])
 
     def propose(self, resident: np.ndarray, busy: np.ndarray, limit: int) -> np.ndarray:
-        return self._applicants.admit(self.scores, self.margin, resident, busy, limit)
+        return self._applicants.admit(self._forecast.soon, resident, busy, limit, self._bar)
 
     def scores(self) -> np.ndarray:
-        return self._averages.mix([1 / len(self.half_lives)] * len(self.half_lives))
+        return self._forecast.lasting()
+
+    def _bar(self, cold: np.ndarray) -> np.ndarray:
+        return cold + self.margin * np.sqrt(cold / self._tokens)

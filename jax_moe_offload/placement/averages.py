@@ -1,13 +1,13 @@
 """Moving averages of every expert's use, at a cost that follows the experts used and not the size of the model."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 from jax_moe_offload.placement.usage import Usage
 
-_MAX_GROWTH = 1e100  # How far the stored values may run ahead of the true ones.
-_NEGLIGIBLE = 1e-100  # Smaller averages become zero: left alone they end as denormals, which are slow.
+_NEGLIGIBLE = 1e-60  # Smaller averages become zero: left alone they end as denormals, which are slow.
 
 
 def as_rates(scores: np.ndarray) -> np.ndarray:
@@ -17,48 +17,61 @@ def as_rates(scores: np.ndarray) -> np.ndarray:
     return halves / max(halves.max(), 0.5)
 
 
-class MovingAverages:
-    """For each of `decays`, one average per expert: a call of a layer makes each of its `decay*c + (1-decay)*use`.
+def sweeps(usage: Usage) -> Iterator[Usage]:
+    """Splits usage wherever the layer does not go up, so that no part calls a layer twice."""
+    layers = usage.call_layer
+    turns = (layers[1:] <= layers[:-1]).nonzero()[0] + 1
+    if not turns.size:
+        yield from [usage] if layers.size else []
+        return
+    calls = np.array([0, *turns, len(layers)], np.int32)
+    for (first, start), (last, stop) in itertools.pairwise(zip(calls, usage.call.searchsorted(calls), strict=True)):
+        call, token, expert, weight = (field[start:stop] for field in usage[2:])
+        yield Usage(layers[first:last], usage.call_tokens[first:last], call - first, token, expert, weight)
 
-    Decay is lazy. A stored value is `decay**-age` times the true one, where a layer's age counts its calls since
-    the values were last settled, so a call touches only the experts that it chose.
+
+def shares(usage: Usage) -> np.ndarray:
+    """Each choice's share of the tokens in its call. As a `use`, it makes a call one step whatever its size."""
+    return (1 / usage.call_tokens).take(usage.call)
+
+
+class MovingAverages:
+    """`count` averages for each expert. A call of a layer makes each of its averages `decay*c + (1-decay)*use`.
+
+    Decay is lazy. An average is its stored value times its layer's scale, so a call touches only the experts it chose.
     """
 
-    def __init__(self, decays: Sequence[float], layers: int, experts: int, scores: np.ndarray | None) -> None:
-        self._decays = np.array(decays, np.float64)[:, None]
-        self._stored = np.zeros((len(decays), layers, experts))
+    def __init__(self, count: int, layers: int, experts: int, scores: np.ndarray | None) -> None:
+        self._scale = np.ones((count, layers))
+        self._stored = np.zeros((count, layers, experts))
         if scores is not None:
             self._stored[:] = as_rates(scores)
-        self._ages = [0] * layers
-        self._max_age = np.log(_MAX_GROWTH) / -np.log(min(decays)) if min(decays) > 0 else 0.0
 
-    def add(self, call_layer: np.ndarray, call: np.ndarray, expert: np.ndarray, use: np.ndarray) -> None:
-        """Counts calls of the layers `call_layer`, in which `expert[i]` had `use[i]` in call number `call[i]`."""
-        ages, call_ages = self._ages, []
-        for layer in call_layer.tolist():
-            ages[layer] += 1
-            call_ages.append(ages[layer])
-        exponents = -np.array(call_ages, np.float64)
-        if max(ages) > self._max_age:
-            exponents += np.take(ages, call_layer)
+    def add(self, layers: np.ndarray, decay: float | np.ndarray, expert: np.ndarray, use: np.ndarray) -> None:
+        """Counts one call of each of `layers`, in which `expert[i]` had `use[i]`. `decay` fits [count, calls]."""
+        decays = np.ones_like(self._scale)
+        decays[:, layers] = decay
+        self._scale *= decays
+        if self._scale.min() < _NEGLIGIBLE:
             self._settle()
-        gains = ((1 - self._decays) * self._decays**exponents).take(call, axis=1) * use
-        for stored, gain in zip(self._stored, gains, strict=True):
-            np.add.at(stored.reshape(-1), expert, gain)
+        if expert.size > self._stored[0].size:  # A prompt chooses each expert many times.
+            use = np.bincount(expert, use)
+            expert = np.arange(len(use))
+        gains = ((1 - decays) / self._scale).take(expert // self._stored.shape[2], axis=1) * use
+        for stored, gain in zip(self._stored.reshape(len(gains), -1), gains, strict=True):
+            np.add.at(stored, expert, gain)
 
-    def add_shares(self, usage: Usage) -> None:
-        """Counts each call as one step, whatever its size: an expert's use is the share of the tokens that chose it."""
-        self.add(usage.call_layer, usage.call, usage.expert, (1 / usage.call_tokens).take(usage.call))
+    def of(self, layers: np.ndarray) -> np.ndarray:
+        """Returns the averages in `layers`, [count, len(layers), experts]."""
+        averages = self._stored.take(layers, axis=1)
+        averages *= self._scale.take(layers, axis=1)[:, :, None]
+        return averages
 
-    def mix(self, weights: Sequence[float] = (1.0,)) -> np.ndarray:
+    def mix(self, weights: float | np.ndarray = 1.0) -> np.ndarray:
         """Returns the weighted sum of each expert's averages, [layers, experts]."""
-        factors = self._factors().T * weights
-        return np.matmul(factors[:, None, :], self._stored.transpose(1, 0, 2))[:, 0]
-
-    def _factors(self) -> np.ndarray:
-        return self._decays ** np.array(self._ages, np.float64)
+        return np.matmul((self._scale.T * weights)[:, None], self._stored.transpose(1, 0, 2))[:, 0]
 
     def _settle(self) -> None:
-        self._stored *= self._factors()[:, :, None]
-        self._stored[self._stored < _NEGLIGIBLE] = 0
-        self._ages = [0] * len(self._ages)
+        self._stored *= self._scale[:, :, None]
+        self._stored *= self._stored >= _NEGLIGIBLE
+        self._scale[:] = 1

@@ -25,7 +25,7 @@ class LRU:
         self._applicants.add(usage.expert)
 
     def propose(self, resident: np.ndarray, busy: np.ndarray, limit: int) -> np.ndarray:
-        return self._applicants.admit(lambda: self._last_use, 0.0, resident, busy, limit)
+        return self._applicants.admit(lambda: self._last_use, resident, busy, limit)
 
     def scores(self) -> np.ndarray:
         """An expert last used n tokens ago is taken to be used once in n + 1."""

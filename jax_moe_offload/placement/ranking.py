@@ -17,9 +17,14 @@ class Applicants:
         self._waiting.put(expert, True)
 
     def admit(
-        self, scores: Callable[[], np.ndarray], margin: float, resident: np.ndarray, busy: np.ndarray, limit: int
+        self,
+        scores: Callable[[], np.ndarray],
+        resident: np.ndarray,
+        busy: np.ndarray,
+        limit: int,
+        bar: Callable[[np.ndarray], np.ndarray] = lambda cold: cold,
     ) -> np.ndarray:
-        """Pairs the best applicants with the worst resident experts, while they lead by more than `margin`.
+        """Pairs the best applicants with the worst resident experts, while they score above `bar(cold)`.
 
         Those that are refused have to be chosen again. Those that only `limit` holds back keep waiting.
         """
@@ -31,7 +36,7 @@ class Applicants:
         score = scores().reshape(-1)
         incoming = incoming[(-score[incoming]).argsort(kind="stable")]
         outgoing = _lowest(score, (resident & ~busy).nonzero()[0], len(incoming))
-        worthwhile = int(np.count_nonzero(score[incoming[: len(outgoing)]] > score[outgoing] + margin))
+        worthwhile = int(np.count_nonzero(score[incoming[: len(outgoing)]] > bar(score[outgoing])))
         count = min(worthwhile, limit)
         self._waiting[incoming] = False
         self._waiting[incoming[count:worthwhile]] = True

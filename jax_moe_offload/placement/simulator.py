@@ -95,7 +95,7 @@ def simulate_belady(trace: Trace, slots: int, *, scores: np.ndarray | None = Non
         misses[token] = np.count_nonzero(~resident[used])
         next_use[used] = following[token]
         applicants.add(used)
-        incoming, outgoing = applicants.admit(lambda: -next_use, 0, resident, idle, slots).T
+        incoming, outgoing = applicants.admit(lambda: -next_use, resident, idle, slots).T
         resident[incoming], resident[outgoing] = True, False
         swaps[token] = len(incoming)
     return Replay(misses, swaps, trace.decode)

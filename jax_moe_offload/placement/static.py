@@ -2,21 +2,22 @@
 
 import numpy as np
 
-from jax_moe_offload.placement.averages import MovingAverages
+from jax_moe_offload.placement.averages import MovingAverages, shares, sweeps
 from jax_moe_offload.placement.policy import NO_MOVES
 from jax_moe_offload.placement.usage import Usage
 
-_HALF_LIFE = 512  # In calls of a layer.
+_DECAY = 0.5 ** (1 / 512)  # A half-life of 512 calls of a layer.
 
 
 class Static:
     """Keeps the first placement. It still counts usage, so that a profile saved from it places the next run."""
 
     def reset(self, layers: int, experts: int, scores: np.ndarray | None) -> None:
-        self._averages = MovingAverages([0.5 ** (1 / _HALF_LIFE)], layers, experts, scores)
+        self._averages = MovingAverages(1, layers, experts, scores)
 
     def observe(self, usage: Usage) -> None:
-        self._averages.add_shares(usage)
+        for sweep in sweeps(usage):
+            self._averages.add(sweep.call_layer, _DECAY, sweep.expert, shares(sweep))
 
     def propose(self, resident: np.ndarray, busy: np.ndarray, limit: int) -> np.ndarray:
         return NO_MOVES

@@ -6,9 +6,9 @@ from jax_moe_offload.placement.options import check_count
 from jax_moe_offload.placement.trace import MAX_ID, Trace
 
 # The spread of each term of a router's logit. docs/placement.md compares the outcome with published statistics.
-_POPULARITY, _TOPIC, _PASSAGE, _WORD = 0.62, 0.4, 0.6, 0.6
-_PASSAGE_TOKENS = 40  # The mean time for which a passage's liking for one expert lasts.
-_WORD_TOKENS = 1.5
+_POPULARITY, _TOPIC, _PASSAGE, _WORD = 0.65, 0.4, 0.55, 0.7
+_PASSAGE_TOKENS = 32  # The mean time for which a passage's liking for one expert lasts.
+_WORD_TOKENS = 1.35
 
 
 def synthesize(

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jax_moe_offload.placement.averages import MovingAverages
+from jax_moe_offload.placement.averages import MovingAverages, sweeps
 from jax_moe_offload.placement.options import check_count, check_number
 from jax_moe_offload.placement.policy import NO_MOVES
 from jax_moe_offload.placement.usage import Usage
@@ -38,20 +38,17 @@ class Threshold:
 
     def reset(self, layers: int, experts: int, scores: np.ndarray | None) -> None:
         self._experts = experts
-        self._counters = MovingAverages([self.alpha], layers, experts, scores)
+        self._counters = MovingAverages(1, layers, experts, scores)
 
     def observe(self, usage: Usage) -> None:
-        cell = usage.call.astype(np.int64) * self._experts + usage.expert % self._experts
-        choices = np.bincount(cell)
-        chosen = np.flatnonzero(choices > 0)
-        selected = np.full(len(chosen), 1.0 - self.probability_weight)
-        if self.probability_weight:
-            weights = np.nan_to_num(
-                usage.weight, posinf=0, neginf=0
-            )  # One bad token must not spoil a counter for good.
-            selected += self.probability_weight * np.bincount(cell, np.abs(weights))[chosen] / choices[chosen]
-        call, expert = np.divmod(chosen, self._experts)
-        self._counters.add(usage.call_layer, call, usage.call_layer[call] * self._experts + expert, selected)
+        for sweep in sweeps(usage):
+            choices = np.bincount(sweep.expert)
+            chosen = (choices > 0).nonzero()[0]
+            selected = np.full(len(chosen), 1.0 - self.probability_weight)
+            if self.probability_weight:
+                weights = np.where(np.isfinite(sweep.weight), np.abs(sweep.weight), 0)  # A NaN would never decay.
+                selected += self.probability_weight * np.bincount(sweep.expert, weights)[chosen] / choices[chosen]
+            self._counters.add(sweep.call_layer, self.alpha, chosen, selected)
 
     def propose(self, resident: np.ndarray, busy: np.ndarray, limit: int) -> np.ndarray:
         room = min(limit, self.max_in_flight - int(np.count_nonzero(busy & ~resident)))
