@@ -1,0 +1,43 @@
+"""Line plots of results. matplotlib is optional, and is imported only when a plot is asked for."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+Line = tuple[Sequence[float], Sequence[float]]  # x and y
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_plot(path: str | os.PathLike[str]) -> None:
+    """Raises a ValueError unless a plot can be drawn in this format. Call it before a long run."""
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"cannot tell which format to plot {path} in; end its name in one of {', '.join(_SUFFIXES)}")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError as error:
+        raise ValueError(f"plotting {path} needs matplotlib; run: pip install 'jax-moe-offload[plot]'") from error
+
+
+def plot_lines(
+    path: str | os.PathLike[str], panels: Mapping[str, Mapping[str, Line]], *, title: str, x_label: str, y_label: str
+) -> None:
+    """Draws `{panel's title: {label: (x, y)}}` side by side on shared axes. A label has one colour throughout."""
+    check_plot(path)
+    from matplotlib.figure import Figure  # Not pyplot, which has global state and looks for a display.
+
+    labels = list(dict.fromkeys(label for lines in panels.values() for label in lines))
+    figure = Figure(figsize=(1.5 + 4.5 * len(panels), 4.2), layout="constrained")
+    row = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (name, lines) in zip(row, panels.items(), strict=True):
+        for label, (x, y) in lines.items():
+            index = labels.index(label)
+            marker = "os^Dv"[index % 5] if len(x) <= 32 else ""
+            axes.plot(x, y, label=label, color=f"C{index}", marker=marker, markersize=4)
+        axes.set(title=name, xlabel=x_label)
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    row[0].set(ylabel=y_label, ylim=(0, None))
+    figure.suptitle(title, parse_math=False)
+    figure.savefig(Path(path).expanduser(), dpi=130)
