@@ -57,7 +57,7 @@ class Profile:
             format=FORMAT, version=VERSION, layers=layers, experts=experts, hidden=self.hidden, width=self.width
         )
         fields = "".join(f"  {json.dumps(name)}: {json.dumps(value)},\n" for name, value in head.items())
-        rows = ",\n".join(json.dumps(row) for row in self.scores.tolist())
+        rows = ",\n".join(f"    {json.dumps(row)}" for row in self.scores.tolist())
         with replacing("profile", path) as file:
             file.write(f'{{\n{fields}  "scores": [\n{rows}\n  ]\n}}\n'.encode())
 
@@ -81,11 +81,9 @@ class Profile:
 def _from_json(document: object) -> Profile:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}"; give a file written by save_profile')
-    version, layers, experts, hidden, width = (
-        _whole_number(document, name) for name in ("version", "layers", "experts", "hidden", "width")
-    )
-    if version != VERSION:
+    if (version := _whole_number(document, "version")) != VERSION:
         raise ValueError(f"it has version {version} and this release reads {VERSION}; upgrade jax-moe-offload")
+    layers, experts, hidden, width = (_whole_number(document, key) for key in ("layers", "experts", "hidden", "width"))
     rows = document.get("scores")
     if not isinstance(rows, list) or len(rows) != layers:
         raise ValueError(f'"scores" is not a list of {layers} rows, one for each layer; save the profile again')

@@ -1,0 +1,109 @@
+"""The simulator and its command."""
+
+import functools
+import itertools
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from jax_moe_offload.cli import main
+from jax_moe_offload.placement import POLICIES, Profile, Trace, initial_placement, simulate, simulate_belady, synthesize
+
+TRACE = synthesize(3, 16, 4, requests=2, prompt=8, decode=40)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TRACE.save("trace.npz")
+    return lambda *flags: main(["simulate", "--trace=trace.npz", *flags])
+
+
+@pytest.mark.parametrize("lag", [0, 1, 2])
+def test_a_swap_lands_after_its_lag_and_prompts_are_not_scored(lag):
+    replay = simulate(Trace(np.ones((5, 1, 1), int), np.zeros(5, int), np.arange(5) > 0, 2), "lru", 1, lag=lag)
+    assert replay.misses.tolist() == [1] * (1 + lag) + [0] * (4 - lag)
+    assert replay.swaps.tolist() == [1, 0, 0, 0, 0]
+    assert (replay.misses_per_token, replay.swaps_per_token) == (lag / 4, 0)
+
+
+def test_the_outgoing_expert_serves_until_its_swap_lands():
+    trace = Trace(np.reshape([1, 0, 0, 0], (4, 1, 1)), np.zeros(4, int), np.ones(4, bool), 2)
+    assert simulate(trace, "lru", 1, lag=2).misses.tolist() == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("slots", [0, 1, 3, 5, 8])
+@pytest.mark.parametrize("seed", range(3))
+def test_belady_equals_a_search_of_every_placement(slots, seed):
+    trace = synthesize(2, 4, 2, requests=1, prompt=0, decode=12, seed=seed)
+
+    @functools.cache
+    def fewest_misses(token, resident):
+        if token == trace.tokens:
+            return 0
+        used = set(trace.usage(token, token + 1).expert.tolist())
+        placements = map(frozenset, itertools.combinations(resident | used, slots))
+        return len(used - resident) + min(fewest_misses(token + 1, placement) for placement in placements)
+
+    start = frozenset(np.flatnonzero(initial_placement(2, 4, slots)).tolist())
+    assert simulate_belady(trace, slots).misses.sum() == fewest_misses(0, start)
+
+
+def test_the_command_prints_and_writes_the_simulators_counts(command, capsys, tmp_path):
+    assert command("--resident=0.5,0.25", "--limit=3", "--json=out.json") == 0
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    runs = [*itertools.product(POLICIES, (0, 2)), ("belady", 0)]
+    assert [(row["slots"], row["policy"], row["lag"]) for row in results] == [
+        (n, *run) for n in (12, 24) for run in runs
+    ]
+    for row, line in zip(results, capsys.readouterr().out.splitlines()[4:], strict=True):
+        if row["policy"] == "belady":
+            replay = simulate_belady(TRACE, row["slots"])
+        else:
+            replay = simulate(TRACE, row["policy"], row["slots"], lag=row["lag"], limit=3)
+        assert (row["misses_per_token"], row["swaps_per_token"]) == (replay.misses_per_token, replay.swaps_per_token)
+        assert row["hit_rate"] == pytest.approx(1 - replay.misses_per_token / 12)
+        assert line.split()[4:6] == [f"{replay.misses_per_token:.1f}", f"{replay.swaps_per_token:.1f}"]
+
+
+def test_the_command_starts_from_a_profile(command, tmp_path):
+    scores = np.bincount(TRACE.usage(0, TRACE.tokens).expert, minlength=48).reshape(3, 16)
+    Profile(scores, 16, 8).save("profile.json")
+    assert command("--policy=static", "--resident=0.5", "--profile=profile.json", "--json=out.json") == 0
+    misses = json.loads((tmp_path / "out.json").read_text())["results"][0]["misses_per_token"]
+    assert misses < 0.5 * simulate(TRACE, "static", 24).misses_per_token
+
+
+def test_the_command_plots(command, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert command("--plot=misses.png") == command("--plot=misses.svg", "--lag=2") == 0
+    assert (tmp_path / "misses.png").read_bytes().startswith(b"\x89PNG")
+    drawing = (tmp_path / "misses.svg").read_text()
+    assert all(label in drawing for label in (*POLICIES, "Belady", "2 tokens late"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--trace=absent.npz", "cannot read the trace absent.npz"),
+        ("--trace=prompts.npz", "holds only prompts"),
+        ("--policy=lru,best", "policy='best' is unknown"),
+        ("--resident=50", "--resident=50 is not valid; give shares from 0 to 1"),
+        ("--resident=nan", "--resident=nan"),
+        ("--lag=0.5", "--lag=0.5 is not valid"),
+        ("--profile=other.json", "another model"),
+        ("--json=absent/out.json", "folder that exists"),
+        ("--plot=misses.txt", ".png"),
+        ("--plot=misses.png", "pip install 'jax-moe-offload[plot]'"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_work(command, capsys, monkeypatch, flag, message):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    synthesize(3, 16, 4, requests=1, decode=0).save("prompts.npz")
+    Profile(np.zeros((2, 16)), 16, 8).save("other.json")
+    assert command(flag) == 1
+    output, errors = capsys.readouterr()
+    assert (output, errors.count("\n")) == ("", 1)
+    assert message in errors
