@@ -1,0 +1,79 @@
+"""Reads `config.json` in any of its spellings, and checks each value as it is read."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from jax_moe_offload.errors import CheckpointError
+
+# The name that families use, and the others that checkpoints have for it.
+_SPELLINGS = {
+    "num_experts": ("num_local_experts", "n_routed_experts"),
+    "dtype": ("torch_dtype",),
+    "rope_type": ("type",),
+}
+
+
+class Config:
+    """A model's settings, with `text_config` and the RoPE sections flattened. Absent or null keys take the default."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str = "the config") -> None:
+        self._origin = origin
+        self._values = dict(values)
+        for section in ("text_config", "rope_scaling", "rope_parameters"):
+            nested = self.section(section)
+            self._values |= {key: value for key, value in nested.items() if value is not None and key != "model_type"}
+
+    def integer(self, key: str, default: int, *, most: int = 2**24) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or not 1 <= value <= most:
+            raise self.error(key, f"a whole number from 1 to {most}")
+        return value
+
+    def number(self, key: str, default: float) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
+            raise self.error(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            raise self.error(key, "true or false")
+        return value
+
+    def choice(self, key: str, choices: tuple[str, ...], default: str | None = None) -> str:
+        value = self._get(key, default)
+        if value not in choices:
+            raise self.error(key, f"one that this library runs: {', '.join(choices)}")
+        return value
+
+    def token_ids(self, key: str) -> list[int]:
+        """Reads a key that holds one id, a list of them, or nothing."""
+        value = self._get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in ids):
+            raise self.error(key, "a token id or a list of them")
+        return ids
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "an object")
+        return value
+
+    def error(self, key: str, expected: str) -> CheckpointError:
+        """The error for a key whose value is not `expected`."""
+        spelling = self._spelling(key)
+        found = f"{spelling}={self._values[spelling]!r:.100}" if spelling else f"no {key}"
+        return CheckpointError(f"{self._origin} has {found}; it must be {expected}")
+
+    def __contains__(self, key: str) -> bool:
+        return self._spelling(key) is not None
+
+    def _spelling(self, key: str) -> str | None:
+        return next((name for name in (key, *_SPELLINGS.get(key, ())) if self._values.get(name) is not None), None)
+
+    def _get(self, key: str, default: object) -> Any:
+        spelling = self._spelling(key)
+        return self._values[spelling] if spelling else default

@@ -1,0 +1,88 @@
+"""One safetensors file: a checked header, and tensors that stay on disk.
+
+The `safetensors` package copies each tensor and hides its offset, while a pool reads experts straight from the file.
+"""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, check_file, damaged, parse_object
+from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.sizes import format_size
+
+_LENGTH_BYTES = 8
+_MAX_DIMENSIONS = 8
+_DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+
+
+class _Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    begin: int  # from the start of the file
+    end: int
+
+
+class Shard:
+    """An open file. A tensor of a dtype that the library does not run is an error only if it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries = _read_header(path)
+        self._mapping = np.memmap(path, np.uint8, mode="r")
+
+    def view(self, name: str) -> np.ndarray:
+        """The tensor as a read-only view of the file. Nothing is read until it is touched."""
+        entry = self.entries[name]
+        if entry.dtype not in _DTYPES:
+            raise CheckpointError(
+                f"{name} in {self.path} has dtype {entry.dtype}; use a checkpoint in one of {', '.join(_DTYPES)}"
+            )
+        return self._mapping[entry.begin : entry.end].view(_DTYPES[entry.dtype]).reshape(entry.shape)
+
+    def read(self, name: str) -> np.ndarray:
+        """A copy of the tensor. It bypasses the mapping, whose pages would count as the process's memory for good."""
+        view = self.view(name)
+        data = np.fromfile(self.path, np.uint8, count=view.nbytes, offset=self.entries[name].begin)
+        if data.size != view.nbytes:
+            raise damaged(self.path, f"it was truncated while {name} was being read")
+        return data.view(view.dtype).reshape(view.shape)
+
+
+def _read_header(path: Path) -> dict[str, _Entry]:
+    size = check_file(path)
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        data_begin = _LENGTH_BYTES + length
+        if length > MAX_JSON_BYTES:
+            raise damaged(path, f"its header claims {length} bytes, and the limit is {format_size(MAX_JSON_BYTES)}")
+        if data_begin > size:
+            raise damaged(path, f"it is truncated inside its header, at {size} bytes")
+        header = parse_object(file.read(length), f"the header of {path}")
+    header.pop("__metadata__", None)
+    entries = {name: _parse_entry(path, name, fields, data_begin) for name, fields in header.items()}
+
+    in_order = sorted(entries, key=lambda name: (entries[name].begin, entries[name].end))
+    for first, second in itertools.pairwise(in_order):
+        if entries[first].end > entries[second].begin:
+            raise damaged(path, f"{first} and {second} overlap")
+    if in_order and (end := entries[in_order[-1]].end) > size:
+        raise damaged(path, f"it is truncated, with {size} of its {end} bytes")
+    return entries
+
+
+def _parse_entry(path: Path, name: str, fields: Any, data_begin: int) -> _Entry:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
+            len(shape) <= _MAX_DIMENSIONS
+            and all(type(count) is int and 0 <= count < 2**63 for count in (*shape, begin, end))
+            and begin <= end
+        ):
+            if dtype in _DTYPES and math.prod(shape) * _DTYPES[dtype].itemsize != end - begin:
+                raise damaged(path, f"{name} has {end - begin} bytes, which is not the size of {dtype} {shape}")
+            return _Entry(dtype, tuple(shape), data_begin + begin, data_begin + end)
+    raise damaged(path, f"{name} has no valid dtype, shape and offsets")
