@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except absl_flags.Error as error:
         _report(f"{str(error).rstrip('.')}; --help lists the flags")
         return 2
-    except (ValueError, OSError, MemoryError, PoolError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError, PoolError) as error:
         _report(str(error))
         return 1
     return 0

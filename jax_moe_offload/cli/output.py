@@ -51,10 +51,14 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
 
     def report(stage: str, done: int, total: int) -> None:
         if stage not in tasks:
+            bars.start()  # Not earlier, since a download draws bars of its own.
             tasks[stage] = bars.add_task(stage)
             if bars.disable:
                 console.print(f"{stage}...", highlight=False)
         bars.update(tasks[stage], completed=done, total=total)
 
-    with bars:
+    try:
         yield report
+    finally:
+        if tasks and not bars.disable:
+            bars.stop()

@@ -1,0 +1,91 @@
+"""Continue a prompt with a checkpoint, and print the text as it comes."""
+
+import contextlib
+import dataclasses
+import sys
+import warnings
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from jax_moe_offload.cli import options, output
+from jax_moe_offload.generation import LLM, Generation, Stream, load
+from jax_moe_offload.generation.sampling import Sampling
+from jax_moe_offload.placement.recorder import TraceRecorder
+
+
+def define_flags(flags: FlagValues) -> None:
+    string, integer, number = absl_flags.DEFINE_string, absl_flags.DEFINE_integer, absl_flags.DEFINE_float
+    string("model", None, "A Hugging Face id or a folder. Required.", flag_values=flags)
+    string("prompt", None, "The text to continue. No chat template is applied.", flag_values=flags)
+    string("token_ids", None, "A prompt as ids, such as 5,17,2. The answer is printed as ids too.", flag_values=flags)
+    integer("max_new_tokens", 64, "The most tokens to generate.", lower_bound=1, flag_values=flags)
+    number("temperature", 0.0, "0 is greedy.", flag_values=flags)
+    integer("top_k", None, "Sample among this many of the likeliest tokens.", flag_values=flags)
+    number("top_p", None, "Sample among the fewest tokens whose probabilities add up to this.", flag_values=flags)
+    integer("seed", None, "Makes sampling repeatable.", flag_values=flags)
+    string("dtype", None, "bfloat16, float16 or float32. By default, the checkpoint's.", flag_values=flags)
+    integer("max_context", 4096, "The most tokens of prompt and answer together.", flag_values=flags)
+    string("record_trace", None, "Write the routers' choices to this .npz file, for simulate.", flag_values=flags)
+    options.define_budget_flags(flags)
+    options.define_pool_flags(flags)
+
+
+def run(flags: FlagValues) -> None:
+    # Whatever can be refused without the model is refused before it loads.
+    if not flags.model:
+        raise ValueError("--model is missing; give a Hugging Face id or a checkpoint's folder")
+    prompt = _prompt(flags)
+    sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.seed)
+    trace_path = output.output_path("record_trace", flags.record_trace) if flags.record_trace else None
+
+    with contextlib.ExitStack() as stack:
+        with output.progress_bars() as progress:
+            settings = options.budget_options(flags) | options.pool_options(flags)
+            llm = load(flags.model, dtype=flags.dtype, max_context=flags.max_context, progress=progress, **settings)
+            stack.enter_context(llm)
+            stream = llm.stream(prompt, flags.max_new_tokens, **dataclasses.asdict(sampling))
+        recorder = _record(llm, stream.prompt_tokens) if trace_path else None
+        if isinstance(prompt, str):
+            _print_text(stream)
+        else:
+            print(*stream.result().token_ids, sep=",", flush=True)
+        _print_summary(llm, stream.result())
+        if recorder and trace_path:
+            recorder.save(trace_path)
+
+
+def _prompt(flags: FlagValues) -> str | list[int]:
+    if bool(flags.prompt) == bool(flags.token_ids):
+        raise ValueError('give one of --prompt="some text" and --token_ids=5,17,2')
+    try:
+        return flags.prompt or [int(token) for token in flags.token_ids.split(",")]
+    except ValueError:
+        raise ValueError(f"--token_ids={flags.token_ids} must be whole numbers with commas between them") from None
+
+
+def _record(llm: LLM, prompt_tokens: int) -> TraceRecorder:
+    recorder = TraceRecorder(*llm.pool.placement().shape)
+    recorder.begin_request(prompt_tokens)
+    llm.pool.observers.append(recorder)
+    return recorder
+
+
+def _print_text(stream: Stream) -> None:
+    try:
+        for piece in stream:
+            print(output.printable(piece), end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def _print_summary(llm: LLM, answer: Generation) -> None:
+    stats = llm.pool.stats()
+    if answer.finish_reason == "max_context":
+        warnings.warn(f"the answer was cut at --max_context={llm.plan.max_context}; raise it for more", stacklevel=1)
+    print(
+        f"{llm.plan}\nprompt of {answer.prompt_tokens} tokens in {answer.prompt_seconds:.2f} s;"
+        f" {len(answer.token_ids)} new tokens at {answer.tokens_per_second:.1f} tokens/s;"
+        f" hit rate {stats.hit_rate:.1%}; {stats.swaps} swaps",
+        file=sys.stderr,
+    )

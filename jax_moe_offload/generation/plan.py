@@ -1,0 +1,82 @@
+"""Shares a memory budget between dense weights, cache, scratch and the pool, from the config alone."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_moe_offload.generation.buckets import chunk_size
+from jax_moe_offload.generation.limits import Limit
+from jax_moe_offload.generation.steps import HEAD_TOKENS
+from jax_moe_offload.models import Decoder
+from jax_moe_offload.native.machine import usable_memory
+from jax_moe_offload.pool import PoolPlan, plan_pool
+from jax_moe_offload.pool.budget import minimum_memory
+from jax_moe_offload.sizes import format_size
+
+_GPU_WORKSPACE_BYTES = 64 * 2**20  # for cuBLAS, and the allocator's rounding
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Where a model's memory goes. Without a GPU, the device's memory is RAM."""
+
+    dtype: np.dtype
+    max_context: int
+    dense_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    pool: PoolPlan
+
+    @property
+    def device_bytes(self) -> int:
+        return self.dense_bytes + self.cache_bytes + self.scratch_bytes + self.pool.device_bytes
+
+    def __str__(self) -> str:
+        sizes = {
+            "dense": self.dense_bytes,
+            "cache": self.cache_bytes,
+            "scratch": self.scratch_bytes,
+            "pool": self.pool.device_bytes,
+        }
+        return (
+            f"{self.pool.slots} of {self.pool.experts} experts resident, in {self.dtype};"
+            f" device {format_size(self.device_bytes)}"
+            f" ({', '.join(f'{name} {format_size(size)}' for name, size in sizes.items())});"
+            f" host {format_size(self.pool.host_bytes)}"
+        )
+
+
+def make_plan(
+    decoder: Decoder, dtype: np.dtype, max_context: int, *, gpu: bool, limit: Limit | None, pool_options: dict[str, Any]
+) -> tuple[Plan, dict[str, Any]]:
+    """Returns a plan that fits, and the budget that gives `ExpertPool` its part of it."""
+    sizes = [weight.size * dtype.itemsize for weight in jax.tree.leaves(decoder.weights())]
+    cache = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(decoder.state(1, max_context, dtype)))
+    scratch = decoder.scratch_bytes(1, chunk_size(max_context), max_context, dtype)
+    scratch += 2 * 4 * HEAD_TOKENS * decoder.vocabulary
+    if gpu:
+        scratch += max(sizes) + _GPU_WORKSPACE_BYTES  # As it compiles, XLA times its kernels on operands of full size.
+
+    mlps = decoder.sparse_mlps
+    shape = mlps[0].expert_shape(dtype)
+    given = {name: pool_options[name] for name in ("expert_memory", "slots", "resident") if name in pool_options}
+    hosting = {name: pool_options[name] for name in ("host", "host_memory") if name in pool_options}
+    budget = given
+    if not given and limit is not None:
+        budget = {"expert_memory": max(limit.size - sum(sizes) - cache - scratch, minimum_memory(shape))}
+    elif not given and not gpu and hosting.get("host", "all") != "all" and "host_memory" not in hosting:
+        budget = {"expert_memory": usable_memory() // 2}  # These slots duplicate nothing in RAM.
+
+    pool = plan_pool(shape, len(mlps), gpu=gpu, **budget, **hosting)
+    plan = Plan(dtype, max_context, sum(sizes), cache, scratch, pool)
+    if limit is not None and plan.device_bytes > limit.size:
+        smaller, remedy = " or ".join(["max_context", *given]), limit.remedy.format(format_size(plan.device_bytes))
+        raise ValueError(f"{limit.subject} is too little for this plan: {plan}. Lower {smaller}, or {remedy}")
+    if (ram := pool.host_bytes + (0 if gpu else plan.device_bytes)) > usable_memory():
+        raise ValueError(
+            f"this plan needs {format_size(ram)} of RAM, and the machine allows {format_size(usable_memory())}: {plan}."
+            ' Use host="offloaded" or host="disk", or lower max_context'
+        )
+    return plan, budget
