@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.24)
+project(jax_moe_offload LANGUAGES CXX)
+
+set(JMO_CUDA AUTO CACHE STRING "Compile the CUDA code: ON, OFF, or AUTO for whenever nvcc is found")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # Later GPUs compile the PTX of 90 when they first load it.
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+function(ask_python result code)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "${code}"
+                  OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} "${answer}" PARENT_SCOPE)
+endfunction()
+ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+ask_python(jaxlib_dir "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])")
+find_package(nanobind CONFIG REQUIRED)
+include(find_nvcc.cmake)
+
+file(GLOB sources CONFIGURE_DEPENDS core/*.cc cpu/*.cc handlers/cpu.cc python/*.cc testing/*.cc)
+if(CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu handlers/cuda.cc)
+  list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cc$")
+else()
+  set(cuda_sources cuda/absent.cc)
+endif()
+
+nanobind_add_module(_native NB_STATIC NOMINSIZE ${sources} ${cuda_sources})
+target_include_directories(_native PRIVATE .)
+target_include_directories(_native SYSTEM PRIVATE "${jaxlib_dir}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# Equal bits everywhere need every fused multiply-add to be one that the source spells out.
+target_compile_options(_native PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-Wall;-Wno-maybe-uninitialized>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-fmad=false;-lineinfo>")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(cpu/tier_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(cpu/tier_avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma;-Wno-uninitialized")
+endif()
+install(TARGETS _native LIBRARY DESTINATION jax_moe_offload/native)

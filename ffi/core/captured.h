@@ -1,0 +1,229 @@
+// The steps of a captured call around its arithmetic: plan, log, await the workers, leave. None runs host code on a
+// GPU, so all of them replay inside a CUDA graph. See apply_edit for what a Crew is.
+#pragma once
+
+#include <cstdint>
+
+#include "core/protocol.h"
+
+namespace jmo {
+
+struct Ticket {
+  int lane;
+  uint32_t number;
+  uint32_t status;  // unless healthy, the call holds no lane and returns NaN
+  uint32_t cpu_experts, uploads;
+  uint64_t posted_ns;
+};
+
+// Lives in the call's scratch.
+struct Plan {
+  Task task[kMaxChoices];       // for the device; an expert's task is at its first choice, and the rest are empty
+  uint32_t order[kMaxChoices];  // the choices, sorted by expert
+  Ticket ticket;
+  uint32_t finishers;  // blocks of the last kernel that have read the mailbox
+};
+
+// What the crew shares while it plans.
+struct Planning {
+  Ticket ticket;
+  int layer;
+  uint32_t version;
+  bool torn;
+  Costs costs;
+  int id[kMaxChoices];      // -1 for none
+  int leader[kMaxChoices];  // the first choice with the same id
+  Place place[kMaxChoices];
+  uint32_t first[kMaxChoices], count[kMaxChoices];
+};
+
+JMO_SHARED void fail_pool(const View& view, Status status) {
+  atomic::store<uint32_t>(view.control->status, status);
+  atomic::store<uint32_t>(view.board->status, status);
+  atomic::fence_for_host();  // Pairs with Swapper::retire: whoever sees this call leave also sees that it failed.
+}
+
+JMO_SHARED void leave_lane(const View& view, const Ticket& ticket) {
+  atomic::store(view.board->left[ticket.lane], ticket.number);
+  atomic::store(view.control->turn[ticket.lane], ticket.number + 1);
+}
+
+template <class Crew>
+JMO_SHARED Ticket enter_lane(Crew crew, const View& view) {
+  Control& control = *view.control;
+  const uint64_t start = crew.now();
+  for (int lane = 0;; lane = (lane + 1) % kLanes) {
+    const uint32_t turn = atomic::set_bits(control.turn[lane], 1u);
+    if (turn % 2 == 0) {
+      atomic::fence();  // Pairs with the last fence in apply_edit.
+      const Ticket ticket{lane, turn + 1, atomic::load(control.status), 0, 0, 0};
+      if (ticket.status != kHealthy) atomic::store(control.turn[lane], turn + 2);
+      return ticket;
+    }
+    if (const uint32_t status = atomic::load(control.status)) return {0, 0, status, 0, 0, 0};
+    if (crew.now() - start > view.timeout_ns) fail_pool(view, kLanesStalled);
+  }
+}
+
+// How many of a call's missed experts go to the CPU workers. Under kAuto, the split that finishes soonest.
+JMO_SHARED int cpu_share(const View& view, const Planning& p, int missed) {
+  if (p.ticket.lane >= kMailboxes || view.misses == Misses::kUpload || view.misses == Misses::kCallback) return 0;
+  if (view.misses == Misses::kCpu) return missed;
+  const uint64_t cpu = p.costs.cpu, bus = p.costs.bus;
+  const int share = int(float(missed) * float(bus) / float(cpu + bus));
+  return share < missed && (share + 1) * cpu <= (missed - share) * bus ? share + 1 : share;
+}
+
+template <class Crew>
+JMO_SHARED void read_map(Crew crew, const View& view, int choices, Planning& p) {
+  do {
+    crew.each(choices, [&](int c) {
+      p.place[c] = p.id[c] < 0 ? 0 : atomic::load(view.map[p.layer * view.shape.experts + p.id[c]]);
+    });
+    crew.each(1, [&](int) {
+      const uint32_t before = p.version;
+      p.version = atomic::load(view.control->version);
+      p.torn = before % 2 || before != p.version;
+    });
+  } while (p.torn);
+}
+
+template <class Crew>
+JMO_SHARED void sort_choices(Crew crew, int choices, Planning& p, Plan& plan) {
+  crew.each(choices, [&](int c) {
+    int lower = 0, earlier = 0, same = 0, leader = c;
+    for (int other = choices - 1; other >= 0; --other) {
+      lower += p.id[other] < p.id[c];
+      if (p.id[other] == p.id[c]) same += 1, earlier += other < c, leader = other;
+    }
+    p.leader[c] = leader, p.first[c] = lower, p.count[c] = same;
+    plan.order[lower + earlier] = c;
+  });
+}
+
+template <class Crew>
+JMO_SHARED void assign_routes(Crew crew, const View& view, const Call& call, Planning& p, Plan& plan) {
+  crew.each(call.choices(), [&](int c) {
+    int missed = 0, rank = 0, misses = 0, chosen = 0;
+    for (int other = 0; other < call.choices(); ++other) {
+      const bool miss = !is_resident(p.place[other]), leads = miss && p.leader[other] == other;
+      missed += leads, rank += leads && other < p.leader[c], misses += miss, chosen += p.id[other] >= 0;
+    }
+    const int to_cpu = missed ? cpu_share(view, p, missed) : 0;
+    const Route route = p.id[c] < 0                        ? Route::kNone
+                        : is_resident(p.place[c])          ? Route::kResident
+                        : view.misses == Misses::kCallback ? Route::kCallback
+                        : rank < to_cpu                    ? Route::kCpu
+                                                           : Route::kUpload;
+    call.routes[c] = route;
+    Task task{{}, p.first[c], p.leader[c] == c ? p.count[c] : 0};
+    task.point_at(view.shape, address(p.place[c]));
+    if (route == Route::kCpu && task.count) view.board->mailbox[p.ticket.lane].task[rank] = task;
+    if (route != Route::kResident && route != Route::kUpload) task.count = 0;
+    plan.task[c] = task;
+    if (c != 0) return;
+    Counters& counters = view.control->counters;
+    atomic::add(counters.hits, uint64_t(chosen - misses));
+    if (!missed) return;
+    p.ticket.cpu_experts = to_cpu;
+    p.ticket.uploads = view.misses == Misses::kCallback ? 0 : missed - to_cpu;
+    atomic::add(counters.misses, uint64_t(misses));
+    atomic::add(counters.cpu_experts, uint64_t(missed - p.ticket.uploads));
+    atomic::add(counters.uploads, uint64_t(p.ticket.uploads));
+  });
+}
+
+template <class Crew>
+JMO_SHARED void post_to_mailbox(Crew crew, const View& view, const Call& call, const Ticket& ticket, const Plan& plan) {
+  Mailbox& mailbox = view.board->mailbox[ticket.lane];
+  float* x = view.mail_x(ticket.lane);
+  const int hidden = view.shape.hidden, padded = view.shape.padded_hidden();
+  crew.each(call.tokens * padded / 8, [&](int i) {
+    struct alignas(16) Eight {
+      float value[8];
+    } eight;
+    for (int j = 0; j < 8; ++j) eight.value[j] = call.padded_x(hidden, padded, 8 * i + j);
+    reinterpret_cast<Eight*>(x)[i] = eight;
+  });
+  crew.each(call.choices(), [&](int c) { mailbox.order[c] = plan.order[c]; });
+  crew.each(1, [&](int) {
+    mailbox.tasks = ticket.cpu_experts, mailbox.top_k = call.top_k, mailbox.choices = call.choices();
+    // Covers the whole crew's writes, which each() ordered before it. Pairs with the load in Workers::collect_mail.
+    atomic::fence_for_host();
+    atomic::store(view.board->request[ticket.lane], ticket.number);
+  });
+}
+
+// Enters a lane, reads the map once, gives each choice a route, and hands the CPU's share to the workers.
+template <class Crew>
+JMO_SHARED void plan_call(Crew crew, const View& view, const Call& call, Planning& p, Plan& plan) {
+  crew.each(call.choices(), [&](int c) {
+    const int id = call.ids[c];
+    if (c == 0) {
+      const int layer = *call.layer;
+      p.ticket = enter_lane(crew, view);
+      p.costs = {atomic::load(view.control->costs.cpu), atomic::load(view.control->costs.bus)};
+      p.version = atomic::load(view.control->version);
+      p.layer = layer;
+      if (p.ticket.status == kHealthy && (layer < 0 || layer >= view.layers)) {
+        fail_pool(view, kNoSuchLayer);
+        leave_lane(view, p.ticket);
+        p.ticket.status = kNoSuchLayer;
+      }
+    }
+    p.id[c] = id >= 0 && id < view.shape.experts ? id : -1;
+  });
+  if (p.ticket.status == kHealthy) {
+    read_map(crew, view, call.choices(), p);
+    sort_choices(crew, call.choices(), p, plan);
+    assign_routes(crew, view, call, p, plan);
+    if (p.ticket.cpu_experts) post_to_mailbox(crew, view, call, p.ticket, plan);
+  } else {
+    crew.each(call.choices(), [&](int c) { plan.task[c].count = 0, call.routes[c] = Route::kNone; });
+  }
+  crew.each(1, [&](int) {
+    plan.ticket = p.ticket, plan.finishers = 0;
+    plan.ticket.posted_ns = crew.now();
+  });
+}
+
+// `number` is a word that the whole crew sees.
+template <class Crew>
+JMO_SHARED void log_call(Crew crew, const View& view, const Call& call, uint64_t& number) {
+  crew.each(1, [&](int) { number = atomic::add(view.control->logged, uint64_t{1}); });
+  crew.each(call.choices(), [&](int c) {
+    LogEntry& entry = view.board->log[number % kLogEntries];
+    const uint64_t tag = number + 1, id = call.routes[c] == Route::kNone ? 0xffff : call.ids[c];
+    atomic::store(entry.choice[c], tag << 48 | id << 32 | to_bits(call.weights[c]));
+    if (c == 0) atomic::store(entry.header, tag << 32 | uint64_t(*call.layer) << 16 | call.tokens << 9 | call.top_k);
+  });
+}
+
+// Returns how long the workers were busy, or zero if the pool has failed. The limit counts time without progress.
+template <class Crew>
+JMO_SHARED uint32_t await_reply(Crew crew, const View& view, const Ticket& ticket) {
+  const Mailbox& mailbox = view.board->mailbox[ticket.lane];
+  uint64_t checked = crew.now(), progressed = checked, progress = 0;
+  for (;; crew.pause()) {
+    const uint64_t reply = atomic::load_from_host(mailbox.reply);  // Pairs with the store in Workers::open_next_phase.
+    if (uint32_t(reply) == ticket.number) return reply >> 32 | 1;
+    if (uint32_t(reply) == ticket.number + 1) return fail_pool(view, kWorkerThrew), 0;
+    const uint64_t now = crew.now();
+    if (now - checked < view.timeout_ns / 16) continue;
+    checked = now;
+    if (atomic::load(view.control->status) > kClosed) return 0;
+    const uint64_t latest = atomic::load_from_host(mailbox.progress);
+    if (latest != progress) progress = latest, progressed = now;
+    if (now - progressed > view.timeout_ns) return fail_pool(view, kWorkersStalled), 0;
+  }
+}
+
+// Moves a cost towards a sample, which is capped so that one stall does not close a route. A route that went unused
+// gets slowly cheaper, so that it is tried again.
+JMO_SHARED void learn_cost(uint32_t& cost, uint64_t elapsed_ns, uint32_t experts) {
+  const float old = float(atomic::load(cost));
+  const float next = experts ? old + (fminf(float(elapsed_ns) / experts, 3 * old) - old) / 8 : old * (1 - 1.f / 1024);
+  atomic::store(cost, uint32_t(fminf(fmaxf(next, 1e3f), 1e9f)));
+}
+
+}  // namespace jmo

@@ -1,0 +1,192 @@
+// The store for host="disk": experts stay in their files, and pass through pinned entries that double as a cache.
+#include <list>
+#include <unordered_map>
+
+#include "core/memory.h"
+#include "core/store.h"
+
+namespace jmo {
+namespace {
+
+constexpr int kReadsInFlight = 8;
+
+// Three staging buffers. An entry is reused only when no loan holds it and no read is writing to it.
+struct Entry {
+  char* buffer[kParts] = {};
+  const char* ready[kParts] = {};  // null until the part has arrived
+  int expert = -1, loans = 0, reads = 0;
+  std::string failure;
+};
+
+class DiskStore final : public Store {
+ public:
+  DiskStore(Backend& backend, const Shape& shape, const StoreOptions& options)
+      : backend_(backend), shape_(shape), options_(options), stream_(backend.new_stream()) {}
+
+  void add(int expert, const ExpertSource& source) override {
+    for (const PartSource& part : source) {
+      if (!part.weights.file || (part.bias && !part.bias->file)) throw Error("the disk store takes tensors in files");
+    }
+    std::lock_guard lock(mutex_);
+    sources_[expert] = source;
+  }
+
+  bool seal(int records) override {
+    const size_t stride =
+        round_up(std::max(shape_.part_bytes(kGate), shape_.part_bytes(kDown)), File::kAlignment) + 2 * File::kAlignment;
+    const size_t bytes = records * kParts * stride;
+    pages_ = map_pages(bytes);
+    for (int i = 0; i < records; ++i) {
+      Entry& entry = entries_.emplace_back();
+      for (int part = 0; part < kParts; ++part) entry.buffer[part] = pages_.get() + (i * kParts + part) * stride;
+    }
+    pin_ = backend_.pin(pages_.get(), bytes);
+    return pin_ != nullptr;
+  }
+
+  Place place(int) override { return kOnDisk; }
+
+  std::unique_ptr<Loan> borrow(int expert, Place) override {
+    std::unique_lock lock(mutex_);
+    Entries::iterator entry;
+    if (!changed_.wait_for(lock, options_.timeout, [&] { return (entry = find_entry(expert)) != entries_.end(); })) {
+      throw Error("no staging for reads from disk came free in ", options_.timeout.count(), " s");
+    }
+    entries_.splice(entries_.end(), entries_, entry);
+    ++entry->loans;
+    if (entry->expert != expert) {
+      cached_.erase(entry->expert);
+      cached_[expert] = entry;
+      entry->expert = expert, entry->reads = kParts, entry->failure.clear();
+      for (int part = 0; part < kParts; ++part) {
+        entry->ready[part] = nullptr;
+        readers_.push([this, entry, part, &source = sources_.at(expert)] { read(*entry, part, source[part]); });
+      }
+    }
+    bool grouped = options_.grouped;
+    for (int part = 0; part < kParts; ++part) grouped &= sources_.at(expert)[part].verbatim(shape_, part);
+    return std::make_unique<EntryLoan>(*this, *entry, grouped);
+  }
+
+  Transfer swap_in(int expert, char* slot) override {
+    const auto begun = std::make_shared<HostEvent>(), done = std::make_shared<HostEvent>();
+    movers_.push([=, this] {
+      begun->set();
+      try {
+        Traffic uncounted;
+        // Giving up here would free a slot that is still being written. Whoever waits for `done` has the limit.
+        borrow(expert, kOnDisk)->upload(slot, *stream_, uncounted, Seconds::max());
+        done->set();
+      } catch (const std::exception& error) {
+        done->set(error.what());
+      }
+    });
+    return {begun, done};
+  }
+
+  std::shared_ptr<Event> write_back(int, const char*) override { return nullptr; }
+  Memory drop(int) override { return nullptr; }
+  uint64_t bytes_read() override { return bytes_read_; }
+
+ private:
+  using Entries = std::list<Entry>;
+
+  class EntryLoan final : public Loan {
+   public:
+    EntryLoan(DiskStore& store, Entry& entry, bool grouped) : store_(store), entry_(entry), grouped_(grouped) {}
+
+    ~EntryLoan() override {
+      std::lock_guard lock(store_.mutex_);
+      --entry_.loans;
+      store_.changed_.notify_all();
+    }
+
+    const char* part(int part) override {
+      std::unique_lock lock(store_.mutex_);
+      const auto over = [&] { return entry_.ready[part] || !entry_.failure.empty(); };
+      if (!store_.changed_.wait_for(lock, store_.options_.timeout, over)) {
+        throw Error("a read from disk did not finish in ", store_.options_.timeout.count(), " s");
+      }
+      if (!entry_.ready[part]) throw Error("", entry_.failure);
+      return entry_.ready[part];
+    }
+
+    // The entry can be reused once the loan ends, so its copies must be over by then.
+    void upload(char* slot, Stream& stream, Traffic& traffic, Seconds limit) override {
+      const Shape& shape = store_.shape_;
+      for (int p = 0; p < kParts; ++p) {
+        try {
+          stream.copy(slot + shape.part_offset(p), part(p), shape.part_bytes(p));
+        } catch (const Error&) {
+          drain(stream, traffic, limit);
+          throw;
+        }
+        ++traffic.copies;
+        if (!grouped_ || p == kDown) drain(stream, traffic, limit);
+      }
+    }
+
+   private:
+    void drain(Stream& stream, Traffic& traffic, Seconds limit) {
+      const uint64_t start = now_ns();
+      stream.record()->wait(limit, "an upload");
+      ++traffic.waits, traffic.wait_ns += now_ns() - start;
+    }
+
+    DiskStore& store_;
+    Entry& entry_;
+    const bool grouped_;
+  };
+
+  // The expert's own entry, or else the one that has been unused for longest.
+  Entries::iterator find_entry(int expert) {
+    if (const auto found = cached_.find(expert); found != cached_.end()) return found->second;
+    return std::find_if(entries_.begin(), entries_.end(), [](const Entry& e) { return !e.loans && !e.reads; });
+  }
+
+  void read(Entry& entry, int part, const PartSource& source) {
+    char* start = entry.buffer[part];
+    std::string failure;
+    try {
+      if (source.verbatim(shape_, part)) {
+        start = source.weights.file->read_direct(start, source.weights.start, shape_.part_bytes(part));
+      } else {
+        source.pack(shape_, part, start);
+      }
+      bytes_read_ += shape_.part_bytes(part);
+    } catch (const std::exception& error) {
+      failure = error.what();
+    }
+    std::lock_guard lock(mutex_);
+    if (failure.empty()) {
+      entry.ready[part] = start;
+    } else {
+      cached_.erase(entry.expert);  // The next loan reads it afresh.
+      entry.expert = -1, entry.failure = failure;
+    }
+    --entry.reads;
+    changed_.notify_all();
+  }
+
+  Backend& backend_;
+  const Shape shape_;
+  const StoreOptions options_;
+  Memory pages_, pin_;
+  std::atomic<uint64_t> bytes_read_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::unordered_map<int, ExpertSource> sources_;
+  Entries entries_;  // least recently used first
+  std::unordered_map<int, Entries::iterator> cached_;
+  std::unique_ptr<Stream> stream_;
+  JobQueue readers_{kReadsInFlight};
+  JobQueue movers_{2};  // last, so that it stops while all that its jobs use is still there
+};
+
+}  // namespace
+
+std::unique_ptr<Store> make_disk_store(Backend& backend, const Shape& shape, const StoreOptions& options) {
+  return std::make_unique<DiskStore>(backend, shape, options);
+}
+
+}  // namespace jmo

@@ -1,0 +1,183 @@
+#include "core/hosted.h"
+
+#include "cpu/workers.h"
+
+namespace jmo {
+namespace {
+
+// With fewer workers than this, the bus is the faster route for a few tokens.
+constexpr int kWorkersThatBeatTheBus = 6;
+
+// A counting sort. Returns, for each id and one more, where its choices start in `order`.
+std::vector<uint32_t> sort_by_expert(const std::vector<int32_t>& ids, int experts, std::vector<uint32_t>& order) {
+  const auto valid = [&](int32_t id) { return id >= 0 && id < experts; };
+  std::vector<uint32_t> starts(experts + 1);
+  for (const int32_t id : ids) {
+    if (valid(id)) ++starts[id + 1];
+  }
+  for (int id = 0; id < experts; ++id) starts[id + 1] += starts[id];
+  order.resize(starts.back());
+  std::vector<uint32_t> next = starts;
+  for (size_t c = 0; c < ids.size(); ++c) {
+    if (valid(ids[c])) order[next[ids[c]]++] = c;
+  }
+  return starts;
+}
+
+}  // namespace
+
+HostedCalls::HostedCalls(Backend& backend, const View& view, Ledger& ledger, Store& store, RoutingLog& log,
+                         Workers& workers)
+    : backend_(backend),
+      view_(view),
+      ledger_(ledger),
+      store_(store),
+      log_(log),
+      workers_(workers),
+      timeout_(view.timeout()),
+      uploads_(backend.new_stream()) {}
+
+void HostedCalls::add_staging(char* slot) {
+  std::lock_guard lock(staging_mutex_);
+  for (const auto& event : last_read_) {
+    if (event) uploads_->wait_for(event);  // The halves are about to be drawn anew.
+  }
+  staging_.push_back(slot);
+}
+
+int HostedCalls::staging_slots() {
+  std::lock_guard lock(staging_mutex_);
+  return staging_.size();
+}
+
+void HostedCalls::run(const Call& call) {
+  const Shape& shape = view_.shape;
+  const std::unique_ptr<Stream> compute = backend_.stream_of(view_, call);
+  int32_t layer;
+  std::vector<int32_t> ids(call.choices());
+  std::vector<float> weights(call.choices());
+  compute->copy(&layer, call.layer, sizeof layer);
+  compute->copy(ids.data(), call.ids, ids.size() * sizeof(int32_t));
+  compute->copy(weights.data(), call.weights, weights.size() * sizeof(float));
+  compute->record()->wait(timeout_, "reading a call's ids");
+  if (layer < 0 || layer >= view_.layers) throw Error("a call named layer ", layer, " of a pool with ", view_.layers);
+
+  std::vector<uint32_t> order;
+  const std::vector<uint32_t> starts = sort_by_expert(ids, shape.experts, order);
+  Ledger::Reader places(ledger_, layer * shape.experts, shape.experts);
+  const Route miss_route = route_for(call);
+  std::vector<Route> routes(call.choices(), Route::kNone);
+  std::vector<Task> resident;
+  std::vector<Miss> misses;
+  uint64_t hits = 0;
+  for (int id = 0; id < shape.experts; ++id) {
+    Task task{{}, starts[id], starts[id + 1] - starts[id]};
+    if (!task.count) continue;
+    const bool hit = is_resident(places[id]);
+    for (uint32_t i = 0; i < task.count; ++i) routes[order[task.first + i]] = hit ? Route::kResident : miss_route;
+    if (hit) {
+      task.point_at(shape, address(places[id]));
+      resident.push_back(task);
+      hits += task.count;
+    } else {
+      misses.push_back({layer * shape.experts + id, places[id], task});
+    }
+  }
+
+  try {
+    const std::unique_ptr<Evaluation> evaluation = backend_.evaluate(view_, call, order, routes, workers_);
+    evaluation->on_device(resident);
+    if (miss_route != Route::kCallback && !misses.empty()) run_misses(misses, miss_route, *evaluation, *compute);
+    evaluation->combine();
+    places.extend_to(compute->record());
+  } catch (...) {
+    places.extend_to(std::make_shared<HostEvent>());  // Never set: who still reads these places is not known.
+    throw;
+  }
+
+  log_.add(layer, call.top_k, ids, weights);
+  std::lock_guard lock(counters_mutex_);
+  ++calls_;
+  counters_.hits += hits, counters_.misses += order.size() - hits;
+  (miss_route == Route::kUpload ? counters_.uploads : counters_.cpu_experts) += misses.size();
+}
+
+// A large call on a GPU is computed there whole, since only then is its rounding the same under any placement.
+Route HostedCalls::route_for(const Call& call) const {
+  switch (view_.misses) {
+    case Misses::kCallback:
+      return Route::kCallback;
+    case Misses::kUpload:
+      return Route::kUpload;
+    case Misses::kCpu:
+      return Route::kCpu;
+    case Misses::kAuto:
+      break;
+  }
+  const bool upload = backend_.is_gpu() && (call.tokens > kExactTokens || workers_.count() < kWorkersThatBeatTheBus);
+  return upload ? Route::kUpload : Route::kCpu;
+}
+
+void HostedCalls::run_misses(const std::vector<Miss>& misses, Route route, Evaluation& evaluation, Stream& compute) {
+  std::lock_guard lock(staging_mutex_);
+  // Records in RAM need no staging to reach the workers, so they go as one wave.
+  const bool in_place = route == Route::kCpu && misses.front().place != kOnDisk;
+  const size_t wave = in_place ? misses.size() : staging_.size() / 2;
+  if (!wave) throw Error("a call missed in a pool without staging");
+  std::vector<std::unique_ptr<Loan>> loans;
+  std::vector<Task> tasks;
+  for (size_t first = 0; first < misses.size(); first += wave) {
+    // One wave ahead, so that reads from disk overlap this wave's work.
+    while (loans.size() < std::min(first + 2 * wave, misses.size())) {
+      const Miss& miss = misses[loans.size()];
+      loans.push_back(store_.borrow(miss.expert, miss.place));
+      tasks.push_back(miss.task);
+    }
+    const size_t count = std::min(wave, misses.size() - first);
+    const std::span<Task> wave_tasks(&tasks[first], count);
+    const std::span<std::unique_ptr<Loan>> wave_loans(&loans[first], count);
+    if (route == Route::kUpload) {
+      upload_wave(wave_tasks, wave_loans, evaluation, compute);
+    } else {
+      for (size_t i = 0; i < count; ++i) {
+        for (int part = 0; part < kParts; ++part) wave_tasks[i].part[part] = wave_loans[i]->part(part);
+      }
+      evaluation.on_cpu(wave_tasks);
+    }
+    for (auto& loan : wave_loans) loan.reset();
+  }
+}
+
+void HostedCalls::upload_wave(std::span<Task> tasks, std::span<std::unique_ptr<Loan>> loans, Evaluation& evaluation,
+                              Stream& compute) {
+  half_ = 1 - half_;
+  if (last_read_[half_]) uploads_->wait_for(last_read_[half_]);
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    char* slot = staging_[half_ * (staging_.size() / 2) + i];
+    loans[i]->upload(slot, *uploads_, traffic_, timeout_);
+    tasks[i].point_at(view_.shape, slot);
+  }
+  compute.wait_for(uploads_->record());
+  evaluation.on_device(tasks);
+  last_read_[half_] = compute.record();
+}
+
+bool HostedCalls::drained() {
+  std::lock_guard lock(staging_mutex_);
+  const std::shared_ptr<Event> uploaded = uploads_->record();
+  return poll_until(timeout_, [&] {
+    return uploaded->done() && (!last_read_[0] || last_read_[0]->done()) && (!last_read_[1] || last_read_[1]->done());
+  });
+}
+
+Counters HostedCalls::counters() {
+  std::lock_guard lock(counters_mutex_);
+  return counters_;
+}
+
+uint64_t HostedCalls::calls() {
+  std::lock_guard lock(counters_mutex_);
+  return calls_;
+}
+
+}  // namespace jmo

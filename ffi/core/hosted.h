@@ -1,0 +1,62 @@
+// The hosted handler, for prompts, disk and unpinned memory: it reads the ids on the host, and queues uploads in waves
+// through two halves of staging, so that one wave crosses the bus while the last is computed.
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "core/ledger.h"
+#include "core/routing_log.h"
+#include "core/store.h"
+
+namespace jmo {
+
+class HostedCalls {
+ public:
+  HostedCalls(Backend& backend, const View& view, Ledger& ledger, Store& store, RoutingLog& log, Workers& workers);
+
+  void add_staging(char* slot);
+  int staging_slots();
+  // If it throws, the pool must fail.
+  void run(const Call& call);
+  // Whether every upload and kernel that uses staging is over.
+  bool drained();
+
+  Counters counters();
+  uint64_t calls();
+  const Traffic& traffic() const { return traffic_; }
+
+ private:
+  struct Miss {
+    int expert;
+    Place place;
+    Task task;
+  };
+
+  Route route_for(const Call& call) const;
+  void run_misses(const std::vector<Miss>& misses, Route route, Evaluation& evaluation, Stream& compute);
+  void upload_wave(std::span<Task> tasks, std::span<std::unique_ptr<Loan>> loans, Evaluation& evaluation,
+                   Stream& compute);
+
+  Backend& backend_;
+  const View& view_;
+  Ledger& ledger_;
+  Store& store_;
+  RoutingLog& log_;
+  Workers& workers_;
+  const Seconds timeout_;
+  Traffic traffic_;
+
+  std::mutex counters_mutex_;
+  Counters counters_{};
+  uint64_t calls_ = 0;
+
+  // The mutex orders the queueing of work, and the events order the work itself.
+  std::mutex staging_mutex_;
+  std::vector<char*> staging_;
+  std::shared_ptr<Event> last_read_[2];
+  int half_ = 0;
+  std::unique_ptr<Stream> uploads_;
+};
+
+}  // namespace jmo

@@ -1,0 +1,50 @@
+#include "core/registry.h"
+
+#include <unordered_map>
+
+namespace jmo {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  int64_t last_id = 0;
+  std::unordered_map<int64_t, std::shared_ptr<Pool>> open;
+  std::vector<std::shared_ptr<Pool>> abandoned;
+};
+
+// Never destroyed: at exit, and in a forked child, joining the pools' threads could hang.
+Registry& registry() {
+  static auto* instance = new Registry;
+  return *instance;
+}
+
+}  // namespace
+
+int64_t register_pool(std::shared_ptr<Pool> pool) {
+  std::lock_guard lock(registry().mutex);
+  registry().open[++registry().last_id] = std::move(pool);
+  return registry().last_id;
+}
+
+std::shared_ptr<Pool> find_pool(int64_t id) {
+  std::lock_guard lock(registry().mutex);
+  const auto found = registry().open.find(id);
+  if (found == registry().open.end()) throw Error("the expert pool is closed; build a new one and compile again");
+  return found->second;
+}
+
+bool close_pool(int64_t id) {
+  std::unique_lock lock(registry().mutex);
+  auto node = registry().open.extract(id);
+  lock.unlock();
+  if (!node) return true;
+  const std::shared_ptr<Pool>& pool = node.mapped();
+  // Nobody new can find the pool, so once the count is down to ours every handler has returned.
+  const bool alone = poll_until(pool->timeout(), [&] { return pool.use_count() == 1; });
+  if (pool->close() && alone) return true;
+  lock.lock();
+  registry().abandoned.push_back(pool);
+  return false;
+}
+
+}  // namespace jmo

@@ -1,0 +1,174 @@
+// The CPU backend: slots are RAM, a thread stands for each copy stream, and the calling thread stands for the GPU.
+#include "core/backend.h"
+
+#include "core/captured.h"
+#include "core/memory.h"
+#include "cpu/workers.h"
+
+namespace jmo {
+namespace {
+
+struct OneThread {
+  Workers* workers = nullptr;
+
+  template <class Body>
+  void each(int n, Body body) const {
+    for (int i = 0; i < n; ++i) body(i);
+  }
+  uint64_t now() const { return now_ns(); }
+  void pause() const {
+    if (!workers->help()) std::this_thread::yield();
+  }
+};
+
+std::shared_ptr<HostEvent> finished_event() {
+  const auto event = std::make_shared<HostEvent>();
+  event->set();
+  return event;
+}
+
+class ThreadStream final : public Stream {
+ public:
+  void copy(void* to, const void* from, size_t bytes) override {
+    queue_.push([=] { memcpy(to, from, bytes); });
+  }
+  std::shared_ptr<Event> record() override {
+    const auto event = std::make_shared<HostEvent>();
+    queue_.push([event] { event->set(); });
+    return event;
+  }
+  void wait_for(const std::shared_ptr<Event>& event) override {
+    queue_.push([event] { poll_until(Seconds::max(), [&] { return event->done(); }); });
+  }
+
+ private:
+  JobQueue queue_{1};
+};
+
+// The stream of a call is its own thread.
+class CallerStream final : public Stream {
+ public:
+  explicit CallerStream(Seconds limit) : limit_(limit) {}
+  void copy(void* to, const void* from, size_t bytes) override { memcpy(to, from, bytes); }
+  std::shared_ptr<Event> record() override { return finished_event(); }
+  void wait_for(const std::shared_ptr<Event>& event) override { event->wait(limit_, "an upload"); }
+
+ private:
+  const Seconds limit_;
+};
+
+// The workers see only the work's own buffers, never XLA's, which a late worker could outlive.
+class CpuEvaluation final : public Evaluation {
+ public:
+  CpuEvaluation(const Shape& shape, const Call& call, std::span<const uint32_t> order, Workers& workers)
+      : shape_(shape), call_(call), workers_(workers), work_(ExpertWork::with_buffers(shape, call, order)) {
+    widen_rows(call.x_dtype, call.x, call.tokens, shape.hidden, work_->x.get(), shape.padded_hidden());
+  }
+
+  void on_device(std::span<const Task> tasks) override { on_cpu(tasks); }
+
+  void on_cpu(std::span<const Task> tasks) override {
+    work_->tasks.assign(tasks.begin(), tasks.end());
+    if (!tasks.empty()) workers_.run(work_);
+  }
+
+  void combine() override { combine(work_->y.get()); }
+
+  // `cpu_y` holds the results of the choices that took Route::kCpu.
+  void combine(const float* cpu_y) {
+    const ExactMode exact;
+    std::vector<float> sum(shape_.hidden);
+    for (int token = 0; token < call_.tokens; ++token) {
+      std::fill(sum.begin(), sum.end(), 0.f);
+      for (int c = token * call_.top_k; c < (token + 1) * call_.top_k; ++c) {
+        if (!is_computed(call_.routes[c])) continue;
+        const float* y = (call_.routes[c] == Route::kCpu ? cpu_y : work_->y.get()) + size_t(c) * shape_.padded_hidden();
+        workers_.kernels().accumulate(call_.weights[c], y, sum.data(), shape_.hidden);
+      }
+      round_row(call_.y_dtype, sum.data(), shape_.hidden, call_.y, size_t(token) * shape_.hidden);
+    }
+  }
+
+ private:
+  const Shape& shape_;
+  const Call& call_;
+  Workers& workers_;
+  const std::shared_ptr<ExpertWork> work_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  bool is_gpu() const override { return false; }
+  Memory allocate(size_t bytes) override { return map_pages(bytes); }
+  Memory pin(char* start, size_t) override {
+    return Memory(start, [](char*) {});
+  }
+  std::unique_ptr<Stream> new_stream() override { return std::make_unique<ThreadStream>(); }
+
+  std::unique_ptr<Stream> stream_of(const View& view, const Call&) override {
+    return std::make_unique<CallerStream>(view.timeout());
+  }
+
+  std::shared_ptr<Event> edit(const View& view, const Edit& edit, Receipt* receipt) override {
+    uint32_t refused;
+    apply_edit(OneThread{}, view, edit, receipt, refused);
+    return finished_event();
+  }
+
+  Counters counters(const View& view) override {
+    const Counters& c = view.control->counters;
+    return {atomic::load(c.hits), atomic::load(c.misses), atomic::load(c.cpu_experts), atomic::load(c.uploads),
+            atomic::load(c.cpu_wait_ns)};
+  }
+
+  void run_captured(const View& view, const Call& call, Workers& workers) override {
+    Planning planning;
+    Plan plan;
+    plan_call(OneThread{}, view, call, planning, plan);
+    if (plan.ticket.status != kHealthy) return poison(view.shape, call);
+    try {
+      if (!compute(view, call, plan, workers)) poison(view.shape, call);
+    } catch (...) {
+      fail_pool(view, kFailed);
+      leave_lane(view, plan.ticket);
+      throw;
+    }
+    leave_lane(view, plan.ticket);
+  }
+
+  std::unique_ptr<Evaluation> evaluate(const View& view, const Call& call, std::span<const uint32_t> order,
+                                       std::span<const Route> routes, Workers& workers) override {
+    std::copy(routes.begin(), routes.end(), call.routes);
+    return std::make_unique<CpuEvaluation>(view.shape, call, order, workers);
+  }
+
+  void poison(const Shape& shape, const Call& call) override {
+    memset(call.y, 0xff, size_t(call.tokens) * shape.hidden * size_of(call.y_dtype));
+    std::fill_n(call.routes, call.choices(), Route::kNone);
+  }
+
+ private:
+  static bool compute(const View& view, const Call& call, const Plan& plan, Workers& workers) {
+    const OneThread crew{&workers};
+    workers.expect_mail();
+    uint64_t number;
+    log_call(crew, view, call, number);
+    std::vector<Task> tasks;
+    std::copy_if(plan.task, plan.task + call.choices(), std::back_inserter(tasks), [](auto& t) { return t.count; });
+    CpuEvaluation evaluation(view.shape, call, {plan.order, size_t(call.choices())}, workers);
+    evaluation.on_device(tasks);
+    if (plan.ticket.cpu_experts) {
+      const uint64_t start = now_ns();
+      if (!await_reply(crew, view, plan.ticket)) return false;
+      atomic::add(view.control->counters.cpu_wait_ns, now_ns() - start);
+    }
+    evaluation.combine(plan.ticket.cpu_experts ? view.mail_y(plan.ticket.lane) : nullptr);
+    return true;
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_cpu_backend() { return std::make_shared<CpuBackend>(); }
+
+}  // namespace jmo

@@ -1,0 +1,75 @@
+#include "cpu/bandwidth.h"
+
+#include <cstring>
+#include <utility>
+
+#include "core/memory.h"
+
+namespace jmo {
+namespace {
+
+constexpr size_t kBlock = 8 << 20;
+constexpr Seconds kRound(0.1);
+
+// One word of each cache line is enough to bring the line in.
+uint64_t read_block(const char* start) {
+  uint64_t sum = 0;
+  for (size_t at = 0; at < kBlock; at += 64) {
+    __builtin_prefetch(start + at + 2048, 0, 2);
+    sum += *reinterpret_cast<const uint64_t*>(start + at);
+  }
+  return sum;
+}
+
+// The best of three rounds in which `threads` threads each call `body` on block after block.
+template <class Body>
+double best_rate(int threads, size_t blocks, Body body) {
+  double best = 0;
+  std::atomic<size_t> next = 0;
+  for (int round = 0; round < 3; ++round) {
+    const size_t before = next;
+    const auto start = Clock::now();
+    std::vector<std::thread> team;
+    for (int thread = 0; thread < threads; ++thread) {
+      team.emplace_back([&, thread] {
+        while (Clock::now() - start < kRound) body(thread, next++ % blocks * kBlock);
+      });
+    }
+    for (std::thread& thread : team) thread.join();
+    best = std::max(best, (next - before) * kBlock / Seconds(Clock::now() - start).count());
+  }
+  return best;
+}
+
+}  // namespace
+
+Bandwidths measure_bandwidths(Backend& backend, int threads, size_t bytes) {
+  const size_t blocks = std::max<size_t>(1, bytes / kBlock);
+  const Memory host = map_pages(blocks * kBlock);
+  std::memset(host.get(), 1, blocks * kBlock);
+  std::atomic<uint64_t> sink = 0;
+  const auto read = [&](int, size_t at) { sink += read_block(host.get() + at); };
+  const double memory = best_rate(threads, blocks, read);
+  if (!backend.is_gpu()) return {memory, 0, memory};
+
+  const Memory pin = backend.pin(host.get(), blocks * kBlock), device = backend.allocate(kBlock);
+  const std::unique_ptr<Stream> stream = backend.new_stream();
+  std::shared_ptr<Event> last = stream->record();
+  std::string failure;
+  const auto upload = [&](int, size_t at) {
+    try {
+      stream->copy(device.get(), host.get() + at, kBlock);
+      std::exchange(last, stream->record())->wait(Seconds(10), "a copy");  // One ahead, so the bus never idles.
+    } catch (const Error& error) {
+      failure = error.what();
+    }
+  };
+  const double bus = best_rate(1, blocks, upload);
+  const double together = best_rate(
+      threads + 1, blocks, [&](int thread, size_t at) { thread == 0 ? upload(thread, at) : read(thread, at); });
+  last->wait(Seconds(10), "a copy");
+  if (!failure.empty()) throw Error("", failure);
+  return {memory, bus, together};
+}
+
+}  // namespace jmo

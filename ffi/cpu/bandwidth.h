@@ -1,0 +1,18 @@
+// Measures the machine, so that a result can stand beside its floor.
+#pragma once
+
+#include "core/backend.h"
+
+namespace jmo {
+
+// In bytes per second.
+struct Bandwidths {
+  double memory;    // read by `threads` threads that do nothing else
+  double bus;       // from pinned memory to the device
+  double together;  // the sum of both, running at once
+};
+
+// Takes about a second, and `bytes` of RAM, which should be well above the size of the CPU's caches.
+Bandwidths measure_bandwidths(Backend& backend, int threads, size_t bytes);
+
+}  // namespace jmo

@@ -1,0 +1,56 @@
+#include "cpu/linear.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/tiers.h"
+
+namespace jmo {
+namespace {
+
+struct LinearWork final : Work {
+  explicit LinearWork(const Linear& linear)
+      : matrix(linear.matrix),
+        tokens(linear.tokens),
+        stride(round_up(matrix.rows, kSums)),
+        x(make_floats(size_t(tokens) * matrix.columns)),
+        y(make_floats(tokens * stride)) {}
+
+  int next_phase(int threads) override {
+    if (rows) return 0;
+    rows = rows_per_piece(matrix.rows, threads);
+    return (matrix.rows + rows - 1) / rows;
+  }
+
+  void run(const Kernels& kernels, int piece) override {
+    const int first = piece * rows;
+    const float* in[kTokensAtOnce];
+    float* out[kTokensAtOnce];
+    for (size_t at = 0; at < size_t(tokens); at += kTokensAtOnce) {
+      const int count = std::min<int>(kTokensAtOnce, tokens - at);
+      for (int t = 0; t < count; ++t) in[t] = &x[(at + t) * matrix.columns], out[t] = &y[(at + t) * stride + first];
+      kernels.project(matrix, first, std::min(rows, matrix.rows - first), in, out, count);
+    }
+  }
+
+  const Matrix matrix;
+  const int tokens;
+  const size_t stride;
+  const Floats x, y;
+  int rows = 0;
+};
+
+}  // namespace
+
+void run_linear_on_cpu(const Linear& linear, Workers& workers) {
+  const auto work = std::make_shared<LinearWork>(linear);
+  const Matrix& matrix = linear.matrix;
+  widen_rows(linear.x_dtype, linear.x, linear.tokens, matrix.columns, work->x.get(), matrix.columns);
+  workers.run(work);
+  const ExactMode exact;
+  for (size_t t = 0; t < size_t(linear.tokens); ++t) {
+    round_row(linear.y_dtype, &work->y[t * work->stride], matrix.rows, linear.y, t * matrix.rows);
+  }
+}
+
+}  // namespace jmo

@@ -1,0 +1,86 @@
+// What the CUDA files share: error checks and kernel launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdlib>
+
+#include "core/error.h"
+
+namespace jmo {
+
+inline void check(cudaError_t result, const char* what) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // Leaves no error behind for the next caller.
+  throw Error(what, " failed: ", cudaGetErrorString(result));
+}
+
+// Makes a device current while it lives.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : device_(device) {
+    check(cudaGetDevice(&before_), "finding the current device");
+    check(cudaSetDevice(device), "choosing a device");
+  }
+  ~OnDevice() {
+    if (before_ != device_) cudaSetDevice(before_);
+  }
+
+ private:
+  int device_, before_;
+};
+
+#ifdef __CUDACC__
+
+// From Hopper on, an `early` kernel starts while the one before it is still running. It may then read only what was
+// complete before that one called release_next(), until it calls await_previous().
+__device__ __forceinline__ void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void release_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+struct Launch {
+  dim3 grid;
+  int threads;
+  cudaStream_t stream;
+  bool early = false;
+
+  template <class... Parameters, class... Arguments>
+  void operator()(void (*kernel)(Parameters...), const Arguments&... arguments) const {
+    int device, major = 0;
+    check(cudaGetDevice(&device), "finding the current device");
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "asking about the device");
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{grid,   dim3(threads), 0,
+                                    stream, &overlap,      early && major >= 9 && !getenv("JMO_NO_PDL")};
+    check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  }
+};
+
+// The Crew of core/protocol.h.
+struct Block {
+  template <class Body>
+  __device__ __forceinline__ void each(int n, Body body) const {
+    for (int i = threadIdx.x; i < n; i += blockDim.x) body(i);
+    __syncthreads();
+  }
+  __device__ __forceinline__ uint64_t now() const {
+    uint64_t ns;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+    return ns;
+  }
+  __device__ __forceinline__ void pause() const {}
+};
+
+#endif
+
+}  // namespace jmo

@@ -1,0 +1,89 @@
+#include "cuda/evaluation.h"
+
+#include "cpu/workers.h"
+#include "cuda/kernels.h"
+
+namespace jmo {
+namespace {
+
+constexpr size_t kMostTasksPerLaunch = 65535;
+
+class CudaEvaluation final : public Evaluation {
+ public:
+  CudaEvaluation(const View& view, const Call& call, std::span<const uint32_t> order, std::span<const Route> routes,
+                 Workers& workers)
+      : shape_(view.shape),
+        call_(call),
+        stream_(static_cast<cudaStream_t>(call.stream)),
+        scratch_(shape_, call.tokens, call.top_k, call.scratch),
+        order_(order),
+        workers_(workers),
+        // The tensor cores round their own way, so they serve only calls of which the CPU can never have a part.
+        tensor_cores_(call.tokens > kExactTokens && shape_.dtype != DType::kFloat32 && call.x_dtype == shape_.dtype &&
+                      view.misses != Misses::kCpu) {
+    copy(scratch_.order, order.data(), order.size_bytes());
+    copy(call.routes, routes.data(), routes.size_bytes());
+    launch_pad_x(shape_, call, tensor_cores_ ? shape_.dtype : DType::kFloat32, scratch_.x);
+  }
+
+  void on_device(std::span<const Task> tasks) override {
+    std::vector<Task> tiles;
+    for (Task task : tasks) {
+      for (const uint32_t end = task.first + task.count; task.first < end; task.first += task.count) {
+        task.count = std::min<uint32_t>(kTileTokens, end - task.first);
+        tiles.push_back(task);
+      }
+    }
+    for (size_t first = 0; first < tiles.size(); first += kMostTasksPerLaunch) {
+      const size_t count = std::min(kMostTasksPerLaunch, tiles.size() - first);
+      launch_write_tasks({&tiles[first], count}, scratch_.tasks, stream_);
+      const Batch batch{shape_, call_.top_k, scratch_.tasks, scratch_.order, scratch_.x, scratch_.hidden, scratch_.y};
+      if (tensor_cores_) {
+        launch_tensor_cores(batch, count, stream_);
+      } else {
+        launch_exact(batch, count, call_.tokens, false, stream_);
+      }
+    }
+  }
+
+  void on_cpu(std::span<const Task> tasks) override {
+    const size_t row = shape_.padded_hidden();
+    if (!work_) {
+      work_ = ExpertWork::with_buffers(shape_, call_, order_);
+      copy(work_->x.get(), scratch_.x, call_.tokens * row * sizeof(float));
+    }
+    work_->tasks.assign(tasks.begin(), tasks.end());
+    workers_.run(work_);
+    for (const Task& task : tasks) {
+      for (const uint32_t choice : order_.subspan(task.first, task.count)) {
+        copy(scratch_.y + choice * row, &work_->y[choice * row], row * sizeof(float));
+      }
+    }
+  }
+
+  void combine() override { launch_combine(shape_, call_, scratch_.y); }
+
+ private:
+  // The host's side is pageable, so CUDA is done with it when this returns.
+  void copy(void* to, const void* from, size_t bytes) {
+    if (bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "a copy");
+  }
+
+  const Shape& shape_;
+  const Call& call_;
+  const cudaStream_t stream_;
+  const Scratch scratch_;
+  const std::span<const uint32_t> order_;
+  Workers& workers_;
+  const bool tensor_cores_;
+  std::shared_ptr<ExpertWork> work_;
+};
+
+}  // namespace
+
+std::unique_ptr<Evaluation> make_cuda_evaluation(const View& view, const Call& call, std::span<const uint32_t> order,
+                                                 std::span<const Route> routes, Workers& workers) {
+  return std::make_unique<CudaEvaluation>(view, call, order, routes, workers);
+}
+
+}  // namespace jmo

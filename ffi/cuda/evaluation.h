@@ -1,0 +1,11 @@
+// The arithmetic of a hosted call on a GPU.
+#pragma once
+
+#include "core/backend.h"
+
+namespace jmo {
+
+std::unique_ptr<Evaluation> make_cuda_evaluation(const View& view, const Call& call, std::span<const uint32_t> order,
+                                                 std::span<const Route> routes, Workers& workers);
+
+}  // namespace jmo

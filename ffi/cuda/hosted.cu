@@ -1,0 +1,54 @@
+// The small kernels around a hosted call's experts.
+#include <algorithm>
+
+#include "cuda/combine.cuh"
+#include "cuda/kernels.h"
+
+namespace jmo {
+namespace {
+
+constexpr int kThreads = 128;
+
+// Tasks travel as a kernel's argument: a copy would queue behind the uploads.
+struct TaskList {
+  static constexpr int kMost = 120;
+  Task task[kMost];
+};
+
+__global__ void write_tasks(const __grid_constant__ TaskList list, Task* to) {
+  to[threadIdx.x] = list.task[threadIdx.x];
+}
+
+__global__ void pad_x(const __grid_constant__ Shape shape, const __grid_constant__ Call call, DType dtype, void* to) {
+  const int64_t token = blockIdx.x;
+  for (int c = threadIdx.x; c < shape.padded_hidden(); c += kThreads) {
+    const float value = c < shape.hidden ? read_as_float(call.x_dtype, call.x, token * shape.hidden + c) : 0.f;
+    write_rounded(dtype, to, token * shape.padded_hidden() + c, value);
+  }
+}
+
+__global__ void combine_all(const __grid_constant__ Shape shape, const __grid_constant__ Call call, const float* y) {
+  combine(shape, call, y, y, false);
+}
+
+}  // namespace
+
+void launch_pad_x(const Shape& shape, const Call& call, DType dtype, void* to) {
+  Launch{dim3(call.tokens), kThreads, static_cast<cudaStream_t>(call.stream)}(pad_x, shape, call, dtype, to);
+}
+
+void launch_write_tasks(std::span<const Task> tasks, Task* to, cudaStream_t stream) {
+  for (size_t first = 0; first < tasks.size(); first += TaskList::kMost) {
+    const int count = std::min<size_t>(TaskList::kMost, tasks.size() - first);
+    TaskList list{};
+    std::copy_n(&tasks[first], count, list.task);
+    Launch{1, count, stream}(write_tasks, list, to + first);
+  }
+}
+
+void launch_combine(const Shape& shape, const Call& call, const float* y) {
+  Launch{combine_grid(shape, call), kCombineThreads, static_cast<cudaStream_t>(call.stream)}(combine_all, shape, call,
+                                                                                             y);
+}
+
+}  // namespace jmo

@@ -1,0 +1,38 @@
+// The launchers of the CUDA kernels. Each queues work on a stream and returns at once.
+#pragma once
+
+#include <span>
+
+#include "core/linear.h"
+#include "core/scratch.h"
+#include "cuda/device.h"
+
+namespace jmo {
+
+// What the expert kernels work on: one task for each row of the grid.
+struct Batch {
+  Shape shape;
+  int top_k;
+  const Task* tasks;
+  const uint32_t* order;
+  const void* x;
+  void* hidden;
+  float* y;
+};
+
+// captured.cu
+void launch_edit(const View& view, const Edit& edit, Receipt* receipt, cudaStream_t stream);
+void launch_captured(const View& view, const Call& call);
+
+// exact.cu: the order of summation of core/arithmetic.h. x and hidden are float32.
+void launch_exact(const Batch& batch, int tasks, int tokens, bool early, cudaStream_t stream);
+
+// tensor_cores.cu: 16-bit experts, with x and hidden in the same dtype and at most kTileTokens to a task.
+void launch_tensor_cores(const Batch& batch, int tasks, cudaStream_t stream);
+
+// hosted.cu
+void launch_pad_x(const Shape& shape, const Call& call, DType dtype, void* to);
+void launch_write_tasks(std::span<const Task> tasks, Task* to, cudaStream_t stream);
+void launch_combine(const Shape& shape, const Call& call, const float* y);
+
+}  // namespace jmo

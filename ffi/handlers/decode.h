@@ -1,0 +1,95 @@
+// From XLA's buffers to the core's arguments, for both platforms.
+#pragma once
+
+#include "core/linear.h"
+#include "core/registry.h"
+#include "core/scratch.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jmo {
+
+namespace ffi = xla::ffi;
+
+inline DType dtype_of(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32:
+      return DType::kFloat32;
+    case ffi::BF16:
+      return DType::kBFloat16;
+    case ffi::F16:
+      return DType::kFloat16;
+    default:
+      throw Error("an operand is not float32, bfloat16 or float16");
+  }
+}
+
+// No exception may cross into XLA.
+template <class Body>
+ffi::Error guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error(ffi::ErrorCode::kFailedPrecondition, std::string("jax_moe_offload: ") + error.what());
+  }
+}
+
+// Adds the operands and results of a layer call to `binding`.
+template <class Binding>
+auto with_layer_call(Binding binding) {
+  return std::move(binding)
+      .template Attr<int64_t>("pool")
+      .template Arg<ffi::AnyBuffer>()
+      .template Arg<ffi::BufferR2<ffi::S32>>()
+      .template Arg<ffi::BufferR2<ffi::F32>>()
+      .template Arg<ffi::BufferR0<ffi::S32>>()
+      .template Ret<ffi::AnyBuffer>()
+      .template Ret<ffi::BufferR2<ffi::U8>>()
+      .template Ret<ffi::AnyBuffer>();
+}
+
+// `stream` is empty on the CPU.
+template <void (Pool::*kRun)(const Call&), class... Stream>
+ffi::Error layer_call(Stream... stream, int64_t id, ffi::AnyBuffer x, ffi::BufferR2<ffi::S32> ids,
+                      ffi::BufferR2<ffi::F32> weights, ffi::BufferR0<ffi::S32> layer, ffi::Result<ffi::AnyBuffer> y,
+                      ffi::ResultBufferR2<ffi::U8> routes, ffi::Result<ffi::AnyBuffer> scratch) {
+  return guarded([&] {
+    const std::shared_ptr<Pool> pool = find_pool(id);
+    const Call call{int(ids.dimensions()[0]),
+                    int(ids.dimensions()[1]),
+                    dtype_of(x),
+                    dtype_of(*y),
+                    x.untyped_data(),
+                    ids.typed_data(),
+                    weights.typed_data(),
+                    layer.typed_data(),
+                    y->untyped_data(),
+                    reinterpret_cast<Route*>(routes->typed_data()),
+                    static_cast<char*>(scratch->untyped_data()),
+                    stream...};
+    const Shape& shape = pool->shape();
+    constexpr bool on_gpu = sizeof...(stream);
+    if (on_gpu != pool->is_gpu()) {
+      throw Error("a pool on the ", on_gpu ? "CPU" : "GPU", " was called on the ", on_gpu ? "GPU" : "CPU",
+                  "; put x on pool.device");
+    }
+    if (x.element_count() != size_t(call.tokens) * shape.hidden ||
+        (on_gpu && scratch->size_bytes() < Scratch(shape, call.tokens, call.top_k, nullptr).bytes)) {
+      throw Error("this program was compiled for a pool of another shape");
+    }
+    ((*pool).*kRun)(call);
+  });
+}
+
+inline Linear decode_linear(const ffi::AnyBuffer& x, const ffi::AnyBuffer& matrix, const ffi::AnyBuffer& y) {
+  const int rows = matrix.dimensions()[0], columns = matrix.dimensions()[1];
+  if (columns % kSums) throw Error("a dense layer's ", columns, " columns are not a multiple of ", kSums);
+  return {{dtype_of(matrix), rows, columns, static_cast<const char*>(matrix.untyped_data()), nullptr},
+          int(x.dimensions()[0]),
+          dtype_of(x),
+          dtype_of(y),
+          x.untyped_data(),
+          y.untyped_data()};
+}
+
+}  // namespace jmo

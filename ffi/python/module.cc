@@ -1,0 +1,209 @@
+// The private module jax_moe_offload.native._native. It converts arguments and holds no logic.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/registry.h"
+#include "core/scratch.h"
+#include "cpu/bandwidth.h"
+#include "handlers/handlers.h"
+#include "testing/faulty_backend.h"
+#include "xla/ffi/api/c_api.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace jmo {
+namespace {
+
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Python holds only the id, so that closing frees the pool whoever still has a handle.
+struct Handle {
+  int64_t id;
+  std::shared_ptr<Pool> operator->() const { return find_pool(id); }
+};
+
+// Native threads drop the last reference to what these hold, so Python must not own it.
+template <class T>
+struct Shared {
+  std::shared_ptr<T> pointer;
+};
+
+template <class T>
+nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values) {
+  auto* owned = new std::vector<T>(std::move(values));
+  const nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+  return {owned->data(), {owned->size()}, owner};
+}
+
+std::vector<std::tuple<int, int, std::string>> to_tuples(const std::vector<Outcome>& outcomes) {
+  std::vector<std::tuple<int, int, std::string>> tuples;
+  for (const auto& [move, failure] : outcomes) tuples.emplace_back(move.incoming, move.outgoing, failure);
+  return tuples;
+}
+
+nb::dict to_capsules(const Handlers& handlers) {
+  nb::dict capsules;
+  for (const auto& [name, handler] : handlers) capsules[name.c_str()] = nb::capsule(handler);
+  return capsules;
+}
+
+void bind_shapes(nb::module_& m) {
+  nb::enum_<DType>(m, "DType")
+      .value("float32", DType::kFloat32)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float16", DType::kFloat16);
+  nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float>());
+  nb::class_<Shape>(m, "Shape")
+      .def(nb::init<int, int, int, DType, bool, Activation>())
+      .def("rows", &Shape::rows)
+      .def("columns", &Shape::columns)
+      .def("matrix_bytes", &Shape::matrix_bytes)
+      .def("part_offset", &Shape::part_offset)
+      .def("record_bytes", &Shape::record_bytes)
+      .def("scratch_bytes", [](const Shape& s, int tokens, int top_k) { return Scratch(s, tokens, top_k, {}).bytes; });
+  nb::class_<Shared<File>>(m, "File").def("__init__", [](Shared<File>* self, const std::string& path) {
+    new (self) Shared<File>{std::make_shared<File>(path)};
+  });
+  nb::class_<Tensor>(m, "Tensor")
+      .def(
+          "__init__",
+          [](Tensor* self, DType dtype, int rows, int columns, int64_t row_stride, int64_t column_stride,
+             Shared<File>* file, int64_t start) {
+            new (self) Tensor{dtype, rows, columns, row_stride, column_stride, file ? file->pointer : nullptr, start};
+          },
+          "dtype"_a, "rows"_a, "columns"_a, "row_stride"_a, "column_stride"_a, "file"_a.none(), "start"_a);
+  nb::class_<PartSource>(m, "PartSource").def(nb::init<Tensor, std::optional<Tensor>>(), "weights"_a, "bias"_a.none());
+}
+
+void bind_backends(nb::module_& m) {
+  nb::class_<Shared<Backend>>(m, "Backend");
+  m.def("cpu_backend", [] { return Shared<Backend>{make_cpu_backend()}; });
+  m.def("cuda_backend", [](int device) { return Shared<Backend>{make_cuda_backend(device)}; }, NoGil());
+  m.def("cpu_tiers", available_tiers);
+  m.def(
+      "measure_bandwidths",
+      [](const Shared<Backend>& backend, int threads, size_t bytes) {
+        const auto [memory, bus, together] = measure_bandwidths(*backend.pointer, threads, bytes);
+        return std::tuple(memory, bus, together);
+      },
+      NoGil());
+
+  auto faults = nb::class_<Shared<Faults>>(m, "Faults");
+  faults.def("__init__", [](Shared<Faults>* self) { new (self) Shared<Faults>{std::make_shared<Faults>()}; })
+      .def("wrap", [](const Shared<Faults>& self, const Shared<Backend>& real) {
+        return Shared<Backend>{make_faulty_backend(real.pointer, self.pointer)};
+      });
+  const auto field = [&]<class T>(const char* name, std::atomic<T> Faults::* member) {
+    faults.def_prop_rw(
+        name, [=](const Shared<Faults>& self) { return ((*self.pointer).*member).load(); },
+        [=](const Shared<Faults>& self, T value) { (*self.pointer).*member = value; });
+  };
+  field("copy_delay_us", &Faults::copy_delay_us);
+  field("hold_copies", &Faults::hold_copies);
+  field("copies_until_failure", &Faults::copies_until_failure);
+  field("pins_until_refusal", &Faults::pins_until_refusal);
+  field("hold_workers", &Faults::hold_workers);
+  field("workers_throw", &Faults::workers_throw);
+  field("piece_delay_us", &Faults::piece_delay_us);
+}
+
+void bind_pool(nb::module_& m) {
+  nb::enum_<Misses>(m, "Misses")
+      .value("auto", Misses::kAuto)
+      .value("cpu", Misses::kCpu)
+      .value("upload", Misses::kUpload)
+      .value("numpy", Misses::kCallback);
+  nb::enum_<Host>(m, "Host").value("all", Host::kAll).value("offloaded", Host::kOffloaded).value("disk", Host::kDisk);
+
+  nb::class_<Handle>(m, "Pool")
+      .def(
+          "__init__",
+          [](Handle* self, const Shared<Backend>& backend, const Shape& shape, Misses misses, Host host, bool grouped,
+             double timeout, int threads, const std::string& tier) {
+            const PoolOptions options{misses, {host, grouped, Seconds(timeout)}, threads, tier};
+            new (self) Handle{register_pool(std::make_shared<Pool>(backend.pointer, shape, options))};
+          },
+          NoGil())
+      .def_ro("id", &Handle::id)
+      .def("set_layers", [](Handle h, int layers) { h->set_layers(layers); })
+      .def(
+          "add_expert", [](Handle h, int expert, const ExpertSource& s) { h->add_expert(expert, s); }, NoGil())
+      .def(
+          "admit", [](Handle h, int expert) { h->admit(expert); }, NoGil())
+      .def(
+          "evict", [](Handle h, int expert) { h->evict(expert); }, NoGil())
+      .def(
+          "seal", [](Handle h, int records) { return h->seal(records); }, NoGil())
+      .def(
+          "start", [](Handle h) { h->start(); }, NoGil())
+      .def(
+          "add_slots", [](Handle h, uintptr_t at, int n) { h->add_slots(reinterpret_cast<char*>(at), n); }, NoGil())
+      .def(
+          "reserve", [](Handle h, int staging, int swaps) { h->reserve(staging, swaps); }, NoGil())
+      .def("take_usage",
+           [](Handle h) -> nb::object {
+             Usage u = h->take_usage();
+             if (u.call.empty()) return nb::none();
+             return nb::make_tuple(to_numpy(std::move(u.call_layer)), to_numpy(std::move(u.call_tokens)),
+                                   to_numpy(std::move(u.call)), to_numpy(std::move(u.token)),
+                                   to_numpy(std::move(u.expert)), to_numpy(std::move(u.weight)));
+           })
+      .def(
+          "queue",
+          [](Handle h, const std::vector<std::pair<int, int>>& moves) {
+            for (const auto& [incoming, outgoing] : moves) h->queue({incoming, outgoing});
+          },
+          NoGil())
+      .def(
+          "advance", [](Handle h) { return to_tuples(h->advance()); }, NoGil())
+      .def(
+          "finish", [](Handle h) { return to_tuples(h->finish()); }, NoGil())
+      .def(
+          "swap_seconds", [](Handle h) { return h->swap_time().count(); }, NoGil())
+      .def(
+          "read_record",
+          [](Handle h, int expert, uintptr_t to) { h->read_record(expert, reinterpret_cast<char*>(to)); }, NoGil())
+      .def("places", [](Handle h) { return to_numpy(h->places()); })
+      .def(
+          "stats", [](Handle h) { return h->stats(); }, NoGil())
+      .def(
+          "fail", [](Handle h, const std::string& reason) { h->fail(reason); }, NoGil())
+      .def("check", [](Handle h) { h->check(); });
+  m.def("close_pool", close_pool, NoGil());
+}
+
+}  // namespace
+}  // namespace jmo
+
+NB_MODULE(_native, m) {
+  using namespace jmo;
+  nb::set_leak_warnings(false);  // Compiled programs keep their pools' handles until the process ends.
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Error& error) {
+          PyErr_SetString(static_cast<PyObject*>(type), error.what());
+        }
+      },
+      nb::object(nb::module_::import_("jax_moe_offload.errors").attr("PoolError")).release().ptr());
+  m.attr("FFI_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  m.attr("EXACT_TOKENS") = kExactTokens;
+  m.attr("MAX_CHOICES") = kMaxChoices;
+  m.attr("ROW_MULTIPLE") = kSums;
+  m.attr("ROUTE_CALLBACK") = int(Route::kCallback);
+  m.def("cpu_handlers", [] { return to_capsules(cpu_handlers()); });
+  m.def("cuda_handlers", [] { return to_capsules(cuda_handlers()); });
+  bind_shapes(m);
+  bind_backends(m);
+  bind_pool(m);
+}

@@ -1,0 +1,128 @@
+#include "testing/faulty_backend.h"
+
+#include <pthread.h>
+
+#include <cstring>
+#include <random>
+
+namespace jmo {
+namespace {
+
+void sleep_us(int us) { std::this_thread::sleep_for(std::chrono::microseconds(us)); }
+
+// Hands its work to the real stream from a thread, one item at a time.
+class FaultyStream final : public Stream {
+ public:
+  FaultyStream(std::unique_ptr<Stream> real, Faults& faults) : real_(std::move(real)), faults_(faults) {}
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    if (faults_.copies_until_failure >= 0 && faults_.copies_until_failure-- == 0)
+      throw Error("a copy failed: injected");
+    queue_.push([=, this] {
+      if (const int most = faults_.copy_delay_us; most || faults_.hold_copies) {
+        const std::vector<char> nan(bytes, char(0xff));
+        real_->copy(to, nan.data(), bytes);
+        drain();
+        sleep_us(random_() % (most + 1));
+        while (faults_.hold_copies) sleep_us(200);
+      }
+      real_->copy(to, from, bytes);
+      drain();
+    });
+  }
+
+  std::shared_ptr<Event> record() override {
+    const auto event = std::make_shared<HostEvent>();
+    queue_.push([event] { event->set(); });
+    return event;
+  }
+
+  void wait_for(const std::shared_ptr<Event>& event) override {
+    queue_.push([event] { event->wait(Seconds::max(), "an event"); });
+  }
+
+ private:
+  void drain() { real_->record()->wait(Seconds::max(), "a copy"); }
+
+  const std::unique_ptr<Stream> real_;
+  Faults& faults_;
+  std::minstd_rand random_;
+  JobQueue queue_{1};
+};
+
+class FaultyKernels final : public Kernels {
+ public:
+  FaultyKernels(const Kernels& real, Faults& faults) : real_(real), faults_(faults) {}
+
+  void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out,
+               int tokens) const override {
+    char name[16];
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    const bool is_worker = std::strcmp(name, "moe-worker") == 0;
+    if (const int delay = faults_.piece_delay_us) sleep_us(delay);
+    while (is_worker && faults_.hold_workers) sleep_us(200);
+    if (is_worker && faults_.workers_throw) throw Error("injected");
+    real_.project(matrix, first, rows, x, out, tokens);
+  }
+  void activate(const Activation& activation, const float* gate, const float* up, float* out, int n) const override {
+    real_.activate(activation, gate, up, out, n);
+  }
+  void accumulate(float weight, const float* y, float* sum, int n) const override {
+    real_.accumulate(weight, y, sum, n);
+  }
+
+ private:
+  const Kernels& real_;
+  Faults& faults_;
+};
+
+class FaultyBackend final : public Backend {
+ public:
+  FaultyBackend(std::shared_ptr<Backend> real, std::shared_ptr<Faults> faults)
+      : real_(std::move(real)), faults_(std::move(faults)) {}
+
+  const Kernels& kernels(const std::string& tier) override {
+    return kernels_.emplace_back(real_->kernels(tier), *faults_);
+  }
+
+  Memory pin(char* start, size_t bytes) override {
+    if (faults_->pins_until_refusal == 0) return nullptr;
+    if (faults_->pins_until_refusal > 0) --faults_->pins_until_refusal;
+    return real_->pin(start, bytes);
+  }
+
+  std::unique_ptr<Stream> new_stream() override {
+    return std::make_unique<FaultyStream>(real_->new_stream(), *faults_);
+  }
+
+  bool is_gpu() const override { return real_->is_gpu(); }
+  Memory allocate(size_t bytes) override { return real_->allocate(bytes); }
+  std::unique_ptr<Stream> stream_of(const View& view, const Call& call) override {
+    return real_->stream_of(view, call);
+  }
+  std::shared_ptr<Event> edit(const View& view, const Edit& edit, Receipt* receipt) override {
+    return real_->edit(view, edit, receipt);
+  }
+  Counters counters(const View& view) override { return real_->counters(view); }
+  void run_captured(const View& view, const Call& call, Workers& workers) override {
+    real_->run_captured(view, call, workers);
+  }
+  std::unique_ptr<Evaluation> evaluate(const View& view, const Call& call, std::span<const uint32_t> order,
+                                       std::span<const Route> routes, Workers& workers) override {
+    return real_->evaluate(view, call, order, routes, workers);
+  }
+  void poison(const Shape& shape, const Call& call) override { real_->poison(shape, call); }
+
+ private:
+  const std::shared_ptr<Backend> real_;
+  const std::shared_ptr<Faults> faults_;
+  std::deque<FaultyKernels> kernels_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_faulty_backend(std::shared_ptr<Backend> real, std::shared_ptr<Faults> faults) {
+  return std::make_shared<FaultyBackend>(std::move(real), std::move(faults));
+}
+
+}  // namespace jmo
