@@ -1,0 +1,1 @@
+"""Benchmarks: the machine's limits, a stack of expert blocks, and whole models beside their peers."""

@@ -1,0 +1,71 @@
+"""What a result was measured on: the hardware, the versions, and the bandwidths that set its floor."""
+
+import dataclasses
+import importlib.metadata
+import platform
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload import native
+from jax_moe_offload.native import core, machine
+
+SAMPLE_BYTES = 1 << 30  # far more than any cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Bandwidths:
+    """In bytes per second. Without a GPU, the device's memory is the host's and there is no bus."""
+
+    device: float
+    cpu: float
+    bus: float
+    cpu_and_bus: float
+
+    def __str__(self) -> str:
+        names = {"GPU memory": self.device, "host memory": self.cpu, "bus": self.bus, "both": self.cpu_and_bus}
+        shown = names if self.bus else {"host memory": self.cpu}
+        return ", ".join(f"{name} {rate / 1e9:,.0f} GB/s" for name, rate in shown.items())
+
+
+def measure_bandwidths(device: jax.Device, threads: int) -> Bandwidths:
+    cpu, bus, together = core.measure_bandwidths(native.backend_for(device), threads, SAMPLE_BYTES)
+    return Bandwidths(_read_rate(device) if native.is_gpu(device) else cpu, cpu, bus, together)
+
+
+def describe_hardware(device: jax.Device) -> dict[str, str | int]:
+    return {
+        "device": device.device_kind,
+        "cpu": _processor(),
+        "cores": machine.usable_cores(),
+        "cpu_tier": core.cpu_tiers()[0],
+        "ram_bytes": machine.usable_memory(),
+    }
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("jax-moe-offload", "jax", "jaxlib", "flax", "numpy"):
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            found[package] = "not installed"
+    return found
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def _read_rate(device: jax.Device, repeats: int = 50) -> float:
+    with jax.default_device(device):
+        sample = jnp.arange(SAMPLE_BYTES // 4, dtype=jnp.float32)
+    total = jax.jit(jnp.sum)
+    total(sample).block_until_ready()
+    start = time.perf_counter()
+    jax.block_until_ready([total(sample) for _ in range(repeats)])
+    return repeats * SAMPLE_BYTES / (time.perf_counter() - start)

@@ -1,0 +1,29 @@
+"""The dense layers around the experts."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_moe_offload import native
+from jax_moe_offload.layers.keep_alive import keep_alive
+from jax_moe_offload.native import core
+from jax_moe_offload.pool import ExpertPool
+
+
+def matmul(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`x @ matrix.T` in XLA, summed in true float32."""
+    dtype = jnp.promote_types(x.dtype, matrix.dtype)
+    precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+    axes = ((x.ndim - 1,), (1,)), ((), ())
+    return jax.lax.dot_general(x.astype(dtype), matrix.astype(dtype), axes, precision, jnp.float32)
+
+
+def linear(x: jax.Array, matrix: jax.Array, pool: ExpertPool, *, dtype: DTypeLike | None = None) -> jax.Array:
+    """x [..., in] times `matrix` [out, in], in `dtype` or else that of x. Without a GPU the pool's workers do it."""
+    dtype = x.dtype if dtype is None else dtype
+    if native.is_gpu(pool.device) or matrix.shape[1] % core.ROW_MULTIPLE or not x.size:
+        return matmul(x, matrix).astype(dtype)
+    owner, rows = pool.binding().owner, x.reshape(-1, x.shape[-1])
+    call = jax.ffi.ffi_call("jmo_linear", jax.ShapeDtypeStruct((len(rows), len(matrix)), dtype))
+    return call(keep_alive(rows, owner), matrix, pool=np.int64(owner.pool.id)).reshape(*x.shape[:-1], -1)

@@ -1,0 +1,124 @@
+"""`MoE`: a Flax NNX module that holds a router and the index of its experts in a pool."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_moe_offload.layers.experts import apply_experts, check_input, check_layer
+from jax_moe_offload.layers.linear import matmul
+from jax_moe_offload.layers.router import Routing
+from jax_moe_offload.pool import Activation, ExpertPool
+from jax_moe_offload.store import LayerArrays, Matrices
+from jax_moe_offload.store.shape import float_dtype
+
+
+class Frozen(nnx.Variable):
+    """State that is saved with the model but not trained."""
+
+
+class MoE(nnx.Module):
+    """A Mixture-of-Experts block. Its state is small: the experts and their map stay in the pool.
+
+    Args:
+        pool, layer: where the experts are. `layer` may be traced, as under `nnx.vmap`.
+        top_k: experts for each token.
+        router: the router's matrix [E, H]. Without it, `rngs` draws one in `param_dtype`.
+        router_bias: [E], added to the logits.
+        choice_bias: [E], added to the scores for the choice alone.
+        routing: `scoring`, `renormalize`, `scale`, `groups` and `top_groups`; see `Routing`.
+    """
+
+    def __init__(
+        self,
+        pool: ExpertPool,
+        layer: ArrayLike,
+        *,
+        top_k: int,
+        rngs: nnx.Rngs | None = None,
+        router: ArrayLike | None = None,
+        router_bias: ArrayLike | None = None,
+        choice_bias: ArrayLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        **routing: Any,
+    ) -> None:
+        if not isinstance(pool, ExpertPool):
+            raise TypeError(f"pool is a {type(pool).__name__}; pass the ExpertPool that holds the layer")
+        experts, hidden = pool.shape.experts, pool.shape.hidden
+        self.pool = pool
+        self.routing = Routing(top_k, **routing)
+        self.routing.check(experts)
+        self.layer = Frozen(jnp.asarray(check_layer(pool, layer)))
+        if router is None:
+            if rngs is None:
+                raise TypeError("MoE needs a router; pass rngs=nnx.Rngs(0) to draw one, or router= with its matrix")
+            router = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)(
+                rngs.params(), (experts, hidden), param_dtype
+            )
+        self.router = nnx.Param(_checked("router", router, (experts, hidden)))
+        self.router_bias = None if router_bias is None else nnx.Param(_checked("router_bias", router_bias, (experts,)))
+        self.choice_bias = None if choice_bias is None else Frozen(_checked("choice_bias", choice_bias, (experts,)))
+
+    @classmethod
+    def from_arrays(
+        cls,
+        router: ArrayLike,
+        gate: Matrices,
+        up: Matrices,
+        down: Matrices,
+        *,
+        layout: str,
+        top_k: int,
+        pool: ExpertPool,
+        gate_bias: Matrices | None = None,
+        up_bias: Matrices | None = None,
+        down_bias: Matrices | None = None,
+        activation: str | Activation = "silu",
+        dtype: DTypeLike | None = None,
+        router_bias: ArrayLike | None = None,
+        choice_bias: ArrayLike | None = None,
+        **routing: Any,
+    ) -> Self:
+        """Adds a layer to `pool` and builds its module. The router is [E, H] for "out_in" and [H, E] for "in_out"."""
+        arrays = LayerArrays.of((gate, up, down), (gate_bias, up_bias, down_bias), layout, activation, dtype)
+        experts, hidden = arrays.shape.experts, arrays.shape.hidden
+        # Everything is checked before the layer joins, so that a mistake leaves the pool as it was.
+        Routing(top_k, **routing).check(experts)
+        if layout == "in_out":
+            router = _checked("router", router, (hidden, experts)).T
+        router = _checked("router", router, (experts, hidden))
+        for name, bias in (("router_bias", router_bias), ("choice_bias", choice_bias)):
+            if bias is not None:
+                _checked(name, bias, (experts,))
+        layer = pool.add_arrays(arrays)
+        return cls(pool, layer, top_k=top_k, router=router, router_bias=router_bias, choice_bias=choice_bias, **routing)
+
+    def __call__(self, x: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
+        """x is [..., H]. `mask` is bool [...], true for real tokens; the others give zeros."""
+        return self.experts(x, *self.route(x), mask)
+
+    def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """The router's ids and weights, both [..., top_k]."""
+        logits = matmul(check_input(self.pool, x), self.router[...])
+        if self.router_bias is not None:
+            logits += jnp.broadcast_to(self.router_bias[...].astype(jnp.float32), logits.shape)
+        return self.routing(logits, None if self.choice_bias is None else self.choice_bias[...].astype(jnp.float32))
+
+    def experts(self, x: ArrayLike, ids: ArrayLike, weights: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
+        """Runs the experts on your own routing: ids and weights [..., k]."""
+        return apply_experts(self.pool, self.layer[...], x, ids, weights, mask)
+
+    def expert_weights(self, expert: int) -> tuple[np.ndarray, ...]:
+        """Copies of (gate, up, down) in "out_in" order, from wherever the expert lives now."""
+        return self.pool.expert_weights(int(self.layer[...]), expert)
+
+
+def _checked(name: str, array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    array = jnp.array(array)  # A copy: on the CPU, JAX could otherwise alias the caller's buffer.
+    float_dtype(name, array.dtype)
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {list(array.shape)}; with these experts and layout it needs {list(shape)}")
+    return array

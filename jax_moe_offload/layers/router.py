@@ -1,0 +1,97 @@
+"""From a router's logits to each token's experts and their weights."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload import native
+from jax_moe_offload.pool.options import check_count
+from jax_moe_offload.store.shape import MOST_EXPERTS
+
+KERNEL_EXPERTS, KERNEL_TOP_K = 1024, 32  # what the CUDA kernel takes
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """How a router chooses. The defaults give a softmax over the top k logits. Ties go to the lower id.
+
+    Attributes:
+        scoring: "softmax" over all experts, or "sigmoid" of each.
+        renormalize: whether the chosen scores are divided by their sum.
+        scale: multiplies the weights last.
+        groups, top_groups: the experts form `groups` equal runs, ranked by the sum of their best two, and only the
+            `top_groups` best can be chosen from.
+    """
+
+    top_k: int
+    scoring: str = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+
+    def __post_init__(self) -> None:
+        check_count("top_k", self.top_k, MOST_EXPERTS)
+        check_count("groups", self.groups, MOST_EXPERTS)
+        check_count("top_groups", self.top_groups, self.groups)
+        if self.scoring not in ("softmax", "sigmoid"):
+            raise ValueError(f'scoring={self.scoring!r} is unknown; use "softmax" or "sigmoid"')
+        if not isinstance(self.scale, int | float) or not math.isfinite(self.scale):
+            raise ValueError(f"scale={self.scale!r} cannot multiply the weights; give a finite number")
+
+    def check(self, experts: int) -> None:
+        if experts % self.groups:
+            raise ValueError(f"groups={self.groups} does not divide the {experts} experts; give a number that does")
+        check_count("top_k", self.top_k, experts // self.groups * self.top_groups)
+
+    def __call__(self, logits: jax.Array, choice_bias: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """Returns ids and float32 weights, both [..., top_k]. `choice_bias` [E] sways the choice but not the weights."""
+        self.check(logits.shape[-1])
+        with jax.named_scope("router"):
+            ids, weights = self._choose(logits.astype(jnp.float32), choice_bias)
+            return ids, weights if self.scale == 1 else weights * self.scale
+
+    def _choose(self, logits: jax.Array, choice_bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        if self.scoring == "softmax" and self.renormalize and choice_bias is None and self.groups == self.top_groups:
+            return _top_k_softmax(logits, self.top_k)
+        scores = jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
+        ranking = scores if choice_bias is None else scores + jnp.broadcast_to(choice_bias, scores.shape)
+        if self.top_groups < self.groups:
+            ranking = self._drop_groups(ranking)
+        ids, _ = _top_k_softmax(jax.lax.stop_gradient(ranking).astype(jnp.float32), self.top_k)
+        weights = jnp.take_along_axis(scores, ids, axis=-1)
+        return ids, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20) if self.renormalize else weights
+
+    def _drop_groups(self, ranking: jax.Array) -> jax.Array:
+        grouped = ranking.reshape(*ranking.shape[:-1], self.groups, ranking.shape[-1] // self.groups)
+        best_two = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(axis=-1)
+        kept = jax.nn.one_hot(jax.lax.top_k(best_two, self.top_groups)[1], self.groups, dtype=bool).any(axis=-2)
+        return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _top_k_softmax(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    def portable(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+        best, ids = jax.lax.top_k(scores, k)
+        return ids, jax.nn.softmax(best)
+
+    def kernel(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+        results = [jax.ShapeDtypeStruct((*scores.shape[:-1], k), dtype) for dtype in (jnp.int32, jnp.float32)]
+        ids, weights = jax.ffi.ffi_call("jmo_top_k", results, vmap_method="expand_dims")(scores)
+        return ids, weights
+
+    if not (native.has_cuda() and scores.size and scores.shape[-1] <= KERNEL_EXPERTS and k <= KERNEL_TOP_K):
+        return portable(scores)
+    native.register_handlers()
+    return jax.lax.platform_dependent(scores, cuda=kernel, default=portable)
+
+
+@_top_k_softmax.defjvp
+def _top_k_softmax_jvp(k: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[tuple, tuple]:
+    ids, weights = _top_k_softmax(primals[0], k)
+    chosen = jnp.take_along_axis(tangents[0], ids, axis=-1)
+    change = weights * (chosen - (weights * chosen).sum(axis=-1, keepdims=True))
+    return (ids, weights), (jax.custom_derivatives.zero_from_primal(ids), change)

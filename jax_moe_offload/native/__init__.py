@@ -1,0 +1,50 @@
+"""The compiled core, and its registration with XLA."""
+
+import functools
+import re
+from pathlib import Path
+
+import jax
+
+from jax_moe_offload.native import _native as core
+
+__all__ = ["backend_for", "core", "has_cuda", "is_gpu", "register_handlers"]
+
+REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir"
+
+
+def has_cuda() -> bool:
+    """Whether this build holds the CUDA code."""
+    return bool(core.cuda_handlers())
+
+
+def is_gpu(device: jax.Device) -> bool:
+    return device.platform == "gpu"
+
+
+def backend_for(device: jax.Device) -> core.Backend:
+    if device.platform == "cpu":
+        return core.cpu_backend()
+    if not is_gpu(device) or "cuda" not in device.client.platform_version.lower():
+        raise ValueError(f"device={device} is not supported; use an NVIDIA GPU or jax.devices('cpu')[0]")
+    if not has_cuda():
+        raise RuntimeError(
+            f"JAX runs on {device.device_kind}, but jax_moe_offload was built without CUDA because nvcc was not found; "
+            f"put nvcc on PATH and build it again ({REBUILD}), or set JAX_PLATFORMS=cpu"
+        )
+    return core.cuda_backend(device.local_hardware_id)
+
+
+@functools.cache
+def register_handlers() -> None:
+    """Refuses an older XLA first, since one that rejects a handler takes JAX's whole CPU backend down."""
+    header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+    version = tuple(int(number) for number in re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
+    if version < core.FFI_VERSION:
+        raise RuntimeError(
+            f"jax_moe_offload was built for XLA's FFI {core.FFI_VERSION}, but jax {jax.__version__} has {version}; "
+            f"upgrade jax, or build it again ({REBUILD})"
+        )
+    for platform, handlers in (("cpu", core.cpu_handlers()), ("CUDA", core.cuda_handlers())):
+        for name, handler in handlers.items():
+            jax.ffi.register_ffi_target(name, handler, platform=platform)

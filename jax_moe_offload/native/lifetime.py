@@ -1,0 +1,71 @@
+"""Frees native pools: on request, after garbage collection, and at exit."""
+
+import atexit
+import os
+import queue
+import threading
+import weakref
+
+import jax
+
+from jax_moe_offload.native import core
+
+_lock = threading.Lock()
+# The slots of each open pool, and of any that could not be drained and so must never be freed.
+_slots: dict[int, list[jax.Array]] = {}
+_collected: queue.SimpleQueue[int] = queue.SimpleQueue()
+_reaper: threading.Thread | None = None
+
+
+class Owner:
+    """Keeps a native pool open. The `ExpertPool` holds it, and so does every program compiled against that."""
+
+    def __init__(self, pool: core.Pool) -> None:
+        global _reaper
+        self.pool = pool
+        self.slots: list[jax.Array] = []
+        with _lock:
+            _slots[pool.id] = self.slots
+            if _reaper is None:
+                _reaper = threading.Thread(target=_reap, name="moe-reaper", daemon=True)
+                _reaper.start()
+        # A finalizer can run on any thread, even inside a call of this pool, so it only queues the work.
+        weakref.finalize(self, _collected.put, pool.id).atexit = False
+
+    def close(self) -> None:
+        _close(self.pool.id)
+
+
+def _close(pool_id: int) -> None:
+    with _lock:
+        slots = _slots.pop(pool_id, None)
+        if slots is None:
+            return
+        if core.close_pool(pool_id):
+            slots.clear()
+        else:
+            _slots[-pool_id] = slots
+
+
+def _reap() -> None:
+    while True:
+        _close(_collected.get())
+
+
+@atexit.register
+def _close_all() -> None:
+    for pool_id in [pool_id for pool_id in list(_slots) if pool_id > 0]:
+        _close(pool_id)
+    with _lock:  # The reaper may be in the middle of one.
+        pass
+
+
+def _forget_after_fork() -> None:
+    """A child has none of the pools' threads, so it could not close them."""
+    global _lock, _reaper
+    _lock, _reaper = threading.Lock(), None
+    for pool_id in list(_slots):
+        _slots[-abs(pool_id)] = _slots.pop(pool_id)
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,0 +1,60 @@
+"""The portable route for misses: NumPy and BLAS in a host callback."""
+
+import collections
+import threading
+
+import numpy as np
+
+from jax_moe_offload.errors import PoolError
+from jax_moe_offload.native import core
+from jax_moe_offload.store import Expert, ExpertShape, read_expert
+
+CACHE_BYTES = 512 << 20
+
+
+class HostCallback:
+    """Computes the choices that a layer call left to it. It must not call JAX, which can hang here."""
+
+    def __init__(self, pool: core.Pool, shape: ExpertShape) -> None:
+        self._pool = pool
+        self._shape = shape
+        self._capacity = CACHE_BYTES // (12 * shape.hidden * shape.width)
+        self._cache: collections.OrderedDict[int, Expert] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def __call__(
+        self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, missed: np.ndarray, layer: np.ndarray
+    ) -> np.ndarray:
+        """x is [T, H]; ids, weights and the mask `missed` are [T, k]. Returns their share of y, in float32."""
+        x, ids, weights, missed, layer = map(np.asarray, (x, ids, weights, missed, layer))
+        y = np.zeros(x.shape, np.float32)
+        try:
+            for expert in np.unique(ids[missed]):
+                chosen = missed & (ids == expert)
+                tokens = np.flatnonzero(chosen.any(axis=1))
+                (gate, up, down), biases = self._widened(int(layer) * self._shape.experts + int(expert))
+                rows = x[tokens].astype(np.float32)
+                hidden = self._shape.activation(rows @ gate.T + biases[0], rows @ up.T + biases[1])
+                weight = np.where(chosen[tokens], weights[tokens], 0).sum(axis=1, keepdims=True)
+                y[tokens] += weight * (hidden @ down.T + biases[2])
+        except PoolError as error:
+            self._pool.fail(str(error))
+            y[:] = np.nan
+        return y
+
+    def clear(self) -> None:
+        with self._lock:
+            self._cache.clear()
+
+    def _widened(self, expert: int) -> Expert:
+        """NumPy has no BLAS for 16-bit floats, and is 13 to 90 times slower in them."""
+        with self._lock:
+            found = self._cache.pop(expert, None)
+        if found is None:
+            matrices, biases = read_expert(self._pool, self._shape, expert)
+            found = Expert(tuple(m.astype(np.float32) for m in matrices), tuple(bias.copy() for bias in biases))
+        with self._lock:
+            self._cache[expert] = found
+            if len(self._cache) > self._capacity:
+                self._cache.popitem(last=False)
+        return found

@@ -1,0 +1,177 @@
+"""Fills a pool before its first call: the store, the slots and the staging."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_moe_offload import native
+from jax_moe_offload.native import core, machine
+from jax_moe_offload.native.lifetime import Owner
+from jax_moe_offload.placement import Profile, initial_placement
+from jax_moe_offload.pool.budget import Budget, PoolPlan, plan_pool
+from jax_moe_offload.pool.options import Options
+from jax_moe_offload.sizes import format_size
+from jax_moe_offload.store import ExpertShape, LayerArrays, Sources
+
+# Of the GPU's free memory, what a pool with no budget takes. The rest is for the model around it.
+DEFAULT_SHARE = 0.8
+
+
+def free_device_memory(device: jax.Device) -> int | None:
+    """What JAX's allocator can still hand out, where it says."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if native.is_gpu(device) and "bytes_limit" in stats else None
+
+
+class Loader:
+    """Owns the native pool, which it makes once the experts' shape is known."""
+
+    def __init__(self, shape: ExpertShape, budget: Budget, options: Options, profile: Profile | None) -> None:
+        self.shape = shape
+        self.layers = 0
+        self._options = options
+        self._profile = profile
+        self._gpu = native.is_gpu(options.device)
+        if budget == Budget() and (free := free_device_memory(options.device)) is not None:
+            budget = Budget(expert_memory=int(DEFAULT_SHARE * free))
+        self._budget = budget
+        self._sources = Sources(needs_files=options.host == "disk")
+        self._allocated = 0
+        self._check_fit(self._expected_layers(1))
+        native.register_handlers()
+        self._pool = core.Pool(
+            native.backend_for(options.device),
+            shape.native,
+            core.Misses[options.misses],
+            core.Host[options.host],
+            options.grouped_uploads,
+            options.timeout,
+            options.threads,
+            options.cpu_tier,
+        )
+        self.owner = Owner(self._pool)
+
+    def plan(self, layers: int, budget: Budget | None = None) -> PoolPlan:
+        host, memory, limits = self._options.host, self._options.host_memory, vars(budget or self._budget)
+        return plan_pool(self.shape, layers, gpu=self._gpu, host=host, host_memory=memory, **limits)
+
+    def add_layer(self, arrays: LayerArrays) -> int:
+        if arrays.shape != self.shape:
+            raise ValueError(f"this layer has {arrays.shape}, but the pool holds {self.shape}; give it its own pool")
+        layer, expected = self.layers, self._expected_layers(self.layers + 1)
+        self._check_fit(expected)
+        sources, _alive = self._sources.describe(arrays)
+        first = layer * self.shape.experts
+        self._pool.set_layers(layer + 1)
+        # Without duplicates, an expert must reach its slot before the next few are read.
+        resident = np.zeros((layer + 1, self.shape.experts), bool)
+        if self._options.host == "offloaded":
+            resident = self._first_placement(expected)[: layer + 1]
+            self._settle(resident[:layer], slots=int(resident.sum()))
+
+        def add(expert: int) -> None:
+            self._pool.add_expert(first + expert, sources[expert])
+            if resident[layer, expert]:
+                self._pool.admit(first + expert)
+
+        try:
+            self._in_parallel(add, range(self.shape.experts))
+        except BaseException:
+            self._pool.check()
+            self._in_parallel(self._pool.evict, first + np.flatnonzero(self._resident()[layer]))
+            self._pool.set_layers(layer)
+            raise
+        self.layers += 1
+        return layer
+
+    def start(self) -> tuple[PoolPlan, np.ndarray, bool]:
+        """Returns the plan, the placement, and whether calls can be captured."""
+        plan, host = self._check_fit(self.layers), self._options.host
+        if plan.slots == 0 and self._budget.expert_memory is not None:
+            warnings.warn(
+                f"{format_size(self._budget.expert_memory)} for experts leaves no slots beside the staging, so every "
+                f"expert will miss; {format_size(4 * plan.record_bytes)} would give one",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        resident = self._first_placement(self.layers)
+        total = plan.device_bytes // plan.record_bytes
+        self._allocate(total)
+        if host == "offloaded":  # The store takes its final size first; the others are pinned first, to fill faster.
+            self._settle(resident, total)
+        pinned = self._pool.seal({"all": 0, "offloaded": plan.swap_staging, "disk": plan.host_records}[host])
+        self._settle(resident, total)
+        self.reserve(plan)
+        self._pool.start()
+        if not pinned:
+            warnings.warn(
+                f"the system refused to pin {format_size(plan.host_bytes)} of host memory, so every call takes the "
+                'slower hosted route; raise the limit (ulimit -l), or pin less with host="offloaded"',
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return plan, resident, pinned and host != "disk"
+
+    def reserve(self, plan: PoolPlan) -> None:
+        self._allocate(plan.device_bytes // plan.record_bytes)
+        self._pool.reserve(plan.upload_staging, plan.swap_staging)
+
+    def _expected_layers(self, added: int) -> int:
+        return max(added, self._options.layers or 0, len(self._profile.scores) if self._profile else 0)
+
+    def _check_fit(self, layers: int) -> PoolPlan:
+        if self._profile:
+            self._profile.check(layers, self.shape.experts, self.shape.hidden, self.shape.width)
+        plan = self.plan(layers)
+        needed, usable = plan.host_bytes + (0 if self._gpu else plan.slot_bytes), machine.usable_memory()
+        if needed > usable:
+            raise ValueError(
+                f"the experts need {format_size(needed)} of RAM with host={self._options.host!r}, and this machine "
+                f'allows {format_size(usable)}; use host="offloaded" or host="disk", with a budget that fits'
+            )
+        missing = plan.device_bytes - self._allocated * plan.record_bytes
+        free = free_device_memory(self._options.device)
+        if free is not None and missing > free:
+            raise ValueError(
+                f"slots and staging need {format_size(missing)}, and JAX has {format_size(free)} free on the GPU; lower "
+                "the budget, or raise XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default) before JAX starts"
+            )
+        return plan
+
+    def _first_placement(self, layers: int) -> np.ndarray:
+        scores = self._profile.scores if self._profile else None
+        return initial_placement(layers, self.shape.experts, self.plan(layers).slots, scores)
+
+    def _resident(self) -> np.ndarray:
+        return (self._pool.places() % 2 == 0).reshape(-1, self.shape.experts)
+
+    def _settle(self, wanted: np.ndarray, slots: int) -> None:
+        """Gives the first layers the placement `wanted`, with at least `slots` slots allocated."""
+        self._allocate(slots)
+        resident = self._resident()[: len(wanted)]
+        self._in_parallel(self._pool.evict, np.flatnonzero(resident & ~wanted))
+        self._in_parallel(self._pool.admit, np.flatnonzero(wanted & ~resident))
+
+    def _allocate(self, total: int) -> None:
+        """On a GPU, slots come from JAX's allocator. Their array stays private, so nothing donates or frees it."""
+        count, address = total - self._allocated, 0
+        if count <= 0:
+            return
+        if self._gpu:
+            with jax.default_device(self._options.device):
+                slots = jnp.zeros((count, self.shape.record_bytes // 4), jnp.uint32).block_until_ready()
+            self.owner.slots.append(slots)
+            address = slots.unsafe_buffer_pointer()
+        self._pool.add_slots(address, count)
+        self._allocated = total
+
+    def _in_parallel(self, job: Callable[[int], None], items: Iterable[int]) -> None:
+        threads = ThreadPoolExecutor(min(16, machine.usable_cores()))
+        try:
+            list(threads.map(job, map(int, items)))
+        finally:
+            threads.shutdown(cancel_futures=True)

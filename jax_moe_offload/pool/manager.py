@@ -1,0 +1,89 @@
+"""Between steps: from the routing log, through the policy, to published swaps."""
+
+import time
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from jax_moe_offload.native import core
+from jax_moe_offload.placement import Policy, Usage, check_moves
+
+# Swaps may queue for this long, or for one step if steps are longer. Any later, and the policy would choose otherwise.
+HORIZON_SECONDS = 0.02
+FEWEST_SWAPS = 4
+
+
+class Manager:
+    """The only one who evicts. It is not thread-safe."""
+
+    def __init__(
+        self, pool: core.Pool, policy: Policy, resident: np.ndarray, observers: list[Callable[[Usage], None]]
+    ) -> None:
+        self.resident = resident
+        self.swaps = 0
+        self.failed_swaps = 0
+        self.can_swap = False
+        self._pool = pool
+        self._policy = policy
+        self._observers = observers
+        self._busy = np.zeros_like(resident)
+        self._pending = 0
+        self._last_step = time.monotonic()
+        # The policy sees the live arrays, but cannot write to them.
+        self._views = resident.view(), self._busy.view()
+        for view in self._views:
+            view.flags.writeable = False
+
+    def step(self) -> None:
+        self._record(self._pool.advance())
+        self._observe()
+        limit = self._room_on_bus()
+        if limit > 0 and self.can_swap:
+            moves = check_moves(self._policy.propose(*self._views, limit), *self._views, limit)
+            if len(moves):
+                self._start(moves)
+
+    def wait(self) -> None:
+        self._observe()
+        self._record(self._pool.finish())
+
+    def evict(self, experts: np.ndarray) -> None:
+        """Takes these experts' slots away, and waits until those are free."""
+        self._start(np.stack([np.full_like(experts, -1), experts], axis=1))
+        self.wait()
+
+    def _observe(self) -> None:
+        if (arrays := self._pool.take_usage()) is not None:
+            usage = Usage(*arrays)
+            self._policy.observe(usage)
+            for observer in self._observers:
+                observer(usage)
+
+    def _room_on_bus(self) -> int:
+        """How many more swaps fit in the horizon, at the speed that the last ones had."""
+        now = time.monotonic()
+        horizon, self._last_step = min(max(HORIZON_SECONDS, now - self._last_step), 1.0), now
+        each = self._pool.swap_seconds()
+        return max(FEWEST_SWAPS, int(horizon / each)) - self._pending if each else self.resident.size
+
+    def _start(self, moves: np.ndarray) -> None:
+        self._pool.queue(moves.tolist())
+        self._busy.flat[moves[moves >= 0]] = True
+        self._pending += len(moves)
+        self._record(self._pool.advance())
+
+    def _record(self, outcomes: list[tuple[int, int, str]]) -> None:
+        resident, busy = self.resident.reshape(-1), self._busy.reshape(-1)
+        failures = []
+        for incoming, outgoing, failure in outcomes:
+            busy[outgoing], resident[outgoing] = False, bool(failure)
+            if incoming >= 0:
+                busy[incoming], resident[incoming] = False, not failure
+                self.swaps += not failure
+            if failure:
+                failures.append(failure)
+        self._pending -= len(outcomes)
+        self.failed_swaps += len(failures)
+        if failures:
+            warnings.warn(f"a swap was cancelled, and the old placement stands: {failures[0]}", RuntimeWarning, 4)

@@ -1,0 +1,8 @@
+"""Experts off the device: their shape, the arrays that they come from, and their records."""
+
+from jax_moe_offload.store.layer import LayerArrays, Matrices
+from jax_moe_offload.store.records import Expert, read_expert
+from jax_moe_offload.store.shape import Activation, ExpertShape
+from jax_moe_offload.store.sources import Sources
+
+__all__ = ["Activation", "Expert", "ExpertShape", "LayerArrays", "Matrices", "Sources", "read_expert"]

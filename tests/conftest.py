@@ -1,0 +1,32 @@
+import os
+
+# Set before JAX starts: subprocesses and torch share the card with these tests, and two CPU devices allow sharding.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+import jax
+import pytest
+
+from jax_moe_offload import native
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs the test on each backend, as JAX's default device, with implicit rank promotion forbidden."""
+    device = jax.devices(request.param)[0]
+    with jax.default_device(device), jax.numpy_rank_promotion("raise"):
+        yield device
+
+
+@pytest.fixture
+def faults(device, monkeypatch):
+    """Switches on a backend that fails on demand, for the pools that the test makes."""
+    faults, real = native.core.Faults(), native.backend_for
+    monkeypatch.setattr(native, "backend_for", lambda device: faults.wrap(real(device)))
+    yield faults
+    faults.hold_copies = faults.hold_workers = False

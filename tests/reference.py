@@ -1,0 +1,103 @@
+"""Random experts, and the plain float64 answer that every route and backend is held to."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+import jax_moe_offload as jmo
+
+ROUTES = ["auto", "cpu", "upload", "numpy"]
+NATIVE_ROUTES = ROUTES[:3]
+HOSTS = ["all", "offloaded", "disk"]
+DTYPES = ["float32", "bfloat16", "float16"]
+
+ACTIVATIONS = {
+    "silu": lambda g, u: g / (1 + np.exp(-g)) * u,
+    "gelu": lambda g, u: 0.5 * g * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))) * u,
+    "clamped_silu": lambda g, u: (np.clip(u, -7, 7) + 1) * np.minimum(g, 7) / (1 + np.exp(-1.702 * np.minimum(g, 7))),
+}
+
+
+@dataclasses.dataclass
+class Layer:
+    gate: np.ndarray
+    up: np.ndarray
+    down: np.ndarray
+    biases: dict = dataclasses.field(default_factory=dict)
+    activation: str = "silu"
+
+    def add_to(self, pool, **options):
+        return pool.add_layer(
+            self.gate, self.up, self.down, layout="out_in", activation=self.activation, **self.biases, **options
+        )
+
+    def __call__(self, x, ids, weights):
+        x, ids = np.asarray(x).astype(np.float64), np.asarray(ids)
+        y = np.zeros_like(x)
+        for e in range(len(self.gate)):
+            bias = {name: value[e].astype(np.float64) for name, value in self.biases.items()}
+            tokens = (ids == e).any(axis=-1)
+            gate = x[tokens] @ self.gate[e].astype(np.float64).T + bias.get("gate_bias", 0)
+            up = x[tokens] @ self.up[e].astype(np.float64).T + bias.get("up_bias", 0)
+            out = ACTIVATIONS[self.activation](gate, up) @ self.down[e].astype(np.float64).T + bias.get("down_bias", 0)
+            y[tokens] += np.where(ids == e, np.asarray(weights, np.float64), 0).sum(axis=-1)[tokens][:, None] * out
+        return y
+
+    def inputs(self, rng, tokens, top_k, dtype=None):
+        experts, _, hidden = self.gate.shape
+        x = rng.standard_normal((tokens, hidden)).astype(jnp.dtype(dtype or self.gate.dtype))
+        ids = np.argsort(rng.random((tokens, experts)), axis=1)[:, :top_k].astype(np.int32)
+        return x, ids, rng.uniform(0.1, 1, (tokens, top_k)).astype(np.float32)
+
+
+def random_layer(rng, experts=8, hidden=128, width=64, dtype="float32", biases=False, activation="silu"):
+    def draw(*shape, scale):
+        return (rng.standard_normal(shape, np.float32) * scale).astype(jnp.dtype(dtype))
+
+    spread = 5 if activation == "clamped_silu" else 1  # so that the clamps are reached
+    gate, up = (draw(experts, width, hidden, scale=spread * hidden**-0.5) for _ in range(2))
+    sizes = {"gate_bias": width, "up_bias": width, "down_bias": hidden} if biases else {}
+    vectors = {name: draw(experts, size, scale=0.5) for name, size in sizes.items()}
+    return Layer(gate, up, draw(experts, hidden, width, scale=width**-0.5), vectors, activation)
+
+
+def pool_of(layers, **options):
+    pool = jmo.ExpertPool(**{"threads": 2, **options})
+    for layer in layers:
+        layer.add_to(pool)
+    return pool
+
+
+def assert_close(y, expected):
+    """Within a few roundings of y's dtype, relative to the largest value of each token."""
+    tolerance = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.2e-2}[y.dtype.name]
+    error = np.abs(np.asarray(y).astype(np.float64) - expected)
+    assert y.shape == expected.shape
+    assert np.all(error <= tolerance * np.abs(expected).max(axis=-1, keepdims=True)), np.max(error)
+
+
+def assert_same_bits(a, b):
+    assert a.dtype == b.dtype
+    np.testing.assert_array_equal(*(np.ascontiguousarray(v).view(f"u{a.dtype.itemsize}") for v in (a, b)))
+
+
+class Churn:
+    """A policy that swaps at random on every step, across layers."""
+
+    def __init__(self, moves=3, seed=0):
+        self.moves, self.rng = moves, np.random.default_rng(seed)
+
+    def reset(self, layers, experts, scores):
+        self.shape = layers, experts
+
+    def observe(self, usage):
+        pass
+
+    def scores(self):
+        return np.zeros(self.shape)
+
+    def propose(self, resident, busy, limit):
+        sides = [self.rng.permutation(np.flatnonzero(side & ~busy)) for side in (~resident, resident)]
+        count = min(self.moves, limit, *map(len, sides))
+        return np.stack([side[:count] for side in sides], axis=1)
