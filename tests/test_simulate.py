@@ -5,11 +5,23 @@ import itertools
 import json
 import sys
 
+import jax
 import numpy as np
 import pytest
 
+import jax_moe_offload as jmo
 from jax_moe_offload.cli import main
-from jax_moe_offload.placement import POLICIES, Profile, Trace, initial_placement, simulate, simulate_belady, synthesize
+from jax_moe_offload.placement import (
+    POLICIES,
+    Profile,
+    Trace,
+    TraceRecorder,
+    initial_placement,
+    simulate,
+    simulate_belady,
+    synthesize,
+)
+from jax_moe_offload.pool import manager
 
 TRACE = synthesize(3, 16, 4, requests=2, prompt=8, decode=40)
 
@@ -49,6 +61,36 @@ def test_belady_equals_a_search_of_every_placement(slots, seed):
 
     start = frozenset(np.flatnonzero(initial_placement(2, 4, slots)).tolist())
     assert simulate_belady(trace, slots).misses.sum() == fewest_misses(0, start)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("slots", [5, 24])
+def test_a_live_pool_has_the_simulators_counts_and_records_the_same_trace(device, monkeypatch, policy, slots):
+    monkeypatch.setattr(manager, "FEWEST_SWAPS", slots)  # The bus limits nothing, however busy the machine is.
+    matrices, x, weights = np.zeros((3, 16, 8, 8), np.float32), np.ones((1, 8), np.float32), np.ones((1, 4), np.float32)
+    recorder, counts = TraceRecorder(3, 16), []
+    with jmo.ExpertPool(slots=slots, policy=policy, threads=1) as pool:
+        for _ in range(3):
+            pool.add_layer(*matrices, layout="out_in")
+        pool.observers.append(recorder)
+
+        @jax.jit
+        def run(ids):
+            y = x
+            for layer in range(3):  # Each output feeds the next call, which fixes their order.
+                y = jmo.apply_experts(pool, layer, y, ids[layer], weights)
+            return y
+
+        for token, ids in enumerate(TRACE.experts):
+            if token % 48 == 0:
+                recorder.begin_request(8)
+            jax.block_until_ready(run(ids[:, None]))
+            pool.step()
+            pool.wait()
+            counts.append((pool.stats().misses, pool.stats().swaps))
+    replay = simulate(TRACE, policy, slots)
+    np.testing.assert_array_equal(counts, np.cumsum([replay.misses, replay.swaps], axis=1).T)
+    np.testing.assert_equal(vars(recorder.trace()), vars(TRACE))
 
 
 def test_the_command_prints_and_writes_the_simulators_counts(command, capsys, tmp_path):
