@@ -127,6 +127,7 @@ class LLM:
     def _open_runner(self) -> Runner:
         if self._runner is None:
             raise PoolError("this model is closed; load it again")
+        self.pool.check()
         return self._runner
 
     def _until_stop(self, runner: Runner, steps: Iterator[np.ndarray], request: int) -> Iterator[int]:

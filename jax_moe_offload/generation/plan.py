@@ -61,8 +61,8 @@ def make_plan(
 
     mlps = decoder.sparse_mlps
     shape = mlps[0].expert_shape(dtype)
-    given = {name: pool_options[name] for name in ("expert_memory", "slots", "resident") if name in pool_options}
-    hosting = {name: pool_options[name] for name in ("host", "host_memory") if name in pool_options}
+    given = {name: value for name, value in pool_options.items() if name in ("expert_memory", "slots", "resident")}
+    hosting = {name: value for name, value in pool_options.items() if name in ("host", "host_memory")}
     budget = given
     if not given and limit is not None:
         budget = {"expert_memory": max(limit.size - sum(sizes) - cache - scratch, minimum_memory(shape))}

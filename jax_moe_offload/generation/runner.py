@@ -4,6 +4,7 @@ import collections
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -103,14 +104,16 @@ class Runner:
             raise FloatingPointError(f"the model's logits hold NaN or infinity in {self._model.dtype}; {fix}")
         return on_host
 
-    def _await(self, result: jax.Array) -> None:
+    def _await(self, result: Any) -> None:
         # Moves that land early miss less, so the pool steps while a GPU works. A CPU's cores are better left to XLA.
         while self._pool.device.platform != "cpu" and not result.is_ready():
             self._pool.step()
             time.sleep(_POLL_SECONDS)
-        result.block_until_ready()
+        try:
+            result.block_until_ready()
+        finally:
+            self._pool.check()  # If XLA reports a failed call too, the pool's own error says more.
         self._pool.step()
-        self._pool.check()
 
     def _compile(self, chunks: list[Chunk], contexts: list[int], replay: bool) -> None:
         shapes = sorted({(chunk.size, chunk.context) for chunk in chunks})

@@ -40,14 +40,11 @@ class Steps:
 
         decoder, mlps = model.decoder, model.decoder.sparse_mlps
         self.choices_shape = (batch, max_context, len(mlps), mlps[0].routing.top_k)
-        self._sequences = Sequences(
-            decoder.state(batch, max_context, model.dtype),
-            _integers(batch),
-            jax.ShapeDtypeStruct((batch, decoder.vocabulary), jnp.float32),
-        )
+        logits = jax.ShapeDtypeStruct((batch, decoder.vocabulary), jnp.float32)
+        self._shapes = Sequences._make([decoder.state(batch, max_context, model.dtype), _integers(batch), logits])
         self._head = jax.jit(functools.partial(decoder.logits, pool=model.pool))
         self._zeros = jax.jit(
-            functools.partial(_zeros, self._sequences), donate_argnums=0, keep_unused=True, out_shardings=self._sharding
+            functools.partial(_zeros, self._shapes), donate_argnums=0, keep_unused=True, out_shardings=self._sharding
         )
 
     def empty(self, old: Sequences | None) -> Sequences:
@@ -104,11 +101,11 @@ class Steps:
         if key not in self._programs:
 
             def program(leaves: list[jax.Array], *arguments: Any) -> Any:
-                return function(self._structure.unflatten(leaves), *arguments)
+                return function(jax.tree.unflatten(self._structure, leaves), *arguments)
 
             program.__name__ = key[0]
             jitted = jax.jit(program, in_shardings=self._sharding, donate_argnums=1, keep_unused=True)
-            compiled = jitted.lower(self._leaves, self._sequences, *inputs).compile()
+            compiled = jitted.lower(self._leaves, self._shapes, *inputs).compile()
             self._programs[key] = functools.partial(compiled, self._leaves)
         return self._programs[key]
 

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax_moe_offload.layers.linear import linear
 
+from jax_moe_offload.layers.linear import linear
 from jax_moe_offload.models.blocks.interface import Mixer, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp

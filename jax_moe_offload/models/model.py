@@ -43,4 +43,4 @@ class Model:
             # Waiting frees each host copy before the next is made.
             arrays.append(jax.device_put(weight.read(source, dtype), pool.device).block_until_ready())
             progress("Loading dense weights", done, len(dense))
-        return cls(decoder, dtype, structure.unflatten(arrays), pool)
+        return cls(decoder, dtype, jax.tree.unflatten(structure, arrays), pool)

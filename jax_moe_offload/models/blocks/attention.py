@@ -55,13 +55,13 @@ class Attention:
         cached = batch * context * 2 * self.kv_heads * self.head_size
         return 4 * (3 * projected + 3 * scores + 2 * cached)
 
-    def __call__(self, weights: Tree, x: jax.Array, cache: jax.Array, current: Pass) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, weights: Tree, x: jax.Array, state: jax.Array, current: Pass) -> tuple[jax.Array, jax.Array]:
         batch, tokens, _ = x.shape
         qkv = self._qkv(weights["qkv"], x, current.pool).reshape(batch, tokens, -1, self.head_size)
         queries, keys, values = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=2)
         queries = self.rope(queries, current.positions).astype(x.dtype)
         entries = jnp.concatenate([self.rope(keys, current.positions), values], axis=2)
-        cache = _write(cache, jax.lax.bitcast_convert_type(entries.astype(x.dtype), cache.dtype), current)
+        cache = _write(state, jax.lax.bitcast_convert_type(entries.astype(x.dtype), state.dtype), current)
 
         attend = functools.partial(self._attend, cache[:, : current.context])
         groups = tokens // self._group_tokens(batch, tokens, current.context)

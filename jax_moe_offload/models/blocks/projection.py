@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from jax_moe_offload.layers.linear import linear
 
+from jax_moe_offload.layers.linear import linear
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.pool import ExpertPool
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import jax
 import numpy as np
-from jax_moe_offload.layers.experts import apply_experts
-from jax_moe_offload.layers.router import Routing
 
 from jax_moe_offload.checkpoint import ExpertTensors, TensorSource
+from jax_moe_offload.layers.experts import apply_experts
+from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree

@@ -1,8 +1,7 @@
 """IBM's Granite MoE: a plain decoder with multipliers on the embedding, the scores, the residuals and the logits."""
 
-from jax_moe_offload.layers.router import Routing
-
 from jax_moe_offload.checkpoint import Config
+from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.rope import Rope

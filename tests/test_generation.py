@@ -1,0 +1,321 @@
+"""The generation loop, on a small random checkpoint."""
+
+import concurrent.futures
+import contextlib
+import re
+import shutil
+import types
+
+import jax
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from checkpoints import (
+    VOCABULARY,
+    reference_logits,
+    reference_tokens,
+    relative_error,
+    small_model,
+    update_json,
+    write_byte_tokenizer,
+)
+
+from jax_moe_offload.checkpoint import Checkpoint, Config, Tokenizer
+from jax_moe_offload.errors import PoolError
+from jax_moe_offload.generation import load
+from jax_moe_offload.generation.limits import device_limit
+from jax_moe_offload.generation.plan import make_plan
+from jax_moe_offload.generation.runner import Runner
+from jax_moe_offload.generation.sampling import Sampling
+from jax_moe_offload.generation.steps import Steps
+from jax_moe_offload.generation.text import Detokenizer
+from jax_moe_offload.models import Model, build_decoder
+from jax_moe_offload.placement import TraceRecorder
+from jax_moe_offload.pool import ExpertPool
+
+LAYERS, EXPERTS, TOP_K = 3, 7, 3
+MAX_CONTEXT = 2100  # Two chunks, the second padded past the cache's end.
+
+
+def prompt(length):
+    return np.random.default_rng(length).integers(VOCABULARY, size=length)
+
+
+def quiet(stage, done, total):
+    pass
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return small_model()
+
+
+@pytest.fixture(scope="module")
+def folder(reference, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    reference.save_pretrained(folder)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with load(folder, resident=0.5, max_context=MAX_CONTEXT) as llm:
+        yield llm
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("length", [1, 16, 17, 250, 2070])
+def test_padding_chunks_and_context_buckets_change_nothing(llm, reference, length):
+    assert relative_error(llm.logits(prompt(length)), reference_logits(reference, prompt(length))) < 1e-4
+    assert llm.generate(prompt(length), 12).token_ids == reference_tokens(reference, prompt(length), 12)
+
+
+def test_a_batch_of_unequal_prompts_equals_each_alone(folder, llm):
+    checkpoint, prompts = Checkpoint.open(folder), [prompt(5), prompt(2070), prompt(17)]
+    with ExpertPool(resident=0.5, layers=LAYERS) as pool:
+        model = Model.load(build_decoder(checkpoint.config), checkpoint.tensors, np.dtype(np.float32), pool, quiet)
+        steps = list(Runner(model, MAX_CONTEXT, quiet, batch=3).generate(prompts, 8, Sampling()))
+    assert np.transpose(steps).tolist() == [llm.generate(ids, 8).token_ids for ids in prompts]
+
+
+def test_only_real_tokens_reach_the_pool(llm):
+    before = llm.pool.stats()
+    llm.generate(prompt(17), 5)
+    used = llm.pool.stats() - before
+    assert used.hits + used.misses == (17 + 4) * LAYERS * TOP_K
+
+
+def test_nothing_compiles_while_decoding_or_for_a_new_length(folder):
+    with load(folder, resident=0.5, max_context=512) as llm:
+        with compilations() as seen:
+            stream = llm.stream(prompt(240), 40)
+        assert seen
+        next(stream)
+        with compilations() as seen:
+            stream.result()
+        assert not seen
+        llm.generate(prompt(3), 2)
+        with compilations() as seen:
+            llm.generate(prompt(200), 90)
+        assert not seen
+        assert llm.pool.stats().swaps > 0
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_decoding_sends_nothing_to_the_device(llm, temperature):
+    stream = llm.stream(prompt(5), 30, temperature, top_p=0.9, seed=0)
+    next(stream)
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        assert len(stream.result().token_ids) == 30
+
+
+def test_an_answer_ends_at_a_stop_and_shows_nothing_after(llm, folder, tmp_path):
+    whole = llm.generate("Hello", 12).token_ids
+    last = next(i for i in range(3, 9) if whole[i] not in whole[:i])
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    update_json(tmp_path / "generation_config.json", eos_token_id=[whole[last]])
+    with load(tmp_path, resident=0.5) as stopping:
+        for _ in range(2):  # The steps dispatched past the stop must not reach the next answer.
+            answer = stopping.generate("Hello", 12)
+            assert (answer.token_ids, answer.finish_reason) == (whole[: last + 1], "stop")
+            assert answer.text == llm.tokenizer.decode(whole[:last])
+
+
+def test_an_answer_ends_when_the_context_is_full(folder, reference):
+    with load(folder, resident=0.5, max_context=20) as llm:
+        answer = llm.generate(prompt(17), 64)
+    assert (answer.token_ids, answer.finish_reason) == (reference_tokens(reference, prompt(17), 4), "max_context")
+
+
+def test_a_stream_is_the_answer_in_pieces(llm):
+    answer = llm.generate("Hello", 40)
+    assert "".join(llm.stream("Hello", 40)) == answer.text == llm.tokenizer.decode(answer.token_ids)
+    assert answer.finish_reason == "max_new_tokens"
+    assert answer.tokens_per_second == 39 / answer.decode_seconds
+
+
+def test_no_character_is_split(llm):
+    text = "né 世界 🌍!"
+    detokenizer = Detokenizer(llm.tokenizer, llm.tokenizer.encode("前面"))
+    assert [piece for piece in map(detokenizer.add, llm.tokenizer.encode(text)) if piece] == list(text)
+
+
+def test_the_space_after_the_prompt_is_kept(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1}, unk_token="▁one"))
+    words.decoder = tokenizers.decoders.Metaspace()
+    words.save(str(tmp_path / "tokenizer.json"))
+    assert list(map(Detokenizer(Tokenizer(tmp_path / "tokenizer.json"), [0]).add, [1, 0])) == [" two", " one"]
+
+
+def test_a_new_call_ends_an_unfinished_stream(llm):
+    expected = llm.generate("one", 8).token_ids
+    stream = llm.stream("two", 40)
+    next(stream)
+    assert llm.generate("one", 8).token_ids == expected
+    with pytest.raises(RuntimeError, match="a later call"):
+        stream.result()
+
+
+def test_threads_take_turns(llm):
+    def answer(length):
+        return llm.generate(prompt(length), 20).token_ids
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(answer, range(1, 7))) == list(map(answer, range(1, 7)))
+
+
+def test_choices_replace_the_routing(folder):
+    choices = np.random.default_rng(0).random((12, LAYERS, EXPERTS)).argsort()[..., :TOP_K]
+    recorder = TraceRecorder(LAYERS, EXPERTS)
+    recorder.begin_request(5)
+    with load(folder, resident=0.5) as llm:
+        llm.pool.observers.append(recorder)
+        llm.generate(prompt(5), 8, choices=choices)
+    np.testing.assert_array_equal(recorder.trace().experts, choices)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (dict(temperature=1.0), [0.1, 0.4, 0.2, 0.3]),
+        (dict(temperature=0.5), [1, 16, 4, 9]),
+        (dict(temperature=1e-50), [0, 1, 0, 0]),
+        (dict(temperature=1.0, top_k=2), [0, 4, 0, 3]),
+        (dict(temperature=1.0, top_k=9, top_p=0.75), [0, 4, 2, 3]),
+        (dict(temperature=1.0, top_p=0.0), [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(options, expected):
+    logits = np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (20_000, 1)))
+    tokens = Sampling(**options, seed=0).sampler(jax.devices()[0])(logits, np.zeros(len(logits), np.int32))
+    shares = np.bincount(tokens, minlength=4) / len(logits)
+    np.testing.assert_allclose(shares, np.divide(expected, sum(expected)), rtol=0.1)
+
+
+def test_a_seed_repeats_and_each_step_draws_afresh(llm):
+    first, again, other, *unseeded = (llm.generate("a", 20, 1e6, seed=seed).token_ids for seed in (1, 1, 2, None, None))
+    assert first == again != other
+    assert unseeded[0] != unseeded[1]
+    assert len(set(first)) > 10
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_an_overflow_raises_instead_of_giving_a_token(tmp_path, temperature):
+    model = small_model()
+    model.model.norm.weight.data.fill_(60_000)
+    model.to(torch.float16).save_pretrained(tmp_path)
+    with load(tmp_path, resident=0.5) as llm, pytest.raises(FloatingPointError, match="dtype='bfloat16'"):
+        llm.generate([1, 2], 4, temperature)
+
+
+def test_a_pool_that_fails_mid_answer_raises(folder):
+    with load(folder, resident=0.5) as llm:
+        stream = llm.stream("Hello", 40)
+        next(stream)
+        llm.pool.close()
+        with pytest.raises(PoolError):
+            stream.result()
+    with pytest.raises(PoolError, match="closed"):
+        llm.generate("Hello")
+
+
+def test_without_a_tokenizer_only_ids_are_taken(reference, tmp_path):
+    reference.save_pretrained(tmp_path)
+    with load(tmp_path, resident=0.5) as llm:
+        assert llm.generate([1], 1).text == ""
+        with pytest.raises(ValueError, match="give token ids"):
+            llm.generate("Hello")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(prompt=""), "empty"),
+        (dict(prompt="\udcff"), "valid UTF-8"),
+        (dict(prompt=[1, VOCABULARY]), "token id 256 .* 0 to 255"),
+        (dict(prompt=[-1]), "token id -1"),
+        (dict(prompt=[[1, 2]]), r"shape \[1, 2\]"),
+        (dict(prompt=[1.5]), "float64"),
+        (dict(prompt=[1] * 2101, max_new_tokens=9), "2101 tokens.*max_context=2110"),
+        (dict(max_new_tokens=0), "max_new_tokens=0"),
+        (dict(temperature=-1), "temperature=-1"),
+        (dict(top_k=0), "top_k=0"),
+        (dict(top_p=1.5), "top_p=1.5"),
+        (dict(seed=-1), "seed=-1"),
+        (dict(max_new_tokens=4, choices=np.zeros((3, LAYERS, TOP_K), int)), r"\[3, 3, 3\].*\[4, 3, 3\]"),
+    ],
+)
+def test_a_bad_request_is_refused_at_once(llm, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        llm.stream(**{"prompt": [1], **arguments})
+
+
+@pytest.mark.parametrize("option", [{"dtype": "int8"}, {"dtype": "bf17"}, {"max_context": 0}, {"gpu_memory": "lots"}])
+def test_a_bad_option_is_named(folder, option):
+    with pytest.raises(ValueError, match="".join(f"{name}={value!r}" for name, value in option.items())):
+        load(folder, **option)
+
+
+def test_a_refused_budget_names_one_that_works(folder):
+    with pytest.raises(ValueError, match=r"gpu_memory=1KiB is too little") as refusal:
+        load(folder, gpu_memory="1KiB", max_context=16, resident=1)
+    with load(
+        folder, gpu_memory=re.findall(r"raise gpu_memory to (\S+)", str(refusal.value))[0], max_context=16
+    ) as llm:
+        assert llm.pool.plan.resident == 1
+
+
+def test_the_pool_gets_what_the_budget_leaves(folder):
+    with load(folder, resident=1) as llm:
+        record, rest = llm.pool.shape.record_bytes, llm.plan.device_bytes - llm.pool.plan.device_bytes
+    with load(folder, gpu_memory=rest + 10 * record + 1) as llm:
+        assert llm.plan.pool == llm.pool.plan
+        assert llm.pool.plan.device_bytes == 10 * record
+    with pytest.warns(RuntimeWarning, match="leaves no slots"), load(folder, gpu_memory=rest + 2 * record) as llm:
+        assert llm.generate([1], 2).plan.pool.slots == 0
+
+
+def test_the_planned_scratch_covers_the_largest_chunk(folder):
+    checkpoint = Checkpoint.open(folder)
+    decoder, dtype = build_decoder(checkpoint.config), np.dtype(np.float32)
+    with ExpertPool(resident=0.5, layers=LAYERS) as pool:
+        program = Steps(Model.load(decoder, checkpoint.tensors, dtype, pool, quiet), 1, 8192).chunk(2048, 8192, False)
+    used = program.func.memory_analysis().temp_size_in_bytes
+    assert used <= decoder.scratch_bytes(1, 2048, 8192, dtype) < 2048 * 8192 * 6 * 4  # every score at once
+
+
+def test_a_model_larger_than_ram_is_refused_from_its_config():
+    config = Config({"model_type": "granitemoe", "num_local_experts": 4096, "dtype": "bfloat16"})
+    with pytest.raises(ValueError, match=r'needs [\d.]+TiB of RAM.*host="disk"'):
+        load(Checkpoint(config, tensors=None), device=jax.devices("cpu")[0])
+
+
+def test_a_short_allocator_names_the_variable(folder):
+    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 2**21, "bytes_in_use": 2**20})
+    with pytest.raises(ValueError, match=r"gpu_memory=2GiB is more than the 1MiB.*XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        device_limit(card, "2GiB")
+    decoder = build_decoder(Checkpoint.open(folder).config)
+    with pytest.raises(ValueError, match=r"the 1MiB that JAX has free.*XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        make_plan(decoder, np.dtype(np.float32), 16, gpu=True, limit=device_limit(card, None), pool_options={})
+
+
+@pytest.mark.parametrize(("host", "resident"), [("all", 0), ("disk", 1)])
+def test_without_a_gpu_slots_are_used_only_where_they_help(folder, host, resident):
+    with load(folder, host=host, device=jax.devices("cpu")[0]) as llm:
+        assert llm.pool.plan.resident == resident
