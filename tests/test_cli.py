@@ -1,6 +1,5 @@
 """The `jax-moe-offload` command and the decode example, as a user runs them."""
 
-import os
 import re
 import signal
 import subprocess
@@ -14,9 +13,6 @@ from jax_moe_offload.cli import COMMANDS, main
 from jax_moe_offload.generation import load
 from jax_moe_offload.placement import Trace
 
-# This process may hold most of a GPU's memory, so its children must take only what they use.
-CHILD_ENVIRONMENT = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -27,8 +23,7 @@ def folder(tmp_path_factory):
 
 
 def start_python(*arguments):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, *arguments], env=CHILD_ENVIRONMENT, **pipes)
+    return subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 @pytest.fixture
