@@ -1,5 +1,6 @@
 """`MoE`: a Flax NNX module that holds a router and the index of its experts in a pool."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax
@@ -14,6 +15,8 @@ from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.pool import Activation, ExpertPool
 from jax_moe_offload.store import LayerArrays, Matrices
 from jax_moe_offload.store.shape import float_dtype
+
+draw_router = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
 
 
 class Frozen(nnx.Variable):
@@ -45,19 +48,17 @@ class MoE(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         **routing: Any,
     ) -> None:
-        if not isinstance(pool, ExpertPool):
-            raise TypeError(f"pool is a {type(pool).__name__}; pass the ExpertPool that holds the layer")
+        check_pool(pool)
         experts, hidden = pool.shape.experts, pool.shape.hidden
         self.pool = pool
-        self.routing = Routing(top_k, **routing)
-        self.routing.check(experts)
+        self.routing = _routing(experts, top_k, routing)
         self.layer = Frozen(jnp.asarray(check_layer(pool, layer)))
         if router is None:
             if rngs is None:
                 raise TypeError("MoE needs a router; pass rngs=nnx.Rngs(0) to draw one, or router= with its matrix")
-            router = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)(
-                rngs.params(), (experts, hidden), param_dtype
-            )
+            if not isinstance(rngs, nnx.Rngs):
+                raise TypeError(f"rngs={rngs!r} cannot draw a router; pass rngs=nnx.Rngs(0)")
+            router = draw_router(rngs.params(), (experts, hidden), float_dtype("param_dtype", param_dtype))
         self.router = nnx.Param(_checked("router", router, (experts, hidden)))
         self.router_bias = None if router_bias is None else nnx.Param(_checked("router_bias", router_bias, (experts,)))
         self.choice_bias = None if choice_bias is None else Frozen(_checked("choice_bias", choice_bias, (experts,)))
@@ -83,10 +84,11 @@ class MoE(nnx.Module):
         **routing: Any,
     ) -> Self:
         """Adds a layer to `pool` and builds its module. The router is [E, H] for "out_in" and [H, E] for "in_out"."""
+        check_pool(pool)
         arrays = LayerArrays.of((gate, up, down), (gate_bias, up_bias, down_bias), layout, activation, dtype)
         experts, hidden = arrays.shape.experts, arrays.shape.hidden
         # Everything is checked before the layer joins, so that a mistake leaves the pool as it was.
-        Routing(top_k, **routing).check(experts)
+        _routing(experts, top_k, routing)
         if layout == "in_out":
             router = _checked("router", router, (hidden, experts)).T
         router = _checked("router", router, (experts, hidden))
@@ -102,10 +104,8 @@ class MoE(nnx.Module):
 
     def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """The router's ids and weights, both [..., top_k]."""
-        logits = matmul(check_input(self.pool, x), self.router[...])
-        if self.router_bias is not None:
-            logits += jnp.broadcast_to(self.router_bias[...].astype(jnp.float32), logits.shape)
-        return self.routing(logits, None if self.choice_bias is None else self.choice_bias[...].astype(jnp.float32))
+        biases = (None if bias is None else bias[...] for bias in (self.router_bias, self.choice_bias))
+        return run_router(self.pool, self.routing, x, self.router[...], *biases)
 
     def experts(self, x: ArrayLike, ids: ArrayLike, weights: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """Runs the experts on your own routing: ids and weights [..., k]."""
@@ -114,6 +114,40 @@ class MoE(nnx.Module):
     def expert_weights(self, expert: int) -> tuple[np.ndarray, ...]:
         """Copies of (gate, up, down) in "out_in" order, from wherever the expert lives now."""
         return self.pool.expert_weights(int(self.layer[...]), expert)
+
+
+def check_pool(pool: object) -> None:
+    if not isinstance(pool, ExpertPool):
+        raise TypeError(f"pool is a {type(pool).__name__}; pass the ExpertPool that holds the experts")
+
+
+def run_router(
+    pool: ExpertPool,
+    routing: Routing,
+    x: ArrayLike,
+    router: jax.Array,
+    router_bias: jax.Array | None,
+    choice_bias: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    """The ids and weights that `router` [E, H] gives x."""
+    if router.shape != (needed := (pool.shape.experts, pool.shape.hidden)):
+        raise ValueError(
+            f"router has shape {list(router.shape)}, and this pool needs {list(needed)}; "
+            "if it is a stack of layers, call it under scan or vmap"
+        )
+    logits = matmul(check_input(pool, x), router)
+    if router_bias is not None:
+        logits += jnp.broadcast_to(router_bias.astype(jnp.float32), logits.shape)
+    return routing(logits, choice_bias)
+
+
+def _routing(experts: int, top_k: int, options: dict[str, Any]) -> Routing:
+    known = [field.name for field in dataclasses.fields(Routing)][1:]
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"MoE has no option {unknown[0]!r}; those of its routing are {known}")
+    routing = Routing(top_k, **options)
+    routing.check(experts)
+    return routing
 
 
 def _checked(name: str, array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:

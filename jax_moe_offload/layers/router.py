@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import numbers
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,9 @@ class Routing:
         check_count("top_groups", self.top_groups, self.groups)
         if self.scoring not in ("softmax", "sigmoid"):
             raise ValueError(f'scoring={self.scoring!r} is unknown; use "softmax" or "sigmoid"')
-        if not isinstance(self.scale, int | float) or not math.isfinite(self.scale):
+        if self.renormalize not in (True, False):
+            raise ValueError(f"renormalize={self.renormalize!r} is not a switch; give True or False")
+        if not isinstance(self.scale, numbers.Real) or not math.isfinite(self.scale):
             raise ValueError(f"scale={self.scale!r} cannot multiply the weights; give a finite number")
 
     def check(self, experts: int) -> None:
@@ -48,20 +51,22 @@ class Routing:
         check_count("top_k", self.top_k, experts // self.groups * self.top_groups)
 
     def __call__(self, logits: jax.Array, choice_bias: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-        """Returns ids and float32 weights, both [..., top_k]. `choice_bias` [E] sways the choice but not the weights."""
+        """Returns ids and float32 weights, both [..., top_k]. `choice_bias` [E] sways the choice, not the weights."""
         self.check(logits.shape[-1])
         with jax.named_scope("router"):
             ids, weights = self._choose(logits.astype(jnp.float32), choice_bias)
-            return ids, weights if self.scale == 1 else weights * self.scale
+            return ids, weights if self.scale == 1 else weights * float(self.scale)
 
     def _choose(self, logits: jax.Array, choice_bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         if self.scoring == "softmax" and self.renormalize and choice_bias is None and self.groups == self.top_groups:
             return _top_k_softmax(logits, self.top_k)
         scores = jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
-        ranking = scores if choice_bias is None else scores + jnp.broadcast_to(choice_bias, scores.shape)
+        ranking = scores
+        if choice_bias is not None:
+            ranking += jnp.broadcast_to(choice_bias, scores.shape).astype(jnp.float32)
         if self.top_groups < self.groups:
             ranking = self._drop_groups(ranking)
-        ids, _ = _top_k_softmax(jax.lax.stop_gradient(ranking).astype(jnp.float32), self.top_k)
+        ids, _ = _top_k_softmax(jax.lax.stop_gradient(ranking), self.top_k)
         weights = jnp.take_along_axis(scores, ids, axis=-1)
         return ids, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20) if self.renormalize else weights
 
