@@ -1,8 +1,10 @@
-"""Line plots of results. matplotlib is optional, and is imported only when a plot is asked for."""
+"""Plots of results. matplotlib is optional, and is imported only when a plot is asked for."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 Line = tuple[Sequence[float], Sequence[float]]  # x and y
 
@@ -20,9 +22,18 @@ def check_plot(path: str | os.PathLike[str]) -> None:
 
 
 def plot_lines(
-    path: str | os.PathLike[str], panels: Mapping[str, Mapping[str, Line]], *, title: str, x_label: str, y_label: str
+    path: str | os.PathLike[str],
+    panels: Mapping[str, Mapping[str, Line]],
+    *,
+    title: str,
+    x_label: str,
+    y_label: str,
+    floor: float | None = 0,
 ) -> None:
-    """Draws `{panel's title: {label: (x, y)}}` side by side on shared axes. A label has one colour throughout."""
+    """Draws `{panel's title: {label: (x, y)}}` side by side on shared axes. A label has one colour throughout.
+
+    The y axis starts at `floor`, or with None just under the lowest point.
+    """
     check_plot(path)
     from matplotlib.figure import Figure  # Not pyplot, which has global state and looks for a display.
 
@@ -38,6 +49,31 @@ def plot_lines(
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
-    row[0].set(ylabel=y_label, ylim=(0, None))
+    row[0].set(ylabel=y_label, ylim=(floor, None))
+    figure.suptitle(title, parse_math=False)
+    figure.savefig(Path(path).expanduser(), dpi=130)
+
+
+def plot_experts(path: str | os.PathLike[str], usage: np.ndarray, resident: np.ndarray, *, title: str) -> None:
+    """Draws `usage` [layers, experts] in blue where `resident` and in red elsewhere, so dark red is what misses."""
+    check_plot(path)
+    from matplotlib import colormaps
+    from matplotlib.colors import ListedColormap, PowerNorm
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(12, min(2.5 + 0.1 * len(usage), 9)), layout="constrained")
+    grid, totals = figure.subplots(1, 2, sharey=True, width_ratios=(7, 1))
+    scale = PowerNorm(0.5, 0, max(1, usage.max()))  # Usage has a long tail.
+    for shown, colours, label in ((resident, "Blues", "In a slot"), (~resident, "Reds", "Without a slot")):
+        tinted = ListedColormap(colormaps[colours](np.linspace(0.15, 1, 256)))  # An unused expert keeps its hue.
+        image = grid.imshow(np.ma.array(usage, mask=~shown), tinted, scale, aspect="auto", interpolation="nearest")
+        figure.colorbar(image, ax=totals, label=f"{label}: times chosen", aspect=30, fraction=0.2)
+    grid.set(xlabel="Expert", ylabel="Layer")
+    totals.barh(np.arange(len(resident)), resident.sum(axis=1), color="C0")
+    totals.set(xlabel="Slots")
+    totals.spines[["top", "right"]].set_visible(False)
+    for axis in (grid.xaxis, grid.yaxis, totals.xaxis):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     figure.suptitle(title, parse_math=False)
     figure.savefig(Path(path).expanduser(), dpi=130)

@@ -1,7 +1,14 @@
 """A pool's counters."""
 
 import dataclasses
+import operator
+import os
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
+
+from jax_moe_offload import plotting
 from jax_moe_offload.sizes import format_size
 
 
@@ -24,20 +31,39 @@ class Stats:
     cpu_wait_seconds: float = 0.0  # that captured calls spent waiting for the CPU workers
     hosted_calls: int = 0  # each of which synchronised its stream once
     lost_calls: int = 0  # that the policy never saw, because `step()` came too seldom
+    # Both are [layers, experts], or None before the pool starts. Usage is the choices that `step()` has counted.
+    usage: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    placement: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def hit_rate(self) -> float:
         return self.hits / (self.hits + self.misses) if self.hits else 0.0
 
-    def __add__(self, other: "Stats") -> "Stats":
-        return Stats(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def counters(self) -> dict[str, Any]:
+        """The fields that are plain numbers, by name."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.compare}
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draws usage and residency by layer and expert, in a .png, .svg or .pdf file."""
+        if self.usage is None or self.placement is None:
+            raise ValueError("these stats are of a pool that had not started; run a step, and call pool.stats() again")
+        title = f"{self.placement.mean():.0%} resident, hit rate {self.hit_rate:.1%}, {self.swaps:,} swaps"
+        plotting.plot_experts(path, self.usage, self.placement, title=title)
+
+    def __add__(self, later: "Stats") -> "Stats":
+        return self._combine(operator.add, later, self.placement if later.placement is None else later.placement)
 
     def __sub__(self, before: "Stats") -> "Stats":
-        return Stats(**{name: value - getattr(before, name) for name, value in vars(self).items()})
+        return self._combine(operator.sub, before, self.placement)
 
     def __str__(self) -> str:
         rows = {"hit rate": f"{self.hit_rate:.1%}"}
-        for name, value in vars(self).items():
+        for name, value in self.counters().items():
             text = format_size(value) if name.startswith("bytes") else f"{value:,}"
             rows[name.removesuffix("_seconds").replace("_", " ")] = f"{value:.3f} s" if "seconds" in name else text
         return "\n".join(f"{name:<16}{text:>14}" for name, text in rows.items())
+
+    def _combine(self, join: Callable[[Any, Any], Any], other: "Stats", placement: np.ndarray | None) -> "Stats":
+        counters = {name: join(value, getattr(other, name)) for name, value in self.counters().items()}
+        usage = join(*(0 if stats.usage is None else stats.usage for stats in (self, other)))
+        return Stats(**counters, usage=None if placement is None else usage, placement=placement)
