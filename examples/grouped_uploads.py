@@ -1,0 +1,156 @@
+"""Uploads missed experts one tensor at a time, in groups of three, and as whole pinned records.
+
+    python examples/grouped_uploads.py --json=uploads.json --plot=uploads.png
+
+Most choices miss, at each of two cache sizes. From a file, an expert is three copies: waiting for each takes three
+times the waits of queueing all three first. Whole records in pinned RAM wait for nothing. The outputs have one hash.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import app, flags, logging
+
+import jax_moe_offload as jmo
+from jax_moe_offload import plotting
+from jax_moe_offload.bench.machine import describe_hardware, versions
+from jax_moe_offload.bench.stack import Stack, random_layers
+from jax_moe_offload.cli import output
+from jax_moe_offload.placement import Trace, synthesize
+from jax_moe_offload.pool import ExpertShape
+
+# The first default is for a GPU, where the stack is 1.9 GiB, and the second for a CPU.
+SIZES = {
+    "layers": (5, 2, "Layers in the stack."),
+    "experts": (64, 32, "Experts in a layer."),
+    "top_k": (8, 4, "Experts for each token."),
+    "hidden": (2048, 256, "The hidden size."),
+    "width": (512, 128, "An expert's inner size."),
+    "tokens": (64, 32, "Decode tokens in each of four requests, of which the last three are scored."),
+}
+for name, (on_gpu, on_cpu, meaning) in SIZES.items():
+    flags.DEFINE_integer(name, None, f"{meaning} By default {on_gpu} on a GPU, else {on_cpu}.", lower_bound=1)
+flags.DEFINE_multi_float("resident", [0.1, 0.25], "A cache size, as a share of the experts. Repeat it for more.", 0, 1)
+flags.DEFINE_string("host_memory", None, "RAM that caches the file. By default all of it, so the disk is not timed.")
+flags.DEFINE_string("trace", None, "Recorded routing, which sets --layers, --experts, --top_k and --tokens.")
+flags.DEFINE_string("json", None, "Also write the results to this JSON file.")
+flags.DEFINE_string("plot", None, "Draw throughput against the cache size in this .png, .svg or .pdf file.")
+FLAGS = flags.FLAGS
+
+Layers = list[list[np.ndarray]]
+
+
+def size(name: str) -> int:
+    return FLAGS[name].value or SIZES[name][jax.default_backend() != "gpu"]
+
+
+def write_checkpoint(path: Path, shape: ExpertShape, layers: int) -> Layers:
+    """Returns each layer's gate, up and down as views of the file."""
+    with path.open("wb") as file:
+        for layer in random_layers(shape, layers):
+            file.writelines(matrix.view(np.uint8) for part in layer for matrix in part)
+    stored = np.memmap(path, shape.dtype, "r", shape=(layers, 3, shape.experts, shape.width, shape.hidden))
+    return [[gate, up, down.reshape(shape.experts, shape.hidden, shape.width)] for gate, up, down in stored]
+
+
+def measure(layers: Layers, trace: Trace, **options: Any) -> dict[str, Any]:
+    # With a static placement, every method misses the same experts.
+    with jmo.ExpertPool(misses="upload", policy="static", **options) as pool:
+        for layer in layers:
+            pool.add_layer(*layer, layout="out_in")
+        run = Stack(pool).replay(trace)
+    speeds = {"tokens_per_second": run.tokens / run.seconds, "bytes_per_second": run.stats.bytes_uploaded / run.seconds}
+    return {
+        "tokens": run.tokens,
+        **speeds,
+        "hit_rate": run.stats.hit_rate,
+        **run.stats.counters(),
+        "sha256": run.sha256,
+    }
+
+
+def compare(shape: ExpertShape, trace: Trace) -> list[dict[str, Any]]:
+    cache = FLAGS.host_memory or trace.layers * shape.experts * shape.record_bytes
+    methods: dict[str, dict[str, Any]] = {
+        "per tensor": {"host": "disk", "host_memory": cache, "grouped_uploads": False},
+        "grouped": {"host": "disk", "host_memory": cache, "grouped_uploads": True},
+        "whole records": {"host": "all"},
+    }
+    results = []
+    with tempfile.TemporaryDirectory() as folder, output.progress_bars() as progress:
+        layers = write_checkpoint(Path(folder, "experts"), shape, trace.layers)
+        for share in FLAGS.resident:
+            for method, options in methods.items():
+                results.append(
+                    {"method": method, "resident": share, **measure(layers, trace, resident=share, **options)}
+                )
+                progress("Replaying", len(results), len(FLAGS.resident) * len(methods))
+    return results
+
+
+def print_results(results: list[dict[str, Any]]) -> None:
+    columns = {
+        "method": "{method}",
+        "resident": "{resident:.0%}",
+        "hit rate": "{hit_rate:.1%}",
+        "uploads": "{uploads:,}",
+        "copies": "{copies:,}",
+        "waits": "{waits:,}",
+        "waiting": "{bus_wait_seconds:.3f} s",
+        "tokens/s": "{tokens_per_second:,.1f}",
+        "GB/s": "{rate:.1f}",
+        "SHA-256": "{sha256:.16}",
+    }
+    rows = [[text.format(**row, rate=row["bytes_per_second"] / 1e9) for text in columns.values()] for row in results]
+    output.print_table(list(columns), rows)
+
+
+def plot_results(results: list[dict[str, Any]], title: str) -> None:
+    lines: dict[str, tuple[list[float], list[float]]] = {}
+    for result in results:
+        x, y = lines.setdefault(result["method"], ([], []))
+        x.append(100 * result["resident"])
+        y.append(result["tokens_per_second"])
+    plotting.plot_lines(
+        FLAGS.plot, {"": lines}, title=title, x_label="Experts resident (%)", y_label="Tokens per second"
+    )
+
+
+def run() -> None:
+    if FLAGS.json:
+        output.output_path("json", FLAGS.json)
+    if FLAGS.plot:
+        plotting.check_plot(output.output_path("plot", FLAGS.plot))
+    if FLAGS.trace:
+        trace = Trace.load(FLAGS.trace)
+    else:
+        trace = synthesize(size("layers"), size("experts"), size("top_k"), requests=4, decode=size("tokens"))
+    shape = ExpertShape(trace.num_experts, size("hidden"), size("width"), "bfloat16")
+    results, device = compare(shape, trace), jax.devices()[0]
+
+    stack = dict(layers=trace.layers, top_k=trace.top_k, experts=shape.experts, hidden=shape.hidden, width=shape.width)
+    title = "{layers} layers, {top_k} of {experts} experts, {hidden} x {width}".format(**stack)
+    print(f"{title}, bfloat16, on {device.device_kind}\n")
+    print_results(results)
+    if FLAGS.json:
+        settings = {**stack, "trace": FLAGS.trace, "hardware": describe_hardware(device), "versions": versions()}
+        output.write_json(FLAGS.json, {**settings, "results": results})
+    if FLAGS.plot:
+        plot_results(results, title)
+    if len({result["sha256"] for result in results}) > 1:
+        raise SystemExit("The hashes differ, which is a bug in jax_moe_offload.")
+
+
+def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
+    try:
+        run()
+    except (ValueError, OSError) as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    app.run(main)
