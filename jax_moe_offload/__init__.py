@@ -5,6 +5,7 @@ from jax_moe_offload.generation import LLM, Generation, load
 from jax_moe_offload.layers import MoE, Routing, apply_experts
 from jax_moe_offload.placement import LRU, Adaptive, Policy, Static, Threshold, Usage
 from jax_moe_offload.pool import Activation, ExpertPool, Stats
+from jax_moe_offload.store import Packed
 
 __all__ = [
     "LLM",
@@ -15,6 +16,7 @@ __all__ = [
     "ExpertPool",
     "Generation",
     "MoE",
+    "Packed",
     "Policy",
     "PoolError",
     "Routing",

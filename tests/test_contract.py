@@ -195,3 +195,19 @@ def test_steady_decode_neither_synchronises_nor_recompiles(device, rng):
     assert_close(outputs[0], np.stack([layer(*call) for layer in layers]))
     for y in outputs:
         assert_same_bits(y, outputs[0])
+
+
+@pytest.mark.parametrize("host", ["all", "offloaded"])
+def test_an_upload_that_the_policy_wants_crosses_the_bus_once(device, rng, host):
+    layer = random_layer(rng, experts=16, biases=True)
+    with pool_of([layer], slots=8, misses="upload", host=host, policy="lru") as pool:
+        pool.wait()
+        for _ in range(30):
+            call = layer.inputs(rng, 1, 1)
+            assert_close(apply_experts(pool, 0, *call), layer(*call))
+            pool.step(), pool.wait()
+        stats, record = pool.stats(), pool.plan.record_bytes
+        for expert in range(16):
+            assert_same_bits(pool.expert_weights(0, expert)[2], layer.down[expert])
+    assert stats.swaps == stats.uploads > 5
+    assert stats.bytes_swapped == (stats.swaps * record if host == "offloaded" else 0)

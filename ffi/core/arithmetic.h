@@ -21,9 +21,10 @@ namespace jmo {
 
 constexpr int kSums = 64;
 
-enum class DType : int { kFloat32, kBFloat16, kFloat16 };
+// Bytes are only ever copied.
+enum class DType : int { kFloat32, kBFloat16, kFloat16, kByte };
 
-JMO_SHARED constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+JMO_SHARED constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : dtype == DType::kByte ? 1 : 2; }
 
 // Calls `body` with the dtype as a constant, so that a template can be chosen by it.
 template <class Body>

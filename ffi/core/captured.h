@@ -20,6 +20,8 @@ struct Ticket {
 struct Plan {
   Task task[kMaxChoices];       // for the device; an expert's task is at its first choice, and the rest are empty
   uint32_t order[kMaxChoices];  // the choices, sorted by expert
+  // For a task whose slot is lent and still empty, the bytes from there to the record in host memory. Otherwise zero.
+  ptrdiff_t upload_distance[kMaxChoices];
   Ticket ticket;
   uint32_t finishers;  // blocks of the last kernel that have read the mailbox
 };
@@ -35,6 +37,9 @@ struct Planning {
   int leader[kMaxChoices];  // the first choice with the same id
   Place place[kMaxChoices];
   uint32_t first[kMaxChoices], count[kMaxChoices];
+  int upload_rank[kMaxChoices];  // negative unless the choice leads an upload
+  uint64_t first_offer;
+  int offers;
 };
 
 JMO_SHARED void fail_pool(const View& view, Status status) {
@@ -120,7 +125,8 @@ JMO_SHARED void assign_routes(Crew crew, const View& view, const Call& call, Pla
     task.point_at(view.shape, address(p.place[c]));
     if (route == Route::kCpu && task.count) view.board->mailbox[p.ticket.lane].task[rank] = task;
     if (route != Route::kResident && route != Route::kUpload) task.count = 0;
-    plan.task[c] = task;
+    plan.task[c] = task, plan.upload_distance[c] = 0;
+    p.upload_rank[c] = route == Route::kUpload && task.count ? rank - to_cpu : -1;
     if (c != 0) return;
     Counters& counters = view.control->counters;
     atomic::add(counters.hits, uint64_t(chosen - misses));
@@ -154,6 +160,28 @@ JMO_SHARED void post_to_mailbox(Crew crew, const View& view, const Call& call, c
   });
 }
 
+// Gives uploads a lent slot each while there are any. The rest are computed straight from host memory.
+template <class Crew>
+JMO_SHARED void claim_slots(Crew crew, const View& view, int choices, Planning& p, Plan& plan) {
+  crew.each(1, [&](int) {
+    const uint64_t offered = atomic::load_from_host(view.board->offered);  // Pairs with Lender::restock.
+    do {
+      p.first_offer = atomic::load(view.control->claimed);
+      const int64_t open = offered - p.first_offer;
+      p.offers = open < int64_t(p.ticket.uploads) ? open : p.ticket.uploads;
+    } while (p.offers > 0 && !atomic::replace(view.control->claimed, p.first_offer, p.first_offer + p.offers));
+  });
+  crew.each(choices, [&](int c) {
+    if (p.upload_rank[c] < 0 || p.upload_rank[c] >= p.offers) return;
+    Offer& offer = view.board->offer[(p.first_offer + p.upload_rank[c]) % kOffers];
+    const char* slot = address(atomic::load_from_host(offer.slot));
+    const uint32_t expert = p.layer * view.shape.experts + p.id[c];
+    atomic::store(offer.claim, uint64_t(p.ticket.number) << 32 | (expert * kLanes + p.ticket.lane));
+    plan.task[c].point_at(view.shape, slot);
+    plan.upload_distance[c] = address(p.place[c]) - slot;
+  });
+}
+
 // Enters a lane, reads the map once, gives each choice a route, and hands the CPU's share to the workers.
 template <class Crew>
 JMO_SHARED void plan_call(Crew crew, const View& view, const Call& call, Planning& p, Plan& plan) {
@@ -178,8 +206,10 @@ JMO_SHARED void plan_call(Crew crew, const View& view, const Call& call, Plannin
     sort_choices(crew, call.choices(), p, plan);
     assign_routes(crew, view, call, p, plan);
     if (p.ticket.cpu_experts) post_to_mailbox(crew, view, call, p.ticket, plan);
+    if (p.ticket.uploads) claim_slots(crew, view, call.choices(), p, plan);
   } else {
-    crew.each(call.choices(), [&](int c) { plan.task[c].count = 0, call.routes[c] = Route::kNone; });
+    crew.each(call.choices(),
+              [&](int c) { plan.task[c].count = 0, plan.upload_distance[c] = 0, call.routes[c] = Route::kNone; });
   }
   crew.each(1, [&](int) {
     plan.ticket = p.ticket, plan.finishers = 0;

@@ -25,7 +25,8 @@ class DiskStore final : public Store {
 
   void add(int expert, const ExpertSource& source) override {
     for (const PartSource& part : source) {
-      if (!part.weights.file || (part.bias && !part.bias->file)) throw Error("the disk store takes tensors in files");
+      if (!part.weights.file || (part.bias && !part.bias->file) || (part.scales && !part.scales->file))
+        throw Error("the disk store takes tensors in files");
     }
     std::lock_guard lock(mutex_);
     sources_[expert] = source;

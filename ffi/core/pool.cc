@@ -98,7 +98,7 @@ void Pool::start() {
   failing_on_error([&] {
     const std::vector<Place> places = ledger_.places();
     has_misses_ = !std::all_of(places.begin(), places.end(), is_resident);
-    if (pinned_ && options_.store.host != Host::kDisk) {
+    if (capturable()) {
       map_ = backend_->allocate(places.size() * sizeof(Place));
       view_.map = reinterpret_cast<Place*>(map_.get());
       copy_now(view_.map, places.data(), places.size() * sizeof(Place), kToDevice);
@@ -124,8 +124,8 @@ void Pool::add_slots(char* memory, int count) {
 void Pool::reserve(int staging, int swaps) {
   std::lock_guard lock(swapper_mutex_);
   while (hosted_.staging_slots() < staging) hosted_.add_staging(swapper_.take_slot());
-  if (swapper_.free_slots() < swaps) throw Error("", swaps, " swaps need as many free slots");
-  swapper_.set_limit(swaps);
+  const bool uploads = capturable() && (view_.misses == Misses::kAuto || view_.misses == Misses::kUpload);
+  swapper_.reserve(swaps, uploads && swaps >= 4 && !getenv("JMO_NO_LEND") ? swaps / 2 : 0);
 }
 
 void Pool::run_captured(const Call& call) {
@@ -212,6 +212,7 @@ std::map<std::string, uint64_t> Pool::stats() {
           {"cpu_experts", captured.cpu_experts + hosted.cpu_experts},
           {"uploads", captured.uploads + hosted.uploads},
           {"cpu_wait_ns", captured.cpu_wait_ns},
+          {"kept_uploads", swapper_.kept_uploads()},
           {"copies", traffic.copies},
           {"waits", traffic.waits},
           {"wait_ns", traffic.wait_ns},

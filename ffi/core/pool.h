@@ -65,6 +65,7 @@ class Pool {
   bool close();
 
  private:
+  bool capturable() const { return pinned_ && options_.store.host != Host::kDisk; }
   template <class Body>
   auto failing_on_error(Body body);
   enum Direction { kToDevice, kToHost };

@@ -40,6 +40,9 @@ JMO_SHARED uint32_t add(uint32_t& word, uint32_t n) { return atomicAdd(&word, n)
 JMO_SHARED uint64_t add(uint64_t& word, uint64_t n) {
   return atomicAdd(reinterpret_cast<unsigned long long*>(&word), n);
 }
+JMO_SHARED bool replace(uint64_t& word, uint64_t expected, uint64_t next) {
+  return atomicCAS(reinterpret_cast<unsigned long long*>(&word), expected, next) == expected;
+}
 JMO_SHARED void fence() { __threadfence(); }
 JMO_SHARED void fence_for_host() { __threadfence_system(); }
 
@@ -57,6 +60,9 @@ JMO_SHARED void store(T& word, T value) {
 JMO_SHARED uint32_t set_bits(uint32_t& word, uint32_t bits) { return __atomic_fetch_or(&word, bits, __ATOMIC_SEQ_CST); }
 JMO_SHARED uint32_t add(uint32_t& word, uint32_t n) { return __atomic_fetch_add(&word, n, __ATOMIC_SEQ_CST); }
 JMO_SHARED uint64_t add(uint64_t& word, uint64_t n) { return __atomic_fetch_add(&word, n, __ATOMIC_SEQ_CST); }
+JMO_SHARED bool replace(uint64_t& word, uint64_t expected, uint64_t next) {
+  return __atomic_compare_exchange_n(&word, &expected, next, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+}
 JMO_SHARED void fence() {}
 JMO_SHARED void fence_for_host() {}
 

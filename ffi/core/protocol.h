@@ -15,6 +15,7 @@ constexpr int kLanes = 64;        // captured calls that can run at once
 constexpr int kMailboxes = 4;     // the first lanes have one each; calls in the others upload their misses
 constexpr int kMaxChoices = 256;  // in a captured call
 constexpr int kMaxChanges = 128;  // in one edit of the map
+constexpr int kOffers = 64;       // slots on loan to captured calls
 constexpr int kLogEntries = 4096;
 
 // Where an expert lives: the address of its record, with the lowest bit set if that is not a slot.
@@ -45,6 +46,7 @@ struct Control {
   uint32_t version;       // of the map; odd while an edit is being applied
   uint32_t turn[kLanes];  // odd while a call is in the lane, and then that call's ticket
   uint64_t logged;        // calls that have taken an entry of the routing log
+  uint64_t claimed;       // offers that calls have taken
   Counters counters;
   Costs costs;
 };
@@ -70,12 +72,20 @@ struct LogEntry {
   uint64_t choice[kMaxChoices];  // number + 1 (16 bits), id (16; all ones for none), weight (32)
 };
 
+// An empty slot that a call may upload through; see Lender.
+struct Offer {
+  Place slot;
+  uint64_t claim;  // zero, or the call's ticket (32 bits) and expert * kLanes + its lane (32)
+};
+
 // In host memory that the device can reach.
 struct Board {
   alignas(128) uint32_t request[kMailboxes];  // the ticket of the last request posted
   alignas(128) uint32_t status;               // the host's view of Control::status
   uint32_t left[kLanes];                      // the ticket of the last call that left each lane
   alignas(128) Receipt receipt;
+  alignas(128) uint64_t offered;
+  Offer offer[kOffers];  // a ring
   Mailbox mailbox[kMailboxes];
   LogEntry log[kLogEntries];
 };

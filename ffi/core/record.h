@@ -1,13 +1,14 @@
 // The layout of one expert, which is the same in the store, on the bus and in a slot.
 //
-// A record is three parts: gate, up and down. A part is a matrix in [out, in] order, then its float32 bias if the pool
-// has biases. Both sizes are padded with zeros to a multiple of kSums, so that no kernel has a ragged edge.
+// A record is three parts: gate, up and down. A part is a matrix in [out, in] order, then its scales if it is packed,
+// then its float32 bias if the pool has biases. Both sizes are padded with zeros to a multiple of kSums, so that no
+// kernel has a ragged edge.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "core/arithmetic.h"
+#include "core/format.h"
 
 namespace jmo {
 
@@ -16,19 +17,28 @@ enum Part : int { kGate, kUp, kDown, kParts };
 JMO_SHARED constexpr int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
 
 struct Matrix {
-  DType dtype;
+  Format format;
   int rows, columns;
-  const char* weights;
-  const float* bias;  // or null
+  const char* codes;
+  const char* scales = nullptr;
+  const float* bias = nullptr;
 
-  JMO_SHARED size_t row_bytes() const { return size_t(columns) * size_of(dtype); }
-  JMO_SHARED const char* row(int index) const { return weights + index * row_bytes(); }
+  JMO_SHARED size_t row_bytes() const { return size_t(columns) * encoding(format).bits / 8; }
+  JMO_SHARED size_t code_bytes() const { return rows * row_bytes(); }
+  JMO_SHARED int scale_rows() const { return (rows - 1) / encoding(format).block_rows + 1; }
+  JMO_SHARED int scale_columns() const { return (columns - 1) / encoding(format).block_columns + 1; }
+  JMO_SHARED size_t scale_row_bytes() const { return scale_columns() * encoding(format).scale_bytes; }
+  JMO_SHARED size_t scale_bytes() const { return round_up(scale_rows() * scale_row_bytes(), 128); }
+
+  JMO_SHARED Row row(int index) const {
+    return {codes + index * row_bytes(), scales + index / encoding(format).block_rows * scale_row_bytes()};
+  }
   JMO_SHARED float with_bias(int index, float sum) const { return bias ? sum + bias[index] : sum; }
 };
 
 struct Shape {
   int experts, hidden, width;
-  DType dtype;
+  Format format;
   bool biases;
   Activation activation;
 
@@ -36,14 +46,25 @@ struct Shape {
   JMO_SHARED int padded_width() const { return round_up(width, kSums); }
   JMO_SHARED int rows(int part) const { return part == kDown ? padded_hidden() : padded_width(); }
   JMO_SHARED int columns(int part) const { return part == kDown ? padded_width() : padded_hidden(); }
-  JMO_SHARED size_t matrix_bytes() const { return size_t(padded_hidden()) * padded_width() * size_of(dtype); }
-  JMO_SHARED size_t part_bytes(int part) const { return matrix_bytes() + (biases ? rows(part) * sizeof(float) : 0); }
+  JMO_SHARED size_t bias_offset(int part) const {
+    const Matrix sized{format, rows(part), columns(part), nullptr};
+    return sized.code_bytes() + sized.scale_bytes();
+  }
+  JMO_SHARED size_t part_bytes(int part) const { return bias_offset(part) + (biases ? rows(part) * sizeof(float) : 0); }
   JMO_SHARED size_t part_offset(int part) const { return part * part_bytes(kGate); }
   JMO_SHARED size_t record_bytes() const { return part_offset(kDown) + part_bytes(kDown); }
 
   JMO_SHARED Matrix matrix(int part, const char* start) const {
-    const float* bias = biases ? reinterpret_cast<const float*>(start + matrix_bytes()) : nullptr;
-    return {dtype, rows(part), columns(part), start, bias};
+    Matrix matrix{format, rows(part), columns(part), start};
+    matrix.scales = start + matrix.code_bytes();
+    if (biases) matrix.bias = reinterpret_cast<const float*>(start + bias_offset(part));
+    return matrix;
+  }
+
+  // The same shape, from which the compiler can work out the sizes above.
+  template <Format kFormat>
+  JMO_SHARED Shape known() const {
+    return {experts, hidden, width, kFormat, biases, activation};
   }
 };
 

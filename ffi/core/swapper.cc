@@ -9,6 +9,12 @@ char* Swapper::take_slot() {
   return slot;
 }
 
+void Swapper::reserve(int slots, int lent) {
+  if (int(free_.size()) + lender_.slots() < slots) throw Error("", slots, " swaps need as many free slots");
+  lender_.set_quota(lent);
+  limit_ = slots - lender_.quota();
+}
+
 void Swapper::queue(Move move) {
   const int experts = view_.layers * view_.shape.experts;
   busy_.resize(experts);
@@ -29,7 +35,9 @@ bool Swapper::advance() {
   moved |= publish();
   moved |= acknowledge();
   moved |= retire();
-  return start() || moved;
+  moved |= start();
+  lender_.restock(free_);
+  return moved;
 }
 
 bool Swapper::abandon() {
@@ -53,7 +61,7 @@ bool Swapper::retire() {
     const Retiring& oldest = retiring_.front();
     for (int lane = 0; lane < kLanes; ++lane) {
       const uint32_t turn = oldest.receipt->turn[lane];
-      if (turn % 2 && int32_t(atomic::load(view_.board->left[lane]) - turn) < 0) return moved;
+      if (turn % 2 && !has_left(*view_.board, lane, turn)) return moved;
     }
     // A call that failed may have left a worker behind, so nothing is reused after that. Pairs with fail_pool.
     if (ledger_.has_readers_before(oldest.epoch) || atomic::load(view_.board->status) != kHealthy) return moved;
@@ -81,8 +89,12 @@ bool Swapper::publish() {
       if (incoming != -1) {
         edit.change[edit.count++] = {uint64_t(incoming), ledger_.place(incoming), in_slot(swap->slot)};
         unmapped.records.push_back(store_.drop(incoming));
-        const Seconds took = swap->in.done->since(*swap->in.begun);
-        swap_time_ += swap_time_.count() ? (std::min(took, 3 * swap_time_) - swap_time_) / 8 : took;
+        if (dynamic_cast<Claim*>(swap->in.done.get())) {
+          ++kept_uploads_;
+        } else {
+          const Seconds took = swap->in.done->since(*swap->in.begun);
+          swap_time_ += swap_time_.count() ? (std::min(took, 3 * swap_time_) - swap_time_) / 8 : took;
+        }
       }
       report(swap->move, {});
     }
@@ -105,7 +117,11 @@ bool Swapper::start() {
   bool moved = false;
   for (; !queued_.empty() && (active_ < limit_ || queued_.front().incoming == -1); queued_.pop_front(), moved = true) {
     Loading swap{queued_.front(), nullptr, {}, nullptr};
-    if (swap.move.incoming != -1) {
+    if (const std::shared_ptr<Claim> claim = lender_.take(swap.move.incoming)) {
+      swap.slot = claim->slot();
+      swap.in = {claim, claim};
+    } else if (swap.move.incoming != -1) {
+      if (free_.empty()) break;  // Slots beyond a lowered quota are still on loan.
       swap.slot = take_slot();
       swap.in = store_.swap_in(swap.move.incoming, swap.slot);
     }

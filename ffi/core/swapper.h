@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/ledger.h"
+#include "core/lender.h"
 #include "core/store.h"
 
 namespace jmo {
@@ -29,13 +30,12 @@ struct Outcome {
 class Swapper {
  public:
   Swapper(Backend& backend, const View& view, Ledger& ledger, Store& store)
-      : backend_(backend), view_(view), ledger_(ledger), store_(store) {}
+      : backend_(backend), view_(view), ledger_(ledger), store_(store), lender_(*view.board) {}
 
   void add_slot(char* slot) { free_.push_back(slot); }
   char* take_slot();
-  int free_slots() const { return free_.size(); }
-  // Bounds the swaps that are loading or retiring.
-  void set_limit(int swaps) { limit_ = swaps; }
+  // Of `slots` free ones, lends `lent` to captured calls. The rest bound the swaps that are loading or retiring.
+  void reserve(int slots, int lent);
 
   void queue(Move move);
   // Moves every swap on as far as it can go now. Returns whether any moved.
@@ -47,6 +47,8 @@ class Swapper {
   bool abandon();
   // How long one incoming expert has taken lately; zero until one has arrived.
   Seconds swap_time() const { return swap_time_; }
+  // Swaps that found their expert in a lent slot, and so copied nothing in. Any thread may ask.
+  uint64_t kept_uploads() const { return kept_uploads_; }
 
  private:
   struct Loading {
@@ -78,6 +80,7 @@ class Swapper {
   const View& view_;
   Ledger& ledger_;
   Store& store_;
+  Lender lender_;
   std::deque<char*> free_;
   std::deque<Move> queued_;
   std::list<Loading> loading_;
@@ -86,6 +89,7 @@ class Swapper {
   std::vector<Outcome> outcomes_;
   int limit_ = 0, active_ = 0;
   Seconds swap_time_{0};
+  std::atomic<uint64_t> kept_uploads_ = 0;
 };
 
 }  // namespace jmo

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/error.h"
+
 namespace jmo {
 namespace {
 
@@ -12,7 +14,7 @@ bool has_layout(const Tensor& tensor, DType dtype, int rows, int columns) {
 }
 
 void convert_rows(const Tensor& tensor, const char* from, DType dtype, int columns, char* to) {
-  if (tensor.dtype == dtype && tensor.column_stride == 1) {
+  if (tensor.dtype == dtype && (tensor.column_stride == 1 || tensor.columns == 1)) {
     const size_t size = size_of(dtype);
     for (int64_t r = 0; r < tensor.rows; ++r) {
       std::memcpy(to + r * columns * size, from + r * tensor.row_stride * size, tensor.columns * size);
@@ -31,33 +33,39 @@ void convert_rows(const Tensor& tensor, const char* from, DType dtype, int colum
   }
 }
 
-void pack_matrix(const Tensor& tensor, DType dtype, int rows, int columns, char* to) {
-  const size_t bytes = size_t(rows) * columns * size_of(dtype);
-  if (tensor.file && has_layout(tensor, dtype, rows, columns)) return tensor.file->read(to, tensor.start, bytes);
-  if (tensor.rows != rows || tensor.columns != columns) std::memset(to, 0, bytes);
-  if (!tensor.file) return convert_rows(tensor, reinterpret_cast<const char*>(tensor.start), dtype, columns, to);
-  const size_t span =
-      ((tensor.rows - 1) * tensor.row_stride + (tensor.columns - 1) * tensor.column_stride + 1) * size_of(tensor.dtype);
-  const std::unique_ptr<char[]> raw(new char[span]);
-  tensor.file->read(raw.get(), tensor.start, span);
-  convert_rows(tensor, raw.get(), dtype, columns, to);
-}
-
 }  // namespace
 
+void Tensor::pack(DType as, int to_rows, int to_columns, char* to) const {
+  const bool copyable = dtype == as && (column_stride == 1 || columns == 1);
+  if (rows > to_rows || columns > to_columns || (!copyable && (dtype == DType::kByte || as == DType::kByte))) {
+    throw Error("a tensor of ", rows, " x ", columns, " does not fit its place in the record");
+  }
+  const size_t bytes = size_t(to_rows) * to_columns * size_of(as);
+  if (file && has_layout(*this, as, to_rows, to_columns)) return file->read(to, start, bytes);
+  if (rows != to_rows || columns != to_columns) std::memset(to, 0, bytes);
+  if (!file) return convert_rows(*this, reinterpret_cast<const char*>(start), as, to_columns, to);
+  const size_t span = ((rows - 1) * row_stride + (columns - 1) * column_stride + 1) * size_of(dtype);
+  const std::unique_ptr<char[]> raw(new char[span]);
+  file->read(raw.get(), start, span);
+  convert_rows(*this, raw.get(), as, to_columns, to);
+}
+
 bool PartSource::verbatim(const Shape& shape, int part) const {
-  return weights.file && !shape.biases && weights.start % size_of(shape.dtype) == 0 &&
-         has_layout(weights, shape.dtype, shape.rows(part), shape.columns(part));
+  return weights.file && !is_packed(shape.format) && !shape.biases && weights.start % size_of(weights.dtype) == 0 &&
+         has_layout(weights, DType(shape.format), shape.rows(part), shape.columns(part));
 }
 
 void PartSource::pack(const Shape& shape, int part, char* to) const {
-  pack_matrix(weights, shape.dtype, shape.rows(part), shape.columns(part), to);
-  char* tail = to + shape.matrix_bytes();
-  if (bias) {
-    pack_matrix(*bias, DType::kFloat32, 1, shape.rows(part), tail);
+  const Matrix matrix = shape.matrix(part, to);
+  std::memset(to + matrix.code_bytes(), 0, shape.part_bytes(part) - matrix.code_bytes());
+  if (const int size = encoding(shape.format).scale_bytes) {
+    weights.pack(DType::kByte, matrix.rows, matrix.row_bytes(), to);
+    const DType dtype = size == 4 ? DType::kFloat32 : size == 2 ? DType::kBFloat16 : DType::kByte;
+    scales.value().pack(dtype, matrix.scale_rows(), matrix.scale_columns(), to + matrix.code_bytes());
   } else {
-    std::memset(tail, 0, shape.part_bytes(part) - shape.matrix_bytes());
+    weights.pack(DType(shape.format), matrix.rows, matrix.columns, to);
   }
+  if (bias) bias->pack(DType::kFloat32, 1, matrix.rows, to + shape.bias_offset(part));
 }
 
 void pack_record(const Shape& shape, const ExpertSource& source, char* record) {

@@ -17,11 +17,14 @@ struct Tensor {
   int64_t row_stride, column_stride;  // in elements, and not negative
   std::shared_ptr<File> file;         // or null
   int64_t start;                      // an offset in the file, or else an address
+
+  // Writes a dense matrix, which is at least as large, converting and padding with zeros.
+  void pack(DType as, int to_rows, int to_columns, char* to) const;
 };
 
 struct PartSource {
-  Tensor weights;
-  std::optional<Tensor> bias;
+  Tensor weights;  // bytes, if the format is packed
+  std::optional<Tensor> bias, scales = {};
 
   // Whether a file holds the part byte for byte, so that it can be read with no conversion.
   bool verbatim(const Shape& shape, int part) const;

@@ -154,7 +154,12 @@ class CpuBackend final : public Backend {
     uint64_t number;
     log_call(crew, view, call, number);
     std::vector<Task> tasks;
-    std::copy_if(plan.task, plan.task + call.choices(), std::back_inserter(tasks), [](auto& t) { return t.count; });
+    for (int c = 0; c < call.choices(); ++c) {
+      if (plan.task[c].count) tasks.push_back(plan.task[c]);
+      if (!plan.upload_distance[c]) continue;
+      char* slot = const_cast<char*>(plan.task[c].part[kGate]);
+      memcpy(slot, slot + plan.upload_distance[c], view.shape.record_bytes());
+    }
     CpuEvaluation evaluation(view.shape, call, {plan.order, size_t(call.choices())}, workers);
     evaluation.on_device(tasks);
     if (plan.ticket.cpu_experts) {

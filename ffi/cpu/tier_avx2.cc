@@ -16,12 +16,29 @@ struct Avx2 {
   void store(float* to) const { _mm256_storeu_ps(to, v); }
   static Avx2 fma(Avx2 a, Avx2 b, Avx2 c) { return {_mm256_fmadd_ps(a.v, b.v, c.v)}; }
 
-  template <DType kType>
-  static Avx2 widen(const void* from) {
-    if constexpr (kType == DType::kFloat32) return load(static_cast<const float*>(from));
-    const __m128i halves = _mm_loadu_si128(static_cast<const __m128i*>(from));
-    if constexpr (kType == DType::kFloat16) return {_mm256_cvtph_ps(halves)};
-    return {_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16))};
+  template <Format kFormat>
+  static Avx2 decode(const void* from, float scale) {
+    const auto* vector = static_cast<const __m128i*>(from);
+    if constexpr (kFormat == Format::kFloat32) {
+      return load(static_cast<const float*>(from));
+    } else if constexpr (kFormat == Format::kFloat16) {
+      return {_mm256_cvtph_ps(_mm_loadu_si128(vector))};
+    } else if constexpr (kFormat == Format::kBFloat16) {
+      return {_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(vector)), 16))};
+    } else if constexpr (kFormat == Format::kInt8) {
+      return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(vector))) * scale};
+    } else if constexpr (kFormat == Format::kFp8) {
+      const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(vector)), 7);
+      return {_mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted)) * scale};
+    } else {
+      int codes;
+      memcpy(&codes, from, sizeof codes);
+      const __m256i top = _mm256_sllv_epi32(_mm256_set1_epi32(codes), _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0));
+      if constexpr (kFormat == Format::kInt4) return {_mm256_cvtepi32_ps(_mm256_srai_epi32(top, 28)) * scale};
+      const __m256 magnitudes = _mm256_setr_ps(0, 0.5, 1, 1.5, 2, 3, 4, 6) * 0x1p-14f;
+      const __m256 sign = _mm256_and_ps(_mm256_castsi256_ps(top), _mm256_set1_ps(-0.f));
+      return {_mm256_or_ps(_mm256_permutevar8x32_ps(magnitudes, _mm256_srli_epi32(top, 28)), sign) * scale};
+    }
   }
 
   static void fold(float (*sums)[kSums], float* out) {

@@ -9,7 +9,7 @@ struct Portable {
   float lane[kWidth];
 
   static Portable zero() { return {}; }
-  static Portable load(const float* from) { return widen<DType::kFloat32>(from); }
+  static Portable load(const float* from) { return decode<Format::kFloat32>(from, 1); }
   void store(float* to) const { memcpy(to, lane, sizeof lane); }
 
   static Portable fma(Portable a, Portable b, Portable c) {
@@ -17,10 +17,15 @@ struct Portable {
     return c;
   }
 
-  template <DType kType>
-  static Portable widen(const void* from) {
+  template <Format kFormat>
+  static Portable decode(const void* from, float scale) {
+    constexpr int kBits = encoding(kFormat).bits;
     Portable v;
-    for (int i = 0; i < kWidth; ++i) v.lane[i] = read_as_float(kType, from, i);
+    for (int i = 0; i < kWidth; ++i) {
+      v.lane[i] = is_packed(kFormat)
+                      ? code_value<kFormat>(static_cast<const uint8_t*>(from)[i * kBits / 8] >> i * kBits % 8) * scale
+                      : read_as_float(DType(kFormat), from, i);
+    }
     return v;
   }
 

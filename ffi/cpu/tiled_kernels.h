@@ -1,6 +1,6 @@
 // The kernels, over a vector type V. Only the tiers' own files include this, each with a V that is private to it.
 //
-// V has kWidth floats; zero, load, store and fma; widen<dtype>, which loads weights; fold, which finishes four dot
+// V has kWidth floats; zero, load, store and fma; decode<format>, which loads weights; fold, which finishes four dot
 // products; and kTokens, the most tokens whose sums for four rows fit in its registers.
 #pragma once
 
@@ -13,14 +13,7 @@ class TiledKernels final : public Kernels {
  public:
   void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out,
                int tokens) const override {
-    switch (matrix.dtype) {
-      case DType::kFloat32:
-        return project<DType::kFloat32>(matrix, first, rows, x, out, tokens);
-      case DType::kBFloat16:
-        return project<DType::kBFloat16>(matrix, first, rows, x, out, tokens);
-      case DType::kFloat16:
-        return project<DType::kFloat16>(matrix, first, rows, x, out, tokens);
-    }
+    with_format(matrix.format, [&](auto format) { project<format()>(matrix, first, rows, x, out, tokens); });
   }
 
   void activate(const Activation& activation, const float* gate, const float* up, float* __restrict out,
@@ -37,23 +30,23 @@ class TiledKernels final : public Kernels {
   static constexpr int kRows = 4, kLine = 64, kPrefetchBytes = 2048;
   using Sums = float[kRows][kSums];
 
-  template <DType kType>
+  template <Format kFormat>
   static void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out, int tokens) {
     const int last = first + rows - 1;
-    const char* const end = matrix.row(last + 1);
+    const char* const end = matrix.row(last + 1).codes;
     for (int done = 0, count; done < tokens; done += count) {
       const int tiles = (tokens - done + V::kTokens - 1) / V::kTokens;
       count = (tokens - done + tiles - 1) / tiles;
       for (int r = first; r <= last; r += kRows) {
         alignas(kLine) Sums sums[V::kTokens];
-        const char* row[kRows];
+        Row row[kRows];
         for (int i = 0; i < kRows; ++i) row[i] = matrix.row(r + i < last ? r + i : last);
         if (tokens == 1) {
-          for (int i = 0; i < kRows; ++i) stream<kType>(row[i], end, matrix.columns, x[0], sums[0][i]);
+          for (int i = 0; i < kRows; ++i) stream<kFormat>(row[i], end, matrix.columns, x[0], sums[0][i]);
         } else {
           // The first tile of tokens brings the next rows in from memory, and the later ones find them in the cache.
-          const char* next = done == 0 && r + 2 * kRows <= last + 1 ? matrix.row(r + kRows) : row[0];
-          tile<kType, V::kTokens>(row, next, matrix.columns, x + done, count, sums);
+          const char* next = done == 0 && r + 2 * kRows <= last + 1 ? matrix.row(r + kRows).codes : row[0].codes;
+          tile<kFormat, V::kTokens>(row, next, matrix.columns, x + done, count, sums);
         }
         for (int t = 0; t < count; ++t) {
           float* result = out[done + t] + (r - first);
@@ -64,33 +57,40 @@ class TiledKernels final : public Kernels {
     }
   }
 
+  // The column is given in two parts, so that the compiler sees which vectors share a scale.
+  template <Format kFormat>
+  static V decode(Row row, size_t column, int offset) {
+    constexpr int kBlock = encoding(kFormat).block_columns;
+    return V::template decode<kFormat>(row.codes_at<kFormat>(column) + offset * encoding(kFormat).bits / 8,
+                                       row.scale<kFormat>(column + offset / kBlock * kBlock));
+  }
+
   // One token: memory is the limit, so each row is read straight through.
-  template <DType kType>
-  static void stream(const char* row, const char* end, int columns, const float* x, float* sums) {
-    constexpr int kVectors = kSums / V::kWidth, kSize = size_of(kType);
+  template <Format kFormat>
+  static void stream(Row row, const char* end, int columns, const float* x, float* sums) {
+    constexpr int kVectors = kSums / V::kWidth, kBytes = kSums * encoding(kFormat).bits / 8;
     V sum[kVectors];
     for (V& v : sum) v = V::zero();
-    for (int k = 0; k < columns; k += kSums) {
-      if (const char* ahead = row + k * kSize + kPrefetchBytes; ahead < end) {
-        for (int line = 0; line < kSums * kSize; line += kLine) __builtin_prefetch(ahead + line, 0, 2);
+    for (size_t k = 0; k < size_t(columns); k += kSums) {
+      if (const char* ahead = row.codes_at<kFormat>(k) + kPrefetchBytes; ahead < end) {
+        for (int line = 0; line < kBytes; line += kLine) __builtin_prefetch(ahead + line, 0, 2);
       }
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {
-        const int column = k + v * V::kWidth;
-        sum[v] = V::fma(V::template widen<kType>(row + column * kSize), V::load(x + column), sum[v]);
+        const size_t column = k + v * V::kWidth;
+        sum[v] = V::fma(decode<kFormat>(row, k, v * V::kWidth), V::load(x + column), sum[v]);
       }
     }
     for (int v = 0; v < kVectors; ++v) sum[v].store(sums + v * V::kWidth);
   }
 
   // Several tokens: arithmetic is the limit, so each pass keeps one vector of sums for every row and token.
-  template <DType kType, int kTokens>
-  static void tile(const char* const* row, const char* next, int columns, const float* const* x, int count,
-                   Sums* sums) {
+  template <Format kFormat, int kTokens>
+  static void tile(const Row* row, const char* next, int columns, const float* const* x, int count, Sums* sums) {
     if constexpr (kTokens > 1) {
-      if (count < kTokens) return tile<kType, kTokens - 1>(row, next, columns, x, count, sums);
+      if (count < kTokens) return tile<kFormat, kTokens - 1>(row, next, columns, x, count, sums);
     }
-    constexpr int kSize = size_of(kType), kStep = kRows * V::kWidth * kSize;
+    constexpr int kStep = kRows * V::kWidth * encoding(kFormat).bits / 8;
     for (int pass = 0; pass < kSums; pass += V::kWidth) {
       V sum[kTokens][kRows];
 #pragma GCC unroll 32
@@ -99,7 +99,7 @@ class TiledKernels final : public Kernels {
         for (int line = 0; line < kStep; line += kLine) __builtin_prefetch(next + line, 0, 2);
         V weight[kRows];
 #pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) weight[r] = V::template widen<kType>(row[r] + k * kSize);
+        for (int r = 0; r < kRows; ++r) weight[r] = decode<kFormat>(row[r], k, 0);
 #pragma GCC unroll 8
         for (int t = 0; t < kTokens; ++t) {
           const V value = V::load(x[t] + k);

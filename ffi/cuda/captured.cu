@@ -73,8 +73,9 @@ void launch_captured(const View& view, const Call& call) {
   Plan* plan = scratch.plan;
   const int widening = (call.tokens * shape.padded_hidden() + kPlanThreads - 1) / kPlanThreads;
   Launch{dim3(1 + widening), kPlanThreads, stream}(begin_call, view, call, plan, static_cast<float*>(scratch.x));
-  launch_exact({shape, call.top_k, plan->task, plan->order, scratch.x, scratch.hidden, scratch.y}, call.choices(),
-               call.tokens, true, stream);
+  launch_exact(
+      {shape, call.top_k, plan->task, plan->order, scratch.x, scratch.hidden, scratch.y, plan->upload_distance},
+      call.choices(), call.tokens, true, stream);
   Launch{combine_grid(shape, call), kCombineThreads, stream, true}(end_call, view, call, plan, scratch.y);
 }
 

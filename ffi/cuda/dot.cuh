@@ -8,28 +8,36 @@ namespace jmo {
 constexpr int kThreadsPerRow = 8;
 
 // Eight consecutive weights, as they lie in memory.
-template <DType kType>
+template <Format kFormat>
 struct Eight {
-  static constexpr int kVectors = size_of(kType) / 2;
-  uint4 raw[kVectors];
+  static constexpr int kBits = encoding(kFormat).bits, kWords = kBits / 4;
+  uint32_t word[kWords];
+  float scale;
 
   // Weights are read once, so they should not push x out of the caches.
-  __device__ __forceinline__ void load(const char* row, int column) {
-    const uint4* from = reinterpret_cast<const uint4*>(row + size_t(column) * size_of(kType));
+  __device__ __forceinline__ void load(Row row, int column) {
+    const char* from = row.codes_at<kFormat>(column);
+    if constexpr (kWords == 1) {
+      asm volatile("ld.global.cs.L2::128B.u32 %0, [%1];" : "=r"(word[0]) : "l"(from));
+    } else if constexpr (kWords == 2) {
+      asm volatile("ld.global.cs.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
+    } else {
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(raw[v].x), "=r"(raw[v].y), "=r"(raw[v].z), "=r"(raw[v].w)
-                   : "l"(from + v));
+      for (int w = 0; w < kWords; w += 4) {
+        asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(word[w]), "=r"(word[w + 1]), "=r"(word[w + 2]), "=r"(word[w + 3])
+                     : "l"(from + 4 * w));
+      }
     }
+    scale = row.scale<kFormat>(column);
   }
 
   __device__ __forceinline__ float operator[](int j) const {
-    const uint32_t* words = reinterpret_cast<const uint32_t*>(raw);
-    if (kType == DType::kFloat32) return from_bits(words[j]);
-    const uint32_t pair = words[j / 2];
-    if (kType == DType::kBFloat16) return from_bits(j % 2 ? pair & 0xffff0000 : pair << 16);
-    return from_float16(j % 2 ? pair >> 16 : pair & 0xffff);
+    const uint32_t all = word[j * kBits / 32], code = all >> j * kBits % 32;
+    if (kFormat == Format::kFloat32) return from_bits(all);
+    if (kFormat == Format::kBFloat16) return from_bits(j % 2 ? all & 0xffff0000 : all << 16);
+    if (kFormat == Format::kFloat16) return from_float16(code);
+    return code_value<kFormat>(code) * scale;
   }
 };
 
@@ -51,14 +59,14 @@ __device__ __forceinline__ float fold(float (&sum)[8]) {
 
 // out[t][r] = row[r] times x[t], for two rows and t < tokens <= kTokens. Whole warps call it together.
 // `before_x` runs once the first weights are on their way and before x is read.
-template <DType kType, int kTokens, class Hook>
-__device__ __forceinline__ void dot(const char* const (&row)[2], int columns, const float* const (&x)[kTokens],
-                                    int tokens, float (&out)[kTokens][2], Hook before_x) {
-  constexpr int kInFlight = (kTokens == 1 ? 8 : 4) / Eight<kType>::kVectors;
+template <Format kFormat, int kTokens, class Hook>
+__device__ __forceinline__ void dot(const Row (&row)[2], int columns, const float* const (&x)[kTokens], int tokens,
+                                    float (&out)[kTokens][2], Hook before_x) {
+  constexpr int kInFlight = (kTokens == 1 ? 8 : 4) / (kFormat == Format::kFloat32 ? 2 : 1);
   const int mine = threadIdx.x % kThreadsPerRow * 8;
   float sum[kTokens][2][8] = {};
   for (int k = 0; k < columns; k += kInFlight * kSums) {
-    Eight<kType> weight[kInFlight][2];
+    Eight<kFormat> weight[kInFlight][2];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       // Past the end, the last weights are loaded again: a branch here would keep the loads apart.

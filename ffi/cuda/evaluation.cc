@@ -19,11 +19,11 @@ class CudaEvaluation final : public Evaluation {
         order_(order),
         workers_(workers),
         // The tensor cores round their own way, so they serve only calls of which the CPU can never have a part.
-        tensor_cores_(call.tokens > kExactTokens && shape_.dtype != DType::kFloat32 && call.x_dtype == shape_.dtype &&
-                      view.misses != Misses::kCpu) {
+        tensor_cores_(call.tokens > kExactTokens && shape_.format != Format::kFloat32 &&
+                      call.x_dtype == tensor_core_dtype(shape_.format) && view.misses != Misses::kCpu) {
     copy(scratch_.order, order.data(), order.size_bytes());
     copy(call.routes, routes.data(), routes.size_bytes());
-    launch_pad_x(shape_, call, tensor_cores_ ? shape_.dtype : DType::kFloat32, scratch_.x);
+    launch_pad_x(shape_, call, tensor_cores_ ? call.x_dtype : DType::kFloat32, scratch_.x);
   }
 
   void on_device(std::span<const Task> tasks) override {

@@ -9,13 +9,46 @@ constexpr int kThreads = 128, kPairsPerBlock = kThreads / kThreadsPerRow;
 
 __device__ __forceinline__ int pair_index() { return blockIdx.x * kPairsPerBlock + threadIdx.x / kThreadsPerRow; }
 
+template <class Word>
+__device__ __forceinline__ void copy_words(const void* to, ptrdiff_t distance, int bytes) {
+  constexpr int kInFlight = 4;
+  Word* target = static_cast<Word*>(const_cast<void*>(to));
+  const Word* source = reinterpret_cast<const Word*>(static_cast<const char*>(to) + distance);
+  const int words = bytes / sizeof(Word);
+  for (int first = threadIdx.x; first < words; first += kInFlight * kThreads) {
+    Word word[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kThreads < words) word[i] = __ldcv(source + first + i * kThreads);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kThreads < words) target[first + i * kThreads] = word[i];
+    }
+  }
+}
+
+// Uploads this block's rows of a matrix in a lent slot. The record in host memory lies `distance` bytes further on.
+__device__ __noinline__ void upload_rows(const Matrix matrix, int rows, ptrdiff_t distance) {
+  const int first = blockIdx.x * rows;
+  const Row row = matrix.row(first);
+  copy_words<uint4>(row.codes, distance, rows * matrix.row_bytes());
+  const int scale_rows = (rows - 1) / encoding(matrix.format).block_rows + 1;
+  copy_words<uint32_t>(row.scales, distance, scale_rows * matrix.scale_row_bytes());
+  if (matrix.bias) copy_words<uint32_t>(matrix.bias + first, distance, rows * sizeof(float));
+  __syncthreads();
+}
+
 // A pair is one row of gate and the same row of up.
-template <DType kType, int kTokens>
+template <Format kFormat, int kTokens>
 __global__ void __launch_bounds__(kThreads) gate_up(const __grid_constant__ Batch batch) {
   await_previous();
   release_next();
   const Task task = batch.tasks[blockIdx.y];
-  const Matrix gate = batch.shape.matrix(kGate, task.part[kGate]), up = batch.shape.matrix(kUp, task.part[kUp]);
+  const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;
+  const Shape shape = batch.shape.known<kFormat>();
+  const Matrix gate = shape.matrix(kGate, task.part[kGate]), up = shape.matrix(kUp, task.part[kUp]);
+  if (distance) upload_rows(gate, kPairsPerBlock, distance), upload_rows(up, kPairsPerBlock, distance);
   const int r = pair_index();
   for (int at = task.first, end = at + task.count; at < end; at += kTokens) {
     const float* x[kTokens];
@@ -25,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) gate_up(const __grid_constant__ Batc
       x[t] = static_cast<const float*>(batch.x) + token * gate.columns;
     }
     float out[kTokens][2];
-    dot<kType>({gate.row(r), up.row(r)}, gate.columns, x, end - at, out, [] {});
+    dot<kFormat>({gate.row(r), up.row(r)}, gate.columns, x, end - at, out, [] {});
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (threadIdx.x % kThreadsPerRow != t || at + t >= end) continue;
@@ -36,12 +69,14 @@ __global__ void __launch_bounds__(kThreads) gate_up(const __grid_constant__ Batc
 }
 
 // A pair is two neighbouring rows. Their first weights load while gate_up is still running.
-template <DType kType, int kTokens>
+template <Format kFormat, int kTokens>
 __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 4 : 2) down(const __grid_constant__ Batch batch) {
   release_next();
   const Task task = batch.tasks[blockIdx.y];
+  const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;
   if (!task.count) return await_previous();  // So that the end of this kernel implies the end of the last.
-  const Matrix matrix = batch.shape.matrix(kDown, task.part[kDown]);
+  const Matrix matrix = batch.shape.known<kFormat>().matrix(kDown, task.part[kDown]);
+  if (distance) upload_rows(matrix, 2 * kPairsPerBlock, distance);
   const int r = 2 * pair_index();
   for (int at = task.first, end = at + task.count; at < end; at += kTokens) {
     const float* x[kTokens];
@@ -52,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 4 : 2) down(const __g
       choice[t] = batch.order[min(at + t, end - 1)];
     }
     float out[kTokens][2];
-    dot<kType>({matrix.row(r), matrix.row(r + 1)}, matrix.columns, x, end - at, out, [] { await_previous(); });
+    dot<kFormat>({matrix.row(r), matrix.row(r + 1)}, matrix.columns, x, end - at, out, [] { await_previous(); });
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (threadIdx.x % kThreadsPerRow != t || at + t >= end) continue;
@@ -62,18 +97,19 @@ __global__ void __launch_bounds__(kThreads, kTokens == 1 ? 4 : 2) down(const __g
   }
 }
 
-template <DType kType, int kTokens>
+template <Format kFormat, int kTokens>
 void launch(const Batch& batch, int tasks, bool early, cudaStream_t stream) {
   const int width = batch.shape.padded_width(), hidden = batch.shape.padded_hidden();
-  Launch{dim3(width / kPairsPerBlock, tasks), kThreads, stream, early}(gate_up<kType, kTokens>, batch);
-  Launch{dim3(hidden / kPairsPerBlock / 2, tasks), kThreads, stream, true}(down<kType, kTokens>, batch);
+  Launch{dim3(width / kPairsPerBlock, tasks), kThreads, stream, early}(gate_up<kFormat, kTokens>, batch);
+  Launch{dim3(hidden / kPairsPerBlock / 2, tasks), kThreads, stream, true}(down<kFormat, kTokens>, batch);
 }
 
 }  // namespace
 
 void launch_exact(const Batch& batch, int tasks, int tokens, bool early, cudaStream_t stream) {
-  with_dtype(batch.shape.dtype,
-             [&](auto type) { (tokens == 1 ? launch<type(), 1> : launch<type(), 4>)(batch, tasks, early, stream); });
+  with_format(batch.shape.format, [&](auto format) {
+    (tokens == 1 ? launch<format(), 1> : launch<format(), 4>)(batch, tasks, early, stream);
+  });
 }
 
 }  // namespace jmo

@@ -18,6 +18,7 @@ struct Batch {
   const void* x;
   void* hidden;
   float* y;
+  const ptrdiff_t* upload_distance = nullptr;  // see Plan
 };
 
 // captured.cu
@@ -27,7 +28,8 @@ void launch_captured(const View& view, const Call& call);
 // exact.cu: the order of summation of core/arithmetic.h. x and hidden are float32.
 void launch_exact(const Batch& batch, int tasks, int tokens, bool early, cudaStream_t stream);
 
-// tensor_cores.cu: 16-bit experts, with x and hidden in the same dtype and at most kTileTokens to a task.
+// tensor_cores.cu: x and hidden are in tensor_core_dtype, and a task has at most kTileTokens.
+constexpr DType tensor_core_dtype(Format format) { return is_packed(format) ? DType::kBFloat16 : DType(format); }
 void launch_tensor_cores(const Batch& batch, int tasks, cudaStream_t stream);
 
 // hosted.cu

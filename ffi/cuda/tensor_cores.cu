@@ -32,13 +32,28 @@ __device__ __forceinline__ void mma(float (&sum)[4], uint32_t a0, uint32_t a1, u
 #undef JMO_MMA
 }
 
+// The eight weights as four pairs of 16-bit floats.
+template <Format kFormat>
+__device__ __forceinline__ uint4 as_pairs(const Eight<kFormat>& eight) {
+  if constexpr (is_packed(kFormat)) {
+    uint32_t pair[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair[i]) : "f"(eight[2 * i + 1]), "f"(eight[2 * i]));
+    }
+    return {pair[0], pair[1], pair[2], pair[3]};
+  } else {
+    return {eight.word[0], eight.word[1], eight.word[2], eight.word[3]};
+  }
+}
+
 // Two tiles of 16 rows times kUsed groups of 8 tokens. `row` holds this thread's two rows of each tile, and `x_row` the
 // row of x for its token of each group.
-template <DType kType, int kUsed>
-__device__ __forceinline__ void multiply(const char* const (&row)[4], int columns, const uint16_t* x,
+template <Format kFormat, int kUsed, DType kType = tensor_core_dtype(kFormat)>
+__device__ __forceinline__ void multiply(const Row (&row)[4], int columns, const uint16_t* x,
                                          const uint32_t (&x_row)[kGroups], float (&sum)[2][kGroups][4]) {
   const int mine = threadIdx.x % 4 * 8;
-  Eight<kType> next[2][4];
+  Eight<kFormat> next[2][4];
   const auto load = [&](int k) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) next[i % 2][i / 2].load(row[i / 2], k + i % 2 * 32 + mine);
@@ -47,7 +62,7 @@ __device__ __forceinline__ void multiply(const char* const (&row)[4], int column
   for (int k = 0; k < columns; k += 64) {
     uint4 weight[2][4];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) weight[i / 4][i % 4] = next[i / 4][i % 4].raw[0];
+    for (int i = 0; i < 8; ++i) weight[i / 4][i % 4] = as_pairs(next[i / 4][i % 4]);
     if (k + 64 < columns) load(k + 64);
 #pragma unroll
     for (int i = 0; i < 2 * kUsed; ++i) {
@@ -64,12 +79,12 @@ __device__ __forceinline__ void multiply(const char* const (&row)[4], int column
 }
 
 // For gate and up, a warp's two tiles are the same 16 rows of each. For down, they are 32 neighbouring rows.
-template <DType kType, bool kIsDown>
+template <Format kFormat, bool kIsDown, DType kType = tensor_core_dtype(kFormat)>
 __global__ void __launch_bounds__(32 * kWarps, 3) grouped_gemm(const __grid_constant__ Batch batch) {
   const Task task = batch.tasks[blockIdx.y];
   const Part parts[2] = {kIsDown ? kDown : kGate, kIsDown ? kDown : kUp};
-  const Matrix matrix[2] = {batch.shape.matrix(parts[0], task.part[parts[0]]),
-                            batch.shape.matrix(parts[1], task.part[parts[1]])};
+  const Matrix matrix[2] = {batch.shape.known<kFormat>().matrix(parts[0], task.part[parts[0]]),
+                            batch.shape.known<kFormat>().matrix(parts[1], task.part[parts[1]])};
   const int lane = threadIdx.x % 32, warp = blockIdx.x * kWarps + threadIdx.x / 32, rows = matrix[0].rows;
   const int top = warp * (kIsDown ? 32 : 16) + lane / 4, second = top + (kIsDown ? 16 : 0);
   if (top >= rows) return;
@@ -80,16 +95,15 @@ __global__ void __launch_bounds__(32 * kWarps, 3) grouped_gemm(const __grid_cons
     const uint32_t at = task.first + min(group * 8 + lane / 4, task.count - 1);
     x_row[group] = kIsDown ? at : batch.order[at] / batch.top_k;
   }
-  const char* const row[4] = {matrix[0].row(top), matrix[0].row(top + 8), matrix[1].row(second),
-                              matrix[1].row(second + 8)};
+  const Row row[4] = {matrix[0].row(top), matrix[0].row(top + 8), matrix[1].row(second), matrix[1].row(second + 8)};
   const auto* x = static_cast<const uint16_t*>(kIsDown ? batch.hidden : batch.x);
   float sum[2][kGroups][4] = {};
   if (task.count <= 16) {
-    multiply<kType, 2>(row, matrix[0].columns, x, x_row, sum);
+    multiply<kFormat, 2>(row, matrix[0].columns, x, x_row, sum);
   } else if (task.count <= 32) {
-    multiply<kType, 4>(row, matrix[0].columns, x, x_row, sum);
+    multiply<kFormat, 4>(row, matrix[0].columns, x, x_row, sum);
   } else {
-    multiply<kType, kGroups>(row, matrix[0].columns, x, x_row, sum);
+    multiply<kFormat, kGroups>(row, matrix[0].columns, x, x_row, sum);
   }
 
 #pragma unroll
@@ -109,17 +123,19 @@ __global__ void __launch_bounds__(32 * kWarps, 3) grouped_gemm(const __grid_cons
   }
 }
 
-template <DType kType>
+template <Format kFormat>
 void launch(const Batch& batch, int tasks, cudaStream_t stream) {
   const auto blocks = [](int rows, int per_warp) { return (rows / per_warp + kWarps - 1) / kWarps; };
-  Launch{dim3(blocks(batch.shape.padded_width(), 16), tasks), 32 * kWarps, stream}(grouped_gemm<kType, false>, batch);
-  Launch{dim3(blocks(batch.shape.padded_hidden(), 32), tasks), 32 * kWarps, stream}(grouped_gemm<kType, true>, batch);
+  Launch{dim3(blocks(batch.shape.padded_width(), 16), tasks), 32 * kWarps, stream}(grouped_gemm<kFormat, false>, batch);
+  Launch{dim3(blocks(batch.shape.padded_hidden(), 32), tasks), 32 * kWarps, stream}(grouped_gemm<kFormat, true>, batch);
 }
 
 }  // namespace
 
 void launch_tensor_cores(const Batch& batch, int tasks, cudaStream_t stream) {
-  (batch.shape.dtype == DType::kBFloat16 ? launch<DType::kBFloat16> : launch<DType::kFloat16>)(batch, tasks, stream);
+  with_format(batch.shape.format, [&](auto format) {
+    if constexpr (format() != Format::kFloat32) launch<format()>(batch, tasks, stream);
+  });
 }
 
 }  // namespace jmo

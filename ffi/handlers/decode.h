@@ -84,7 +84,7 @@ ffi::Error layer_call(Stream... stream, int64_t id, ffi::AnyBuffer x, ffi::Buffe
 inline Linear decode_linear(const ffi::AnyBuffer& x, const ffi::AnyBuffer& matrix, const ffi::AnyBuffer& y) {
   const int rows = matrix.dimensions()[0], columns = matrix.dimensions()[1];
   if (columns % kSums) throw Error("a dense layer's ", columns, " columns are not a multiple of ", kSums);
-  return {{dtype_of(matrix), rows, columns, static_cast<const char*>(matrix.untyped_data()), nullptr},
+  return {{Format(dtype_of(matrix)), rows, columns, static_cast<const char*>(matrix.untyped_data())},
           int(x.dimensions()[0]),
           dtype_of(x),
           dtype_of(y),

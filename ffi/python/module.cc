@@ -10,6 +10,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/quantize.h"
 #include "core/registry.h"
 #include "core/scratch.h"
 #include "cpu/bandwidth.h"
@@ -60,13 +61,32 @@ void bind_shapes(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("float32", DType::kFloat32)
       .value("bfloat16", DType::kBFloat16)
-      .value("float16", DType::kFloat16);
+      .value("float16", DType::kFloat16)
+      .value("uint8", DType::kByte);
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kFloat32)
+      .value("bfloat16", Format::kBFloat16)
+      .value("float16", Format::kFloat16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4)
+      .value("fp8", Format::kFp8)
+      .value("mxfp4", Format::kMxfp4);
+  m.def("encoding", [](Format format) {
+    const auto [bits, block_rows, block_columns, scale_bytes] = encoding(format);
+    return std::tuple(bits, block_rows, block_columns, scale_bytes);
+  });
   nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float>());
   nb::class_<Shape>(m, "Shape")
-      .def(nb::init<int, int, int, DType, bool, Activation>())
+      .def(nb::init<int, int, int, Format, bool, Activation>())
       .def("rows", &Shape::rows)
       .def("columns", &Shape::columns)
-      .def("matrix_bytes", &Shape::matrix_bytes)
+      .def("bias_offset", &Shape::bias_offset)
+      .def(
+          "dequantize",
+          [](const Shape& s, int part, uintptr_t from, uintptr_t to) {
+            dequantize(s.matrix(part, reinterpret_cast<const char*>(from)), reinterpret_cast<float*>(to));
+          },
+          NoGil())
       .def("part_offset", &Shape::part_offset)
       .def("record_bytes", &Shape::record_bytes)
       .def("scratch_bytes", [](const Shape& s, int tokens, int top_k) { return Scratch(s, tokens, top_k, {}).bytes; });
@@ -81,7 +101,15 @@ void bind_shapes(nb::module_& m) {
             new (self) Tensor{dtype, rows, columns, row_stride, column_stride, file ? file->pointer : nullptr, start};
           },
           "dtype"_a, "rows"_a, "columns"_a, "row_stride"_a, "column_stride"_a, "file"_a.none(), "start"_a);
-  nb::class_<PartSource>(m, "PartSource").def(nb::init<Tensor, std::optional<Tensor>>(), "weights"_a, "bias"_a.none());
+  nb::class_<PartSource>(m, "PartSource")
+      .def(nb::init<Tensor, std::optional<Tensor>, std::optional<Tensor>>(), "weights"_a, "bias"_a.none(),
+           "scales"_a.none());
+  m.def(
+      "quantize",
+      [](const Tensor& tensor, Format format, uintptr_t codes, uintptr_t scales) {
+        return quantize(tensor, format, reinterpret_cast<uint8_t*>(codes), reinterpret_cast<uint16_t*>(scales));
+      },
+      NoGil());
 }
 
 void bind_backends(nb::module_& m) {

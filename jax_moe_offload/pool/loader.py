@@ -39,7 +39,7 @@ class Loader:
         if budget == Budget() and (free := free_device_memory(options.device)) is not None:
             budget = Budget(expert_memory=int(DEFAULT_SHARE * free))
         self._budget = budget
-        self._sources = Sources(needs_files=options.host == "disk")
+        self._sources = Sources(shape, needs_files=options.host == "disk")
         self._allocated = 0
         self._check_fit(self._expected_layers(1))
         native.register_handlers()
@@ -64,7 +64,6 @@ class Loader:
             raise ValueError(f"this layer has {arrays.shape}, but the pool holds {self.shape}; give it its own pool")
         layer, expected = self.layers, self._expected_layers(self.layers + 1)
         self._check_fit(expected)
-        sources, _alive = self._sources.describe(arrays)
         first = layer * self.shape.experts
         self._pool.set_layers(layer + 1)
         # Without duplicates, an expert must reach its slot before the next few are read.
@@ -74,7 +73,8 @@ class Loader:
             self._settle(resident[:layer], slots=int(resident.sum()))
 
         def add(expert: int) -> None:
-            self._pool.add_expert(first + expert, sources[expert])
+            with self._sources.describe(arrays.experts[expert]) as parts:
+                self._pool.add_expert(first + expert, parts)
             if resident[layer, expert]:
                 self._pool.admit(first + expert)
 
@@ -98,6 +98,7 @@ class Loader:
                 RuntimeWarning,
                 stacklevel=4,
             )
+        self._sources.close()
         resident = self._first_placement(self.layers)
         total = plan.device_bytes // plan.record_bytes
         self._allocate(total)

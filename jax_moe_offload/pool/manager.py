@@ -9,8 +9,8 @@ import numpy as np
 from jax_moe_offload.native import core
 from jax_moe_offload.placement import Policy, Usage, check_moves
 
-# Swaps may queue for this long, or for one step if steps are longer. Any later, and the policy would choose otherwise.
-HORIZON_SECONDS = 0.02
+# Swaps may queue for two steps, within these bounds. That keeps the bus busy; a longer queue would only land them late.
+HORIZON_SECONDS = 0.002, 1.0
 FEWEST_SWAPS = 4
 
 
@@ -63,7 +63,7 @@ class Manager:
     def _room_on_bus(self) -> int:
         """How many more swaps fit in the horizon, at the speed that the last ones had."""
         now = time.monotonic()
-        horizon, self._last_step = min(max(HORIZON_SECONDS, now - self._last_step), 1.0), now
+        horizon, self._last_step = min(max(HORIZON_SECONDS[0], 2 * (now - self._last_step)), HORIZON_SECONDS[1]), now
         each = self._pool.swap_seconds()
         return max(FEWEST_SWAPS, int(horizon / each)) - self._pending if each else self.resident.size
 

@@ -23,7 +23,7 @@ from jax_moe_offload.pool.loader import Loader
 from jax_moe_offload.pool.manager import Manager
 from jax_moe_offload.pool.options import Options
 from jax_moe_offload.pool.stats import Stats
-from jax_moe_offload.store import Activation, ExpertShape, LayerArrays, Matrices, read_expert
+from jax_moe_offload.store import Activation, Arrays, ExpertShape, LayerArrays, Matrices, read_expert
 
 POLL_SECONDS = 0.0004
 
@@ -99,20 +99,22 @@ class ExpertPool:
         down: Matrices,
         *,
         layout: str,
-        gate_bias: Matrices | None = None,
-        up_bias: Matrices | None = None,
-        down_bias: Matrices | None = None,
+        gate_bias: Arrays | None = None,
+        up_bias: Arrays | None = None,
+        down_bias: Arrays | None = None,
         activation: str | Activation = "silu",
         dtype: DTypeLike | None = None,
+        quantize: str | None = None,
     ) -> int:
-        """Copies a layer's experts into the pool, converting to `dtype` if given, and returns the layer's index.
+        """Copies a layer's experts into the pool, and returns the layer's index.
 
         With layout="out_in", gate and up are [E, I, H] and down is [E, H, I]; "in_out" swaps the last two axes. Each
-        may also be a sequence of E matrices. Biases are [E, I], [E, I] and [E, H]. With host="disk", views of a
-        read-only `np.memmap` stay in their file, and other arrays go to a temporary one.
+        may also be a sequence of E matrices, or `Packed`. Biases are [E, I], [E, I] and [E, H]. `dtype` converts the
+        weights, and `quantize` ("int8" or "int4") packs them. With host="disk", views of a read-only `np.memmap` stay
+        in their file, and other arrays go to a temporary one.
         """
         biases = gate_bias, up_bias, down_bias
-        return self.add_arrays(LayerArrays.of((gate, up, down), biases, layout, activation, dtype))
+        return self.add_arrays(LayerArrays.of((gate, up, down), biases, layout, activation, dtype, quantize))
 
     def add_arrays(self, arrays: LayerArrays) -> int:
         """`add_layer`, for arrays that have been checked."""
@@ -198,11 +200,12 @@ class ExpertPool:
         if self._manager is None:
             return Stats()
         counts, record = self.binding().owner.pool.stats(), self.shape.record_bytes
+        copies_per_swap = 2 if self.options.host == "offloaded" else 1
         return Stats(
             swaps=self._manager.swaps,
             failed_swaps=self._manager.failed_swaps,
             bytes_uploaded=counts["uploads"] * record,
-            bytes_swapped=self._manager.swaps * record * (2 if self.options.host == "offloaded" else 1),
+            bytes_swapped=(self._manager.swaps * copies_per_swap - counts.pop("kept_uploads")) * record,
             bus_wait_seconds=counts.pop("wait_ns") / 1e9,
             cpu_wait_seconds=counts.pop("cpu_wait_ns") / 1e9,
             **counts,

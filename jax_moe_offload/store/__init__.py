@@ -1,8 +1,19 @@
 """Experts off the device: their shape, the arrays that they come from, and their records."""
 
 from jax_moe_offload.store.layer import LayerArrays, Matrices
+from jax_moe_offload.store.packed import Arrays, Packed
 from jax_moe_offload.store.records import Expert, read_expert
 from jax_moe_offload.store.shape import Activation, ExpertShape
 from jax_moe_offload.store.sources import Sources
 
-__all__ = ["Activation", "Expert", "ExpertShape", "LayerArrays", "Matrices", "Sources", "read_expert"]
+__all__ = [
+    "Activation",
+    "Arrays",
+    "Expert",
+    "ExpertShape",
+    "LayerArrays",
+    "Matrices",
+    "Packed",
+    "Sources",
+    "read_expert",
+]

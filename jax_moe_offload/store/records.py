@@ -22,7 +22,13 @@ def read_expert(pool: core.Pool, shape: ExpertShape, expert: int) -> Expert:
     pool.read_record(expert, record.ctypes.data)
     matrices, biases = [], []
     for part, (rows, columns) in enumerate([(shape.width, shape.hidden)] * 2 + [(shape.hidden, shape.width)]):
-        matrix, rest = np.split(record[layout.part_offset(part) :], [layout.matrix_bytes()])
-        matrices.append(matrix.view(shape.dtype).reshape(layout.rows(part), -1)[:rows, :columns])
-        biases.append(rest[: 4 * rows].view(np.float32) if shape.biases else np.zeros(rows, np.float32))
+        data = record[layout.part_offset(part) :]
+        matrix = np.empty((layout.rows(part), layout.columns(part)), shape.dtype)
+        if shape.packing:
+            layout.dequantize(part, data.ctypes.data, matrix.ctypes.data)
+        else:
+            matrix = data[: matrix.nbytes].view(shape.dtype).reshape(matrix.shape)
+        matrices.append(matrix[:rows, :columns])
+        bias = data[layout.bias_offset(part) :][: 4 * rows]
+        biases.append(bias.view(np.float32) if shape.biases else np.zeros(rows, np.float32))
     return Expert(tuple(matrices), tuple(biases))

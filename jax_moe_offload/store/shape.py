@@ -10,7 +10,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_moe_offload.native import core
+from jax_moe_offload.store.packed import check_packing
 
+FLOAT_DTYPES = frozenset(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 MOST_EXPERTS = 65_534  # The routing log has 16 bits for an id, and as many for a layer.
 
 
@@ -56,15 +58,18 @@ def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
     try:
         found: Any = jnp.dtype(dtype)
     except TypeError:
-        found = dtype
-    if str(found) not in core.DType.__members__:
+        found = repr(dtype)
+    if found not in FLOAT_DTYPES:
         raise TypeError(f"{name} has dtype {found}; convert it to float32, bfloat16 or float16")
     return found
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class ExpertShape:
-    """`experts` to a layer, each mapping `hidden` values through `width` and back."""
+    """`experts` to a layer, each mapping `hidden` values through `width` and back.
+
+    `packing` is that of `Packed`, or None. Packed weights decode to float32, which is then the `dtype`.
+    """
 
     experts: int
     hidden: int
@@ -72,6 +77,7 @@ class ExpertShape:
     dtype: np.dtype
     biases: bool
     activation: Activation
+    packing: str | None
 
     def __init__(
         self,
@@ -81,24 +87,34 @@ class ExpertShape:
         dtype: DTypeLike,
         biases: bool = False,
         activation: str | Activation = "silu",
+        packing: str | None = None,
     ) -> None:
         if not (0 < experts <= MOST_EXPERTS and hidden > 0 and width > 0):
             raise ValueError(
                 f"a layer of {experts} experts of {hidden} x {width} cannot run; "
                 f"it needs 1 to {MOST_EXPERTS} experts and sizes above 0"
             )
-        values = experts, hidden, width, float_dtype("an expert", dtype), biases, Activation.named(activation)
+        if packing is not None:
+            check_packing(packing)
+        dtype = float_dtype("an expert", np.float32 if packing else dtype)
+        values = experts, hidden, width, dtype, biases, Activation.named(activation), packing
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
 
     def __str__(self) -> str:
         biases = "with" if self.biases else "without"
-        return f"{self.experts} {self.dtype} experts of {self.hidden} x {self.width} {biases} biases, {self.activation}"
+        return (
+            f"{self.experts} {self.format} experts of {self.hidden} x {self.width} {biases} biases, {self.activation}"
+        )
+
+    @property
+    def format(self) -> str:
+        return self.packing or self.dtype.name
 
     @functools.cached_property
     def native(self) -> core.Shape:
         activation = core.Activation(*dataclasses.astuple(self.activation))
-        return core.Shape(self.experts, self.hidden, self.width, core.DType[self.dtype.name], self.biases, activation)
+        return core.Shape(self.experts, self.hidden, self.width, core.Format[self.format], self.biases, activation)
 
     @property
     def record_bytes(self) -> int:

@@ -1,48 +1,58 @@
 """Tells the native store where to read each expert: in memory, or in the file behind a memory map."""
 
+import contextlib
+import functools
 import os
 import tempfile
+import threading
+from collections.abc import Iterator
 
 import numpy as np
 
 from jax_moe_offload.native import core
-from jax_moe_offload.store.layer import LayerArrays
+from jax_moe_offload.store.layer import Part
+from jax_moe_offload.store.packed import quantize_matrix
+from jax_moe_offload.store.shape import ExpertShape
 
 
 class Sources:
     """Reading a mapped file by offset keeps its pages out of this process's memory, and allows direct I/O."""
 
-    def __init__(self, needs_files: bool) -> None:
+    def __init__(self, shape: ExpertShape, needs_files: bool) -> None:
+        self._packing = shape.packing
         self._needs_files = needs_files
         self._files: dict[tuple[str, int], core.File] = {}
+        self._spill: _Spill | None = None
+        self._lock = threading.Lock()
 
-    def describe(self, layer: LayerArrays) -> tuple[list[list[core.PartSource]], list[np.ndarray]]:
-        """Returns each expert's three parts, and the arrays that must live until the store has read those."""
+    @contextlib.contextmanager
+    def describe(self, expert: list[Part]) -> Iterator[list[core.PartSource]]:
+        """An expert's parts, which are valid inside the block. Any thread may call it."""
         alive: list[np.ndarray] = []
-        with _Spill() as spill:
 
-            def tensor(array: np.ndarray) -> core.Tensor:
-                if not array.flags.aligned and _mapping(array) is None:
-                    array = array.copy()
-                if any(stride < 0 or stride % array.itemsize for stride in array.strides):
-                    array = np.array(array, order="C")
-                file, start = self._locate(array)
-                if file is None and self._needs_files:
-                    array = np.ascontiguousarray(array)
-                    file, start = spill.write(array)
-                elif file is None:
-                    alive.append(array)
-                (rows, columns), (down, across) = array.shape, (stride // array.itemsize for stride in array.strides)
-                return core.Tensor(core.DType[array.dtype.name], rows, columns, down, across, file, start)
+        def tensor(array: np.ndarray, stored: bool = True) -> core.Tensor:
+            array = _readable(array)
+            file, start = self._locate(array)
+            if file is None and stored and self._needs_files:
+                array = np.ascontiguousarray(array)
+                file, start = self._write(array)
+            alive.append(array)
+            (rows, columns), (down, across) = array.shape, (stride // array.itemsize for stride in array.strides)
+            return core.Tensor(_native_dtype(array.dtype), rows, columns, down, across, file, start)
 
-            experts = [
-                [
-                    core.PartSource(tensor(matrices[expert]), None if biases is None else tensor(biases[expert]))
-                    for matrices, biases in zip(layer.matrices, layer.biases, strict=True)
-                ]
-                for expert in range(layer.shape.experts)
-            ]
-        return experts, alive
+        parts = []
+        for weights, bias, scales in expert:
+            if self._packing and scales is None:
+                weights, scales = quantize_matrix(tensor(weights, stored=False), weights.shape, self._packing)
+            parts.append(core.PartSource(tensor(weights), *(a if a is None else tensor(a) for a in (bias, scales))))
+        yield parts
+
+    def close(self) -> None:
+        """Leaves the files to the native store, which closes them with the pool."""
+        self._files.clear()
+        if self._spill is not None:
+            self._spill.writer.close()
+        self._spill = None
 
     def _locate(self, array: np.ndarray) -> tuple[core.File | None, int]:
         mapping = _mapping(array)
@@ -50,37 +60,50 @@ class Sources:
             return None, array.ctypes.data
         path = os.fspath(mapping.filename or "")
         key = path, os.stat(path).st_ino
-        if key not in self._files:
-            self._files[key] = core.File(path)
-        return self._files[key], mapping.offset + array.ctypes.data - mapping.ctypes.data
+        with self._lock:
+            if key not in self._files:
+                self._files[key] = core.File(path)
+            return self._files[key], mapping.offset + array.ctypes.data - mapping.ctypes.data
+
+    def _write(self, array: np.ndarray) -> tuple[core.File, int]:
+        with self._lock:
+            spill = self._spill = self._spill or _Spill()
+            spill.writer.write(bytes(-spill.writer.tell() % 4))
+            start = spill.writer.tell()
+            spill.writer.write(array.reshape(-1).view(np.uint8).data)
+            spill.writer.flush()
+            return spill.file, start
+
+
+class _Spill:
+    """A file for the arrays that a disk store was given in memory. It has no name, so it cannot be left behind."""
+
+    def __init__(self) -> None:
+        descriptor, path = tempfile.mkstemp(prefix="jax-moe-offload-")
+        self.writer = os.fdopen(descriptor, "wb")
+        try:
+            self.file = core.File(path)
+        finally:
+            os.unlink(path)
+
+
+@functools.cache
+def _native_dtype(dtype: np.dtype) -> core.DType:
+    return core.DType[dtype.name]
+
+
+def _readable(array: np.ndarray) -> np.ndarray:
+    """The array, or a copy if the native code cannot walk it."""
+    odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    scattered_bytes = array.itemsize == 1 and array.strides[1] != 1
+    unaligned = not array.flags.aligned and _mapping(array) is None
+    return np.array(array, order="C") if odd_strides or scattered_bytes or unaligned else array
 
 
 def _mapping(array: np.ndarray) -> np.memmap | None:
     """The read-only map of a named file that `array` is a view of."""
     while isinstance(array.base, np.ndarray):
         array = array.base
-    mapped = isinstance(array, np.memmap) and array.mode == "r" and array.filename and os.path.exists(array.filename)
-    return array if mapped else None  # type: ignore[return-value]
-
-
-class _Spill:
-    """A temporary file for arrays that a disk store was given in memory. It goes when the store closes it."""
-
-    def __init__(self) -> None:
-        self._writer: tempfile._TemporaryFileWrapper[bytes] | None = None
-
-    def __enter__(self) -> "_Spill":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._writer is not None:
-            self._writer.close()
-
-    def write(self, array: np.ndarray) -> tuple[core.File, int]:
-        if self._writer is None:
-            self._writer = tempfile.NamedTemporaryFile(prefix="jax-moe-offload-")  # noqa: SIM115
-            self._file = core.File(self._writer.name)
-        self._writer.write(bytes(-self._writer.tell() % 4))
-        start = self._writer.tell()
-        self._writer.write(array.reshape(-1).view(np.uint8).data)
-        return self._file, start
+    if isinstance(array, np.memmap) and array.mode == "r" and array.filename and os.path.exists(array.filename):
+        return array
+    return None

@@ -1,0 +1,82 @@
+#include "core/quantize.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/error.h"
+#include "cpu/tiers.h"
+
+namespace jmo {
+namespace {
+
+template <int kBits>
+float nearest_code(float value) {
+  constexpr float kRounder = 0x1.8p23f, kLowest = -(1 << (kBits - 1)), kHighest = -kLowest - 1;
+  const float clamped = value > kLowest ? (value < kHighest ? value : kHighest) : kLowest;
+  return clamped + kRounder - kRounder;
+}
+
+// Tries several codes for the largest weight, fits a scale to each set of codes by least squares, and keeps the best.
+template <int kBits, int kBlock>
+float best_scale(const float* weights) {
+  constexpr int kLanes = 8, kTrials = kBits == 4 ? 7 : 1;
+  float largest = 0;
+  for (int i = 0; i < kBlock; ++i) {
+    if (fabsf(weights[i]) > fabsf(largest)) largest = weights[i];
+  }
+  if (fabsf(largest) < 0x1p-100f) return 0;
+  double scale = 0, best = -1;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const float inverse = (kBits == 4 ? -7.f - 0.3f * trial : -127.f) / largest;
+    float products[kLanes] = {}, squares[kLanes] = {};
+    for (int i = 0; i < kBlock; i += kLanes) {
+      for (int j = 0; j < kLanes; ++j) {
+        const float code = nearest_code<kBits>(weights[i + j] * inverse);
+        products[j] += code * weights[i + j], squares[j] += code * code;
+      }
+    }
+    double product = 0, square = 0;
+    for (int j = 0; j < kLanes; ++j) product += products[j], square += squares[j];
+    if (product * product > best * square) best = product * product / square, scale = product / square;
+  }
+  return scale;
+}
+
+template <Format kFormat>
+bool quantize_as(const Tensor& tensor, uint8_t* codes, uint16_t* scales) {
+  constexpr int kBits = encoding(kFormat).bits, kBlock = encoding(kFormat).block_columns;
+  const int columns = round_up(tensor.columns, kBlock);
+  std::vector<float> weights(size_t(tensor.rows) * columns);
+  tensor.pack(DType::kFloat32, tensor.rows, columns, reinterpret_cast<char*>(weights.data()));
+  if (std::count_if(weights.begin(), weights.end(), [](float w) { return !(fabsf(w) < INFINITY); })) return false;
+  for (size_t block = 0; block < weights.size() / kBlock; ++block) {
+    const float* from = &weights[block * kBlock];
+    scales[block] = to_bfloat16(best_scale<kBits, kBlock>(from));
+    const float scale = read_as_float(DType::kBFloat16, scales, block), inverse = scale ? 1 / scale : 0;
+    int code[kBlock];
+    for (int i = 0; i < kBlock; ++i) code[i] = int(nearest_code<kBits>(from[i] * inverse));
+    for (int i = 0; i < kBlock; i += 8 / kBits) *codes++ = kBits == 8 ? code[i] : (code[i] & 0xf) | code[i + 1] * 16;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool quantize(const Tensor& tensor, Format format, uint8_t* codes, uint16_t* scales) {
+  const ExactMode exact;
+  if (format == Format::kInt8) return quantize_as<Format::kInt8>(tensor, codes, scales);
+  if (format == Format::kInt4) return quantize_as<Format::kInt4>(tensor, codes, scales);
+  throw Error("only int8 and int4 can be quantized to");
+}
+
+void dequantize(const Matrix& matrix, float* to) {
+  const ExactMode exact;
+  with_format(matrix.format, [&](auto format) {
+    for (int r = 0; r < matrix.rows; ++r) {
+      const Row row = matrix.row(r);
+      for (int c = 0; c < matrix.columns; ++c) *to++ = row.weight<format()>(c);
+    }
+  });
+}
+
+}  // namespace jmo
