@@ -28,18 +28,40 @@ SMALL_CONFIGS = {
         rms_norm_eps=1e-2,
         rope_parameters={"rope_type": "default", "rope_theta": 500.0},
     ),
+    "qwen3_5_moe": dict(
+        hidden_size=48,
+        num_hidden_layers=3,
+        layer_types=["linear_attention", "full_attention", "linear_attention"],
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        head_dim=16,
+        attention_bias=True,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=12,
+        linear_value_head_dim=10,
+        moe_intermediate_size=20,
+        shared_expert_intermediate_size=28,
+        num_experts=7,
+        num_experts_per_tok=3,
+        rms_norm_eps=1e-2,
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+    ),
 }
 
 
 def random_model(family, config):
     """Randomises every tensor: a fresh model's constant norms and zero biases would let a loader ignore them."""
+    family = {"qwen3_5_moe": "qwen3_5_moe_text"}.get(family, family)
     config = transformers.AutoConfig.for_model(family, **{"bos_token_id": None, "eos_token_id": None, **config})
     with transformers.initialization.no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **PLAIN)
     model.tie_weights()
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.named_parameters():
-        if tensor.ndim == 1:
+        if name.endswith("A_log"):  # Some heads forget within a few tokens, and some remember across blocks.
+            tensor.data.copy_(torch.linspace(-5, 1, len(tensor)))
+        elif tensor.ndim == 1:
             tensor.data.normal_(*((1.0, 0.3) if "norm" in name else (0.0, 0.05)), generator=generator)
         else:
             tensor.data.normal_(0.0, tensor.shape[-1] ** -0.5, generator=generator)

@@ -1,8 +1,9 @@
 """Reads `config.json` in any of its spellings, and checks each value as it is read."""
 
+import copy
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from jax_moe_offload.errors import CheckpointError
 
@@ -20,23 +21,36 @@ class Config:
     def __init__(self, values: Mapping[str, Any], origin: str = "the config") -> None:
         self._origin = origin
         self._values = dict(values)
+        self._defaults: Mapping[str, Any] = {}
         for section in ("text_config", "rope_scaling", "rope_parameters"):
             nested = self.section(section)
             self._values |= {key: value for key, value in nested.items() if value is not None and key != "model_type"}
 
-    def integer(self, key: str, default: int, *, most: int = 2**24) -> int:
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """The same config, with a family's values for the keys that it lacks. They come before a reader's `default`."""
+        config = copy.copy(self)
+        config._defaults = defaults
+        return config
+
+    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**24) -> int:
         value = self._get(key, default)
-        if type(value) is not int or not 1 <= value <= most:
-            raise self.error(key, f"a whole number from 1 to {most}")
+        if type(value) is not int or not least <= value <= most:
+            raise self.error(key, f"a whole number from {least} to {most}")
         return value
 
-    def number(self, key: str, default: float) -> float:
+    def optional_integer(self, key: str) -> int | None:
+        """Reads a size that null or 0 switches off, whatever the family's default."""
+        if key in self._values and self._values[key] is None:
+            return None
+        return self.integer(key, 0, least=0) or None
+
+    def number(self, key: str, default: float | None = None, *, most: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
-            raise self.error(key, "a positive number")
+        if type(value) not in (int, float) or not 0 < value <= (most or sys.float_info.max):
+            raise self.error(key, "a positive number" + (f" up to {most}" if most else ""))
         return float(value)
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool = False) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):
             raise self.error(key, "true or false")
@@ -46,6 +60,19 @@ class Config:
         value = self._get(key, default)
         if value not in choices:
             raise self.error(key, f"one that this library runs: {', '.join(choices)}")
+        return value
+
+    def choices(self, key: str, choices: tuple[str, ...], default: list[str]) -> list[str]:
+        """Reads a list as long as `default`, such as a kind for each layer."""
+        value = self._get(key, default)
+        if not isinstance(value, list) or len(value) != len(default) or any(item not in choices for item in value):
+            raise self.error(key, f"a list of {len(default)} that this library runs: {', '.join(choices)}")
+        return value
+
+    def integers(self, key: str) -> list[int]:
+        value = self._get(key, [])
+        if not isinstance(value, list) or any(type(item) is not int for item in value):
+            raise self.error(key, "a list of whole numbers")
         return value
 
     def token_ids(self, key: str) -> list[int]:
@@ -76,4 +103,4 @@ class Config:
 
     def _get(self, key: str, default: object) -> Any:
         spelling = self._spelling(key)
-        return self._values[spelling] if spelling else default
+        return self._values[spelling] if spelling else self._defaults.get(key, default)

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.layers.linear import linear
+from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
 from jax_moe_offload.models.blocks.interface import Mixer, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree, Weight
-from jax_moe_offload.pool import ExpertPool
+from jax_moe_offload.pool import ExpertPool, ExpertShape
+from jax_moe_offload.store.packed import check_quantize
 
 MAX_LAYERS = 1024
 
@@ -21,7 +23,7 @@ class Layer:
     mixer_norm: RmsNorm
     mixer: Mixer
     mlp_norm: RmsNorm
-    mlp: SparseMlp
+    mlp: SparseMlp | DenseMlp
     residual_scale: float = 1.0
 
     def weights(self) -> Tree:
@@ -49,11 +51,21 @@ class Decoder:
     tied: bool  # the head is the embedding
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    packing: str | None = None  # how the checkpoint's experts are packed
 
     @property
     def sparse_mlps(self) -> list[SparseMlp]:
         """The blocks whose experts go into the pool, in the pool's order."""
-        return [layer.mlp for layer in self.layers]
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, SparseMlp)]
+
+    def expert_shape(self, dtype: np.dtype, quantize: str | None = None) -> ExpertShape:
+        """What the pool will hold once `Model.load` has filled it."""
+        check_quantize(quantize)
+        if self.packing and quantize:
+            raise ValueError(
+                f"quantize={quantize!r} cannot apply to experts that are already packed as {self.packing}; leave it out"
+            )
+        return self.sparse_mlps[0].expert_shape(dtype, self.packing or quantize)
 
     def weights(self) -> Tree:
         weights = {

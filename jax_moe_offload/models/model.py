@@ -24,7 +24,13 @@ class Model:
 
     @classmethod
     def load(
-        cls, decoder: Decoder, source: TensorSource, dtype: np.dtype, pool: ExpertPool, progress: Progress
+        cls,
+        decoder: Decoder,
+        source: TensorSource,
+        dtype: np.dtype,
+        pool: ExpertPool,
+        progress: Progress,
+        quantize: str | None = None,
     ) -> Self:
         """Fills an empty pool. Every tensor is checked before the first is read."""
         dense, structure = jax.tree.flatten(decoder.weights())
@@ -34,7 +40,7 @@ class Model:
 
         for done, (gate, up, down) in enumerate(experts):
             progress("Loading experts", done, len(experts))
-            pool.add_layer(gate, up, down, layout="out_in", dtype=dtype)
+            pool.add_layer(gate, up, down, layout="out_in", dtype=dtype, quantize=quantize)
         pool.start()
         progress("Loading experts", len(experts), len(experts))
 

@@ -1,6 +1,7 @@
 """Dense matrices."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from jax_moe_offload.layers.linear import linear
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.pool import ExpertPool
+
+_ROW_MULTIPLE = 8  # A fused matrix is padded to it, since a GPU's fast products need aligned results.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,13 +22,24 @@ class Projection:
     outputs: Mapping[str, int]  # by the name of each layer, in the order of the result's columns
     bias: bool = False
 
+    @property
+    def width(self) -> int:
+        return sum(self.outputs.values())
+
     def weights(self) -> Tree:
-        weights = {"matrix": Weight(tuple((f"{name}.weight", (n, self.inputs)) for name, n in self.outputs.items()))}
+        padding = -self.width % _ROW_MULTIPLE if len(self.outputs) > 1 else 0
+        matrices = tuple((f"{name}.weight", (n, self.inputs)) for name, n in self.outputs.items())
+        weights = {"matrix": Weight(matrices, padding)}
         if self.bias:
             weights["bias"] = Weight(tuple((f"{name}.bias", (n,)) for name, n in self.outputs.items()))
         return weights
 
     def __call__(self, weights: Tree, x: jax.Array, pool: ExpertPool) -> jax.Array:
-        """Returns float32, since whatever follows (RoPE, a softmax, the residual) computes in it."""
-        y = linear(x, weights["matrix"], pool, dtype=jnp.float32)
-        return y + weights["bias"].astype(jnp.float32).reshape(1, 1, -1) if self.bias else y
+        """Rounds x to the model's dtype. Returns float32, in which RoPE, softmaxes and the residual are computed."""
+        matrix = weights["matrix"]
+        y = linear(x.astype(matrix.dtype), matrix, pool, dtype=jnp.float32)[..., : self.width]
+        return y + jnp.broadcast_to(weights["bias"].astype(jnp.float32), y.shape) if self.bias else y
+
+    def split(self, y: jax.Array) -> list[jax.Array]:
+        """Each layer's columns of a result."""
+        return jnp.split(y, list(itertools.accumulate(self.outputs.values()))[:-1], axis=-1)

@@ -12,20 +12,22 @@ from jax_moe_offload.checkpoint import Config
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Rotates column `i` of each head with column `i + head_size / 2`."""
+    """With n frequencies, rotates column `i` of each head with column `i + n`, and leaves those from `2 * n` on."""
 
-    theta: float
+    frequencies: tuple[float, ...]  # radians for each position
+    magnitude: float = 1.0  # multiplies the rotated columns
 
     @classmethod
-    def from_config(cls, config: Config, default_theta: float) -> Self:
+    def from_config(cls, config: Config, columns: int) -> Self:
         config.choice("rope_type", ("default",), "default")
-        return cls(config.number("rope_theta", default_theta))
+        frequencies = config.number("rope_theta", 10_000) ** -(np.arange(0, columns, 2) / columns)
+        return cls(tuple(frequencies.tolist()))
 
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """x: float32 [batch, tokens, heads, head_size]; positions: [batch, tokens]."""
-        half = x.shape[-1] // 2
-        frequencies = (self.theta ** -(np.arange(half) / half)).astype(np.float32)
+        pairs = len(self.frequencies)
+        frequencies = np.array(self.frequencies, np.float32)
         angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies[None, None, None]
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second = x[..., :half], x[..., half:]
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+        first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

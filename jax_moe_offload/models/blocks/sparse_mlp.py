@@ -1,48 +1,69 @@
-"""The Mixture-of-Experts block: a router on the device, and experts in a pool."""
+"""The Mixture-of-Experts block: a router and perhaps a shared expert on the device, and the experts in a pool."""
 
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.checkpoint import ExpertTensors, TensorSource
 from jax_moe_offload.layers.experts import apply_experts
 from jax_moe_offload.layers.router import Routing
+from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.projection import Projection
-from jax_moe_offload.models.weights import Tree
-from jax_moe_offload.pool import ExpertShape
+from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.pool import Activation, ExpertShape
 
 
 @dataclasses.dataclass(frozen=True)
 class SparseMlp:
     name: str
-    router_name: str  # under `name`
     layer: int  # its index in the pool
     hidden: int
     experts: int
     width: int
     routing: Routing
+    router_name: str = "gate"  # under `name`
+    activation: str | Activation = "silu"
+    biases: bool = False  # on the router and on the experts
+    choice_bias: Weight | None = None
+    shared: DenseMlp | None = None
+    shared_gate: str | None = None  # the linear layer whose sigmoid multiplies the shared expert
 
     def weights(self) -> Tree:
-        return {"router": self._router.weights()}
+        shared_down = self.shared and self.shared.down.weights()
+        return {"in": self._in.weights(), "choice_bias": self.choice_bias, "shared_down": shared_down}
 
-    def expert_shape(self, dtype: np.dtype) -> ExpertShape:
-        return ExpertShape(self.experts, self.hidden, self.width, dtype)
+    def expert_shape(self, dtype: np.dtype, packing: str | None = None) -> ExpertShape:
+        return ExpertShape(self.experts, self.hidden, self.width, dtype, self.biases, self.activation, packing)
 
     def expert_tensors(self, source: TensorSource) -> ExpertTensors:
         return source.experts(self.name, self.experts, self.hidden, self.width)
 
     def scratch_bytes(self, tokens: int, dtype: np.dtype) -> int:
         """An upper bound on a call's temporaries: the router's scores as they are sorted, and the experts' own."""
-        return 4 * 4 * tokens * self.experts + self.expert_shape(dtype).scratch_bytes(tokens, self.routing.top_k)
+        shared = self.shared.scratch_bytes(tokens, dtype) if self.shared else 0
+        routed = self.expert_shape(dtype).scratch_bytes(tokens, self.routing.top_k)
+        return 4 * 4 * tokens * self.experts + shared + routed
 
     def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
-        ids, shares = self.routing(self._router(weights["router"], x, current.pool))
+        logits, *for_shared = self._in.split(self._in(weights["in"], x, current.pool))
+        ids, shares = self.routing(logits, weights["choice_bias"])
         if current.choices is not None:
             ids = current.choices[:, :, self.layer]  # The shares stay the router's, so XLA cannot drop its work.
-        return apply_experts(current.pool, self.layer, x, ids, shares, current.mask)
+        y = apply_experts(current.pool, self.layer, x, ids, shares, current.mask).astype(jnp.float32)
+        if self.shared is None:
+            return y
+        shared = self.shared.down(weights["shared_down"], jax.nn.silu(for_shared[0]) * for_shared[1], current.pool)
+        return y + (shared * jax.nn.sigmoid(for_shared[2]) if self.shared_gate else shared)
 
     @property
-    def _router(self) -> Projection:
-        return Projection(self.hidden, {f"{self.name}.{self.router_name}": self.experts})
+    def _in(self) -> Projection:
+        """All that reads the block's input: the router, then the shared expert's gate, up and sigmoid gate."""
+        outputs = {f"{self.name}.{self.router_name}": self.experts}
+        if self.shared:
+            outputs.update(self.shared.gate_up.outputs)
+        if self.shared_gate:
+            outputs[self.shared_gate] = 1
+        return Projection(self.hidden, outputs, self.biases)

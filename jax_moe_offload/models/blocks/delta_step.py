@@ -1,0 +1,31 @@
+"""The gated delta rule for one token of each sequence."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload.models.blocks.delta_heads import DeltaHeads, DeltaState
+from jax_moe_offload.models.blocks.interface import Pass
+from jax_moe_offload.models.weights import Tree
+
+
+def delta_step(
+    heads: DeltaHeads, weights: Tree, projected: jax.Array, state: DeltaState, current: Pass
+) -> tuple[jax.Array, DeltaState]:
+    """From float32 `[batch, 1, sum(heads.widths)]` to the output projection's input, and the new state.
+
+    A sequence whose mask is false keeps its state, and its output means nothing.
+    """
+    history = jnp.concatenate([state.window, projected[..., : heads.channels]], axis=1)
+    query, key, value, strength, log_decay = (term[:, 0] for term in heads.inputs(weights, history, projected))
+
+    # Both sums read the old memory, so that they share a kernel and the update can be made in place.
+    decayed = state.memory * jnp.exp(log_decay)[..., None, None]
+    recalled, read = ((decayed * vector[..., None]).sum(axis=-2) for vector in (key, query))
+    correction = (value - recalled) * strength[..., None]
+    read += (query * key).sum(axis=-1, keepdims=True) * correction
+    window, memory = history[:, 1:], decayed + key[..., None] * correction[..., None, :]
+
+    if current.mask is not None:
+        window = jnp.where(current.mask[:, :, None], window, state.window)
+        memory = jnp.where(current.mask[:, :, None, None], memory, state.memory)
+    return heads.output(weights, read[:, None], projected), DeltaState(window, memory)
