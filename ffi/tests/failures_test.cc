@@ -1,0 +1,136 @@
+// A failure reaches the caller by name, within the limit, and never as a plausible answer.
+#include "tests/fixture.h"
+
+namespace jmo::test {
+namespace {
+
+void check_failed_for_good(Rig& rig, const char* reason) {
+  CHECK_THROWS(rig.pool->check(), reason);
+  for (const Handler handler : kHandlers) CHECK(rig.run(handler, Batch(rig.shape, {0, 1})).is_nan());
+  CHECK_THROWS(rig.queue(5, 1), reason);
+  CHECK_THROWS(rig.pool->advance(), reason);
+}
+
+// Faults strike only the workers' own threads, and the caller may take every piece of a call before they wake.
+void call_until_nan(Rig& rig, Handler handler, const Batch& batch) {
+  rig.faults->piece_delay_us = 200;
+  CHECK(poll_until(kPatience, [&] {
+    const Batch result = rig.run(handler, batch);
+    if (!result.is_nan()) rig.model.check(result);
+    return result.is_nan();
+  }));
+}
+
+TEST(a_layer_out_of_range_fails_the_pool) {
+  for (const Handler handler : kHandlers) {
+    for (const int layer : {-1, kLayers}) {
+      Rig rig;
+      Batch batch(rig.shape, {0, 4});
+      batch.layer = layer;
+      CHECK(rig.run(handler, batch).is_nan());
+      check_failed_for_good(rig, "layer");
+    }
+  }
+}
+
+TEST(a_call_too_large_to_capture_fails_the_pool) {
+  for (const auto& [tokens, top_k] : {std::pair{kExactTokens + 1, 1}, {1, kMaxChoices + 1}}) {
+    Rig rig;
+    CHECK(rig.run(Handler::kCaptured, Batch(rig.shape, tokens, top_k, 0)).is_nan());
+    check_failed_for_good(rig, "cannot be captured");
+  }
+}
+
+TEST(a_worker_that_throws_fails_the_pool) {
+  for (const Handler handler : kHandlers) {
+    for (const int resident : {0, kExperts}) {
+      Rig rig({.resident = resident});
+      rig.faults->workers_throw = true;
+      call_until_nan(rig, handler, Batch(rig.shape, 2, 4, 0));
+      check_failed_for_good(rig, "injected");
+    }
+  }
+}
+
+// The call's buffers are freed before the worker wakes, so AddressSanitizer sees any late use of them.
+TEST(a_worker_that_stalls_fails_the_pool_and_keeps_it_from_being_freed) {
+  for (const Handler handler : kHandlers) {
+    for (const int resident : {0, kExperts}) {
+      Rig rig({.resident = resident, .timeout = kShortLimit});
+      rig.faults->hold_workers = true;
+      call_until_nan(rig, handler, Batch(rig.shape, 2, 4, 0));
+      check_failed_for_good(rig, "no progress");
+      CHECK(!rig.pool->close());
+      rig.faults->hold_workers = false;
+      CHECK(poll_until(kPatience, [&] { return rig.pool->close(); }));
+    }
+  }
+}
+
+// In each phase the caller ends up waiting for one piece, and between the two waits it works for longer than the limit.
+TEST(the_limit_counts_only_time_without_progress) {
+  struct Slow final : Work {
+    int next_phase(int) override { return started = 0, worker_started = false, ++phase <= 2 ? pieces : 0; }
+    void run(const Kernels&, int) override {
+      const bool is_caller = std::this_thread::get_id() == caller;
+      ++started;
+      if (is_caller) {
+        poll_until(kPatience, [&] { return worker_started.load(); });
+      } else {
+        worker_started = true;
+        poll_until(kPatience, [&] { return started == pieces; });
+      }
+      std::this_thread::sleep_for(is_caller ? kShortLimit / 8 : kShortLimit / 4);
+    }
+    const std::thread::id caller = std::this_thread::get_id();
+    const int pieces = 12;
+    int phase = 0;
+    std::atomic<int> started;
+    std::atomic<bool> worker_started;
+  };
+  Rig rig({.timeout = kShortLimit});
+  rig.pool->workers().run(std::make_shared<Slow>());
+}
+
+TEST(an_upload_that_fails_or_stalls_fails_the_pool) {
+  for (const Host host : kHosts) {
+    for (const bool stalls : {false, true}) {
+      Rig rig({.misses = Misses::kUpload, .host = host, .timeout = stalls ? kShortLimit : kPatience});
+      rig.faults->hold_copies = stalls, rig.faults->copies_until_failure = stalls ? -1 : 1;
+      CHECK(rig.run(Handler::kHosted, Batch(rig.shape, {0, 4, 5})).is_nan());
+      check_failed_for_good(rig, stalls ? "did not finish" : "injected");
+    }
+  }
+}
+
+TEST(waiting_for_a_stuck_swap_ends_within_the_limit) {
+  Rig rig({.timeout = kShortLimit});
+  rig.faults->hold_copies = true;
+  rig.queue(4, 0);
+  CHECK_THROWS(rig.pool->finish(), "no swap made progress");
+  CHECK(rig.resident(0) && !rig.resident(4));
+}
+
+TEST(a_short_read_cancels_a_swap_and_fails_a_call) {
+  constexpr int kLast = kAllExperts - 1;
+  // The first is read in place, and the second through a conversion.
+  for (const Shape& shape : {make_shape(), make_shape(DType::kFloat16, 50, 7, true)}) {
+    for (const Misses misses : {Misses::kCpu, Misses::kUpload}) {
+      Rig rig({.shape = shape, .misses = misses, .host = Host::kDisk});
+      rig.model.truncate_file_in(kLast);
+      for (int attempt = 0; attempt < 5; ++attempt) {
+        rig.queue(kLast, 0);
+        CHECK(contains(rig.pool->finish().at(0).failure, "ends before byte") && rig.resident(0));
+      }
+      Batch batch(shape, {0, 4, 5, 6});
+      batch.layer = kLayers - 1;
+      rig.model.check(rig.run(Handler::kHosted, batch));
+      batch.ids[1] = kLast % kExperts;
+      CHECK(rig.run(Handler::kHosted, batch).is_nan());
+      check_failed_for_good(rig, "ends before byte");
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jmo::test

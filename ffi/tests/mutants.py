@@ -1,0 +1,101 @@
+"""Shows that the native tests can fail: breaks a copy of the core one way at a time, and expects a test to see it.
+
+The copy is built with ThreadSanitizer, since nothing else shows a missing order on x86.
+"""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Mutant:
+    name: str
+    file: str
+    right: str
+    wrong: str
+    test: str
+
+
+MUTANTS = (
+    Mutant(
+        "publish a swap before its copy ends",
+        "core/swapper.cc",
+        "if (!swap->over()) {",
+        "if (false) {",
+        "a_swap_is_not_published_before",
+    ),
+    Mutant(
+        "reuse a slot that a captured call holds",
+        "core/swapper.cc",
+        "if (turn % 2 && ",
+        "if (false && ",
+        "a_slot_is_not_reused",
+    ),
+    Mutant(
+        "reuse a slot that a hosted call holds",
+        "core/swapper.cc",
+        "ledger_.has_readers_before(oldest.epoch)",
+        "false",
+        "a_slot_is_not_reused",
+    ),
+    Mutant(
+        "reply from a mailbox with no ordering",
+        "cpu/workers.cc",
+        "atomic::store(view_.board->mailbox[index].reply, reply)",
+        "__atomic_store_n(&view_.board->mailbox[index].reply, reply, __ATOMIC_RELAXED)",
+        "mailboxes_answer",
+    ),
+    Mutant(
+        "post to a mailbox with no ordering",
+        "core/captured.h",
+        "atomic::store(view.board->request[ticket.lane], ticket.number)",
+        "__atomic_store_n(&view.board->request[ticket.lane], ticket.number, __ATOMIC_RELAXED)",
+        "mailboxes_answer",
+    ),
+    Mutant(
+        "take a reply without checking its ticket",
+        "core/captured.h",
+        "if (uint32_t(reply) == ticket.number)",
+        "if (reply)",
+        "a_reply_to_an_earlier_ticket",
+    ),
+)
+
+
+def passes(ffi: Path, test: str) -> bool:
+    """Raises if the copy does not build, which would otherwise count as a catch."""
+    make = ["make", "-s", "-C", ffi / "tests", "SANITIZE=thread", f"BUILD_DIR={ffi.parent / 'build'}"]
+    subprocess.run(
+        [*make, f"-j{os.environ.get('JOBS', os.cpu_count())}", "build"], check=True, stdout=subprocess.DEVNULL
+    )
+    return subprocess.run([*make, f"ONLY={test}"], capture_output=True).returncode == 0
+
+
+def main() -> int:
+    survivors = 0
+    with tempfile.TemporaryDirectory() as folder:
+        ffi = shutil.copytree(Path(__file__).resolve().parents[1], Path(folder, "ffi"))
+        for mutant in MUTANTS:
+            if (ffi / mutant.file).read_text().count(mutant.right) != 1:
+                sys.exit(f"{mutant.file} does not hold {mutant.right!r} exactly once; update {__file__}")
+            if not passes(ffi, mutant.test):
+                sys.exit(f"{mutant.test} is missing, or fails on the unbroken core")
+        for mutant in MUTANTS:
+            path = ffi / mutant.file
+            source = path.read_text()
+            path.write_text(source.replace(mutant.right, mutant.wrong))
+            survived = passes(ffi, mutant.test)
+            path.write_text(source)
+            survivors += survived
+            print(f"{'SURVIVED' if survived else 'caught'}: {mutant.name}", flush=True)
+    print(f"{len(MUTANTS) - survivors} passed, {survivors} failed")
+    return bool(survivors)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
