@@ -1,0 +1,54 @@
+"""The examples, run as a user runs them but on small sizes."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+from probes import finish, start_python
+
+from jax_moe_offload.placement import synthesize
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SMALL = "--hidden=128", "--width=64"
+
+
+@pytest.fixture
+def experiment(device, tmp_path):
+    """Runs one, checks that its table has a row for each result and that it plots, and returns the results."""
+
+    def run(name, *flags):
+        plot = [f"--plot={tmp_path / 'plot.png'}"] if importlib.util.find_spec("matplotlib") else []
+        table = finish(start_python(device, EXAMPLES / name, *SMALL, *flags, f"--json={tmp_path / 'out.json'}", *plot))
+        results = json.loads((tmp_path / "out.json").read_text())["results"]
+        assert [line.split()[-1] for line in table.splitlines()[4:]] == [row["sha256"][:16] for row in results]
+        assert not plot or (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+        return results
+
+    return run
+
+
+def test_flax_module(device):
+    assert "The outputs are equal" in finish(start_python(device, EXAMPLES / "flax_module.py"))
+
+
+def test_grouped_uploads(experiment):
+    results = experiment("grouped_uploads.py", "--layers=2", "--experts=16", "--top_k=4", "--tokens=8")
+    assert len(results) == 6 and len({row["sha256"] for row in results}) == 1
+    for single, grouped, whole in (results[:3], results[3:]):
+        assert single["copies"] == grouped["copies"] == 3 * grouped["uploads"] == 3 * whole["uploads"] > 0
+        assert single["waits"] == 3 * grouped["waits"] == single["copies"]
+        assert whole["waits"] == whole["bus_wait_seconds"] == 0
+    assert results[0]["uploads"] > results[3]["uploads"]
+
+
+def test_adaptive_swaps_on_a_trace(experiment, tmp_path):
+    synthesize(2, 32, 4, prompt=8, decode=64).save(tmp_path / "trace.npz")
+    results = experiment("adaptive_swaps.py", f"--trace={tmp_path / 'trace.npz'}", "--resident=0.5")
+    assert [row["dtype"] for row in results] == ["float16"] * 4 + ["bfloat16"] * 4
+    assert len({row["sha256"] for row in results}) == 2
+    for resident, static, *following in (results[:4], results[4:]):
+        assert resident["misses"] == resident["swaps"] == static["swaps"] == 0
+        for row in following:
+            assert 0 < row["misses"] < static["misses"] and row["bytes_swapped"] == row["swaps"] * 3 * 128 * 64 * 2 > 0
+            assert (row["tokens"], len(row["hit_rates"])) == (3 * 64, 5 * 4)
