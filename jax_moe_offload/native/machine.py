@@ -1,18 +1,19 @@
 """The cores and RAM that this process may use, which in a container are less than the host has."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [line.split() for line in _limits("cpu.max")]
-    quotas += zip(_limits("cpu/cpu.cfs_quota_us"), _limits("cpu/cpu.cfs_period_us"), strict=False)  # type: ignore[arg-type]
-    return min([cores, *(max(1, math.floor(int(quota) / int(period))) for quota, period in quotas if quota.isdigit())])
+    quotas = [_read(group / "cpu.max").partition(" ")[::2] for group in _groups("")]
+    quotas += [(_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")) for group in _groups("cpu")]
+    limits = [int(quota) // int(period) for quota, period in quotas if quota.isdigit() and period.isdigit()]
+    return max(1, min([cores, *limits]))
 
 
 def default_threads(gpu: bool) -> int:
@@ -21,17 +22,18 @@ def default_threads(gpu: bool) -> int:
 
 
 def usable_memory() -> int:
-    limits = [*_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")]
+    limits = [_read(group / "memory.max") for group in _groups("")]
+    limits += [_read(group / "memory.limit_in_bytes") for group in _groups("memory")]
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def _limits(name: str) -> Iterator[str]:
-    """The contents of the file `name` in this process's control group and in each one above it."""
-    own = next((line[3:] for line in _read(Path("/proc/self/cgroup")).splitlines() if line.startswith("0::")), "/")
-    for group in (Path(own), *Path(own).parents):
-        if text := _read(CGROUPS / group.relative_to("/") / name):
-            yield text
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of each one above it. Version 2's controller is ""."""
+    lines = [line.split(":", 2) for line in _read(OWN_CGROUPS).splitlines()]
+    own = Path(next((path for _, controllers, path in lines if controller in controllers.split(",")), "/"))
+    for group in (own, *own.parents):
+        yield CGROUPS / controller / group.relative_to("/")
 
 
 def _read(path: Path) -> str:

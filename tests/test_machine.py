@@ -1,0 +1,56 @@
+"""Workers and memory follow what a container allows, not what its host has."""
+
+import os
+
+import pytest
+
+import jax_moe_offload as jmo
+from jax_moe_offload.native import machine
+
+
+@pytest.fixture
+def limit(tmp_path, monkeypatch):
+    """Puts the process in the control group /pod/job of a host with 64 cores, and writes that group's files."""
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+
+    def write(files):
+        for name, text in {"own": "4:cpu,cpuacct:/pod/job\n3:memory:/pod/job\n0::/pod/job", **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "200000 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "9000000 100000"}, 64),
+        ({"pod/cpu.max": "350000 100000", "pod/job/cpu.max": "800000 100000"}, 3),
+        ({"other/cpu.max": "100000 100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ({"cpu/pod/job/cpu.cfs_quota_us": "250000", "cpu/pod/job/cpu.cfs_period_us": "50000"}, 5),
+    ],
+)
+def test_workers_follow_the_quota(limit, device, files, cores):
+    limit(files)
+    assert machine.usable_cores() == cores
+    assert jmo.ExpertPool().options.threads == (cores if device.platform == "cpu" else max(1, cores - 2))
+
+
+def test_workers_follow_the_affinity_mask(limit, monkeypatch):
+    limit({"cpu.max": "800000 100000"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 40, 41})
+    assert machine.usable_cores() == 3
+
+
+@pytest.mark.parametrize("name", ["memory.max", "pod/memory.max", "memory/pod/job/memory.limit_in_bytes"])
+def test_memory_follows_the_lowest_limit(limit, name):
+    limit({"pod/job/memory.max": "max", "memory/memory.limit_in_bytes": str(1 << 62), name: "123456789"})
+    assert machine.usable_memory() == 123456789
