@@ -4,11 +4,15 @@ import atexit
 import os
 import queue
 import threading
+import time
 import weakref
 
 import jax
 
 from jax_moe_offload.native import core
+
+# How long a collected pool waits for the calls that were dispatched before it was dropped.
+GRACE_SECONDS = 30.0
 
 _lock = threading.Lock()
 # The slots of each open pool, and of any that could not be drained and so must never be freed.
@@ -32,8 +36,26 @@ class Owner:
         # A finalizer can run on any thread, even inside a call of this pool, so it only queues the work.
         weakref.finalize(self, _collected.put, pool.id).atexit = False
 
+    def await_dispatched(self, seconds: float) -> None:
+        _await_dispatched(self.pool.id, seconds)
+
     def close(self) -> None:
         _close(self.pool.id)
+
+
+def _await_dispatched(pool_id: int, seconds: float) -> None:
+    """JAX does not say which computations use a pool, so this waits for all."""
+    with _lock:
+        arrays = jax.live_arrays() if pool_id in _slots else []
+    deadline = time.monotonic() + seconds
+    while arrays and time.monotonic() < deadline:
+        try:
+            if not arrays[-1].is_deleted() and not arrays[-1].is_ready():
+                time.sleep(0.001)
+                continue
+        except RuntimeError:  # Another thread donated it meanwhile.
+            pass
+        arrays.pop()
 
 
 def _close(pool_id: int) -> None:
@@ -49,7 +71,9 @@ def _close(pool_id: int) -> None:
 
 def _reap() -> None:
     while True:
-        _close(_collected.get())
+        pool_id = _collected.get()
+        _await_dispatched(pool_id, GRACE_SECONDS)
+        _close(pool_id)
 
 
 @atexit.register
