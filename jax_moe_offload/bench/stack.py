@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_moe_offload.bench.weights import random_layers
 from jax_moe_offload.layers import apply_experts
 from jax_moe_offload.placement import Trace
 from jax_moe_offload.pool import ExpertPool, ExpertShape, Stats
@@ -17,19 +18,6 @@ from jax_moe_offload.pool import ExpertPool, ExpertShape, Stats
 STEPS_AHEAD = 2
 SCORED_REQUESTS = 3
 HIT_RATE_TOKENS = 16
-
-
-def random_layers(shape: ExpertShape, layers: int) -> list[list[list[np.ndarray]]]:
-    """Each layer's gate, up and down. They are windows on one small array: drawing 60 GiB would take minutes."""
-    size, step = shape.hidden * shape.width, 64
-    count = 3 * layers * shape.experts
-    noise = np.random.default_rng(0).standard_normal(size + step * count, np.float32) * shape.hidden**-0.5
-    windows = np.lib.stride_tricks.sliding_window_view(noise.astype(shape.dtype), size)[::step][:count]
-    sizes = (shape.width, shape.hidden), (shape.width, shape.hidden), (shape.hidden, shape.width)
-    return [
-        [[window.reshape(sizes[part]) for window in experts] for part, experts in enumerate(layer)]
-        for layer in windows.reshape(layers, 3, shape.experts, size)
-    ]
 
 
 def random_pool(shape: ExpertShape, layers: int, **options: Any) -> ExpertPool:
@@ -58,8 +46,10 @@ class Replayed:
 class Stack:
     """One expert call and one norm for each layer of a pool, in one program that feeds itself."""
 
-    def __init__(self, pool: ExpertPool) -> None:
+    def __init__(self, pool: ExpertPool, dtype: np.dtype | None = None) -> None:
+        """`dtype` is that of the activations, and by default the experts' own."""
         self._pool = pool
+        self._dtype = pool.shape.dtype if dtype is None else dtype
         self._traces = 0
         self._step = jax.jit(self._layers)
 
@@ -87,9 +77,9 @@ class Stack:
 
     def time_block(self, tokens: int, top_k: int, repeats: int = 10) -> float:
         """Seconds for one layer's call on `tokens` tokens with uniform random routing."""
-        shape = tokens * (repeats + 1), self._pool.layers, self._pool.shape.experts
-        scores = jax.random.uniform(jax.random.key(0), shape)
-        choices = jax.device_put(jax.lax.top_k(scores, top_k)[1], self._pool.device)
+        scores = np.random.default_rng(0).random((tokens * (repeats + 1), self._pool.shape.experts))
+        ids = np.argsort(scores)[:, None, :top_k].astype(np.int32).repeat(self._pool.layers, axis=1)
+        choices = jax.device_put(ids, self._pool.device)
         self._run(choices, 0, tokens, 1)
         return self._run(choices, tokens, tokens, repeats)[1] / repeats / self._pool.layers
 
@@ -112,8 +102,7 @@ class Stack:
         return np.asarray(x), seconds
 
     def _start(self, choices: jax.Array, first: int, tokens: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        shape = self._pool.shape
-        x = np.random.default_rng(first).standard_normal((tokens, shape.hidden)).astype(shape.dtype)
+        x = np.random.default_rng(first).standard_normal((tokens, self._pool.shape.hidden)).astype(self._dtype)
         return jax.block_until_ready(jax.device_put((choices, x, np.int32(first)), self._pool.device))
 
     def _layers(self, choices: jax.Array, x: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -15,7 +15,6 @@ from types import ModuleType
 from absl import flags as absl_flags
 
 from jax_moe_offload.cli.output import printable
-from jax_moe_offload.errors import PoolError
 
 PROGRAM = "jax-moe-offload"
 COMMANDS = ("generate", "bench", "simulate", "doctor")
@@ -38,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except absl_flags.Error as error:
         _report(f"{str(error).rstrip('.')}; --help lists the flags")
         return 2
-    except (ValueError, OSError, MemoryError, FloatingPointError, PoolError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError, RuntimeError) as error:
         _report(str(error))
         return 1
     return 0

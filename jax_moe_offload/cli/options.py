@@ -1,9 +1,12 @@
 """Flags that several commands share. Each is named after the argument that it sets."""
 
+import os
 from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FlagValues
+
+from jax_moe_offload.store.packed import QUANTIZE
 
 
 def define_pool_flags(flags: FlagValues) -> None:
@@ -39,6 +42,34 @@ def define_budget_flags(flags: FlagValues) -> None:
 def budget_options(flags: FlagValues) -> dict[str, Any]:
     """The flags of `define_budget_flags` that were given, as keyword arguments."""
     return _given(flags, "gpu_memory", "expert_memory", "slots", "resident")
+
+
+def define_precision_flags(flags: FlagValues) -> None:
+    string = absl_flags.DEFINE_string
+    string("dtype", None, "bfloat16, float16 or float32. By default, the checkpoint's.", flag_values=flags)
+    absl_flags.DEFINE_enum("quantize", None, QUANTIZE, "Pack the experts as they load.", flag_values=flags)
+
+
+def claim_gpu_memory() -> None:
+    """Call it before JAX's backend starts. A command has the card to itself, and JAX would leave a quarter unused."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to see both of its names.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+
+
+def shares(flags: FlagValues, name: str) -> list[float]:
+    return numbers(flags, name, float, 1, "shares from 0 to 1, such as 0.25,0.5")
+
+
+def numbers(flags: FlagValues, name: str, kind: type, most: float, wanted: str) -> list:
+    """The values of a list flag, each once and in rising order."""
+    texts = getattr(flags, name)
+    try:
+        values = sorted({kind(text) for text in texts})
+    except ValueError:
+        values = []
+    if not values or not all(0 <= value <= most for value in values):
+        raise ValueError(f"--{name}={','.join(texts)} is not valid; give {wanted}")
+    return values
 
 
 def define_json_flag(flags: FlagValues) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -39,6 +40,18 @@ def write_json(path: str | Path, results: object) -> None:
     """Writes results, which may hold NumPy scalars and arrays."""
     text = json.dumps(results, indent=2, default=lambda value: value.tolist())
     output_path("json", str(path)).write_text(text + "\n", encoding="utf-8")
+
+
+def progress_lines() -> Callable[[str, int, int], None]:
+    """Returns `report(stage, done, total)`, which prints a line per stage. No thread draws while a timing runs."""
+    stages = [""]
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage != stages[-1]:
+            stages.append(stage)
+            print(f"{stage}...", file=sys.stderr, flush=True)
+
+    return report
 
 
 @contextlib.contextmanager

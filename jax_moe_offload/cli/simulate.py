@@ -43,8 +43,8 @@ def run(flags: FlagValues) -> None:
     policies = [name for name in dict.fromkeys(flags.policy) if name != _BELADY]
     for name in policies:
         make_policy(name)
-    shares = _numbers(flags, "resident", float, 1, "shares from 0 to 1, such as 0.25,0.5")
-    lags = _numbers(flags, "lag", int, np.inf, "whole numbers of tokens, such as 0,2")
+    shares = options.shares(flags, "resident")
+    lags = options.numbers(flags, "lag", int, np.inf, "whole numbers of tokens, such as 0,2")
     if flags.json:
         output.output_path("json", flags.json)
     if flags.plot:
@@ -72,17 +72,6 @@ def run(flags: FlagValues) -> None:
         output.write_json(flags.json, dict(settings, results=[result._asdict() for result in results]))
     if flags.plot:
         _plot(flags.plot, title, results, lags)
-
-
-def _numbers(flags: FlagValues, name: str, kind: type, most: float, wanted: str) -> list:
-    texts = getattr(flags, name)
-    try:
-        values = sorted({kind(text) for text in texts})
-    except ValueError:
-        values = []
-    if not values or not all(0 <= value <= most for value in values):
-        raise ValueError(f"--{name}={','.join(texts)} is not valid; give {wanted}")
-    return values
 
 
 def _profile_scores(path: str, trace: Trace) -> np.ndarray:

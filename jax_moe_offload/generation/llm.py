@@ -10,7 +10,7 @@ import numpy as np
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.errors import PoolError
 from jax_moe_offload.generation.plan import Plan
-from jax_moe_offload.generation.runner import Runner
+from jax_moe_offload.generation.runner import Request, Runner
 from jax_moe_offload.generation.sampling import Sampling
 from jax_moe_offload.generation.stream import Generation, Stream
 from jax_moe_offload.generation.text import Detokenizer
@@ -74,7 +74,9 @@ class LLM:
         count = min(max_new_tokens, self.plan.max_context - len(ids) + 1)  # The last token never enters the cache.
         with self._lock:
             runner = self._new_request()
-            steps = runner.generate([ids], count, sampling, None if choices is None else np.asarray(choices)[None])
+            steps = runner.generate(
+                Request([ids], count, sampling, None if choices is None else np.asarray(choices)[None])
+            )
             tokens = self._until_stop(runner, steps, self._requests)
         return Stream(
             tokens,

@@ -1,20 +1,23 @@
 """From a checkpoint and a budget to a model that is ready to generate."""
 
+import dataclasses
 import os
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.generation.buckets import MOST_SEQUENCES
 from jax_moe_offload.generation.limits import device_limit
 from jax_moe_offload.generation.llm import LLM
-from jax_moe_offload.generation.plan import make_plan
+from jax_moe_offload.generation.plan import Plan, make_plan
 from jax_moe_offload.models import Decoder, Model, Progress, build_decoder
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.placement.options import check_count
 from jax_moe_offload.pool import ExpertPool
+from jax_moe_offload.store.packed import check_quantize
 
 _DTYPES = ("bfloat16", "float16", "float32")
 
@@ -24,7 +27,9 @@ def load(
     gpu_memory: int | str | None = None,
     dtype: DTypeLike | None = None,
     max_context: int = 4096,
+    quantize: str | None = None,
     *,
+    max_batch: int = 1,
     progress: Progress | None = None,
     **pool_options: Any,
 ) -> LLM:
@@ -36,27 +41,68 @@ def load(
             the card has.
         dtype: "bfloat16", "float16" or "float32". By default, the checkpoint's.
         max_context: the most tokens that a prompt and its answer may have.
+        quantize: "int8" or "int4" packs the experts as they load.
+        max_batch: how many sequences of `max_context` tokens the cache has room for.
         progress: called with `(stage, done, total)` while loading, and later while compiling.
         **pool_options: the options of `ExpertPool`. The pool takes the rest of `gpu_memory`, unless `expert_memory`,
             `slots` or `resident` sizes it.
     """
-    max_context = check_count("max_context", max_context, 1, 2**24)
-    options = {name: value for name, value in pool_options.items() if value is not None}
-    device = ExpertPool(**options).device  # An empty pool costs nothing, and refuses bad options before a download.
-    limit = device_limit(device, gpu_memory)
+    setup = Setup.of(model, gpu_memory, dtype, max_context, quantize, max_batch, pool_options)
     progress = progress or (lambda stage, done, total: None)
+    return LLM(setup.load(progress), setup.checkpoint, setup.plan, progress)
 
-    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
-    decoder = build_decoder(checkpoint.config)
-    resolved = _checkpoint_dtype(checkpoint, decoder) if dtype is None else _parse_dtype(dtype)
-    plan, budget = make_plan(decoder, resolved, max_context, gpu=is_gpu(device), limit=limit, pool_options=options)
 
-    pool = ExpertPool(**options | budget, layers=len(decoder.sparse_mlps))
-    try:
-        return LLM(Model.load(decoder, checkpoint.tensors, resolved, pool, progress), checkpoint, plan, progress)
-    except BaseException:
-        pool.close()
-        raise
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """All that is settled before a weight is read."""
+
+    checkpoint: Checkpoint
+    decoder: Decoder
+    quantize: str | None
+    plan: Plan
+    pool_options: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        model: str | os.PathLike[str] | Checkpoint,
+        gpu_memory: int | str | None,
+        dtype: DTypeLike | None,
+        max_context: int,
+        quantize: str | None,
+        max_batch: int,
+        pool_options: dict[str, Any],
+    ) -> Self:
+        """Takes the arguments of `load`."""
+        max_context = check_count("max_context", max_context, 1, 2**24)
+        max_batch = check_count("max_batch", max_batch, 1, MOST_SEQUENCES)
+        check_quantize(quantize)
+        options = {name: value for name, value in pool_options.items() if value is not None}
+        device = ExpertPool(**options).device  # An empty pool costs nothing, and refuses bad options before a download.
+        limit = device_limit(device, gpu_memory)
+
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
+        decoder = build_decoder(checkpoint.config)
+        resolved = _checkpoint_dtype(checkpoint, decoder) if dtype is None else _parse_dtype(dtype)
+        plan, budget = make_plan(
+            decoder,
+            resolved,
+            max_context,
+            max_batch=max_batch,
+            quantize=quantize,
+            gpu=is_gpu(device),
+            limit=limit,
+            pool_options=options,
+        )
+        return cls(checkpoint, decoder, quantize, plan, options | budget)
+
+    def load(self, progress: Progress) -> Model:
+        pool = ExpertPool(**self.pool_options, layers=len(self.decoder.sparse_mlps))
+        try:
+            return Model.load(self.decoder, self.checkpoint.tensors, self.plan.dtype, pool, progress, self.quantize)
+        except BaseException:
+            pool.close()
+            raise
 
 
 def _parse_dtype(dtype: DTypeLike) -> np.dtype:

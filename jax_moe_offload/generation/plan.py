@@ -16,6 +16,7 @@ from jax_moe_offload.pool.budget import minimum_memory
 from jax_moe_offload.sizes import format_size
 
 _GPU_WORKSPACE_BYTES = 64 * 2**20  # for cuBLAS, and the allocator's rounding
+_SAMPLING_COPIES = 10  # of the logits, while top-p sorts them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Plan:
 
     dtype: np.dtype
     max_context: int
+    max_batch: int
     dense_bytes: int
     cache_bytes: int
     scratch_bytes: int
@@ -32,6 +34,14 @@ class Plan:
     @property
     def device_bytes(self) -> int:
         return self.dense_bytes + self.cache_bytes + self.scratch_bytes + self.pool.device_bytes
+
+    def as_json(self) -> dict[str, Any]:
+        pool = {name: getattr(self.pool, name) for name in ("slot_bytes", "staging_bytes", "host_bytes")}
+        return vars(self) | {
+            "dtype": self.dtype.name,
+            "device_bytes": self.device_bytes,
+            "pool": vars(self.pool) | pool,
+        }
 
     def __str__(self) -> str:
         sizes = {
@@ -49,18 +59,25 @@ class Plan:
 
 
 def make_plan(
-    decoder: Decoder, dtype: np.dtype, max_context: int, *, gpu: bool, limit: Limit | None, pool_options: dict[str, Any]
+    decoder: Decoder,
+    dtype: np.dtype,
+    max_context: int,
+    *,
+    max_batch: int = 1,
+    quantize: str | None = None,
+    gpu: bool,
+    limit: Limit | None,
+    pool_options: dict[str, Any],
 ) -> tuple[Plan, dict[str, Any]]:
-    """Returns a plan that fits, and the budget that gives `ExpertPool` its part of it."""
-    sizes = [weight.size * dtype.itemsize for weight in jax.tree.leaves(decoder.weights())]
-    cache = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(decoder.state(1, max_context, dtype)))
-    scratch = decoder.scratch_bytes(1, chunk_size(max_context), max_context, dtype)
-    scratch += 2 * 4 * HEAD_TOKENS * decoder.vocabulary
+    """Returns a plan that fits the device, and the budget that gives `ExpertPool` its part of it."""
+    sizes = [weight.nbytes(dtype) for weight in jax.tree.leaves(decoder.weights())]
+    cache = cache_bytes(decoder, dtype, max_batch, max_context)
+    scratch = max(scratch_bytes(decoder, dtype, batch, max_context) for batch in range(1, max_batch + 1))
     if gpu:
         scratch += max(sizes) + _GPU_WORKSPACE_BYTES  # As it compiles, XLA times its kernels on operands of full size.
 
     mlps = decoder.sparse_mlps
-    shape = mlps[0].expert_shape(dtype)
+    shape = decoder.expert_shape(dtype, quantize)
     given = {name: value for name, value in pool_options.items() if name in ("expert_memory", "slots", "resident")}
     hosting = {name: value for name, value in pool_options.items() if name in ("host", "host_memory")}
     budget = given
@@ -70,7 +87,7 @@ def make_plan(
         budget = {"expert_memory": usable_memory() // 2}  # These slots duplicate nothing in RAM.
 
     pool = plan_pool(shape, len(mlps), gpu=gpu, **budget, **hosting)
-    plan = Plan(dtype, max_context, sum(sizes), cache, scratch, pool)
+    plan = Plan(dtype, max_context, max_batch, sum(sizes), cache, scratch, pool)
     if limit is not None and plan.device_bytes > limit.size:
         smaller, remedy = " or ".join(["max_context", *given]), limit.remedy.format(format_size(plan.device_bytes))
         raise ValueError(f"{limit.subject} is too little for this plan: {plan}. Lower {smaller}, or {remedy}")
@@ -80,3 +97,13 @@ def make_plan(
             ' Use host="offloaded" or host="disk", or lower max_context'
         )
     return plan, budget
+
+
+def cache_bytes(decoder: Decoder, dtype: np.dtype, batch: int, capacity: int) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(decoder.state(batch, capacity, dtype)))
+
+
+def scratch_bytes(decoder: Decoder, dtype: np.dtype, batch: int, capacity: int) -> int:
+    """For the largest chunk of a prompt, and for logits as they are made or sampled."""
+    logits = 4 * max(2 * HEAD_TOKENS, _SAMPLING_COPIES * batch) * decoder.vocabulary
+    return decoder.scratch_bytes(batch, chunk_size(capacity, batch), capacity, dtype) + logits

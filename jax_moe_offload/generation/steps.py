@@ -1,7 +1,8 @@
 """A model's compiled programs: a chunk of a prompt, a decode step, and the head alone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.generation.sampling import greedy
-from jax_moe_offload.models import Model
+from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.native.machine import usable_cores
 
 HEAD_TOKENS = 64  # Logits for a whole chunk would take gigabytes, so `head` makes them this many tokens at a time.
 
@@ -22,53 +24,82 @@ class Sequences(NamedTuple):
     state: Tree
     lengths: jax.Array  # int32 [batch]: the tokens that the state has taken in
     logits: jax.Array  # float32 [batch, vocabulary]: for the token after those
+    stopped: jax.Array  # bool [batch]: frozen by a stop token, until the next chunk
+
+
+class Program(NamedTuple):
+    """All that tells one compiled program from another. The placement is no part of it, so a swap never recompiles.
+
+    A chunk maps `(sequences, token_ids [batch, tokens], counts [batch], choices)` to the sequences, the greedy tokens
+    and the head's input. A decode step maps `(sequences, tokens [batch], choices)` to the first two.
+    """
+
+    batch: int
+    capacity: int  # of the cache, in tokens a sequence
+    tokens: int  # 1 for a decode step
+    context: int
+    replay: bool = False  # `choices` is not None but int32 [batch, capacity, layers, top_k], which replace the routers'
+    stop_ids: tuple[int, ...] = ()  # A sequence that is fed one of these is frozen: it is padding from then on.
 
 
 class Steps:
-    """Compiles each program on first request. None takes the placement as an input, so a swap never recompiles.
+    """Compiles programs, and keeps them."""
 
-    `choices` is None, or int32 `[batch, max_context, layers, top_k]`: by position, ids that replace the routers' own.
-    Programs are compiled for it if `replay` is true.
-    """
-
-    def __init__(self, model: Model, batch: int, max_context: int) -> None:
-        self._model, self._batch = model, batch
+    def __init__(self, model: Model) -> None:
+        self._model = model
         # Flat leaves are several times quicker to dispatch than a tree.
         self._leaves, self._structure = jax.tree.flatten(model.weights)
         self._sharding = jax.sharding.SingleDeviceSharding(model.pool.device)
-        self._programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._compiled: dict[Program, Callable[..., Any]] = {}
+        self._head = jax.jit(functools.partial(model.decoder.logits, pool=model.pool))
+        self._zeros = jax.jit(self._empty, static_argnums=(0, 1), out_shardings=self._sharding)
 
-        decoder, mlps = model.decoder, model.decoder.sparse_mlps
-        self.choices_shape = (batch, max_context, len(mlps), mlps[0].routing.top_k)
-        logits = jax.ShapeDtypeStruct((batch, decoder.vocabulary), jnp.float32)
-        self._shapes = Sequences._make([decoder.state(batch, max_context, model.dtype), _integers(batch), logits])
-        self._head = jax.jit(functools.partial(decoder.logits, pool=model.pool))
-        self._zeros = jax.jit(
-            functools.partial(_zeros, self._shapes), donate_argnums=0, keep_unused=True, out_shardings=self._sharding
-        )
+    def __getitem__(self, program: Program) -> Callable[..., Any]:
+        return self._compiled[program]
 
-    def empty(self, old: Sequences | None) -> Sequences:
-        """Sequences of no tokens, in the memory of `old` so that there are never two caches."""
-        # An interrupted step has taken its donation and returned nothing.
-        return self._zeros(None if old is None or old.lengths.is_deleted() else old)
+    def compile(self, programs: Iterable[Program], progress: Progress) -> None:
+        """Tracing holds the GIL and XLA does not, so this thread traces while others compile."""
+        missing = [program for program in dict.fromkeys(programs) if program not in self._compiled]
+        if not missing:
+            return
+        progress("Compiling", 0, len(missing))
+        threads = ThreadPoolExecutor(usable_cores())
+        try:
+            futures = {program: threads.submit(self._lower(program).compile) for program in missing}
+            for done, (program, future) in enumerate(futures.items(), start=1):
+                self._compiled[program] = functools.partial(future.result(), self._leaves)
+                progress("Compiling", done, len(missing))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
 
-    def chunk(self, size: int, context: int, replay: bool) -> Callable[..., tuple[Sequences, jax.Array, jax.Array]]:
-        """`(sequences, token_ids [batch, size], counts [batch], choices) -> sequences, greedy tokens, head's input`"""
-        inputs = _integers(self._batch, size), _integers(self._batch), self._choices(replay)
-        return self._compile(("chunk", size, context, replay), functools.partial(self._chunk, context), *inputs)
-
-    def decode(self, context: int, replay: bool) -> Callable[..., tuple[Sequences, jax.Array]]:
-        """`(sequences, tokens [batch], choices) -> sequences, greedy tokens`"""
-        inputs = _integers(self._batch), self._choices(replay)
-        return self._compile(("decode", context, replay), functools.partial(self._decode, context), *inputs)
+    def empty(self, batch: int, capacity: int) -> Sequences:
+        """Sequences of no tokens."""
+        return self._zeros(batch, capacity)
 
     def head(self, x: np.ndarray) -> jax.Array:
         """From the head's input `[HEAD_TOKENS, hidden]` to logits."""
         return self._head(self._model.weights, x)
 
+    def choices_shape(self, batch: int, capacity: int) -> tuple[int, ...]:
+        mlps = self._model.decoder.sparse_mlps
+        return batch, capacity, len(mlps), mlps[0].routing.top_k
+
+    def _lower(self, program: Program) -> jax.stages.Lowered:
+        batch, capacity, tokens = program[:3]
+        step: Callable[..., Any] = self._decode if tokens == 1 else self._chunk
+        inputs = [_integers(batch)] if tokens == 1 else [_integers(batch, tokens), _integers(batch)]
+        choices = _integers(*self.choices_shape(batch, capacity)) if program.replay else None
+
+        def run(leaves: list[jax.Array], *arguments: Any) -> Any:
+            return step(program, jax.tree.unflatten(self._structure, leaves), *arguments)
+
+        run.__name__ = step.__name__.lstrip("_")
+        jitted = jax.jit(run, in_shardings=self._sharding, donate_argnums=1, keep_unused=True)
+        return jitted.lower(self._leaves, self._shapes(batch, capacity), *inputs, choices)
+
     def _chunk(
         self,
-        context: int,
+        program: Program,
         weights: Tree,
         sequences: Sequences,
         token_ids: jax.Array,
@@ -76,46 +107,41 @@ class Steps:
         choices: jax.Array | None,
     ) -> tuple[Sequences, jax.Array, jax.Array]:
         decoder, pool = self._model.decoder, self._model.pool
-        offsets = jnp.arange(token_ids.shape[1], dtype=jnp.int32)[None]
+        offsets = jnp.arange(program.tokens, dtype=jnp.int32)[None]
         positions = sequences.lengths[:, None] + offsets
-        current = Pass(pool, positions, context, offsets < counts[:, None], _choices_at(choices, positions))
+        current = Pass(pool, positions, program.context, offsets < counts[:, None], _choices_at(choices, positions))
         x, state = decoder(weights, token_ids, sequences.state, current)
-        logits = decoder.logits(weights, x[jnp.arange(self._batch), counts - 1], pool)
+        logits = decoder.logits(weights, x[jnp.arange(program.batch), counts - 1], pool)
         logits = jnp.where(counts[:, None] > 0, logits, sequences.logits)  # A shorter prompt may have ended already.
-        return Sequences(state, sequences.lengths + counts, logits), greedy(logits), x
+        return Sequences(state, sequences.lengths + counts, logits, jnp.zeros(program.batch, bool)), greedy(logits), x
 
     def _decode(
-        self, context: int, weights: Tree, sequences: Sequences, tokens: jax.Array, choices: jax.Array | None
+        self, program: Program, weights: Tree, sequences: Sequences, tokens: jax.Array, choices: jax.Array | None
     ) -> tuple[Sequences, jax.Array]:
         decoder, pool = self._model.decoder, self._model.pool
-        positions = sequences.lengths[:, None]
-        current = Pass(pool, positions, context, choices=_choices_at(choices, positions))
+        positions, stopped, mask = sequences.lengths[:, None], sequences.stopped, None
+        if program.stop_ids:
+            stopped |= jnp.isin(tokens, np.array(program.stop_ids, np.int32))
+            mask = ~stopped[:, None]
+        current = Pass(pool, positions, program.context, mask, _choices_at(choices, positions))
         x, state = decoder(weights, tokens[:, None], sequences.state, current)
         logits = decoder.logits(weights, x[:, 0], pool)
-        return Sequences(state, sequences.lengths + 1, logits), greedy(logits)
+        if program.stop_ids:
+            logits = jnp.where(stopped[:, None], 0, logits)  # Whatever padding gives, it is no error.
+        return Sequences(state, sequences.lengths + (~stopped).astype(jnp.int32), logits, stopped), greedy(logits)
 
-    def _choices(self, replay: bool) -> jax.ShapeDtypeStruct | None:
-        return _integers(*self.choices_shape) if replay else None
+    def _shapes(self, batch: int, capacity: int) -> Sequences:
+        decoder = self._model.decoder
+        logits = jax.ShapeDtypeStruct((batch, decoder.vocabulary), jnp.float32)
+        state = decoder.state(batch, capacity, self._model.dtype)
+        return Sequences._make([state, _integers(batch), logits, jax.ShapeDtypeStruct((batch,), bool)])
 
-    def _compile(self, key: tuple[Any, ...], function: Callable[..., Any], *inputs: Any) -> Callable[..., Any]:
-        if key not in self._programs:
-
-            def program(leaves: list[jax.Array], *arguments: Any) -> Any:
-                return function(jax.tree.unflatten(self._structure, leaves), *arguments)
-
-            program.__name__ = key[0]
-            jitted = jax.jit(program, in_shardings=self._sharding, donate_argnums=1, keep_unused=True)
-            compiled = jitted.lower(self._leaves, self._shapes, *inputs).compile()
-            self._programs[key] = functools.partial(compiled, self._leaves)
-        return self._programs[key]
+    def _empty(self, batch: int, capacity: int) -> Sequences:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self._shapes(batch, capacity))
 
 
 def _integers(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.int32)
-
-
-def _zeros(shapes: Sequences, _donated: Sequences | None) -> Sequences:
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 def _choices_at(choices: jax.Array | None, positions: jax.Array) -> jax.Array | None:

@@ -1,0 +1,114 @@
+"""Results as they come: each is printed and saved at once, so a run that is cut short keeps what it has."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax_moe_offload.bench.rows import Row
+from jax_moe_offload.sizes import format_size
+
+
+class Report:
+    """`results` maps a part's name to its rows, beside whatever was noted about the run."""
+
+    def __init__(self, save: Callable[[dict[str, Any]], None]) -> None:
+        self.results: dict[str, Any] = {}
+        self._save = save
+
+    def note(self, line: str, **values: Any) -> None:
+        print(line, flush=True)
+        self.results |= values
+        self._save(self.results)
+
+    def add(self, part: str, row: Row) -> None:
+        rows = [*self.results.get(part, []), row]
+        share = f"{row['resident']:7.2%} resident" if "resident" in row else ""
+        self.note(f"{part:<7}{share:<18}{_LINES[part](row)}", **{part: rows})
+
+    @contextlib.contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """A part that fails is reported, and the run goes on."""
+        try:
+            yield
+        except Exception as error:
+            failure = f"{what} failed: {type(error).__name__}: {' '.join(str(error).split())}"
+            self.note(failure, failures=[*self.results.get("failures", []), failure])
+
+    def all_resident(self, part: str, key: str) -> float | None:
+        return next((row[key] for row in self.results.get(part, []) if row["resident"] == 1), None)
+
+
+def _decode(row: Row) -> str:
+    line = (
+        f"{row['ms_per_token']:.2f} ms/token ({1e3 / row['ms_per_token']:.1f} tokens/s), p99 {row['p99_ms']:.2f},"
+        f" floor {row['floor_ms']:.2f};"
+        f" {row['misses_per_token']:.1f} misses and {row['swaps_per_token']:.1f} swaps a token"
+    )
+    if (base := row["all_resident_ms"]) and row["miss_floor_ms"]:
+        cost = (row["ms_per_token"] - base) / row["miss_floor_ms"]
+        line += f"; {row['ms_per_token'] / base:.2f} x all resident, or that + {cost:.2f} x missed bytes / bandwidth"
+    return line
+
+
+def _block(row: Row) -> str:
+    return (
+        f"{row['tokens']} tokens: {row['us_per_layer']:.1f} us/layer, floor {row['floor_us']:.1f};"
+        f" {row['floor_us'] / row['us_per_layer']:.0%} of the memory bandwidth"
+    )
+
+
+def _prompt(row: Row) -> str:
+    line = f"{row['tokens']} tokens: {row['ms']:.1f} ms ({1e3 * row['tokens'] / row['ms']:.0f} tokens/s)"
+    if row["bus_ms"] and row["missed_bus_ms"]:
+        line += f", {row['ms'] / row['bus_ms']:.2f} x bytes off the GPU / bus"
+        line += f", {row['ms'] / row['missed_bus_ms']:.2f} x missed bytes / bus"
+    return f"{line}; of {row['experts_off_gpu']} experts without a slot, {_reads(row)}"
+
+
+def _batch(row: Row) -> str:
+    speed = f"{row['ms_per_step']:.2f} ms/step, {row['tokens_per_second']:.0f} tokens/s"
+    return f"{row['sequences']} sequences: {speed}; in the first steps, {_reads(row)}"
+
+
+def _reads(row: Row) -> str:
+    return f"{row['missed_experts']} distinct misses took {row['uploads']} uploads + {row['cpu_experts']} on the CPU"
+
+
+def _memory(row: Row) -> str:
+    peaks = {
+        "GPU": (row["gpu_peak_bytes"], row["gpu_limit_bytes"]),
+        "host": (row["host_peak_bytes"], row["host_limit_bytes"]),
+    }
+    return "; ".join(
+        f"{name} peak {format_size(peak)}, {'within' if peak <= limit else 'OVER'} {format_size(limit)}"
+        for name, (peak, limit) in peaks.items()
+        if peak is not None
+    )
+
+
+def _stack(row: Row) -> str:
+    return (
+        f"misses={row['misses']}: {row['us_per_layer']:.1f} us/layer, floor {row['floor_us']:.1f};"
+        f" {row['misses_per_token']:.1f} misses and {row['swaps_per_token']:.1f} swaps a token;"
+        f" {row['stats']['hosted_calls']} stream synchronisations, {row['compilations']} recompiles"
+    )
+
+
+def _peer(row: Row) -> str:
+    line = f"{row['peer']}: {row['ms_per_token']:.2f} ms/token ({1e3 / row['ms_per_token']:.1f} tokens/s)"
+    line += f" over {row['tokens']} tokens"
+    if "prompt_ms" in row:
+        line += f"; {row['prompt_tokens']}-token prompt {row['prompt_ms']:.1f} ms"
+        line += f" ({1e3 * row['prompt_tokens'] / row['prompt_ms']:.0f} tokens/s)"
+    return line
+
+
+_LINES = {
+    "decode": _decode,
+    "block": _block,
+    "prompt": _prompt,
+    "batch": _batch,
+    "memory": _memory,
+    "stack": _stack,
+    "peers": _peer,
+}

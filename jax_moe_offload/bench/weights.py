@@ -1,0 +1,77 @@
+"""Models of full size with random weights. They are windows on one small array: drawing 60 GiB would take minutes."""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jax_moe_offload.checkpoint import Checkpoint, Config, ExpertTensors
+from jax_moe_offload.pool import ExpertShape
+from jax_moe_offload.store import Packed
+from jax_moe_offload.store.packed import Encoding
+
+RANDOM_MODELS = {"qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe"}}
+_STEP = 64  # between one window and the next
+
+
+def random_checkpoint(config: dict[str, Any], packing: str | None) -> Checkpoint:
+    return Checkpoint(Config({"dtype": "bfloat16"} | config), RandomTensors(packing))
+
+
+class RandomTensors:
+    """A `TensorSource` that has every tensor, in bfloat16, and its experts already packed if `packing` is given."""
+
+    def __init__(self, packing: str | None) -> None:
+        self._packing = packing
+        self._dtype = jnp.dtype("bfloat16")
+
+    def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
+        return self._dtype
+
+    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) == 1 and "norm" in name:
+            return np.ones(shape, self._dtype)
+        rows = _windows(math.prod(shape[:-1]), shape[-1], shape[-1], self._dtype, step=1)
+        return rows.view(np.uint16).copy().view(self._dtype).reshape(shape)  # NumPy copies its own dtypes much faster.
+
+    def experts(self, block: str, experts: int, hidden: int, width: int) -> ExpertTensors:
+        return _layer(ExpertShape(experts, hidden, width, self._dtype, packing=self._packing))
+
+
+@functools.lru_cache(1)
+def _layer(shape: ExpertShape) -> ExpertTensors:
+    return ExpertTensors(*random_layers(shape, 1)[0])
+
+
+def random_layers(shape: ExpertShape, layers: int) -> list[list[Any]]:
+    """Each layer's gate, up and down, for `add_layer` with layout="out_in"."""
+    sizes = (shape.width, shape.hidden), (shape.width, shape.hidden), (shape.hidden, shape.width)
+    if shape.packing:
+        return [[_packed(shape, *size) for size in sizes]] * layers
+    windows = _windows(3 * layers * shape.experts, shape.hidden * shape.width, shape.hidden, shape.dtype)
+    return [
+        [[window.reshape(sizes[part]) for window in experts] for part, experts in enumerate(layer)]
+        for layer in windows.reshape(layers, 3, shape.experts, -1)
+    ]
+
+
+def _packed(shape: ExpertShape, rows: int, columns: int) -> Packed:
+    """Random integer codes, with scales that give them the spread of the other weights."""
+    assert shape.packing
+    encoding = Encoding.of(shape.packing)
+    code_shape = encoding.code_shape(rows, columns)
+    size = math.prod(code_shape)
+    noise = np.random.default_rng(0).integers(0, 256, size + _STEP * shape.experts, np.uint8)
+    codes = [window.reshape(code_shape) for window in sliding_window_view(noise, size)[::_STEP][: shape.experts]]
+    scale = math.sqrt(12 / shape.hidden) / 2**encoding.bits
+    return Packed(
+        shape.packing, codes, [np.full(encoding.scale_shape(rows, columns), scale, jnp.bfloat16)] * len(codes)
+    )
+
+
+def _windows(count: int, size: int, inputs: int, dtype: np.dtype, step: int = _STEP) -> np.ndarray:
+    noise = np.random.default_rng(0).standard_normal(size + step * count, np.float32) * inputs**-0.5
+    return sliding_window_view(noise.astype(dtype), size)[::step][:count]

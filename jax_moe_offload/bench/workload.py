@@ -1,0 +1,86 @@
+"""The requests that a benchmark runs, and their routing."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from jax_moe_offload.checkpoint import Tokenizer
+from jax_moe_offload.generation.runner import Request
+from jax_moe_offload.models import Decoder
+from jax_moe_offload.placement import Trace, synthesize
+
+SHORT_PROMPT = 64
+BATCH, BATCH_PROMPT, BATCH_TOKENS = 8, 16, 128
+
+_TEXTS = (
+    "The harbour town had grown rich on herring, and when the shoals moved north it had to find another trade. ",
+    "To merge two sorted lists in Python, keep an index into each and always take the smaller of the two items. ",
+    "A patient who reports chest pain on climbing stairs should be asked how long it lasts and what relieves it. ",
+    "Die Bahn fuhr an diesem Morgen nicht, also gingen wir zu Fuss durch den Wald bis zum alten Forsthaus. ",
+    "Let n be an odd integer. Then n squared leaves a remainder of one on division by eight, as we now show. ",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """With a trace, its choices replace the routers'. Without one the routers choose, on text."""
+
+    decoder: Decoder
+    tokenizer: Tokenizer | None
+    trace: Trace | None
+    requests: int
+    tokens: int
+
+    @classmethod
+    def of(cls, decoder: Decoder, tokenizer: Tokenizer | None, trace: Trace | None, requests: int, tokens: int) -> Self:
+        shape = routing_shape(decoder)
+        if trace is None and tokenizer is None:
+            trace = synthesize(*shape, requests, SHORT_PROMPT, tokens)
+        if trace is not None and (found := (trace.layers, trace.num_experts, trace.top_k)) != shape:
+            raise ValueError(f"the trace has (layers, experts, top_k) = {found}; give one for this model, with {shape}")
+        if trace is not None and not trace.decode[1:].any():
+            raise ValueError("the trace has no decode tokens; record one with generate --record_trace")
+        return cls(decoder, tokenizer, trace, requests, tokens)
+
+    def decode(self) -> list[Request]:
+        if self.trace is None:
+            return [self._request([index], SHORT_PROMPT, self.tokens) for index in range(self.requests)]
+        requests = []
+        for index in np.unique(self.trace.request)[: self.requests]:
+            own = self.trace.request == index
+            prompt = max(1, int((own & ~self.trace.decode).sum()))
+            if steps := min(self.tokens, int(own.sum()) - prompt):
+                requests.append(self._request([index], prompt, steps, self.trace.experts[own][None]))
+        return requests
+
+    def prompts(self, length: int, count: int) -> list[Request]:
+        """Prompts with no decode step. A trace is too short for them, so its place is taken by generated routing."""
+        if self.trace is None:
+            return [self._request([index], length, 0) for index in range(count)]
+        choices = synthesize(*routing_shape(self.decoder), count, length, 0).experts
+        return [self._request([index], length, 0, own[None]) for index, own in enumerate(np.split(choices, count))]
+
+    def batch(self) -> Request:
+        """Each sequence follows its own stretch of the trace."""
+        steps = min(self.tokens, BATCH_TOKENS)
+        if self.trace is None:
+            return self._request(list(range(BATCH)), BATCH_PROMPT, steps)
+        starts = np.arange(BATCH)[:, None] * self.trace.tokens // BATCH
+        choices = self.trace.experts.take(starts + np.arange(BATCH_PROMPT + steps), axis=0, mode="wrap")
+        return self._request(list(range(BATCH)), BATCH_PROMPT, steps, choices)
+
+    def _request(self, texts: list[int], length: int, steps: int, choices: np.ndarray | None = None) -> Request:
+        return Request([self._prompt(text, length) for text in texts], steps + 1, choices=choices)
+
+    def _prompt(self, text: int, length: int) -> np.ndarray:
+        if self.tokenizer is None:
+            return np.random.default_rng(text).integers(0, self.decoder.vocabulary, length, np.int32)
+        ids = self.tokenizer.encode("".join(np.roll(_TEXTS, -int(text))))
+        return np.resize(np.array(ids, np.int32), length)
+
+
+def routing_shape(decoder: Decoder) -> tuple[int, int, int]:
+    """Layers, experts and top-k."""
+    mlps = decoder.sparse_mlps
+    return len(mlps), mlps[0].experts, mlps[0].routing.top_k

@@ -1,0 +1,112 @@
+"""Time a model's decode loop at each share resident, beside the floors of this machine."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from jax_moe_offload import plotting
+from jax_moe_offload.bench.experts_only import run_stacks
+from jax_moe_offload.bench.report import Report
+from jax_moe_offload.bench.settings import PARTS, Settings
+from jax_moe_offload.bench.sweep import Sweep, describe_machine
+from jax_moe_offload.bench.weights import RANDOM_MODELS
+from jax_moe_offload.cli import options, output
+
+PEERS = ("numpy",)
+
+
+def define_flags(flags: FlagValues) -> None:
+    string, listing, integer = absl_flags.DEFINE_string, absl_flags.DEFINE_list, absl_flags.DEFINE_integer
+    models = f"A Hugging Face id or a folder; or, with random weights, a config.json or {', '.join(RANDOM_MODELS)}."
+    string("model", next(iter(RANDOM_MODELS)), models, flag_values=flags)
+    string("trace", None, "Routing to replay. By default a checkpoint's own, or synthetic.", flag_values=flags)
+    listing("resident", None, "Shares to run. By default 1,0.9023,0.5,0.25,0, or 0 without a GPU.", flag_values=flags)
+    string("gpu_memory", None, "GPU memory for everything. Without --resident, it sets the share.", flag_values=flags)
+    listing("parts", ",".join(PARTS), "The rows to measure.", flag_values=flags)
+    listing("peers", "", f"What to compare with: all, or some of {', '.join(PEERS)}.", flag_values=flags)
+    integer("requests", 5, "Requests at each share. The last three are scored.", lower_bound=1, flag_values=flags)
+    integer("tokens", 256, "The most decode tokens of a request.", lower_bound=1, flag_values=flags)
+    listing("prompt_resident", "0.25", "The shares at which prompts run on a GPU.", flag_values=flags)
+    integer("prompt_tokens", None, "The long prompt: 2048, or 128 without a GPU.", lower_bound=1, flag_values=flags)
+    absl_flags.DEFINE_bool(
+        "experts_only", False, "Time only the expert blocks, with random weights.", flag_values=flags
+    )
+    string("plot", None, "Draw tokens/s against the share resident in this .png, .svg or .pdf.", flag_values=flags)
+    options.define_json_flag(flags)
+    options.define_precision_flags(flags)
+    options.define_pool_flags(flags)
+
+
+def run(flags: FlagValues) -> None:
+    options.claim_gpu_memory()
+    settings = _settings(flags)
+    peers = PEERS if flags.peers == ["all"] else _names(flags, "peers", PEERS)
+    json_path = flags.json and output.output_path("json", flags.json)
+    if flags.plot:
+        plotting.check_plot(output.output_path("plot", flags.plot))
+    title = _title(settings, flags.experts_only)
+
+    report = Report(lambda results: output.write_json(json_path, results) if json_path else None)
+    report.note(title, title=title, settings=vars(settings))
+    if flags.experts_only:
+        run_stacks(settings, "numpy" in peers, describe_machine(settings, report), report)
+    else:
+        sweep = Sweep(settings, report, output.progress_lines())
+        sweep.run(describe_machine(settings, report))
+    if flags.plot:
+        _plot(flags.plot, title, report.results)
+    if failures := report.results.get("failures"):
+        raise RuntimeError(f"{len(failures)} of the parts did not finish; first, {failures[0]}")
+
+
+def _settings(flags: FlagValues) -> Settings:
+    return Settings(
+        model=flags.model,
+        trace=flags.trace,
+        resident=None if flags.resident is None else tuple(options.shares(flags, "resident")),
+        prompt_resident=tuple(options.shares(flags, "prompt_resident")),
+        prompt_tokens=flags.prompt_tokens,
+        parts=_names(flags, "parts", PARTS),
+        requests=flags.requests,
+        tokens=flags.tokens,
+        gpu_memory=flags.gpu_memory,
+        dtype=flags.dtype,
+        quantize=flags.quantize,
+        pool_options=options.pool_options(flags),
+    )
+
+
+def _names(flags: FlagValues, flag: str, known: Sequence[str]) -> tuple[str, ...]:
+    if unknown := [name for name in flags[flag].value if name not in known]:
+        raise ValueError(f"--{flag} has {unknown[0]!r}; choose from {', '.join(known)}")
+    return tuple(dict.fromkeys(flags[flag].value))
+
+
+def _title(settings: Settings, experts_only: bool) -> str:
+    """Says what is real and what is made up."""
+    checkpoint, trace = settings.open_checkpoint(), settings.open_trace()
+    weights = "random" if experts_only or settings.random_config() is not None else "its own"
+    if settings.trace and trace:
+        routing = f"routing from {Path(settings.trace).name} (synthetic in the prompt rows)"
+    else:
+        routing = "synthetic routing" if experts_only or checkpoint.tokenizer is None else "its own routing"
+    packing = f", {settings.quantize} experts" if settings.quantize else ""
+    return output.printable(f"{os.path.basename(settings.model.rstrip('/'))}: {weights} weights{packing}, {routing}")
+
+
+def _plot(path: str, title: str, results: dict[str, Any]) -> None:
+    lines: dict[str, tuple[list[float], list[float]]] = {}
+    for row in (*results.get("decode", []), *results.get("peers", []), *results.get("stack", [])):
+        x, y = lines.setdefault(row.get("peer") or row.get("misses") or "jax-moe-offload", ([], []))
+        x.append(100 * row["resident"])
+        y.append(1e3 / row["ms_per_token"])
+    if not lines:
+        raise ValueError("--plot has nothing to draw; add decode to --parts")
+    device = results.get("hardware", {}).get("device", "")
+    plotting.plot_lines(
+        path, {device: lines}, title=title.partition(" (")[0], x_label="Experts resident (%)", y_label="Tokens/s"
+    )
