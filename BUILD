@@ -1,0 +1,77 @@
+# The native core on the CPU backend, and its tests. ffi/CMakeLists.txt builds the Python module and the CUDA code.
+
+# Equal bits everywhere need every fused multiply-add to be one that the source spells out.
+COPTS = [
+    "-std=c++20",
+    "-ffp-contract=off",
+    "-fno-trapping-math",
+    "-Wno-maybe-uninitialized",
+    "-Wno-sign-compare",
+]
+
+# Each tier is a library of its own, so that only it is compiled for its instructions.
+TIERS = {
+    "avx2": [
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+    ],
+    "avx512": [
+        "-mavx512f",
+        "-mfma",
+        "-Wno-uninitialized",
+    ],
+    "portable": [],
+}
+
+config_setting(
+    name = "x86_64",
+    values = {"cpu": "k8"},
+)
+
+cc_library(
+    name = "headers",
+    hdrs = glob([
+        "ffi/core/*.h",
+        "ffi/cpu/*.h",
+    ]),
+    includes = ["ffi"],
+)
+
+[cc_library(
+    name = "tier_" + tier,
+    srcs = ["ffi/cpu/tier_%s.cc" % tier],
+    copts = COPTS + select({
+        ":x86_64": flags,
+        "//conditions:default": [],
+    }),
+    deps = [":headers"],
+) for tier, flags in TIERS.items()]
+
+cc_library(
+    name = "core",
+    srcs = glob(
+        [
+            "ffi/core/*.cc",
+            "ffi/cpu/*.cc",
+        ],
+        exclude = ["ffi/cpu/tier_*.cc"],
+    ),
+    copts = COPTS,
+    linkopts = ["-pthread"],
+    visibility = ["//visibility:public"],
+    deps = [":headers"] + [":tier_" + tier for tier in TIERS],
+)
+
+cc_test(
+    name = "native_tests",
+    size = "medium",
+    srcs = glob([
+        "ffi/testing/*",
+        "ffi/tests/*.cc",
+        "ffi/tests/*.h",
+    ]),
+    copts = COPTS,
+    linkstatic = True,
+    deps = [":core"],
+)
