@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_moe_offload.layers import Routing, apply_experts
-from jax_moe_offload.layers.moe import check_pool, draw_router, run_router
+from jax_moe_offload.layers.moe import check_pool, draw_router, run_router, zero_padding
 from jax_moe_offload.pool import ExpertPool
 from jax_moe_offload.store.shape import float_dtype
 
@@ -38,7 +38,7 @@ class MoE(nn.Module):
 
     def __call__(self, x: ArrayLike, mask: ArrayLike | None = None, *, layer: ArrayLike | None = None) -> jax.Array:
         """x is [..., H]. `mask` is bool [...], true for real tokens; the others give zeros."""
-        return self.experts(x, *self.route(x), mask, layer=layer)
+        return self.experts(x, *self.route(zero_padding(x, mask)), mask, layer=layer)
 
     @nn.compact
     def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:

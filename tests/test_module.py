@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from reference import DTYPES, ROUTES, assert_close, assert_same_bits, pool_of, random_layer
+from reference import DTYPES, ROUTES, Layer, assert_close, assert_same_bits, pool_of, random_layer
 
 import jax_moe_offload as jmo
 
@@ -174,3 +174,27 @@ def test_only_the_router_is_trained(device, rng):
         moe = jmo.MoE(pool, 0, top_k=2, rngs=nnx.Rngs(0), router_bias=np.zeros(8), choice_bias=np.zeros(8))
     assert set(nnx.state(moe, nnx.Param)) == {"router", "router_bias"}
     assert set(nnx.state(moe)) == {"router", "router_bias", "choice_bias", "layer"}
+
+
+def test_nan_in_padding_stays_out_of_the_routers_gradient(device, rng):
+    layer = random_layer(rng)
+    x, mask = layer.inputs(rng, 3, 2)[0], np.array([True, True, False])
+    x[2] = np.nan
+    with pool_of([layer], slots=3) as pool:
+        moe = jmo.MoE(pool, 0, top_k=2, router=draw_router(rng, layer))
+        gradient = nnx.jit(nnx.grad(lambda moe, x, mask: moe(x, mask).sum()))
+        padded, bare = (gradient(moe, x[:rows], mask[:rows])["router"][...] for rows in (3, 2))
+    assert np.any(bare)
+    np.testing.assert_allclose(padded, bare, rtol=1e-4, atol=1e-5, equal_nan=False)
+
+
+def test_from_arrays_quantizes(device, rng):
+    layer = random_layer(rng)
+    router, x = draw_router(rng, layer), layer.inputs(rng, 3, 2)[0]
+    arrays = router, layer.gate, layer.up, layer.down
+    with jmo.ExpertPool(slots=3, threads=2) as pool:
+        moe = jmo.MoE.from_arrays(*arrays, layout="out_in", top_k=2, pool=pool, quantize="int8")
+        rounded = Layer(*map(np.stack, zip(*map(moe.expert_weights, range(8)), strict=True)))
+        assert pool.plan.record_bytes < layer.gate[0].nbytes
+        assert 0 < np.abs(rounded.gate - layer.gate).max() < 0.01
+        assert_close(jax.jit(moe.__call__)(x), rounded(x, *route(logits_of(x, router), 2)))

@@ -25,7 +25,7 @@ def _lower(
     return [value]
 
 
-mlir.register_lowering(_keep_alive, _lower)  # type: ignore[arg-type]
+mlir.register_lowering(_keep_alive, _lower)
 
 
 def keep_alive(value: jax.Array, owner: Owner) -> jax.Array:

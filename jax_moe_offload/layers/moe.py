@@ -13,7 +13,7 @@ from jax_moe_offload.layers.experts import apply_experts, check_input, check_lay
 from jax_moe_offload.layers.linear import matmul
 from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.pool import Activation, ExpertPool
-from jax_moe_offload.store import LayerArrays, Matrices
+from jax_moe_offload.store import Arrays, LayerArrays, Matrices
 from jax_moe_offload.store.shape import float_dtype
 
 draw_router = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
@@ -74,18 +74,19 @@ class MoE(nnx.Module):
         layout: str,
         top_k: int,
         pool: ExpertPool,
-        gate_bias: Matrices | None = None,
-        up_bias: Matrices | None = None,
-        down_bias: Matrices | None = None,
+        gate_bias: Arrays | None = None,
+        up_bias: Arrays | None = None,
+        down_bias: Arrays | None = None,
         activation: str | Activation = "silu",
         dtype: DTypeLike | None = None,
+        quantize: str | None = None,
         router_bias: ArrayLike | None = None,
         choice_bias: ArrayLike | None = None,
         **routing: Any,
     ) -> Self:
         """Adds a layer to `pool` and builds its module. The router is [E, H] for "out_in" and [H, E] for "in_out"."""
         check_pool(pool)
-        arrays = LayerArrays.of((gate, up, down), (gate_bias, up_bias, down_bias), layout, activation, dtype)
+        arrays = LayerArrays.of((gate, up, down), (gate_bias, up_bias, down_bias), layout, activation, dtype, quantize)
         experts, hidden = arrays.shape.experts, arrays.shape.hidden
         # Everything is checked before the layer joins, so that a mistake leaves the pool as it was.
         _routing(experts, top_k, routing)
@@ -100,7 +101,7 @@ class MoE(nnx.Module):
 
     def __call__(self, x: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """x is [..., H]. `mask` is bool [...], true for real tokens; the others give zeros."""
-        return self.experts(x, *self.route(x), mask)
+        return self.experts(x, *self.route(zero_padding(x, mask)), mask)
 
     def route(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """The router's ids and weights, both [..., top_k]."""
@@ -139,6 +140,13 @@ def run_router(
     if router_bias is not None:
         logits += jnp.broadcast_to(router_bias.astype(jnp.float32), logits.shape)
     return routing(logits, choice_bias)
+
+
+def zero_padding(x: ArrayLike, mask: ArrayLike | None) -> ArrayLike:
+    """Keeps NaN in padding out of the router's gradient. A mask that does not fit is left for the experts to refuse."""
+    if mask is None or np.shape(mask) != np.shape(x)[:-1]:
+        return x
+    return jnp.where(jnp.asarray(mask)[..., None], x, 0)
 
 
 def _routing(experts: int, top_k: int, options: dict[str, Any]) -> Routing:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload import native
-from jax_moe_offload.pool.options import check_count
+from jax_moe_offload.placement.options import check_count
 from jax_moe_offload.store.shape import MOST_EXPERTS
 
 KERNEL_EXPERTS, KERNEL_TOP_K = 1024, 32  # what the CUDA kernel takes
@@ -35,9 +35,9 @@ class Routing:
     top_groups: int = 1
 
     def __post_init__(self) -> None:
-        check_count("top_k", self.top_k, MOST_EXPERTS)
-        check_count("groups", self.groups, MOST_EXPERTS)
-        check_count("top_groups", self.top_groups, self.groups)
+        check_count("top_k", self.top_k, 1, MOST_EXPERTS)
+        check_count("groups", self.groups, 1, MOST_EXPERTS)
+        check_count("top_groups", self.top_groups, 1, self.groups)
         if self.scoring not in ("softmax", "sigmoid"):
             raise ValueError(f'scoring={self.scoring!r} is unknown; use "softmax" or "sigmoid"')
         if self.renormalize not in (True, False):
@@ -48,7 +48,7 @@ class Routing:
     def check(self, experts: int) -> None:
         if experts % self.groups:
             raise ValueError(f"groups={self.groups} does not divide the {experts} experts; give a number that does")
-        check_count("top_k", self.top_k, experts // self.groups * self.top_groups)
+        check_count("top_k", self.top_k, 1, experts // self.groups * self.top_groups)
 
     def __call__(self, logits: jax.Array, choice_bias: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         """Returns ids and float32 weights, both [..., top_k]. `choice_bias` [E] sways the choice, not the weights."""
