@@ -5,6 +5,8 @@
 `offload` is all that a model of your own needs.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from absl import app, flags, logging
@@ -39,7 +41,7 @@ class Block(nnx.Module):
         self.attention_norm = nnx.RMSNorm(HIDDEN, rngs=rngs)
         self.attention = nnx.MultiHeadAttention(HEADS, HIDDEN, decode=False, rngs=rngs)
         self.moe_norm = nnx.RMSNorm(HIDDEN, rngs=rngs)
-        self.moe = PlainMoE(rngs)
+        self.moe: Any = PlainMoE(rngs)
 
     def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
         x += self.attention(self.attention_norm(x), mask=mask)
@@ -59,7 +61,7 @@ class Transformer(nnx.Module):
         return self.embedding.attend(self.norm(x))
 
 
-def offload(model: nnx.Module, pool: jmo.ExpertPool) -> None:
+def offload(model: Transformer, pool: jmo.ExpertPool) -> None:
     for block in model.blocks:
         arrays = block.moe.router.kernel[...], block.moe.gate[...], block.moe.up[...], block.moe.down[...]
         block.moe = jmo.MoE.from_arrays(*arrays, layout="in_out", top_k=TOP_K, pool=pool)

@@ -44,7 +44,8 @@ Layers = list[list[np.ndarray]]
 
 
 def size(name: str) -> int:
-    return FLAGS[name].value or SIZES[name][jax.default_backend() != "gpu"]
+    on_gpu, on_cpu, _ = SIZES[name]
+    return FLAGS[name].value or (on_gpu if jax.default_backend() == "gpu" else on_cpu)
 
 
 def write_checkpoint(path: Path, shape: ExpertShape, layers: int) -> Layers:

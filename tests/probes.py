@@ -81,7 +81,8 @@ def every_expert(layer, tokens=1):
 def start_python(device, *arguments, **environment):
     """Starts an interpreter on the same backend, which can import the tests' modules."""
     path = os.pathsep.join([str(Path(__file__).parent), str(Path(jmo.__file__).parents[1])])
-    environment = {**os.environ, "PYTHONPATH": path, **environment}
+    # On a busy machine, BLAS threads that wait for each other are slower than one.
+    environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", **environment}
     if device.platform == "cpu":
         environment["JAX_PLATFORMS"] = "cpu"
     command = [sys.executable, *map(str, arguments)]

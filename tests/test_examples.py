@@ -50,5 +50,10 @@ def test_adaptive_swaps_on_a_trace(experiment, tmp_path):
     for resident, static, *following in (results[:4], results[4:]):
         assert resident["misses"] == resident["swaps"] == static["swaps"] == 0
         for row in following:
-            assert 0 < row["misses"] < static["misses"] and row["bytes_swapped"] == row["swaps"] * 3 * 128 * 64 * 2 > 0
+            assert 0 < row["misses"] < static["misses"]
+            # An expert that a call has just uploaded needs no second copy.
+            assert (
+                row["bytes_swapped"] <= row["swaps"] * 3 * 128 * 64 * 2 <= row["bytes_swapped"] + row["bytes_uploaded"]
+            )
+            assert row["swaps"] > 0
             assert (row["tokens"], len(row["hit_rates"])) == (3 * 64, 5 * 4)

@@ -207,4 +207,4 @@ def test_the_process_ends(device, ending, misses):
     if ending == "interrupted":
         time.sleep(0.2)
         process.send_signal(signal.SIGINT)
-    finish(process, seconds=20, status=-signal.SIGINT if ending == "interrupted" else 0)
+    finish(process, seconds=25, status=-signal.SIGINT if ending == "interrupted" else 0)

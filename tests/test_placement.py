@@ -41,7 +41,7 @@ def test_threshold_swaps_once_the_margin_is_passed(device, layers):
 
 
 def test_threshold_keeps_four_swaps_in_flight_and_one_to_a_layer(faults, layers):
-    with pool_of(layers, slots=12, policy="threshold") as pool:
+    with pool_of(layers, slots=12, misses="cpu", policy="threshold") as pool:
         for layer in range(6):
             for _ in range(1 + layer):
                 choose(pool, layers, layer, [[7, 6]])

@@ -81,7 +81,7 @@ def test_expert_memory_covers_slots_and_staging(device, records, recwarn):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("host", "misses"), [("all", "auto"), ("offloaded", "upload")])
 def test_slots_and_records_past_4_gib(host, misses):
-    """Slots hold 4.7 GiB of the 9.4 GiB, in one allocation, and the last layer's records are the last in the store."""
+    """Slots hold 4.7 GiB of the 9.4 GiB, and the last layer's come last."""
     shape, rng = ExpertShape(100, 2048, 512, "bfloat16"), np.random.default_rng(0)
     layers, chosen = random_layers(shape, 16), np.int32([0, 1, 48, 49, 50, 51, 98, 99])
     few = Layer(*(np.stack([part[expert] for expert in chosen]) for part in layers[-1]))

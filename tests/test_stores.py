@@ -45,7 +45,7 @@ def run_all(pool, layer, tokens=1):
 
 @pytest.mark.parametrize("options", [{"resident": 0.75}, {"slots": 48}, {"slots": 48, "layers": 4}])
 def test_offloaded_keeps_no_duplicates_even_while_loading(device, layer, options):
-    """Without a GPU the slots are RAM too. Duplicates would add 48 records, and a whole layer in passing 12."""
+    """Without a GPU the slots are RAM too. Duplicates would add 48 records."""
     shape = ExpertShape(16, 2048, 512, "bfloat16")
     layers = random_layers(shape, 4)
     with pool_of([layer], slots=3, host="offloaded") as pool:
