@@ -1,5 +1,6 @@
 """Random checkpoints written by transformers, which is also the reference that they are held to."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -10,57 +11,128 @@ import transformers.initialization
 VOCABULARY = 256
 PLAIN = {"experts_implementation": "eager"}  # The grouped kernel takes only aligned sizes.
 
-# Each family's small config. Every multiplier is away from 1 and no two sizes agree, so that a mix-up shows.
+_ROPE = {"rope_type": "default", "rope_theta": 500.0}
+_YARN = _ROPE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_COMMON = dict(
+    hidden_size=48,
+    num_hidden_layers=2,
+    num_attention_heads=6,
+    num_key_value_heads=2,
+    num_experts_per_tok=3,
+    rms_norm_eps=1e-2,
+    rope_parameters=_ROPE,
+)
+_QWEN = _COMMON | dict(num_experts=7, moe_intermediate_size=20)
+_DEEPSEEK = _COMMON | dict(
+    num_hidden_layers=3,
+    first_k_dense_replace=1,
+    intermediate_size=36,
+    moe_intermediate_size=20,
+    n_routed_experts=12,
+    n_group=4,
+    topk_group=2,
+    n_shared_experts=2,
+    routed_scaling_factor=1.7,
+    attention_bias=True,
+)
+
+# Each family's small config. Every multiplier is away from 1 and few sizes agree, so that a mix-up shows.
 SMALL_CONFIGS = {
-    "granitemoe": dict(
-        hidden_size=48,
-        intermediate_size=20,
-        num_hidden_layers=3,
-        num_attention_heads=6,
-        num_key_value_heads=2,
+    "deepseek_v3": dict(
+        _DEEPSEEK,
+        num_key_value_heads=6,
+        q_lora_rank=18,
+        kv_lora_rank=22,
+        qk_nope_head_dim=10,
+        qk_rope_head_dim=8,
+        v_head_dim=14,
+        max_position_embeddings=1024,
+        rope_parameters=_YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
+    ),
+    "glm4_moe": dict(_DEEPSEEK, head_dim=12, use_qk_norm=True),
+    "gpt_oss": dict(
+        _COMMON,
+        head_dim=16,
+        intermediate_size=48,  # as in the real model, where it hides a transpose
         num_local_experts=7,
-        num_experts_per_tok=3,
+        sliding_window=9,
+        max_position_embeddings=1024,
+        rope_parameters=_YARN | {"truncate": False, "beta_fast": 16.0, "beta_slow": 2.0},
+    ),
+    "granitemoe": dict(
+        _COMMON,
+        num_hidden_layers=3,
+        intermediate_size=20,
+        num_local_experts=7,
         attention_bias=True,
         attention_multiplier=0.9,
         embedding_multiplier=0.6,
         residual_multiplier=0.7,
         logits_scaling=1.6,
-        rms_norm_eps=1e-2,
-        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
     ),
+    "mixtral": dict(_COMMON, intermediate_size=20, num_local_experts=7, sliding_window=9),
+    "olmoe": dict(_COMMON, intermediate_size=20, num_experts=7, attention_bias=True, clip_qkv=1.2),
+    "qwen2_moe": dict(_QWEN, intermediate_size=36, shared_expert_intermediate_size=28, mlp_only_layers=[0]),
     "qwen3_5_moe": dict(
-        hidden_size=48,
-        num_hidden_layers=3,
-        layer_types=["linear_attention", "full_attention", "linear_attention"],
-        num_attention_heads=6,
-        num_key_value_heads=2,
+        _QWEN,
+        layer_types=["linear_attention", "full_attention"],
         head_dim=16,
         attention_bias=True,
         linear_num_key_heads=2,
         linear_num_value_heads=4,
         linear_key_head_dim=12,
         linear_value_head_dim=10,
-        moe_intermediate_size=20,
         shared_expert_intermediate_size=28,
-        num_experts=7,
-        num_experts_per_tok=3,
-        rms_norm_eps=1e-2,
-        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+    ),
+    "qwen3_moe": dict(_QWEN, head_dim=12, norm_topk_prob=True),
+}
+
+# Changes to the small configs that take the other side of each switch.
+OTHER_SETTINGS = {
+    "deepseek_v3": dict(q_lora_rank=None, rope_interleave=False, norm_topk_prob=False, rope_parameters=_ROPE),
+    "glm4_moe": dict(use_qk_norm=False, attention_bias=False, n_group=1, topk_group=1, first_k_dense_replace=2),
+    "gpt_oss": dict(intermediate_size=20, layer_types=["full_attention", "sliding_attention"], attention_bias=False),
+    "granitemoe": dict(attention_bias=False),
+    "mixtral": dict(head_dim=12, sliding_window=None),
+    "olmoe": dict(attention_bias=False, clip_qkv=None, norm_topk_prob=True),
+    "qwen2_moe": dict(mlp_only_layers=[], use_sliding_window=True, sliding_window=9, norm_topk_prob=True),
+    "qwen3_5_moe": dict(attention_bias=False, linear_num_key_heads=4, linear_conv_kernel_dim=3),
+    "qwen3_moe": dict(
+        intermediate_size=36,
+        decoder_sparse_step=2,
+        norm_topk_prob=False,
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=9,
+        max_position_embeddings=1024,
+        rope_parameters=_YARN,
     ),
 }
 
 
+def reference_config(family, **values):
+    return transformers.AutoConfig.for_model(
+        {"qwen3_5_moe": "qwen3_5_moe_text"}.get(family, family), **copy.deepcopy(values)
+    )
+
+
 def random_model(family, config):
     """Randomises every tensor: a fresh model's constant norms and zero biases would let a loader ignore them."""
-    family = {"qwen3_5_moe": "qwen3_5_moe_text"}.get(family, family)
-    config = transformers.AutoConfig.for_model(family, **{"bos_token_id": None, "eos_token_id": None, **config})
+    config = reference_config(family, **{"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, **config})
     with transformers.initialization.no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **PLAIN)
     model.tie_weights()
     generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.named_parameters():
+    choice_biases = [(name, tensor) for name, tensor in model.named_buffers() if name.endswith("correction_bias")]
+    for name, tensor in [*model.named_parameters(), *choice_biases]:
         if name.endswith("A_log"):  # Some heads forget within a few tokens, and some remember across blocks.
             tensor.data.copy_(torch.linspace(-5, 1, len(tensor)))
+        elif name.endswith(("sinks", "dt_bias")):
+            tensor.data.normal_(generator=generator)
+        elif family == "gpt_oss" and name.endswith("gate_up_proj"):  # large enough to be clamped
+            tensor.data.normal_(0.0, 4 * config.hidden_size**-0.5, generator=generator)
+        elif family == "gpt_oss" and name.endswith("down_proj"):
+            tensor.data.normal_(0.0, config.intermediate_size**-0.5 / 8, generator=generator)
         elif tensor.ndim == 1:
             tensor.data.normal_(*((1.0, 0.3) if "norm" in name else (0.0, 0.05)), generator=generator)
         else:

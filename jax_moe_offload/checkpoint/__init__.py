@@ -5,8 +5,10 @@ import os
 from typing import Self
 
 from jax_moe_offload.checkpoint.config import Config
+from jax_moe_offload.checkpoint.experts import ExpertTensors
 from jax_moe_offload.checkpoint.folder import Folder
-from jax_moe_offload.checkpoint.tensors import ExpertTensors, Shards, TensorSource
+from jax_moe_offload.checkpoint.quantization import read_packing
+from jax_moe_offload.checkpoint.tensors import Shards, TensorSource
 from jax_moe_offload.checkpoint.tokenizer import Tokenizer, read_stop_ids
 
 __all__ = ["Checkpoint", "Config", "ExpertTensors", "TensorSource", "Tokenizer"]
@@ -27,4 +29,4 @@ class Checkpoint:
         folder = Folder.find(model)
         config = Config(folder.read_json("config.json"), origin=str(folder.path / "config.json"))
         tokenizer = Tokenizer(folder.path / "tokenizer.json") if folder.has("tokenizer.json") else None
-        return cls(config, Shards(folder), tokenizer, read_stop_ids(folder, config, tokenizer))
+        return cls(config, Shards(folder, read_packing(config)), tokenizer, read_stop_ids(folder, config, tokenizer))

@@ -1,6 +1,7 @@
 """Reads `config.json` in any of its spellings, and checks each value as it is read."""
 
 import copy
+import json
 import sys
 from collections.abc import Mapping
 from typing import Any, Self
@@ -22,14 +23,13 @@ class Config:
         self._origin = origin
         self._values = dict(values)
         self._defaults: Mapping[str, Any] = {}
-        for section in ("text_config", "rope_scaling", "rope_parameters"):
-            nested = self.section(section)
-            self._values |= {key: value for key, value in nested.items() if value is not None and key != "model_type"}
+        for section in ("text_config", "rope_parameters", "rope_scaling"):
+            self._flatten(self.section(section))
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """The same config, with a family's values for the keys that it lacks. They come before a reader's `default`."""
         config = copy.copy(self)
-        config._defaults = defaults
+        config._defaults = {**self._defaults, **defaults}
         return config
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**24) -> int:
@@ -44,8 +44,11 @@ class Config:
             return None
         return self.integer(key, 0, least=0) or None
 
-    def number(self, key: str, default: float | None = None, *, most: float | None = None) -> float:
+    def number(self, key: str, default: float | None = None, *, most: float | None = None, zero: bool = False) -> float:
+        """Reads a positive number, or else 0 if `zero` allows it."""
         value = self._get(key, default)
+        if zero and value == 0:
+            return 0.0
         if type(value) not in (int, float) or not 0 < value <= (most or sys.float_info.max):
             raise self.error(key, "a positive number" + (f" up to {most}" if most else ""))
         return float(value)
@@ -75,6 +78,11 @@ class Config:
             raise self.error(key, "a list of whole numbers")
         return value
 
+    def require(self, key: str, value: object) -> None:
+        """Refuses a setting that the family has no code for."""
+        if key in self and self._get(key, None) != value:
+            raise self.error(key, f"{json.dumps(value)} or absent, as this family runs with nothing else")
+
     def token_ids(self, key: str) -> list[int]:
         """Reads a key that holds one id, a list of them, or nothing."""
         value = self._get(key, [])
@@ -97,6 +105,14 @@ class Config:
 
     def __contains__(self, key: str) -> bool:
         return self._spelling(key) is not None
+
+    def _flatten(self, section: Mapping[str, Any]) -> None:
+        """A section's values replace those outside it, however each is spelt."""
+        given = {key: value for key, value in section.items() if value is not None and key != "model_type"}
+        spellings = [{key, *others} for key, others in _SPELLINGS.items()]
+        replaced = {name for names in spellings if names & given.keys() for name in names}
+        kept = {key: value for key, value in self._values.items() if key not in replaced}
+        self._values = dict.fromkeys(section) | kept | given
 
     def _spelling(self, key: str) -> str | None:
         return next((name for name in (key, *_SPELLINGS.get(key, ())) if self._values.get(name) is not None), None)

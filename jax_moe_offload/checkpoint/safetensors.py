@@ -15,9 +15,18 @@ from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, check_file, damage
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.sizes import format_size
 
+FLOATS = ("BF16", "F16", "F32")
+
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 8
-_DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+_DTYPES = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    "U8": np.dtype(np.uint8),
+}
 
 
 class _Entry(NamedTuple):

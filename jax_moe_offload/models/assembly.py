@@ -15,6 +15,10 @@ from jax_moe_offload.models.blocks.rope import Rope
 from jax_moe_offload.models.blocks.softmax import CausalSoftmax
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.decoder import MAX_LAYERS, Decoder, Layer
+from jax_moe_offload.models.weights import Weight
+from jax_moe_offload.store.shape import MOST_EXPERTS
+
+MAX_HEAD_SIZE = 4096
 
 Blocks = tuple[Mixer, SparseMlp | DenseMlp]
 
@@ -61,16 +65,18 @@ def attention(
     out_bias: bool = False,
     qk_norm: str | None = None,
     norm_offset: float = 0.0,
-    rotated: float = 1.0,
+    partial_rope: bool = False,
     scale: float | None = None,
     window: int | None = None,
     **options: Any,
 ) -> Attention:
-    """`qk_norm` is over each "head" or the whole "projection", RoPE turns the share `rotated` of each head's columns,
-    and `options` are those of `Heads`."""
+    """`qk_norm` is over each "head" or the whole "projection". `options` are those of `Heads`."""
     name, hidden, count = f"{layer}.self_attn", config.integer("hidden_size"), config.integer("num_attention_heads")
     kv_heads = config.optional_integer("num_key_value_heads") or count
-    size = config.integer("head_dim", hidden // count)
+    size = config.integer("head_dim", hidden // count, most=MAX_HEAD_SIZE)
+    if not partial_rope:
+        config.require("partial_rotary_factor", 1)
+    rotated = config.number("partial_rotary_factor", 1, most=1)
     if qk_norm is not None:
         for field, tensor, heads in (("query_norm", "q_norm", count), ("key_norm", "k_norm", kv_heads)):
             columns = {"head": size, "projection": heads * size}[qk_norm]
@@ -79,9 +85,18 @@ def attention(
     return Attention(name, hidden, Heads(count, kv_heads, size, rope, softmax, **options), qkv_bias, out_bias)
 
 
+def windows(config: Config, window: int | None, sliding: Callable[[int], bool]) -> list[int | None]:
+    """Each layer's window. `sliding` tells which layers have one where the config has no `layer_types`."""
+    usual = ["sliding_attention" if sliding(index) else "full_attention" for index in range(layer_count(config))]
+    kinds = config.choices("layer_types", ("sliding_attention", "full_attention"), usual)
+    if window is None and "sliding_attention" in kinds:
+        raise config.error("sliding_window", "above 0 and switched on, as some layers are sliding_attention")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
 def routing(config: Config, **options: Any) -> Routing:
     """`options` are those of `Routing`."""
-    return Routing(config.integer("num_experts_per_tok", most=config.integer("num_experts")), **options)
+    return Routing(config.integer("num_experts_per_tok", most=_experts(config)), **options)
 
 
 def dense_mlp(config: Config, name: str, width: int) -> DenseMlp:
@@ -90,11 +105,47 @@ def dense_mlp(config: Config, name: str, width: int) -> DenseMlp:
 
 def sparse_mlp(config: Config, name: str, width: int, routing: Routing, **options: Any) -> SparseMlp:
     """`options` are those of `SparseMlp`. Its index in the pool is left for `decoder` to set."""
-    return SparseMlp(name, 0, config.integer("hidden_size"), config.integer("num_experts"), width, routing, **options)
+    return SparseMlp(name, 0, config.integer("hidden_size"), _experts(config), width, routing, **options)
 
 
-def qwen_mlp(config: Config, layer: str, routing: Routing) -> SparseMlp:
+def gated_shared_mlp(config: Config, layer: str, routing: Routing) -> SparseMlp:
     """Experts beside a shared one, which has a sigmoid gate."""
     name, width = f"{layer}.mlp", config.integer("moe_intermediate_size")
     shared = dense_mlp(config, f"{name}.shared_expert", config.integer("shared_expert_intermediate_size"))
     return sparse_mlp(config, name, width, routing, shared=shared, shared_gate=f"{name}.shared_expert_gate")
+
+
+def qwen_dense_mlp(config: Config, index: int, layer: str) -> DenseMlp | None:
+    """The block of a layer that Qwen's keys leave without experts, or else None."""
+    if index in config.integers("mlp_only_layers") or (index + 1) % config.integer("decoder_sparse_step", 1):
+        return dense_mlp(config, f"{layer}.mlp", config.integer("intermediate_size"))
+    return None
+
+
+def deepseek_mlp(config: Config, index: int, layer: str) -> SparseMlp | DenseMlp:
+    """Dense layers first; then experts chosen by sigmoids and groups, beside shared ones that have no gate."""
+    for key, value in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
+        config.require(key, value)
+    name, width, experts = f"{layer}.mlp", config.integer("moe_intermediate_size"), _experts(config)
+    if index < config.integer("first_k_dense_replace", least=0):
+        return dense_mlp(config, name, config.integer("intermediate_size"))
+    groups = config.integer("n_group", most=experts)
+    if experts % groups:
+        raise config.error("n_group", f"a divisor of the {experts} experts")
+    top_groups = config.integer("topk_group", most=groups)
+    grouped = Routing(
+        config.integer("num_experts_per_tok", most=experts // groups * top_groups),
+        scoring="sigmoid",
+        renormalize=config.flag("norm_topk_prob", True),
+        scale=config.number("routed_scaling_factor"),
+        groups=groups,
+        top_groups=top_groups,
+    )
+    choice_bias = Weight.named(f"{name}.gate.e_score_correction_bias", experts, float32=True)
+    count = config.optional_integer("n_shared_experts")
+    shared = dense_mlp(config, f"{name}.shared_experts", count * width) if count else None
+    return sparse_mlp(config, name, width, grouped, choice_bias=choice_bias, shared=shared)
+
+
+def _experts(config: Config) -> int:
+    return config.integer("num_experts", most=MOST_EXPERTS)

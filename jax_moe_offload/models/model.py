@@ -1,7 +1,9 @@
 """Loads a decoder's weights: the dense ones onto the device, and the experts into a pool."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 import jax
@@ -9,10 +11,13 @@ import numpy as np
 
 from jax_moe_offload.checkpoint import TensorSource
 from jax_moe_offload.models.decoder import Decoder
-from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.pool import ExpertPool
 
 Progress = Callable[[str, int, int], None]  # (stage, done, total)
+
+_READERS = 8
+_BYTES_UNDER_WAY = 512 * 2**20  # of dense weights between the source and the device; a larger one goes alone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,21 +37,38 @@ class Model:
         progress: Progress,
         quantize: str | None = None,
     ) -> Self:
-        """Fills an empty pool. Every tensor is checked before the first is read."""
+        """Fills an empty pool, with experts packed as `quantize` says. Every tensor is checked before any is read."""
+        activation = decoder.expert_shape(dtype, quantize).activation
         dense, structure = jax.tree.flatten(decoder.weights())
         for weight in dense:
             weight.check(source)
         experts = [mlp.expert_tensors(source) for mlp in decoder.sparse_mlps]
 
-        for done, (gate, up, down) in enumerate(experts):
+        # Dense weights go first, so that their host copies are gone before the store fills the RAM.
+        arrays = []
+        for array in _read_dense(dense, source, dtype, pool.device):
+            arrays.append(array)
+            progress("Loading dense weights", len(arrays), len(dense))
+
+        for done, tensors in enumerate(experts):
             progress("Loading experts", done, len(experts))
-            pool.add_layer(gate, up, down, layout="out_in", dtype=dtype, quantize=quantize)
+            pool.add_layer(**tensors._asdict(), layout="out_in", activation=activation, dtype=dtype, quantize=quantize)
         pool.start()
         progress("Loading experts", len(experts), len(experts))
-
-        arrays = []
-        for done, weight in enumerate(dense, start=1):
-            # Waiting frees each host copy before the next is made.
-            arrays.append(jax.device_put(weight.read(source, dtype), pool.device).block_until_ready())
-            progress("Loading dense weights", done, len(dense))
         return cls(decoder, dtype, jax.tree.unflatten(structure, arrays), pool)
+
+
+def _read_dense(
+    weights: list[Weight], source: TensorSource, dtype: np.dtype, device: jax.Device
+) -> Iterator[jax.Array]:
+    def read(weight: Weight) -> jax.Array:
+        return jax.device_put(weight.read(source, dtype), device).block_until_ready()  # Waiting frees the host copy.
+
+    under_way: collections.deque[tuple[Future[jax.Array], int]] = collections.deque()
+    with ThreadPoolExecutor(_READERS) as readers:
+        for weight in weights:
+            while under_way and sum(size for _, size in under_way) + weight.nbytes(dtype) > _BYTES_UNDER_WAY:
+                yield under_way.popleft()[0].result()
+            under_way.append((readers.submit(read, weight), weight.nbytes(dtype)))
+        for future, _ in under_way:
+            yield future.result()

@@ -37,7 +37,11 @@ class CausalSoftmax:
         """
         batch, tokens, heads, _ = queries.shape
         queries = queries.reshape(batch, tokens, keys.shape[2], -1, queries.shape[3])
-        attend = functools.partial(self._by_sums if tokens == 1 else self._by_products, keys, values, sinks)
+        mix = self._by_sums if tokens == 1 and keys.shape[2] > 1 else self._by_products
+
+        def attend(queries: jax.Array, positions: jax.Array) -> jax.Array:
+            return mix(queries, *self._in_reach(keys, values, positions), sinks)
+
         groups = tokens // _group_tokens(batch, tokens, heads, keys.shape[1])
         if groups == 1:
             mixed = attend(queries, positions)
@@ -46,8 +50,19 @@ class CausalSoftmax:
             mixed = jax.lax.map(lambda group: attend(*group), grouped).swapaxes(0, 1)
         return mixed.reshape(batch, tokens, heads, -1)
 
+    def _in_reach(
+        self, keys: jax.Array, values: jax.Array, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The run of keys and values that a window lets these tokens see, and their positions from its start."""
+        context = keys.shape[1]
+        if self.window is None or (span := positions.shape[1] + self.window - 1) >= context:
+            return keys, values, positions
+        starts = jnp.clip(positions[:, 0] - self.window + 1, 0, context - span)
+        cut = jax.vmap(functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=span))
+        return cut(keys, starts), cut(values, starts), positions - starts[:, None]
+
     def _by_sums(
-        self, keys: jax.Array, values: jax.Array, sinks: jax.Array | None, queries: jax.Array, positions: jax.Array
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, sinks: jax.Array | None
     ) -> jax.Array:
         """XLA fuses a sum of products with the slice of the cache, which a matrix product would first transpose."""
         keys, values = (a.astype(jnp.float32).swapaxes(1, 2)[:, :, None, None] for a in (keys, values))  # bh11sd
@@ -55,7 +70,7 @@ class CausalSoftmax:
         return (self._shares(scores, positions, sinks)[..., None] * values).sum(axis=-2).swapaxes(1, 2)
 
     def _by_products(
-        self, keys: jax.Array, values: jax.Array, sinks: jax.Array | None, queries: jax.Array, positions: jax.Array
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, sinks: jax.Array | None
     ) -> jax.Array:
         precision = jax.lax.Precision.HIGHEST if keys.dtype == jnp.float32 else None
         einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)

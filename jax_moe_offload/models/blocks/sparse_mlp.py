@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.checkpoint import ExpertTensors, TensorSource
+from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.layers.experts import apply_experts
 from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
@@ -39,7 +40,14 @@ class SparseMlp:
         return ExpertShape(self.experts, self.hidden, self.width, dtype, self.biases, self.activation, packing)
 
     def expert_tensors(self, source: TensorSource) -> ExpertTensors:
-        return source.experts(self.name, self.experts, self.hidden, self.width)
+        tensors = source.experts(self.name, self.experts, self.hidden, self.width)
+        if (tensors.down_bias is not None) != self.biases:
+            found, implied = ("no biases", "some") if self.biases else ("biases", "none")
+            raise CheckpointError(
+                f"{self.name}.experts has {found}, but the config implies {implied};"
+                " use the config.json that came with these weights"
+            )
+        return tensors
 
     def scratch_bytes(self, tokens: int, dtype: np.dtype) -> int:
         """An upper bound on a call's temporaries: the router's scores as they are sorted, and the experts' own."""
@@ -52,11 +60,15 @@ class SparseMlp:
         ids, shares = self.routing(logits, weights["choice_bias"])
         if current.choices is not None:
             ids = current.choices[:, :, self.layer]  # The shares stay the router's, so XLA cannot drop its work.
-        y = apply_experts(current.pool, self.layer, x, ids, shares, current.mask).astype(jnp.float32)
+        y = self.routed(weights, x, ids, shares, current).astype(jnp.float32)
         if self.shared is None:
             return y
         shared = self.shared.down(weights["shared_down"], jax.nn.silu(for_shared[0]) * for_shared[1], current.pool)
         return y + (shared * jax.nn.sigmoid(for_shared[2]) if self.shared_gate else shared)
+
+    def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, shares: jax.Array, current: Pass) -> jax.Array:
+        """The chosen experts' sum. A subclass may keep its experts in `weights` instead of the pool."""
+        return apply_experts(current.pool, self.layer, x, ids, shares, current.mask)
 
     @property
     def _in(self) -> Projection:

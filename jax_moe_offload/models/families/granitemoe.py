@@ -13,6 +13,7 @@ DEFAULTS = {
     "num_experts": 8,
     "num_experts_per_tok": 2,
     "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 2048,
 }
 
 

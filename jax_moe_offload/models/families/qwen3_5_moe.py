@@ -27,26 +27,29 @@ DEFAULTS = {
     "num_experts": 256,
     "num_experts_per_tok": 8,
     "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 32768,
 }
 
 
 def build(config: Config) -> Decoder:
+    for key, value in (("attn_output_gate", True), ("norm_topk_prob", True), ("mlp_only_layers", [])):
+        config.require(key, value)
     mixers = {"linear_attention": _delta_net, "full_attention": _attention}
     interval, count = config.integer("full_attention_interval"), assembly.layer_count(config)
     usual = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)]
     kinds = config.choices("layer_types", tuple(mixers), usual)
 
     def blocks(index: int, layer: str) -> assembly.Blocks:
-        return mixers[kinds[index]](config, layer), assembly.qwen_mlp(config, layer, assembly.routing(config))
+        return mixers[kinds[index]](config, layer), assembly.gated_shared_mlp(config, layer, assembly.routing(config))
 
     return assembly.decoder(config, blocks, norm_offset=1)
 
 
 def _attention(config: Config, layer: str) -> Mixer:
     # The sections of multimodal RoPE all take the same position in text, so they are plain RoPE.
-    bias, rotated = config.flag("attention_bias"), config.number("partial_rotary_factor", most=1)
+    bias = config.flag("attention_bias")
     return assembly.attention(
-        config, layer, qkv_bias=bias, out_bias=bias, qk_norm="head", norm_offset=1, rotated=rotated, gated=True
+        config, layer, qkv_bias=bias, out_bias=bias, qk_norm="head", norm_offset=1, partial_rope=True, gated=True
     )
 
 
