@@ -35,6 +35,18 @@ def measure_bandwidths(device: jax.Device, threads: int) -> Bandwidths:
     return Bandwidths(_read_rate(device) if native.is_gpu(device) else cpu, cpu, bus, together)
 
 
+def describe_machine(device: jax.Device, threads: int) -> tuple[str, dict[str, object], Bandwidths]:
+    """One line for a reader, the same and more for a JSON file, and the bandwidths."""
+    native.register_handlers()
+    hardware, bandwidths = describe_hardware(device), measure_bandwidths(device, threads)
+    line = f"{hardware['device']}; {hardware['cpu']}, {threads} workers; jax {jax.__version__}; {bandwidths}"
+    return (
+        line,
+        {"hardware": hardware, "versions": versions(), "bandwidths": dataclasses.asdict(bandwidths)},
+        bandwidths,
+    )
+
+
 def describe_hardware(device: jax.Device) -> dict[str, str | int]:
     return {
         "device": device.device_kind,

@@ -21,9 +21,12 @@ class Report:
         self._save(self.results)
 
     def add(self, part: str, row: Row) -> None:
+        if part == "decode":
+            whole = (other["ms_per_token"] for other in self.results.get(part, []) if other["resident"] == 1)
+            row = row | {"all_resident_ms": next(whole, None)}
         rows = [*self.results.get(part, []), row]
-        share = f"{row['resident']:7.2%} resident" if "resident" in row else ""
-        self.note(f"{part:<7}{share:<18}{_LINES[part](row)}", **{part: rows})
+        share = f"{row['resident']:7.2%} resident  " if "resident" in row else ""
+        self.note(f"{part:<6} {share}{_LINES[part](row)}", **{part: rows})
 
     @contextlib.contextmanager
     def attempt(self, what: str) -> Iterator[None]:
@@ -33,9 +36,6 @@ class Report:
         except Exception as error:
             failure = f"{what} failed: {type(error).__name__}: {' '.join(str(error).split())}"
             self.note(failure, failures=[*self.results.get("failures", []), failure])
-
-    def all_resident(self, part: str, key: str) -> float | None:
-        return next((row[key] for row in self.results.get(part, []) if row["resident"] == 1), None)
 
 
 def _decode(row: Row) -> str:
@@ -52,14 +52,14 @@ def _decode(row: Row) -> str:
 
 def _block(row: Row) -> str:
     return (
-        f"{row['tokens']} tokens: {row['us_per_layer']:.1f} us/layer, floor {row['floor_us']:.1f};"
+        f"{row['tokens']}-token call: {row['us_per_layer']:.1f} us/layer, floor {row['floor_us']:.1f};"
         f" {row['floor_us'] / row['us_per_layer']:.0%} of the memory bandwidth"
     )
 
 
 def _prompt(row: Row) -> str:
     line = f"{row['tokens']} tokens: {row['ms']:.1f} ms ({1e3 * row['tokens'] / row['ms']:.0f} tokens/s)"
-    if row["bus_ms"] and row["missed_bus_ms"]:
+    if row.get("missed_bus_ms"):
         line += f", {row['ms'] / row['bus_ms']:.2f} x bytes off the GPU / bus"
         line += f", {row['ms'] / row['missed_bus_ms']:.2f} x missed bytes / bus"
     return f"{line}; of {row['experts_off_gpu']} experts without a slot, {_reads(row)}"
@@ -97,13 +97,20 @@ def _stack(row: Row) -> str:
 def _peer(row: Row) -> str:
     line = f"{row['peer']}: {row['ms_per_token']:.2f} ms/token ({1e3 / row['ms_per_token']:.1f} tokens/s)"
     line += f" over {row['tokens']} tokens"
+    if "misses_per_token" in row:
+        line += f"; {row['misses_per_token']:.1f} misses a token"
     if "prompt_ms" in row:
         line += f"; {row['prompt_tokens']}-token prompt {row['prompt_ms']:.1f} ms"
         line += f" ({1e3 * row['prompt_tokens'] / row['prompt_ms']:.0f} tokens/s)"
     return line
 
 
+def _perplexity(row: Row) -> str:
+    return f"{row['perplexity']:.4f} over {row['tokens']} tokens, with {row['experts']} experts"
+
+
 _LINES = {
+    "perplexity": _perplexity,
     "decode": _decode,
     "block": _block,
     "prompt": _prompt,

@@ -1,4 +1,4 @@
-"""The measurements of a whole model. Each returns one row of results, with the floor that the bandwidths set."""
+"""The measurements of a whole model. Each returns one row of results."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_moe_offload.bench.machine import Bandwidths
 from jax_moe_offload.bench.stack import SCORED_REQUESTS, Stack
 from jax_moe_offload.generation.plan import Plan
 from jax_moe_offload.generation.runner import Request, Runner
@@ -45,23 +44,21 @@ class Meter:
     plan: Plan
     runner: Runner
     policy: Pausable
-    bandwidths: Bandwidths
 
     def decode(self, requests: Sequence[Request]) -> Row:
-        """The last three requests are scored. The others let the placement settle."""
-        runs = [self._decode(request) for request in requests][-SCORED_REQUESTS:]
+        """The last three requests are scored. The others, and at least the first of several, let the placement settle."""
+        runs = [self._decode(request) for request in requests]
+        runs = runs[1:][-SCORED_REQUESTS:] or runs
         seconds, stats = np.concatenate([times for times, _ in runs]), sum((stats for _, stats in runs), Stats())
         tokens, record = len(seconds), self.plan.pool.record_bytes
-        hit_seconds = stats.hits * record / tokens / self.bandwidths.device
-        miss_seconds = stats.misses * record / tokens / (self.bandwidths.cpu_and_bus or self.bandwidths.cpu)
-        experts = max(hit_seconds, miss_seconds) if self.bandwidths.bus else hit_seconds + miss_seconds
         return {
             "ms_per_token": 1e3 * seconds.mean(),
             "p99_ms": 1e3 * np.percentile(seconds, 99),
             "misses_per_token": stats.misses / tokens,
             "swaps_per_token": stats.swaps / tokens,
-            "floor_ms": 1e3 * (self._dense_bytes_read() / self.bandwidths.device + experts),
-            "miss_floor_ms": 1e3 * miss_seconds,
+            "dense_bytes": self._dense_bytes_read(),
+            "hit_bytes_per_token": stats.hits * record / tokens,
+            "miss_bytes_per_token": stats.misses * record / tokens,
             "tokens": tokens,
             "stats": stats.counters(),
         }
@@ -72,8 +69,7 @@ class Meter:
         with self._paused():
             seconds = Stack(pool, self.model.dtype).time_block(tokens, top_k, repeats=max(3, 64 // tokens))
         experts = pool.shape.experts * (1 - (1 - top_k / pool.shape.experts) ** tokens)
-        floor = experts * pool.shape.record_bytes / self.bandwidths.device
-        return {"tokens": tokens, "us_per_layer": 1e6 * seconds, "floor_us": 1e6 * floor}
+        return {"tokens": tokens, "us_per_layer": 1e6 * seconds, "bytes_per_layer": experts * pool.shape.record_bytes}
 
     def prompt(self, counted: Request, timed: Sequence[Request]) -> Row:
         """The first prompt runs with no swaps, which also warms its program. The others run as a user's would."""
@@ -85,14 +81,11 @@ class Meter:
             times.append(time.perf_counter() - start)
             self.runner.finish()
         plan = self.model.pool.plan
-        off_device = plan.experts - plan.slots
-        bus = 1e3 * plan.record_bytes / self.bandwidths.bus if self.bandwidths.bus else 0.0
         return {
             "tokens": counted.longest,
             "ms": 1e3 * np.median(times),
-            "experts_off_gpu": off_device,
-            "bus_ms": off_device * bus,
-            "missed_bus_ms": counts["missed_experts"] * bus,
+            "experts_off_gpu": plan.experts - plan.slots,
+            "record_bytes": plan.record_bytes,
             **counts,
         }
 
@@ -105,15 +98,12 @@ class Meter:
 
     def memory(self, gpu_limit: int) -> Row:
         """The peaks of the whole process so far. Without a GPU, the device's part of the plan is RAM too."""
-        gpu_peak = (
-            (self.model.pool.device.memory_stats() or {}).get("peak_bytes_in_use") if self.bandwidths.bus else None
-        )
-        store = self.plan.pool.host_bytes + (0 if self.bandwidths.bus else self.plan.device_bytes)
+        device = (self.model.pool.device.memory_stats() or {}) if self.plan.gpu else {}
         return {
-            "gpu_peak_bytes": gpu_peak,
+            "gpu_peak_bytes": device.get("peak_bytes_in_use"),
             "gpu_limit_bytes": gpu_limit,
             "host_peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
-            "host_limit_bytes": int(_HOST_FACTOR * store) + _HOST_ALLOWANCE,
+            "host_limit_bytes": int(_HOST_FACTOR * self.plan.ram_bytes) + _HOST_ALLOWANCE,
         }
 
     def _decode(self, request: Request) -> tuple[np.ndarray, Stats]:

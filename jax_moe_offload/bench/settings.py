@@ -1,15 +1,31 @@
 """What a benchmark is asked to do."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jax_moe_offload.bench.weights import RANDOM_MODELS, random_checkpoint
+from jax_moe_offload.bench.workload import Workload
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, parse_object, read_text
+from jax_moe_offload.models import build_decoder
 from jax_moe_offload.placement import Trace
 
 PARTS = ("decode", "block", "prompt", "batch", "memory")
+GPU_SHARES = 1.0, 0.9023, 0.5, 0.25, 0.0
+GPU_PROMPT, CPU_PROMPT, TIMED_PROMPTS = 2048, 128, 2
+SLOW_TOKENS = 16  # for a slow peer
+
+T = TypeVar("T")
+
+
+def bare_config(model: str) -> dict[str, Any] | None:
+    """The config of a model that comes without weights: one known by name, or a JSON file on its own."""
+    path = Path(model).expanduser()
+    if path.suffix == ".json":
+        return parse_object(read_text(path, MAX_JSON_BYTES), str(path))
+    return RANDOM_MODELS.get(model.lower())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,16 +45,16 @@ class Settings:
     quantize: str | None
     pool_options: dict[str, Any]
 
-    def random_config(self) -> dict[str, Any] | None:
-        """The config of a model that gets random weights: one known by name, or a JSON file on its own."""
-        path = Path(self.model).expanduser()
-        if path.suffix == ".json":
-            return parse_object(read_text(path, MAX_JSON_BYTES), str(path))
-        return RANDOM_MODELS.get(self.model.lower())
-
     def open_checkpoint(self) -> Checkpoint:
-        config = self.random_config()
+        config = bare_config(self.model)
         return Checkpoint.open(self.model) if config is None else random_checkpoint(config, self.quantize)
 
-    def open_trace(self) -> Trace | None:
-        return None if self.trace is None else Trace.load(self.trace)
+    def workload(self, text: bool = True) -> Workload:
+        """Without a trace, a checkpoint routes for itself if it has a tokenizer and `text` allows it."""
+        checkpoint, trace = self.open_checkpoint(), None if self.trace is None else Trace.load(self.trace)
+        tokenizer = checkpoint.tokenizer if text else None
+        return Workload.of(build_decoder(checkpoint.config), tokenizer, trace, self.requests, self.tokens)
+
+    def loads(self, shares: Sequence[T]) -> list[Sequence[T]]:
+        """Groups falling shares by the load that serves them. Only a pool with every expert in RAM can shrink."""
+        return [shares] if self.pool_options.get("host", "all") == "all" else [[share] for share in shares]

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_moe_offload.bench.weights import random_layers
 from jax_moe_offload.layers import apply_experts
-from jax_moe_offload.placement import Trace
+from jax_moe_offload.placement import Profile, Trace
 from jax_moe_offload.pool import ExpertPool, ExpertShape, Stats
 
 STEPS_AHEAD = 2
@@ -25,6 +25,13 @@ def random_pool(shape: ExpertShape, layers: int, **options: Any) -> ExpertPool:
     for gate, up, down in random_layers(shape, layers):
         pool.add_layer(gate, up, down, layout="out_in")
     return pool
+
+
+def shrink_cold(pool: ExpertPool, resident: float, profile: str | None) -> None:
+    """Shrinks a pool whose policy first forgets the last run, in which it saw the very requests that are scored."""
+    pool.wait()
+    pool.policy.reset(pool.layers, pool.shape.experts, None if profile is None else Profile.load(profile).scores)
+    pool.shrink(resident)
 
 
 @dataclasses.dataclass(frozen=True)

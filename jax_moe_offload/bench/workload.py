@@ -34,14 +34,25 @@ class Workload:
 
     @classmethod
     def of(cls, decoder: Decoder, tokenizer: Tokenizer | None, trace: Trace | None, requests: int, tokens: int) -> Self:
-        shape = routing_shape(decoder)
-        if trace is None and tokenizer is None:
-            trace = synthesize(*shape, requests, SHORT_PROMPT, tokens)
-        if trace is not None and (found := (trace.layers, trace.num_experts, trace.top_k)) != shape:
+        work = cls(decoder, tokenizer, trace, requests, tokens)
+        shape = work.routing_shape
+        if trace is None:
+            return (
+                work
+                if tokenizer
+                else dataclasses.replace(work, trace=synthesize(*shape, requests, SHORT_PROMPT, tokens))
+            )
+        if (found := (trace.layers, trace.num_experts, trace.top_k)) != shape:
             raise ValueError(f"the trace has (layers, experts, top_k) = {found}; give one for this model, with {shape}")
-        if trace is not None and not trace.decode[1:].any():
+        if not work.decode():
             raise ValueError("the trace has no decode tokens; record one with generate --record_trace")
-        return cls(decoder, tokenizer, trace, requests, tokens)
+        return work
+
+    @property
+    def routing_shape(self) -> tuple[int, int, int]:
+        """Layers, experts and top-k."""
+        mlps = self.decoder.sparse_mlps
+        return len(mlps), mlps[0].experts, mlps[0].routing.top_k
 
     def decode(self) -> list[Request]:
         if self.trace is None:
@@ -58,7 +69,7 @@ class Workload:
         """Prompts with no decode step. A trace is too short for them, so its place is taken by generated routing."""
         if self.trace is None:
             return [self._request([index], length, 0) for index in range(count)]
-        choices = synthesize(*routing_shape(self.decoder), count, length, 0).experts
+        choices = synthesize(*self.routing_shape, count, length, 0).experts
         return [self._request([index], length, 0, own[None]) for index, own in enumerate(np.split(choices, count))]
 
     def batch(self) -> Request:
@@ -78,9 +89,3 @@ class Workload:
             return np.random.default_rng(text).integers(0, self.decoder.vocabulary, length, np.int32)
         ids = self.tokenizer.encode("".join(np.roll(_TEXTS, -int(text))))
         return np.resize(np.array(ids, np.int32), length)
-
-
-def routing_shape(decoder: Decoder) -> tuple[int, int, int]:
-    """Layers, experts and top-k."""
-    mlps = decoder.sparse_mlps
-    return len(mlps), mlps[0].experts, mlps[0].routing.top_k

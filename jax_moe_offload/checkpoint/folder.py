@@ -13,8 +13,16 @@ from jax_moe_offload.sizes import format_size
 
 MAX_JSON_BYTES = 64 * 2**20
 INDEX = "model.safetensors.index.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 
-_SMALL_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", INDEX)
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    CHAT_TEMPLATE,
+    INDEX,
+)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -50,6 +58,9 @@ class Folder:
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.path / name
         return parse_object(read_text(path, MAX_JSON_BYTES), str(path))
+
+    def read_optional_json(self, name: str) -> dict[str, Any]:
+        return self.read_json(name) if self.has(name) else {}
 
 
 def check_file(path: Path) -> int:

@@ -17,7 +17,7 @@ from absl import flags as absl_flags
 from jax_moe_offload.cli.output import printable
 
 PROGRAM = "jax-moe-offload"
-COMMANDS = ("generate", "bench", "simulate", "doctor")
+COMMANDS = ("generate", "chat", "plan", "bench", "simulate", "doctor")
 _HELP = ("-h", "-help", "--help")
 
 

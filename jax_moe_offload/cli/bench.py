@@ -10,13 +10,16 @@ from absl.flags import FlagValues
 
 from jax_moe_offload import plotting
 from jax_moe_offload.bench.experts_only import run_stacks
+from jax_moe_offload.bench.machine import Bandwidths, describe_machine
+from jax_moe_offload.bench.peers import PEERS, run_peers
+from jax_moe_offload.bench.perplexity import WINDOW, measure_perplexity
 from jax_moe_offload.bench.report import Report
-from jax_moe_offload.bench.settings import PARTS, Settings
-from jax_moe_offload.bench.sweep import Sweep, describe_machine
+from jax_moe_offload.bench.settings import PARTS, Settings, bare_config
+from jax_moe_offload.bench.sweep import Sweep
 from jax_moe_offload.bench.weights import RANDOM_MODELS
 from jax_moe_offload.cli import options, output
-
-PEERS = ("numpy",)
+from jax_moe_offload.generation import load
+from jax_moe_offload.pool import ExpertPool
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -26,7 +29,7 @@ def define_flags(flags: FlagValues) -> None:
     string("trace", None, "Routing to replay. By default a checkpoint's own, or synthetic.", flag_values=flags)
     listing("resident", None, "Shares to run. By default 1,0.9023,0.5,0.25,0, or 0 without a GPU.", flag_values=flags)
     string("gpu_memory", None, "GPU memory for everything. Without --resident, it sets the share.", flag_values=flags)
-    listing("parts", ",".join(PARTS), "The rows to measure.", flag_values=flags)
+    listing("parts", ",".join(PARTS), "The rows to measure. With none, only the peers run.", flag_values=flags)
     listing("peers", "", f"What to compare with: all, or some of {', '.join(PEERS)}.", flag_values=flags)
     integer("requests", 5, "Requests at each share. The last three are scored.", lower_bound=1, flag_values=flags)
     integer("tokens", 256, "The most decode tokens of a request.", lower_bound=1, flag_values=flags)
@@ -35,6 +38,7 @@ def define_flags(flags: FlagValues) -> None:
     absl_flags.DEFINE_bool(
         "experts_only", False, "Time only the expert blocks, with random weights.", flag_values=flags
     )
+    string("perplexity", None, "Instead of timing, score the checkpoint on this text file.", flag_values=flags)
     string("plot", None, "Draw tokens/s against the share resident in this .png, .svg or .pdf.", flag_values=flags)
     options.define_json_flag(flags)
     options.define_precision_flags(flags)
@@ -45,6 +49,8 @@ def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     settings = _settings(flags)
     peers = PEERS if flags.peers == ["all"] else _names(flags, "peers", PEERS)
+    if flags.experts_only and flags.peers not in ([], ["numpy"], ["all"]):
+        raise ValueError(f"--peers={','.join(peers)} needs a whole model; with --experts_only, give --peers=numpy")
     json_path = flags.json and output.output_path("json", flags.json)
     if flags.plot:
         plotting.check_plot(output.output_path("plot", flags.plot))
@@ -52,11 +58,14 @@ def run(flags: FlagValues) -> None:
 
     report = Report(lambda results: output.write_json(json_path, results) if json_path else None)
     report.note(title, title=title, settings=vars(settings))
-    if flags.experts_only:
-        run_stacks(settings, "numpy" in peers, describe_machine(settings, report), report)
+    if flags.perplexity:
+        _score(flags.perplexity, settings, report)
+    elif flags.experts_only:
+        run_stacks(settings, "numpy" in peers, _measure_machine(settings, report), report)
     else:
-        sweep = Sweep(settings, report, output.progress_lines())
-        sweep.run(describe_machine(settings, report))
+        run_peers(peers, settings, report)
+        if settings.parts:
+            Sweep(settings, output.ProgressLines()).run(_measure_machine(settings, report), report)
     if flags.plot:
         _plot(flags.plot, title, report.results)
     if failures := report.results.get("failures"):
@@ -80,6 +89,24 @@ def _settings(flags: FlagValues) -> Settings:
     )
 
 
+def _measure_machine(settings: Settings, report: Report) -> Bandwidths:
+    options = ExpertPool(**settings.pool_options).options
+    line, values, bandwidths = describe_machine(options.device, options.threads)
+    report.note(line, **values)
+    return bandwidths
+
+
+def _score(path: str, settings: Settings, report: Report) -> None:
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"--perplexity={path} cannot be read ({error}); give a UTF-8 text file") from error
+    progress, budget = output.ProgressLines(), {"resident": settings.resident and max(settings.resident)}
+    arguments = settings.open_checkpoint(), settings.gpu_memory, settings.dtype, WINDOW, settings.quantize
+    with load(*arguments, progress=progress, **settings.pool_options | budget) as llm:
+        report.add("perplexity", measure_perplexity(llm, text, progress))
+
+
 def _names(flags: FlagValues, flag: str, known: Sequence[str]) -> tuple[str, ...]:
     if unknown := [name for name in flags[flag].value if name not in known]:
         raise ValueError(f"--{flag} has {unknown[0]!r}; choose from {', '.join(known)}")
@@ -88,12 +115,12 @@ def _names(flags: FlagValues, flag: str, known: Sequence[str]) -> tuple[str, ...
 
 def _title(settings: Settings, experts_only: bool) -> str:
     """Says what is real and what is made up."""
-    checkpoint, trace = settings.open_checkpoint(), settings.open_trace()
-    weights = "random" if experts_only or settings.random_config() is not None else "its own"
-    if settings.trace and trace:
+    work = settings.workload(text=not experts_only)  # Refuses a wrong model or trace before anything runs.
+    weights = "random" if experts_only or bare_config(settings.model) is not None else "its own"
+    if settings.trace:
         routing = f"routing from {Path(settings.trace).name} (synthetic in the prompt rows)"
     else:
-        routing = "synthetic routing" if experts_only or checkpoint.tokenizer is None else "its own routing"
+        routing = "synthetic routing" if work.trace else "its own routing"
     packing = f", {settings.quantize} experts" if settings.quantize else ""
     return output.printable(f"{os.path.basename(settings.model.rstrip('/'))}: {weights} weights{packing}, {routing}")
 

@@ -15,35 +15,23 @@ from jax_moe_offload.placement.recorder import TraceRecorder
 
 
 def define_flags(flags: FlagValues) -> None:
-    string, integer, number = absl_flags.DEFINE_string, absl_flags.DEFINE_integer, absl_flags.DEFINE_float
-    string("model", None, "A Hugging Face id or a folder. Required.", flag_values=flags)
+    string = absl_flags.DEFINE_string
     string("prompt", None, "The text to continue. No chat template is applied.", flag_values=flags)
     string("token_ids", None, "A prompt as ids, such as 5,17,2. The answer is printed as ids too.", flag_values=flags)
-    integer("max_new_tokens", 64, "The most tokens to generate.", lower_bound=1, flag_values=flags)
-    number("temperature", 0.0, "0 is greedy.", flag_values=flags)
-    integer("top_k", None, "Sample among this many of the likeliest tokens.", flag_values=flags)
-    number("top_p", None, "Sample among the fewest tokens whose probabilities add up to this.", flag_values=flags)
-    integer("seed", None, "Makes sampling repeatable.", flag_values=flags)
-    string("dtype", None, "bfloat16, float16 or float32. By default, the checkpoint's.", flag_values=flags)
-    integer("max_context", 4096, "The most tokens of prompt and answer together.", flag_values=flags)
     string("record_trace", None, "Write the routers' choices to this .npz file, for simulate.", flag_values=flags)
-    options.define_budget_flags(flags)
-    options.define_pool_flags(flags)
+    options.define_load_flags(flags)
+    options.define_sampling_flags(flags, 64, "0, the default, is greedy.")
 
 
 def run(flags: FlagValues) -> None:
     # Whatever can be refused without the model is refused before it loads.
-    if not flags.model:
-        raise ValueError("--model is missing; give a Hugging Face id or a checkpoint's folder")
-    prompt = _prompt(flags)
-    sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.seed)
+    options.claim_gpu_memory()
+    model, prompt, sampling = options.model(flags), _prompt(flags), Sampling(**options.sampling_options(flags))
     trace_path = output.output_path("record_trace", flags.record_trace) if flags.record_trace else None
 
     with contextlib.ExitStack() as stack:
         with output.progress_bars() as progress:
-            settings = options.budget_options(flags) | options.pool_options(flags)
-            llm = load(flags.model, dtype=flags.dtype, max_context=flags.max_context, progress=progress, **settings)
-            stack.enter_context(llm)
+            llm = stack.enter_context(load(model, progress=progress, **options.load_options(flags)))
             stream = llm.stream(prompt, flags.max_new_tokens, **dataclasses.asdict(sampling))
         recorder = _record(llm, stream.prompt_tokens) if trace_path else None
         if isinstance(prompt, str):

@@ -9,6 +9,41 @@ from absl.flags import FlagValues
 from jax_moe_offload.store.packed import QUANTIZE
 
 
+def define_load_flags(flags: FlagValues) -> None:
+    """Defines the arguments of `load`."""
+    string, integer = absl_flags.DEFINE_string, absl_flags.DEFINE_integer
+    string("model", None, "A Hugging Face id or a folder. Required.", flag_values=flags)
+    integer("max_context", 4096, "The most tokens of prompt and answer together.", flag_values=flags)
+    integer("max_batch", 1, "How many sequences of that length the cache has room for.", flag_values=flags)
+    define_precision_flags(flags)
+    define_budget_flags(flags)
+    define_pool_flags(flags)
+
+
+def model(flags: FlagValues) -> str:
+    if not flags.model:
+        raise ValueError("--model is missing; give a Hugging Face id or a checkpoint's folder")
+    return flags.model
+
+
+def load_options(flags: FlagValues) -> dict[str, Any]:
+    """The flags of `define_load_flags` that were given, but for the model, as keyword arguments."""
+    return _given(flags, "max_context", "max_batch", "dtype", "quantize") | budget_options(flags) | pool_options(flags)
+
+
+def define_sampling_flags(flags: FlagValues, max_new_tokens: int, temperature_help: str) -> None:
+    integer, number = absl_flags.DEFINE_integer, absl_flags.DEFINE_float
+    integer("max_new_tokens", max_new_tokens, "The most tokens of an answer.", lower_bound=1, flag_values=flags)
+    number("temperature", None, temperature_help, flag_values=flags)
+    integer("top_k", None, "Sample among this many of the likeliest tokens.", flag_values=flags)
+    number("top_p", None, "Sample among the fewest tokens whose probabilities add up to this.", flag_values=flags)
+    integer("seed", None, "Makes sampling repeatable.", flag_values=flags)
+
+
+def sampling_options(flags: FlagValues) -> dict[str, Any]:
+    return _given(flags, "temperature", "top_k", "top_p", "seed")
+
+
 def define_pool_flags(flags: FlagValues) -> None:
     """Defines the options of `ExpertPool` other than its budget, which a command may want to sweep."""
     for name, description in (

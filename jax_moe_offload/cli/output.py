@@ -1,11 +1,11 @@
 """What commands print and write. Results go to stdout, and progress to stderr."""
 
-import contextlib
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -42,36 +42,49 @@ def write_json(path: str | Path, results: object) -> None:
     output_path("json", str(path)).write_text(text + "\n", encoding="utf-8")
 
 
-def progress_lines() -> Callable[[str, int, int], None]:
-    """Returns `report(stage, done, total)`, which prints a line per stage. No thread draws while a timing runs."""
-    stages = [""]
+class ProgressLines:
+    """A `Progress` that prints a line for each stage. No thread draws while a timing runs."""
 
-    def report(stage: str, done: int, total: int) -> None:
-        if stage != stages[-1]:
-            stages.append(stage)
+    def __init__(self) -> None:
+        self._stage = ""
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if stage != self._stage:
+            self._stage = stage
             print(f"{stage}...", file=sys.stderr, flush=True)
 
-    return report
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stage = ""
 
 
-@contextlib.contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields `report(stage, done, total)`, which draws a bar per stage, or a line per stage off a terminal."""
+class ProgressBars:
+    """A `Progress` that draws a bar for each stage, until its `with` block ends. It may be entered again."""
+
+    def __init__(self, console: Console) -> None:
+        columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        self._bars = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._tasks: dict[str, TaskID] = {}
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if stage not in self._tasks:
+            self._bars.start()  # Not earlier, since a download draws bars of its own.
+            self._tasks[stage] = self._bars.add_task(stage)
+        self._bars.update(self._tasks[stage], completed=done, total=total)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._tasks:
+            self._bars.stop()
+        while self._tasks:
+            self._bars.remove_task(self._tasks.popitem()[1])
+
+
+def progress_bars() -> ProgressBars | ProgressLines:
+    """Bars on a terminal, and lines off it."""
     console = Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    bars = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
-    tasks: dict[str, TaskID] = {}
-
-    def report(stage: str, done: int, total: int) -> None:
-        if stage not in tasks:
-            bars.start()  # Not earlier, since a download draws bars of its own.
-            tasks[stage] = bars.add_task(stage)
-            if bars.disable:
-                console.print(f"{stage}...", highlight=False)
-        bars.update(tasks[stage], completed=done, total=total)
-
-    try:
-        yield report
-    finally:
-        if tasks and not bars.disable:
-            bars.stop()
+    return ProgressBars(console) if console.is_terminal else ProgressLines()

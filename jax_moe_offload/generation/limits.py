@@ -23,8 +23,14 @@ def device_limit(device: jax.Device, gpu_memory: int | str | None) -> Limit | No
     remedy = "raise XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default) before JAX starts, so that it has over {}"
     if gpu_memory is None:
         return None if free is None else Limit(int(free * _USABLE_SHARE), subject, remedy)
+    limit = budget_limit(gpu_memory)
+    if free is not None and limit.size > free:
+        raise ValueError(
+            f"{limit.subject} is more than {subject}; lower it, or {remedy.format(format_size(limit.size))}"
+        )
+    return limit
+
+
+def budget_limit(gpu_memory: int | str) -> Limit:
     budget = parse_size("gpu_memory", gpu_memory)
-    given = f"gpu_memory={format_size(budget)}"
-    if free is not None and budget > free:
-        raise ValueError(f"{given} is more than {subject}; lower it, or {remedy.format(format_size(budget))}")
-    return Limit(budget, given, "raise gpu_memory to {}")
+    return Limit(budget, f"gpu_memory={format_size(budget)}", "raise gpu_memory to {}")

@@ -1,15 +1,18 @@
 """A loaded model, as its user sees it."""
 
+import dataclasses
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, overload
 
-import jax
 import numpy as np
 
 from jax_moe_offload.checkpoint import Checkpoint
-from jax_moe_offload.errors import PoolError
-from jax_moe_offload.generation.plan import Plan
+from jax_moe_offload.errors import CheckpointError, PoolError
+from jax_moe_offload.generation.chat import Chat
+from jax_moe_offload.generation.plan import Plan, check_batch
+from jax_moe_offload.generation.prompts import Prompt, TokenIds, is_batch, prompt_ids
 from jax_moe_offload.generation.runner import Request, Runner
 from jax_moe_offload.generation.sampling import Sampling
 from jax_moe_offload.generation.stream import Generation, Stream
@@ -17,7 +20,7 @@ from jax_moe_offload.generation.text import Detokenizer
 from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.placement.options import check_count
 
-TokenIds = Sequence[int] | np.ndarray | jax.Array
+Step = tuple[dict[int, int], float]  # the token of each sequence that had not stopped, and the seconds so far
 
 
 class LLM:
@@ -28,27 +31,47 @@ class LLM:
         self.pool = model.pool
         self.tokenizer = checkpoint.tokenizer
         self.stop_ids = checkpoint.stop_ids
-        self._vocabulary = model.decoder.vocabulary
+        self._decoder = model.decoder
         self._runner: Runner | None = Runner(model, plan.max_context, progress)
         self._lock = threading.RLock()
         self._requests = 0  # The latest one owns the cache.
+        self._cached: list[int] = []  # the tokens in the cache, where they are known
 
     def logits(self, token_ids: TokenIds) -> np.ndarray:
         """Float32 `[tokens, vocabulary]`: row `i` scores the token that follows `token_ids[i]`."""
         ids = self._prompt_ids(token_ids, max_new_tokens=0)
         with self._lock:
-            return self._new_request().logits(ids)
+            return self._take_cache().logits(ids)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, max_new_tokens: int = ..., temperature: float = ..., **options: Any
+    ) -> Generation: ...
+
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], max_new_tokens: int = ..., temperature: float = ..., **options: Any
+    ) -> list[Generation]: ...
 
     def generate(
-        self, prompt: str | TokenIds, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any
-    ) -> Generation:
-        """Continues a text or token ids, with no chat template. It takes the arguments of `stream`."""
+        self, prompt: Any, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any
+    ) -> Generation | list[Generation]:
+        """Continues a text or token ids, with no chat template. It takes the arguments of `stream`.
+
+        A list of prompts, of any lengths, runs as one batch and gives a list of answers.
+        """
         with self._lock:
-            return self.stream(prompt, max_new_tokens, temperature, **options).result()
+            if not is_batch(prompt):
+                return self.stream(prompt, max_new_tokens, temperature, **options).result()
+            choices = options.pop("choices", None)
+            request = self._request(prompt, max_new_tokens, Sampling(temperature, **options), choices, self.stop_ids)
+            check_batch(self.plan, self._decoder, len(request.prompts), request.positions)
+            steps = list(self._start(request))
+        return [self._stream(request, row, steps, max_new_tokens).result() for row in range(len(request.prompts))]
 
     def stream(
         self,
-        prompt: str | TokenIds,
+        prompt: Prompt,
         max_new_tokens: int = 64,
         temperature: float = 0.0,
         *,
@@ -69,23 +92,29 @@ class LLM:
             choices: for benchmarks, ids `[positions, layers, top_k]` that replace the routers' own.
         """
         sampling = Sampling(temperature, top_k, top_p, seed)
-        max_new_tokens = check_count("max_new_tokens", max_new_tokens, 1)
-        ids = self._prompt_ids(self._encode(prompt) if isinstance(prompt, str) else prompt, max_new_tokens)
-        count = min(max_new_tokens, self.plan.max_context - len(ids) + 1)  # The last token never enters the cache.
-        with self._lock:
-            runner = self._new_request()
-            steps = runner.generate(
-                Request([ids], count, sampling, None if choices is None else np.asarray(choices)[None])
-            )
-            tokens = self._until_stop(runner, steps, self._requests)
-        return Stream(
-            tokens,
-            None if self.tokenizer is None else Detokenizer(self.tokenizer, ids.tolist()),
-            stop_ids=self.stop_ids,
-            limit="max_new_tokens" if count == max_new_tokens else "max_context",
-            prompt_tokens=len(ids),
-            plan=self.plan,
-        )
+        # Nothing will read this cache again, so the steps past a stop need no mask, and a step without one is quicker.
+        request = self._request([prompt], max_new_tokens, sampling, None if choices is None else [choices], frozenset())
+        return self._stream(request, 0, self._start(request), max_new_tokens)
+
+    def chat(
+        self,
+        system: str | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> Chat:
+        """Starts a conversation in the checkpoint's chat template. Sampling takes its defaults from the checkpoint.
+
+        `template_variables` are handed to the template, such as `{"enable_thinking": False}`.
+        """
+        if self.tokenizer is None:
+            raise CheckpointError("the checkpoint has no tokenizer.json, so it cannot chat; generate from token ids")
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        given = {name: value for name, value in sampling.items() if value is not None}
+        return Chat(self._answer, self.tokenizer, system, given, dict(template_variables or {}))
 
     def close(self) -> None:
         """Frees the pool, the weights and the cache."""
@@ -99,31 +128,42 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, text: str) -> list[int]:
-        if self.tokenizer is None:
-            raise ValueError("the checkpoint has no tokenizer.json, so it cannot take text; give token ids")
-        return self.tokenizer.encode(text)
+    def _answer(self, ids: list[int], max_new_tokens: int, sampling: Sampling) -> Stream:
+        """A chat's turn. Not every state can be rewound, so the cache serves only a prompt that continues all of it."""
+        request = self._request([ids], max_new_tokens, sampling, None, self.stop_ids)
+        with self._lock:
+            if ids[:-1][: len(self._cached)] == self._cached:
+                request = dataclasses.replace(request, cached=len(self._cached))
+            return self._stream(request, 0, self._start(request), max_new_tokens)
 
-    def _prompt_ids(self, token_ids: TokenIds, max_new_tokens: int) -> np.ndarray:
-        ids = np.asarray(token_ids)
-        if ids.size == 0:
-            raise ValueError("the prompt is empty; give at least one token")
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise ValueError(
-                f"the token ids are {ids.dtype} of shape {list(ids.shape)}; give one flat list of integers"
-            )
-        if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).size:
-            raise ValueError(f"token id {outside[0]} is not in the vocabulary; use 0 to {self._vocabulary - 1}")
-        if len(ids) > self.plan.max_context:
-            raise ValueError(
-                f"the prompt has {len(ids)} tokens, and max_context is {self.plan.max_context};"
-                f" shorten it, or load with max_context={len(ids) + max_new_tokens}"
-            )
-        return ids.astype(np.int32)
+    def _request(
+        self, prompts: Sequence[Prompt], max_new_tokens: int, sampling: Sampling, choices: Any, stop_ids: frozenset[int]
+    ) -> Request:
+        max_new_tokens = check_count("max_new_tokens", max_new_tokens, 1)
+        ids = [self._prompt_ids(prompt, max_new_tokens) for prompt in prompts]
+        room = self.plan.max_context - max(map(len, ids)) + 1  # The last token never enters the cache.
+        return Request(
+            ids, min(max_new_tokens, room), sampling, None if choices is None else np.asarray(choices), stop_ids
+        )
 
-    def _new_request(self) -> Runner:
+    def _prompt_ids(self, prompt: Prompt, max_new_tokens: int) -> np.ndarray:
+        return prompt_ids(prompt, self.tokenizer, self._decoder.vocabulary, self.plan.max_context, max_new_tokens)
+
+    def _stream(self, request: Request, row: int, steps: Iterable[Step], max_new_tokens: int) -> Stream:
+        return Stream(
+            ((tokens[row], seconds) for tokens, seconds in steps if row in tokens),
+            None if self.tokenizer is None else Detokenizer(self.tokenizer, request.prompts[row].tolist()),
+            stop_ids=self.stop_ids,
+            limit="max_new_tokens" if request.count == max_new_tokens else "max_context",
+            prompt_tokens=len(request.prompts[row]),
+            cached_tokens=request.cached,
+            plan=self.plan,
+        )
+
+    def _take_cache(self) -> Runner:
         runner = self._open_runner()
         self._requests += 1
+        self._cached = []
         return runner
 
     def _open_runner(self) -> Runner:
@@ -132,19 +172,26 @@ class LLM:
         self.pool.check()
         return self._runner
 
-    def _until_stop(self, runner: Runner, steps: Iterator[np.ndarray], request: int) -> Iterator[int]:
-        stopped = False
+    def _start(self, request: Request) -> Iterator[Step]:
+        with self._lock:
+            return self._until_stop(request, self._take_cache().generate(request), self._requests)
+
+    def _until_stop(self, request: Request, steps: Iterator[np.ndarray], number: int) -> Iterator[Step]:
+        started, live, first = time.perf_counter(), list(range(len(request.prompts))), request.prompts[0].tolist()
         while True:
             # Never held across a yield, since a stream may be dropped half read.
             with self._lock:
-                self._open_runner()
-                if request != self._requests:
+                runner = self._open_runner()
+                if number != self._requests:
                     raise RuntimeError(
                         "a later call has taken this stream's cache; finish a stream before the next call"
                     )
-                tokens = None if stopped else next(steps, None)
-                if tokens is None:
+                if not live or (tokens := next(steps, None)) is None:
                     runner.finish()
+                    if len(request.prompts) == 1 and request.stop_ids == self.stop_ids:  # No step ran past a stop.
+                        self._cached = first[:-1]
                     return
-            stopped = int(tokens[0]) in self.stop_ids
-            yield int(tokens[0])
+            shown = {row: int(tokens[row]) for row in live}
+            live = [row for row in live if shown[row] not in self.stop_ids]
+            first.append(int(tokens[0]))
+            yield shown, time.perf_counter() - started

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_moe_offload.checkpoint import Checkpoint
-from jax_moe_offload.generation.buckets import MOST_SEQUENCES
+from jax_moe_offload.checkpoint import Checkpoint, Config
+from jax_moe_offload.generation.disk_cache import use_disk_cache
 from jax_moe_offload.generation.limits import device_limit
 from jax_moe_offload.generation.llm import LLM
-from jax_moe_offload.generation.plan import Plan, make_plan
+from jax_moe_offload.generation.plan import Plan, check_ram, make_plan
 from jax_moe_offload.models import Decoder, Model, Progress, build_decoder
 from jax_moe_offload.native import is_gpu
-from jax_moe_offload.placement.options import check_count
 from jax_moe_offload.pool import ExpertPool
 from jax_moe_offload.store.packed import check_quantize
 
+MAX_CONTEXT = 4096
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -26,7 +26,7 @@ def load(
     model: str | os.PathLike[str] | Checkpoint,
     gpu_memory: int | str | None = None,
     dtype: DTypeLike | None = None,
-    max_context: int = 4096,
+    max_context: int = MAX_CONTEXT,
     quantize: str | None = None,
     *,
     max_batch: int = 1,
@@ -74,8 +74,6 @@ class Setup:
         pool_options: dict[str, Any],
     ) -> Self:
         """Takes the arguments of `load`."""
-        max_context = check_count("max_context", max_context, 1, 2**24)
-        max_batch = check_count("max_batch", max_batch, 1, MOST_SEQUENCES)
         check_quantize(quantize)
         options = {name: value for name, value in pool_options.items() if value is not None}
         device = ExpertPool(**options).device  # An empty pool costs nothing, and refuses bad options before a download.
@@ -83,7 +81,9 @@ class Setup:
 
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
         decoder = build_decoder(checkpoint.config)
-        resolved = _checkpoint_dtype(checkpoint, decoder) if dtype is None else _parse_dtype(dtype)
+        resolved = config_dtype(checkpoint.config) if dtype is None else parse_dtype(dtype)
+        if resolved is None:
+            resolved = decoder.weights()["embedding"].check(checkpoint.tensors)
         plan, budget = make_plan(
             decoder,
             resolved,
@@ -94,9 +94,11 @@ class Setup:
             limit=limit,
             pool_options=options,
         )
+        check_ram(plan)
         return cls(checkpoint, decoder, quantize, plan, options | budget)
 
     def load(self, progress: Progress) -> Model:
+        use_disk_cache()
         pool = ExpertPool(**self.pool_options, layers=len(self.decoder.sparse_mlps))
         try:
             return Model.load(self.decoder, self.checkpoint.tensors, self.plan.dtype, pool, progress, self.quantize)
@@ -105,14 +107,12 @@ class Setup:
             raise
 
 
-def _parse_dtype(dtype: DTypeLike) -> np.dtype:
+def parse_dtype(dtype: DTypeLike) -> np.dtype:
     for name in _DTYPES:
         if jnp.dtype(name) == dtype:
             return jnp.dtype(name)
     raise ValueError(f"dtype={dtype!r} is not supported; choose from {', '.join(_DTYPES)}")
 
 
-def _checkpoint_dtype(checkpoint: Checkpoint, decoder: Decoder) -> np.dtype:
-    if "dtype" in checkpoint.config:
-        return jnp.dtype(checkpoint.config.choice("dtype", _DTYPES))
-    return decoder.weights()["embedding"].check(checkpoint.tensors)
+def config_dtype(config: Config) -> np.dtype | None:
+    return jnp.dtype(config.choice("dtype", _DTYPES)) if "dtype" in config else None

@@ -58,7 +58,7 @@ def _sample(
     logits: jax.Array,
     lengths: jax.Array,
 ) -> jax.Array:
-    key = jax.random.fold_in(key, lengths.max())  # A new key at each step, with nothing sent from the host.
+    key = jax.random.fold_in(key, lengths.sum())  # A new key at each step, with nothing sent from the host.
     scores = (logits - logits.max(axis=-1, keepdims=True)) / temperature
     if top_k is None and top_p is None:
         return _if_finite(logits, jax.random.categorical(key, scores))

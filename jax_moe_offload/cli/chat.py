@@ -1,0 +1,113 @@
+"""Talk to a checkpoint in its chat template. Ctrl-C ends an answer, and Ctrl-D the conversation."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+from absl import flags as absl_flags
+from absl.flags import FlagValues
+
+from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.cli import options, output
+from jax_moe_offload.generation import Chat, load
+from jax_moe_offload.generation.sampling import Sampling
+from jax_moe_offload.generation.template import ChatTemplate
+
+_RESET = "/reset"
+
+
+def define_flags(flags: FlagValues) -> None:
+    options.define_load_flags(flags)
+    absl_flags.DEFINE_string("system", None, "The system message. By default, the template's.", flag_values=flags)
+    options.define_sampling_flags(flags, 1024, "0 is greedy. By default, sampling follows the checkpoint.")
+
+
+def run(flags: FlagValues) -> None:
+    # Whatever can be refused without the weights is refused before they load.
+    options.claim_gpu_memory()
+    Sampling(**options.sampling_options(flags))
+    checkpoint = Checkpoint.open(options.model(flags))
+    if checkpoint.tokenizer is None:
+        raise ValueError(f"--model={flags.model} has no tokenizer.json, so it cannot chat; use generate --token_ids")
+    ChatTemplate(checkpoint.tokenizer.folder)
+
+    bars = output.progress_bars()
+    with bars:
+        llm = load(checkpoint, progress=bars, **options.load_options(flags))
+    with llm:
+        chat = llm.chat(flags.system, **options.sampling_options(flags))
+        opening = list(chat.messages)
+        _note(f"{llm.plan}\nCtrl-C ends an answer, {_RESET} starts afresh, and Ctrl-D leaves.")
+        for line in _lines():
+            if line == _RESET:
+                chat.messages[:] = opening
+                continue
+            try:
+                _answer(chat, line, flags.max_new_tokens, bars)
+            except KeyboardInterrupt:
+                _note("(interrupted)")
+            except ValueError as error:
+                if not sys.stdin.isatty():
+                    raise
+                _note(f"{error}; {_RESET} starts afresh")
+
+
+def _lines() -> Iterator[str]:
+    terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if terminal:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (It gives `input` editing and a history.)
+    while True:
+        try:
+            line = input("> " if terminal else "").strip()
+        except EOFError:
+            print(end="\n" * terminal)
+            return
+        except KeyboardInterrupt:
+            if not terminal:
+                raise
+            _note("\n(Ctrl-D leaves)")
+            continue
+        if line:
+            yield line
+
+
+def _answer(chat: Chat, text: str, max_new_tokens: int, bars: output.ProgressBars | output.ProgressLines) -> None:
+    with bars:
+        stream = chat.stream(text, max_new_tokens)
+    with _first_interrupt_deferred() as interrupted:
+        try:
+            for piece in stream:
+                print(output.printable(piece), end="", flush=True)
+                if interrupted.is_set():
+                    raise KeyboardInterrupt
+        finally:
+            print(flush=True)
+    answer = stream.result()
+    cut = "" if answer.finish_reason == "stop" else f"; cut at --{answer.finish_reason}"
+    _note(
+        f"({answer.prompt_tokens - answer.cached_tokens} tokens read in {answer.prompt_seconds:.2f} s,"
+        f" {len(answer.token_ids)} written at {answer.tokens_per_second:.1f} tokens/s{cut})"
+    )
+
+
+@contextlib.contextmanager
+def _first_interrupt_deferred() -> Iterator[threading.Event]:
+    """The first Ctrl-C waits for the next piece, so that it never lands inside `pool.step()`. A second does not."""
+    interrupted = threading.Event()
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    previous = signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _note(text: str) -> None:
+    print(output.printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,40 @@
+"""Checks what a user gives as a prompt, and turns it into token ids."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jax_moe_offload.checkpoint import Tokenizer
+
+TokenIds = Sequence[int] | np.ndarray | jax.Array
+Prompt = str | TokenIds
+
+
+def is_batch(prompt: object) -> bool:
+    """Tells a list of prompts from a list of token ids."""
+    if isinstance(prompt, np.ndarray | jax.Array):
+        return prompt.ndim == 2 and len(prompt) > 0
+    return isinstance(prompt, list | tuple) and any(isinstance(p, Sequence) or np.ndim(p) for p in prompt[:1])
+
+
+def prompt_ids(
+    prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int, max_context: int, max_new_tokens: int
+) -> np.ndarray:
+    if isinstance(prompt, str):
+        if tokenizer is None:
+            raise ValueError("the checkpoint has no tokenizer.json, so it cannot take text; give token ids")
+        prompt = tokenizer.encode(prompt)
+    ids = np.asarray(prompt)
+    if ids.size == 0:
+        raise ValueError("the prompt is empty; give at least one token")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise ValueError(f"the token ids are {ids.dtype} of shape {list(ids.shape)}; give one flat list of integers")
+    if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+        raise ValueError(f"token id {outside[0]} is not in the vocabulary; use 0 to {vocabulary - 1}")
+    if len(ids) > max_context:
+        raise ValueError(
+            f"the prompt has {len(ids)} tokens, and max_context is {max_context};"
+            f" shorten it, or load with max_context={len(ids) + max_new_tokens}"
+        )
+    return ids.astype(np.int32)
