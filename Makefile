@@ -1,0 +1,94 @@
+# Each target installs what it needs into .venv. See docs/contributing.md.
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= Question: Why is the sky blue? Answer:
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+BAZEL ?= bazel
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+  $$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+
+# Through the environment and unexpanded, so that quotes and dollars in it reach the model.
+unexport PROMPT
+export JMO_PROMPT := $(value PROMPT)
+export JOBS
+
+bin := $(VENV)/bin
+native_tests := $(MAKE) --no-print-directory -j$(JOBS) -C ffi/tests
+module_sources := $(filter-out ffi/tests/%,$(wildcard ffi/*.txt ffi/*.cmake ffi/*/*))
+cxx_files := $(wildcard $(addprefix ffi/*/*.,h cc cu cuh))
+
+ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
+gpu_extra := cuda
+export JMO_CUDA ?= ON
+endif
+
+# pip builds in an environment of its own, so a missing nvcc has to come as a requirement of the build.
+system_nvcc := $(shell for nvcc in "$$CUDACXX" nvcc /usr/local/cuda/bin/nvcc; do "$$nvcc" --version; done 2>/dev/null \
+  | grep -E 'release (1[2-9]|[2-9][0-9])')
+ifeq ($(JMO_CUDA)$(system_nvcc),ON)
+build_options := '-Cbuild.requires=cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'
+endif
+
+# Installs the requirements of some extras without the package, which would be compiled again.
+define install_extras
+$(bin)/python -c 'import sys, tomllib; extras = tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"]; \
+  print(*(line for name in sys.argv[1:] for line in extras[name]), sep="\n")' $(1) < pyproject.toml > $@.txt
+$(bin)/pip install --quiet -r $@.txt
+touch $@
+endef
+
+.PHONY: generate test test-native install lint format bazel sanitize mutants clean
+
+generate: install
+	$(bin)/jax-moe-offload generate --model="$(MODEL)" --resident=0.5 --prompt="$$JMO_PROMPT" $(ARGS)
+
+test: test-native install $(VENV)/.test
+	$(bin)/pytest $(ARGS)
+
+test-native:
+	+$(native_tests)
+
+install: $(VENV)/.package
+
+lint: install $(VENV)/.lint
+	$(bin)/ruff check .
+	$(bin)/ruff format --check .
+	$(bin)/mypy
+	@$(bin)/clang-format --dry-run --Werror $(cxx_files)
+
+format: $(VENV)/.lint
+	$(bin)/ruff check --fix-only .
+	$(bin)/ruff format .
+	@$(bin)/clang-format -i $(cxx_files)
+
+bazel:
+	$(BAZEL) test --jobs=$(JOBS) //:native_tests
+
+sanitize:
+	+$(native_tests) SANITIZE=thread
+	+$(native_tests) SANITIZE=address,undefined
+
+mutants:
+	python3 ffi/tests/mutants.py
+
+clean:
+	rm -rf build dist bazel-*
+
+$(VENV)/.created:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later was not found: name one with PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(bin)/pip install --quiet 'pip>=23.1'
+	touch $@
+
+$(VENV)/.package: pyproject.toml $(module_sources) | $(VENV)/.created
+	@command -v $(firstword $(CXX)) >/dev/null || { echo "$(CXX) was not found: install GCC 11 or later" >&2; exit 1; }
+	@echo "Installing JAX and compiling the native module, which takes a few minutes."
+	$(bin)/pip install --quiet --editable '.$(if $(gpu_extra),[$(gpu_extra)])' $(build_options)
+	touch $@
+
+# With JAX's plugin again, since it and torch must agree on NVIDIA's libraries.
+$(VENV)/.test: pyproject.toml | $(VENV)/.package
+	$(call install_extras,test $(gpu_extra))
+
+$(VENV)/.lint: pyproject.toml | $(VENV)/.created
+	$(call install_extras,lint)
