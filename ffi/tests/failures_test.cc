@@ -70,18 +70,20 @@ TEST(a_worker_that_stalls_fails_the_pool_and_keeps_it_from_being_freed) {
 // In each phase the caller ends up waiting for one piece, and between the two waits it works for longer than the limit.
 TEST(the_limit_counts_only_time_without_progress) {
   struct Slow final : Work {
+    explicit Slow(Workers& workers) : workers(&workers) {}
     int next_phase(int) override { return started = 0, worker_started = false, ++phase <= 2 ? pieces : 0; }
     void run(const Kernels&, int) override {
       const bool is_caller = std::this_thread::get_id() == caller;
       ++started;
       if (is_caller) {
-        poll_until(kPatience, [&] { return worker_started.load(); });
+        poll_until(kPatience, [&] { return workers->expect_mail(), worker_started.load(); });
       } else {
         worker_started = true;
         poll_until(kPatience, [&] { return started == pieces; });
       }
       std::this_thread::sleep_for(is_caller ? kShortLimit / 8 : kShortLimit / 4);
     }
+    Workers* const workers;
     const std::thread::id caller = std::this_thread::get_id();
     const int pieces = 12;
     int phase = 0;
@@ -89,7 +91,7 @@ TEST(the_limit_counts_only_time_without_progress) {
     std::atomic<bool> worker_started;
   };
   Rig rig({.timeout = kShortLimit});
-  rig.pool->workers().run(std::make_shared<Slow>());
+  rig.pool->workers().run(std::make_shared<Slow>(rig.pool->workers()));
 }
 
 TEST(an_upload_that_fails_or_stalls_fails_the_pool) {
