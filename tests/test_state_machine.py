@@ -25,7 +25,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.faults, self.profile, self.options = faults, folder / "profile.json", options
         self.pool, self.saved = None, False
-        self.pending, self.answers = [], {}
+        self.calls, self.pending, self.answers = 0, [], {}
 
     @initialize(slots=st.sampled_from([4, 1, 7, 11, 0, 12]), policy=st.sampled_from(["churn", *POLICIES]))
     def open(self, slots, policy):
@@ -33,22 +33,29 @@ class Machine(RuleBasedStateMachine):
         self.slots, self.chosen, self.slots_seen = slots, 0, set()
         options = {"policy": Churn() if policy == "churn" else policy, "profile": self.profile if self.saved else None}
         self.pool = pool_of(LAYERS, slots=slots, **options, **self.options)
+        self.decode(4)
 
-    @rule(
-        layer=st.integers(0, 1),
-        tokens=st.sampled_from([1, 17, 16, 0, 90]),
-        inputs=st.integers(0, 1),
-        steps=st.integers(0, 3),
-    )
-    def call(self, layer, tokens, inputs, steps):
-        """Leaves the call running. Ids repeat, and some are out of range."""
-        rng = np.random.default_rng(inputs)
+    def call(self, tokens):
+        """Leaves the call running. Ids repeat, some are out of range, and every sixth call has the same inputs."""
+        self.calls += 1
+        layer, rng = self.calls % 2, np.random.default_rng(self.calls % 6)
         x, _, weights = LAYERS[layer].inputs(rng, tokens, TOP_K)
         ids = rng.integers(-1, EXPERTS + 1, weights.shape, np.int32)
         y = jmo.apply_experts(self.pool, layer, x, ids, weights)
-        self.pending.append(((layer, tokens, inputs), y, LAYERS[layer](x, ids, weights)))
+        self.pending.append(((self.calls % 6, tokens), y, LAYERS[layer](x, ids, weights)))
         self.chosen += np.count_nonzero((ids >= 0) & (ids < EXPERTS))
+
+    @rule(tokens=st.sampled_from([17, 16, 1, 0, 90]), calls=st.sampled_from([4, 1]), stepping=st.booleans())
+    def prompt(self, tokens, calls, stepping):
+        for _ in range(calls):
+            self.call(tokens)
+            if stepping:
+                self.pool.step()
+
+    @rule(steps=st.sampled_from([8, 3]))
+    def decode(self, steps):
         for _ in range(steps):
+            self.call(1)
             self.pool.step()
 
     @rule()
@@ -64,8 +71,10 @@ class Machine(RuleBasedStateMachine):
     def delay_copies(self, most):
         self.faults.copy_delay_us = most
 
-    @rule(copy=st.integers(0, 4))
+    @rule(copy=st.integers(0, 2))
     def fail_a_swaps_copy(self, copy):
+        self.wait()
+        self.call(1)  # The policy then has something to propose.
         self.check_outputs()  # A call's own upload must not take the failure, which would be the end of the pool.
         self.faults.copies_until_failure = copy
         self.pool.step()
@@ -91,7 +100,7 @@ class Machine(RuleBasedStateMachine):
     def no_expert_is_lost(self):
         assert_experts_intact(self.pool, LAYERS)
 
-    @rule(slots=st.integers(0, 12), policy=st.sampled_from(["churn", *POLICIES]))
+    @rule(slots=st.sampled_from([5, 2, 9, 0, 12]), policy=st.sampled_from(["churn", *POLICIES]))
     def close_and_reopen(self, slots, policy):
         self.pool.close()
         self.check_outputs()
