@@ -46,7 +46,7 @@ class Meter:
     policy: Pausable
 
     def decode(self, requests: Sequence[Request]) -> Row:
-        """The last three requests are scored. The others, and at least the first of several, let the placement settle."""
+        """The last three requests are scored, but never the first of several. The others let the placement settle."""
         runs = [self._decode(request) for request in requests]
         runs = runs[1:][-SCORED_REQUESTS:] or runs
         seconds, stats = np.concatenate([times for times, _ in runs]), sum((stats for _, stats in runs), Stats())
@@ -117,7 +117,8 @@ class Meter:
 
     def _count_misses(self, request: Request, prompt: bool) -> Row:
         """Distinct missed experts, call by call, beside the reads that served them: of the prompt, or of decode."""
-        pool, missed = self.model.pool, []
+        pool = self.model.pool
+        missed: list[int] = []
 
         def count(usage: Usage) -> None:
             pairs = np.unique((usage.call.astype(np.int64) * resident.size + usage.expert)[~resident[usage.expert]])

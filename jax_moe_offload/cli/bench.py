@@ -101,16 +101,24 @@ def _score(path: str, settings: Settings, report: Report) -> None:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ValueError(f"--perplexity={path} cannot be read ({error}); give a UTF-8 text file") from error
-    progress, budget = output.ProgressLines(), {"resident": settings.resident and max(settings.resident)}
-    arguments = settings.open_checkpoint(), settings.gpu_memory, settings.dtype, WINDOW, settings.quantize
-    with load(*arguments, progress=progress, **settings.pool_options | budget) as llm:
+    progress = output.ProgressLines()
+    pool_options: dict[str, Any] = settings.pool_options | {"resident": max(settings.resident or [], default=None)}
+    with load(
+        settings.open_checkpoint(),
+        settings.gpu_memory,
+        settings.dtype,
+        WINDOW,
+        settings.quantize,
+        progress=progress,
+        **pool_options,
+    ) as llm:
         report.add("perplexity", measure_perplexity(llm, text, progress))
 
 
 def _names(flags: FlagValues, flag: str, known: Sequence[str]) -> tuple[str, ...]:
-    if unknown := [name for name in flags[flag].value if name not in known]:
+    if unknown := [name for name in getattr(flags, flag) if name not in known]:
         raise ValueError(f"--{flag} has {unknown[0]!r}; choose from {', '.join(known)}")
-    return tuple(dict.fromkeys(flags[flag].value))
+    return tuple(dict.fromkeys(getattr(flags, flag)))
 
 
 def _title(settings: Settings, experts_only: bool) -> str:

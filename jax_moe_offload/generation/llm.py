@@ -44,7 +44,7 @@ class LLM:
             return self._take_cache().logits(ids)
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
+    def generate(
         self, prompt: Prompt, max_new_tokens: int = ..., temperature: float = ..., **options: Any
     ) -> Generation: ...
 

@@ -92,6 +92,6 @@ def _refuse(message: str) -> NoReturn:
     raise _Refusal(message)
 
 
-def _to_json(value: object, **options: Any) -> str:
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML."""
-    return json.dumps(value, **{"ensure_ascii": False} | options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
