@@ -13,9 +13,12 @@ from jax_moe_offload.generation.sampling import greedy
 from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.native import is_gpu
 from jax_moe_offload.native.machine import usable_cores
 
 HEAD_TOKENS = 64  # Logits for a whole chunk would take gigabytes, so `head` makes them this many tokens at a time.
+# Independent kernels of a CUDA graph then overlap, such as a shared expert and the routed ones.
+_GPU_DECODE_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 class Sequences(NamedTuple):
@@ -65,7 +68,9 @@ class Steps:
         progress("Compiling", 0, len(missing))
         threads = ThreadPoolExecutor(usable_cores())
         try:
-            futures = {program: threads.submit(self._lower(program).compile) for program in missing}
+            futures = {
+                program: threads.submit(self._lower(program).compile, self._options(program)) for program in missing
+            }
             for done, (program, future) in enumerate(futures.items(), start=1):
                 self._compiled[program] = functools.partial(future.result(), self._leaves)
                 progress("Compiling", done, len(missing))
@@ -83,6 +88,9 @@ class Steps:
     def choices_shape(self, batch: int, capacity: int) -> tuple[int, ...]:
         mlps = self._model.decoder.sparse_mlps
         return batch, capacity, len(mlps), mlps[0].routing.top_k
+
+    def _options(self, program: Program) -> dict[str, Any] | None:
+        return _GPU_DECODE_OPTIONS if program.tokens == 1 and is_gpu(self._model.pool.device) else None
 
     def _lower(self, program: Program) -> jax.stages.Lowered:
         batch, capacity, tokens = program[:3]
