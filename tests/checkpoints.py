@@ -7,9 +7,16 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers.initialization
+from hypothesis import strategies as st
 
 VOCABULARY = 256
 PLAIN = {"experts_implementation": "eager"}  # The grouped kernel takes only aligned sizes.
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=2),
+    max_leaves=5,
+)
 
 _ROPE = {"rope_type": "default", "rope_theta": 500.0}
 _YARN = _ROPE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -40,6 +47,7 @@ _DEEPSEEK = _COMMON | dict(
 SMALL_CONFIGS = {
     "deepseek_v3": dict(
         _DEEPSEEK,
+        num_hidden_layers=2,
         num_key_value_heads=6,
         q_lora_rank=18,
         kv_lora_rank=22,

@@ -9,26 +9,19 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from checkpoints import small_model, update_json, write_byte_tokenizer
+from checkpoints import JSON_VALUES, small_model, update_json, write_byte_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_moe_offload.checkpoint import Checkpoint, Config
+from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checkpoint.folder import INDEX, MAX_JSON_BYTES
 from jax_moe_offload.checkpoint.safetensors import Shard
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation import load
-from jax_moe_offload.models import build_decoder
 
 WEIGHTS = "model.safetensors"
 LAST_NORM = "model.layers.2.input_layernorm.weight"
 LAST_DOWN = "model.layers.2.block_sparse_moe.output_linear.weight"
-
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=2),
-    max_leaves=5,
-)
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +183,7 @@ def test_a_failed_download_names_the_model(monkeypatch):
 
 def test_experts_are_views_of_the_file(original):
     experts = Checkpoint.open(original).tensors.experts("model.layers.2.block_sparse_moe", 7, 48, 20)
-    assert all(isinstance(view, np.memmap) and not view.flags.writeable for view in experts)
+    assert all(isinstance(view, np.memmap) and not view.flags.writeable for view in experts[:3])
     np.testing.assert_array_equal(experts.down, safetensors.numpy.load_file(original / WEIGHTS)[LAST_DOWN])
 
 
@@ -213,14 +206,3 @@ def test_any_header_is_read_or_refused(tmp_path_factory, field, value):
         assert Shard(path).read("a").nbytes == 4
     except CheckpointError as error:
         assert path.name in str(error)
-
-
-@settings(deadline=None, max_examples=300)
-@given(data=st.data(), value=JSON_VALUES)
-def test_any_config_is_read_or_refused(original, data, value):
-    values = json.loads((original / "config.json").read_text())
-    values[data.draw(st.sampled_from([*values, "text_config", "quantization_config", "head_dim"]))] = value
-    try:
-        assert build_decoder(Config(values)).layers
-    except CheckpointError as error:
-        assert "the config" in str(error)

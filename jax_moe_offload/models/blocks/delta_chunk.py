@@ -53,13 +53,14 @@ def _apply_rule(inputs: DeltaInputs, memory: jax.Array, mask: jax.Array, precisi
     targets = einsum("nbhts,nbhsv->nbhtv", solve, value)
     probes = einsum("nbhts,nbhsk->nbhtk", solve, key * since_start)
 
-    def advance(memory: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def advance(memory: jax.Array, block: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
         targets, probes, keys, decay = block
         corrections = targets - einsum("bhtk,bhkv->bhtv", probes, memory)
-        return memory * decay + einsum("bhtk,bhtv->bhkv", keys, corrections), (memory, corrections)
+        return memory * decay + einsum("bhtk,bhtv->bhkv", keys, corrections), [memory, corrections]
 
-    blocks = targets, probes, key * until_end, since_start[..., -1:, :]
-    memory, (starts, corrections) = jax.lax.scan(advance, memory, blocks)
+    blocks = [targets, probes, key * until_end, since_start[..., -1:, :]]
+    memory, seen = jax.lax.scan(advance, memory, blocks)
+    starts, corrections = seen
     read = einsum("nbhtk,nbhkv->nbhtv", query * since_start, starts)
     read += einsum("nbhts,nbhsv->nbhtv", between * einsum("nbhtk,nbhsk->nbhts", query, key), corrections)
     return read.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *inputs.value.shape[2:])[:, :tokens], memory

@@ -57,15 +57,16 @@ class LatentAttention:
     def scratch_bytes(self, batch: int, tokens: int, context: int) -> int:
         per_head = 3 * self._latent.width + 2 * self.plain_size + self.value_size
         cached = 2 * batch * context * self._latent.width
-        expand = self.heads * (self.plain_size + self.value_size) * self.rank
+        expand = 2 * self.heads * (self.plain_size + self.value_size) * self.rank
         scores = self.softmax.scratch_bytes(batch, tokens, self.heads, context)
         return 4 * (batch * tokens * self.heads * per_head + cached + expand) + scores
 
     def __call__(self, weights: Tree, x: jax.Array, state: jax.Array, current: Pass) -> tuple[jax.Array, jax.Array]:
         batch, tokens, _ = x.shape
-        precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-        einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
-        to_keys, to_values = jnp.split(weights["expand"].reshape(self.heads, -1, self.rank), [self.plain_size], axis=1)
+        # In float32 (or TF32), since these results are rounded again, and XLA on the CPU lacks one of them in bfloat16.
+        einsum = functools.partial(jnp.einsum, precision="highest" if x.dtype == jnp.float32 else "default")
+        expand = weights["expand"].astype(jnp.float32).reshape(self.heads, -1, self.rank)
+        to_keys, to_values = jnp.split(expand, [self.plain_size], axis=1)
 
         latent, key = jnp.split(self._latent(weights["latent"], x, current.pool)[:, :, None], [self.rank], axis=-1)
         entries = [self._latent_norm.in_float32(weights["latent_norm"], latent), self._rotate(key, current)]
@@ -73,9 +74,9 @@ class LatentAttention:
         cached = read_cache(state, x.dtype, current)
 
         plain, rotated = jnp.split(self._queries(weights, x, current), [self.plain_size], axis=-1)
-        queries = [einsum("bthk,hkr->bthr", plain.astype(x.dtype), to_keys), self._rotate(rotated, current)]
+        queries = [einsum("bthk,hkr->bthr", plain, to_keys), self._rotate(rotated, current)]
         mixed = self.softmax(jnp.concatenate(queries, axis=-1), cached, cached[..., : self.rank], current.positions)
-        values = einsum("bthr,hvr->bthv", mixed.astype(x.dtype), to_values)
+        values = einsum("bthr,hvr->bthv", mixed, to_values)
         return self._out(weights["out"], values.reshape(batch, tokens, -1), current.pool), state
 
     def _queries(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
