@@ -68,10 +68,11 @@ def decode(model: Model, pool: jmo.ExpertPool, count: int) -> tuple[list[int], f
         while len(in_flight) <= STEPS_AHEAD and len(tokens) + len(in_flight) < count:
             token, memory = compiled(leaves, token, memory)
             in_flight.append(token)
-        oldest = in_flight.popleft().item()  # The device works on the later steps while this waits.
-        pool.step()  # Publishes finished swaps and starts new ones, with no wait and no recompile.
-        pool.check()  # A failed pool returns NaN, which argmax would pass off as a token.
-        tokens.append(oldest)
+        oldest = in_flight.popleft()
+        # The device works on the later steps while this waits and calls `pool.step()`, which publishes finished swaps
+        # and starts new ones. It raises if the pool has failed, whose NaN argmax would pass off as a token.
+        pool.step_until(oldest)
+        tokens.append(oldest.item())
     return tokens, time.perf_counter() - started
 
 

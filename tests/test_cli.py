@@ -1,5 +1,8 @@
 """The `jax-moe-offload` command and the decode example, as a user runs them."""
 
+import io
+import json
+import os
 import re
 import signal
 import subprocess
@@ -7,9 +10,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from checkpoints import small_model, write_byte_tokenizer
+from checkpoints import small_model, update_json, write_byte_tokenizer
 
+from jax_moe_offload import native
 from jax_moe_offload.cli import COMMANDS, main
+from jax_moe_offload.cli.output import printable
 from jax_moe_offload.generation import load
 from jax_moe_offload.placement import Trace
 
@@ -19,11 +24,13 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")
     small_model().save_pretrained(folder)
     write_byte_tokenizer(folder)
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    update_json(folder / "tokenizer_config.json", chat_template=template)
     return folder
 
 
-def start_python(*arguments):
-    return subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+def start_python(*arguments, **options):
+    return subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
 
 
 @pytest.fixture
@@ -78,6 +85,16 @@ def test_ids_in_ids_out_and_a_trace(folder, tmp_path, capsys):
         ("generate --model={folder} --prompt=a --top_p=2", "top_p=2"),
         ("generate --model={folder} --prompt=a --gpu_memory=1KiB", "raise gpu_memory to"),
         ("generate --model={folder} --prompt=a --record_trace={folder}/absent/t.npz", "cannot be written"),
+        ("generate --model={folder} --prompt=a --quantize=int3", "int8|int4"),
+        ("chat", "--model is missing"),
+        ("chat --model={folder} --temperature=-1", "temperature=-1"),
+        ("plan --model={folder} --gpu_memory=1KiB", "raise gpu_memory to"),
+        ("plan --model={folder} --max_context=0", "max_context=0"),
+        ("bench --model={folder} --resident=1,2", "--resident=1,2"),
+        ("bench --model={folder} --parts=decode,speed", "'speed'"),
+        ("bench --model={folder} --peers=vllm", "'vllm'"),
+        ("bench --model={folder} --experts_only --peers=lru", "--peers=numpy"),
+        ("bench --model={folder} --trace={folder}/absent.npz", "absent.npz"),
     ],
 )
 def test_a_mistake_prints_one_line(folder, capsys, arguments, message):
@@ -86,6 +103,73 @@ def test_a_mistake_prints_one_line(folder, capsys, arguments, message):
     assert not out
     assert message in err
     assert err.count("\n") == 1
+
+
+def test_a_build_without_cuda_prints_one_line(folder, capsys, monkeypatch):
+    def refuse(device):
+        raise RuntimeError("jax_moe_offload was built without CUDA")
+
+    monkeypatch.setattr(native, "backend_for", refuse)
+    assert main(["generate", f"--model={folder}", "--prompt=a"]) == 1
+    assert capsys.readouterr().err.endswith("jax-moe-offload: jax_moe_offload was built without CUDA\n")
+
+
+def test_plan_needs_only_a_config_and_neither_the_card_nor_the_ram(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_moe", "num_experts": 4096}))
+
+    def plan(*flags):
+        assert main(["plan", f"--model={tmp_path}", "--gpu_memory=200GiB", f"--json={tmp_path}/plan.json", *flags]) == 0
+        return json.loads((tmp_path / "plan.json").read_text())
+
+    plain, packed, offloaded = plan(), plan("--quantize=int4"), plan("--host=offloaded")
+    assert 0 <= 200 * 2**30 - plain["device_bytes"] < plain["pool"]["record_bytes"] == 6 * 2**20
+    assert plain["ram_bytes"] == 960 * 2**30 > offloaded["ram_bytes"]
+    assert packed["pool"]["slots"] > 3.4 * plain["pool"]["slots"]
+    assert re.search(
+        r"dense weights.*cache.*scratch.*staging.*slots.*RAM in all +960GiB", capsys.readouterr().out, re.S
+    )
+
+
+def test_chat_answers_each_line_and_can_start_afresh(folder, capsys, monkeypatch):
+    with load(folder) as llm:
+        chat = llm.chat("Be brief")
+        first, second = (printable(chat.send(text, 9).text) for text in ("Hi", "Grüße"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n\nGrüße\n/reset\nHi\n"))
+    assert main(["chat", f"--model={folder}", "--system=Be brief", "--max_new_tokens=9"]) == 0
+    assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def test_ctrl_c_ends_a_chats_answer_and_not_the_chat(folder):
+    flags = f"--model={folder}", "--max_new_tokens=3000", "--temperature=1", "--seed=0"
+    with start_python("-m", "jax_moe_offload", "chat", *flags, stdin=subprocess.PIPE) as process:
+        try:
+            process.stdin.write(b"Hi\n")
+            process.stdin.flush()
+            assert process.stdout.read(5)
+            process.send_signal(signal.SIGINT)
+            _, err = process.communicate(b"Go on\n", timeout=300)
+        finally:
+            process.kill()
+    assert process.returncode == 0
+    assert re.search(rb"\(interrupted\).* written at", err, re.S)
+
+
+def test_compiled_programs_are_kept_for_a_second_start_where_the_user_says(folder, tmp_path):
+    inherited = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    ours = inherited | {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+    def programs_after(environment):
+        arguments = "-m", "jax_moe_offload", "generate", f"--model={folder}", "--prompt=a", "--max_new_tokens=1"
+        with start_python(*arguments, env=environment) as process:
+            process.communicate()
+        assert process.returncode == 0
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/jit_chunk*-cache")}
+
+    first = programs_after(ours)
+    assert [path.parent.name for path in first] == ["jax-moe-offload"]
+    assert programs_after(ours) == first
+    added = programs_after(ours | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "theirs")}).keys() - first
+    assert [path.parent.name for path in added] == ["theirs"]
 
 
 def test_help_lists_every_command(capsys):

@@ -26,9 +26,8 @@ from jax_moe_offload.errors import PoolError
 from jax_moe_offload.generation import load
 from jax_moe_offload.generation.limits import device_limit
 from jax_moe_offload.generation.plan import make_plan
-from jax_moe_offload.generation.runner import Runner
 from jax_moe_offload.generation.sampling import Sampling
-from jax_moe_offload.generation.steps import Steps
+from jax_moe_offload.generation.steps import Program, Steps
 from jax_moe_offload.generation.text import Detokenizer
 from jax_moe_offload.models import Model, build_decoder
 from jax_moe_offload.placement import TraceRecorder
@@ -86,12 +85,55 @@ def test_padding_chunks_and_context_buckets_change_nothing(llm, reference, lengt
     assert llm.generate(prompt(length), 12).token_ids == reference_tokens(reference, prompt(length), 12)
 
 
-def test_a_batch_of_unequal_prompts_equals_each_alone(folder, llm):
-    checkpoint, prompts = Checkpoint.open(folder), [prompt(5), prompt(2070), prompt(17)]
-    with ExpertPool(resident=0.5, layers=LAYERS) as pool:
-        model = Model.load(build_decoder(checkpoint.config), checkpoint.tensors, np.dtype(np.float32), pool, quiet)
-        steps = list(Runner(model, MAX_CONTEXT, quiet, batch=3).generate(prompts, 8, Sampling()))
-    assert np.transpose(steps).tolist() == [llm.generate(ids, 8).token_ids for ids in prompts]
+def test_a_batch_of_unequal_prompts_equals_each_alone(llm):
+    prompts = [prompt(5), prompt(2070).tolist(), "Some text"]
+    together, alone = llm.generate(prompts, 8), [llm.generate(one, 8) for one in prompts]
+    assert [(a.token_ids, a.text, a.prompt_tokens) for a in together] == [
+        (a.token_ids, a.text, a.prompt_tokens) for a in alone
+    ]
+
+
+def test_a_stopped_sequence_of_a_batch_reaches_no_expert_and_the_others_go_on(llm, monkeypatch):
+    prompts = [prompt(9), prompt(5)]
+    first, second = (llm.generate(one, 12).token_ids for one in prompts)
+    last = next(i for i in range(1, 8) if first[i] not in first[:i] + second)
+    monkeypatch.setattr(llm, "stop_ids", frozenset([first[last]]))
+    before = llm.pool.stats()
+    stopped, running = llm.generate(prompts, 12)
+    used = llm.pool.stats() - before
+    assert (stopped.token_ids, stopped.finish_reason) == (first[: last + 1], "stop")
+    assert (running.token_ids, running.finish_reason) == (second, "max_new_tokens")
+    assert used.hits + used.misses == (9 + last + 5 + 11) * LAYERS * TOP_K
+
+
+def test_a_sequence_draws_afresh_after_a_longer_one_has_stopped(llm, monkeypatch):
+    prompts = [prompt(30), prompt(5)]
+    monkeypatch.setattr(llm, "stop_ids", frozenset(llm.generate(prompts, 1, 1e6, seed=0)[0].token_ids))
+    stopped, running = llm.generate(prompts, 20, 1e6, seed=0)
+    assert len(stopped.token_ids) == 1
+    assert len(set(running.token_ids)) > 10
+
+
+def test_a_batch_beyond_the_budget_is_refused_and_max_batch_makes_room(folder):
+    with load(folder, resident=1, max_context=64) as llm:
+        budget = llm.plan.device_bytes
+    prompts = [prompt(40)] * 128
+    with load(folder, gpu_memory=budget, max_context=64) as llm, pytest.raises(ValueError, match="max_batch=128"):
+        llm.generate(prompts, 2)
+    with load(folder, resident=1, max_context=64, max_batch=128) as llm:
+        roomier = llm.plan.device_bytes
+    with load(folder, gpu_memory=roomier, max_context=64, max_batch=128) as llm:
+        assert len({tuple(answer.token_ids) for answer in llm.generate(prompts, 2)}) == 1
+        with pytest.raises(ValueError, match=r"129 prompts.*up to 128"):
+            llm.generate([[1]] * 129)
+
+
+@pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.05), ("int4", 0.5)])
+def test_quantize_packs_the_experts_as_planned(folder, llm, quantize, tolerance):
+    with load(folder, quantize=quantize, resident=0.5, max_context=16) as packed:
+        assert packed.pool.shape.packing == packed.plan.expert_format == quantize
+        assert packed.plan.pool == packed.pool.plan
+        assert 0 < relative_error(packed.logits(prompt(1)), llm.logits(prompt(1))) < tolerance
 
 
 def test_only_real_tokens_reach_the_pool(llm):
@@ -266,7 +308,17 @@ def test_a_bad_request_is_refused_at_once(llm, arguments, message):
         llm.stream(**{"prompt": [1], **arguments})
 
 
-@pytest.mark.parametrize("option", [{"dtype": "int8"}, {"dtype": "bf17"}, {"max_context": 0}, {"gpu_memory": "lots"}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"dtype": "int8"},
+        {"dtype": "bf17"},
+        {"max_context": 0},
+        {"max_batch": 0},
+        {"quantize": "int3"},
+        {"gpu_memory": "lots"},
+    ],
+)
 def test_a_bad_option_is_named(folder, option):
     with pytest.raises(ValueError, match="".join(f"{name}={value!r}" for name, value in option.items())):
         load(folder, **option)
@@ -295,8 +347,9 @@ def test_the_planned_scratch_covers_the_largest_chunk(folder):
     checkpoint = Checkpoint.open(folder)
     decoder, dtype = build_decoder(checkpoint.config), np.dtype(np.float32)
     with ExpertPool(resident=0.5, layers=LAYERS) as pool:
-        program = Steps(Model.load(decoder, checkpoint.tensors, dtype, pool, quiet), 1, 8192).chunk(2048, 8192, False)
-    used = program.func.memory_analysis().temp_size_in_bytes
+        steps, chunk = Steps(Model.load(decoder, checkpoint.tensors, dtype, pool, quiet)), Program(1, 8192, 2048, 8192)
+        steps.compile([chunk], quiet)
+    used = steps[chunk].func.memory_analysis().temp_size_in_bytes
     assert used <= decoder.scratch_bytes(1, 2048, 8192, dtype) < 2048 * 8192 * 6 * 4  # every score at once
 
 

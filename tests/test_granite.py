@@ -63,6 +63,19 @@ def test_greedy_tokens_equal_those_of_transformers(expected, resident):
 
 
 @pytest.mark.checkpoint
+def test_a_chat_at_int4_remembers_and_reads_each_token_once():
+    question = {"role": "user", "content": "What is the capital of Japan? One sentence."}
+    template = transformers.AutoTokenizer.from_pretrained(GRANITE).apply_chat_template
+    with load(GRANITE, quantize="int4", max_context=256) as llm:
+        chat = llm.chat()
+        first = chat.send(question["content"], 48)
+        second = chat.send("Und welcher Berg ist dort der höchste? Ein Satz.", 48)
+    assert first.prompt_tokens == len(template([question], add_generation_prompt=True)["input_ids"])
+    assert ("Tokyo" in first.text, "Fuji" in second.text, first.finish_reason) == (True, True, "stop")
+    assert second.cached_tokens == first.prompt_tokens + len(first.token_ids) - 1
+
+
+@pytest.mark.checkpoint
 def test_experts_on_disk_save_memory_and_change_no_token():
     def measure(host):
         command, environment = [sys.executable, "-c", MEASURE, GRANITE, host], os.environ | {"JAX_PLATFORMS": "cpu"}

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.bench.weights import random_layers
+from jax_moe_offload.generation.runner import STEPS_AHEAD
 from jax_moe_offload.layers import apply_experts
 from jax_moe_offload.placement import Profile, Trace
 from jax_moe_offload.pool import ExpertPool, ExpertShape, Stats
 
-STEPS_AHEAD = 2
 SCORED_REQUESTS = 3
 HIT_RATE_TOKENS = 16
 

@@ -1,0 +1,100 @@
+"""The `bench` command, on tiny models. Timings vary, so these hold it to what it counts and what it says."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import SMALL_CONFIGS, small_model, write_byte_tokenizer
+
+from jax_moe_offload import load
+from jax_moe_offload.bench import perplexity
+from jax_moe_offload.bench.rows import Meter
+from jax_moe_offload.cli import main
+from jax_moe_offload.placement import Trace, synthesize
+
+LAYERS, EXPERTS, TOP_K = 3, 7, 3
+
+
+@pytest.fixture
+def bench(tmp_path):
+    aligned = {"intermediate_size": 32}  # as the default kernel of transformers needs
+    config = {"model_type": "granitemoe", "vocab_size": 256, **SMALL_CONFIGS["granitemoe"], **aligned}
+    (tmp_path / "tiny.json").write_text(json.dumps(config))
+
+    def run(*flags, status=0):
+        common = f"--model={tmp_path}/tiny.json", f"--json={tmp_path}/out.json", "--tokens=8"
+        assert main(["bench", *common, *flags]) == status
+        return json.loads((tmp_path / "out.json").read_text())
+
+    return run
+
+
+def test_every_row_is_measured_from_one_load(bench, tmp_path, capsys):
+    flags = "--resident=0,1,0.5", "--prompt_resident=0.5", "--prompt_tokens=16", f"--plot={tmp_path}/plot.svg"
+    results = bench(*flags)
+    whole, half, none = results["decode"]
+    assert [row["resident"] for row in results["decode"]] == [1, 0.5, 0]
+    assert whole["misses_per_token"] == 0 < half["misses_per_token"] < none["misses_per_token"] == LAYERS * TOP_K
+    assert all(row["tokens"] == 3 * 8 and row["floor_ms"] < row["ms_per_token"] for row in results["decode"])
+    assert none["all_resident_ms"] == whole["ms_per_token"]
+    assert results["batch"][-1]["missed_experts"] > 0
+    for row in (*results["prompt"], *results["batch"]):
+        assert row["missed_experts"] == row["uploads"] + row["cpu_experts"]
+    assert {"block", "memory", "hardware", "versions", "bandwidths", "plan"} <= results.keys()
+    out = capsys.readouterr().out
+    assert "random weights, synthetic routing" in out
+    assert out.count("loaded in") == 1
+    assert "Tokens/s" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_trace_decides_the_misses(bench, tmp_path, capsys):
+    # The first placement holds the lowest ids. Only the two unscored requests stray from them.
+    experts = np.tile(np.arange(TOP_K), (5, 12, LAYERS, 1))
+    experts[:2] += 4
+    experts[4, 4:, 0, 0] = 6
+    Trace(experts.reshape(60, LAYERS, TOP_K), np.arange(60) // 12, np.arange(60) % 12 >= 4, EXPERTS).save(
+        tmp_path / "t.npz"
+    )
+    results = bench(
+        f"--trace={tmp_path}/t.npz", "--resident=0.5", "--parts=decode", "--policy=static", "--quantize=int4"
+    )
+    assert results["decode"][0]["misses_per_token"] == 1 / 3
+    assert results["plan"]["expert_format"] == "int4"
+
+    synthesize(LAYERS, EXPERTS + 1, TOP_K).save(tmp_path / "t.npz")
+    bench(f"--trace={tmp_path}/t.npz", status=1)
+    assert "(3, 8, 3); give one for this model, with (3, 7, 3)" in capsys.readouterr().err
+
+
+def test_a_part_that_fails_loses_no_other(bench, monkeypatch):
+    monkeypatch.setattr(Meter, "block", lambda *_: 1 / 0)
+    results = bench("--resident=1,0.5", "--parts=decode,block", "--host=offloaded", status=1)
+    assert [row["resident"] for row in results["decode"]] == [1, 0.5]
+    assert results["failures"] == ["block at resident=1.0 failed: ZeroDivisionError: division by zero"]
+
+
+def test_the_expert_blocks_give_the_same_bits_at_any_share(bench):
+    whole, half, _, callback = bench("--experts_only", "--resident=1,0.5", "--peers=numpy")["stack"]
+    assert whole["sha256"] == half["sha256"]
+    assert (whole["misses_per_token"], half["compilations"], callback["misses"]) == (0, 0, "numpy")
+    assert min(half["misses_per_token"], callback["misses_per_token"]) > 0
+
+
+def test_peers_run_the_same_model(bench):
+    results = bench("--parts=", "--resident=1,0.667", "--peers=transformers,jax,static")
+    assert [row["peer"] for row in results["peers"]] == ["transformers", "plain JAX experts", "static whole layers"]
+    assert results["peers"][-1]["misses_per_token"] == TOP_K  # exactly one whole layer
+
+
+def test_perplexity_is_that_of_transformers_across_windows(tmp_path, monkeypatch):
+    model, text = small_model(), "Seventeen bytes. Then sixteen more, and a rest"
+    model.save_pretrained(tmp_path)
+    write_byte_tokenizer(tmp_path)
+    monkeypatch.setattr(perplexity, "WINDOW", 16)
+    with load(tmp_path, max_context=16) as llm:
+        ids, row = llm.tokenizer.encode(text), perplexity.measure_perplexity(llm, text, lambda *_: None)
+    windows = [torch.tensor([ids[start : start + 17]]) for start in range(0, len(ids) - 1, 16)]
+    loss = sum(model(window, labels=window).loss.item() * (window.shape[1] - 1) for window in windows)
+    assert row["tokens"] == len(text) - 1
+    assert row["perplexity"] == pytest.approx(np.exp(loss / row["tokens"]), rel=1e-4)
