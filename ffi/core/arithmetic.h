@@ -111,11 +111,23 @@ struct Activation {
   float slope = 1, cubic = 0, offset = 0, limit = INFINITY;
 
   JMO_SHARED float operator()(float gate, float up) const {
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up;
-    up = up < -limit ? -limit : up;
-    const float argument = slope * fmaf(cubic * gate * gate, gate, gate);
-    return gate / (1.f + exponential(-argument)) * (up + offset);
+    gate = capped(gate);
+    return gate / inverse_sigmoid(gate) * (-capped(-capped(up)) + offset);
+  }
+
+  // Replaces gate and up by their gradients, given that of the result. Returns the result times that gradient.
+  JMO_SHARED float backward(float& gate, float& up, float gradient) const {
+    const float g = capped(gate), u = -capped(-capped(up)) + offset, sigmoid = 1.f / inverse_sigmoid(g);
+    const float derivative = sigmoid * (1.f + g * (1.f - sigmoid) * slope * (1.f + 3.f * cubic * g * g));
+    gate = gate > limit ? 0.f : gradient * derivative * u;
+    up = fabsf(up) > limit ? 0.f : gradient * g * sigmoid;
+    return g * sigmoid * u * gradient;
+  }
+
+  // Not fminf, which would swallow a NaN.
+  JMO_SHARED float capped(float value) const { return value > limit ? limit : value; }
+  JMO_SHARED float inverse_sigmoid(float gate) const {
+    return 1.f + exponential(-slope * fmaf(cubic * gate * gate, gate, gate));
   }
 };
 

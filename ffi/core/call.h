@@ -29,7 +29,10 @@ struct Call {
   void* y;        // [tokens, hidden]
   Route* routes;  // [tokens, top_k]
   char* scratch;
-  void* stream;  // XLA's, on a GPU
+  void* stream = nullptr;  // XLA's, on a GPU
+  // Set in a backward call, whose y is then the gradient of x.
+  const void* dy = nullptr;       // like x
+  float* weight_grads = nullptr;  // like weights
 
   JMO_SHARED int choices() const { return tokens * top_k; }
 

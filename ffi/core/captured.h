@@ -43,6 +43,7 @@ struct Planning {
 };
 
 JMO_SHARED void fail_pool(const View& view, Status status) {
+  if (atomic::load(view.control->status) > kClosed) return;  // The first cause stands.
   atomic::store<uint32_t>(view.control->status, status);
   atomic::store<uint32_t>(view.board->status, status);
   atomic::fence_for_host();  // Pairs with Swapper::retire: whoever sees this call leave also sees that it failed.
@@ -187,10 +188,13 @@ template <class Crew>
 JMO_SHARED void plan_call(Crew crew, const View& view, const Call& call, Planning& p, Plan& plan) {
   crew.each(call.choices(), [&](int c) {
     const int id = call.ids[c];
+    if (c == call.choices() - 1) {
+      const Costs& costs = view.control->costs;
+      p.costs = {atomic::peek(costs.cpu), atomic::peek(costs.bus)};
+    }
     if (c == 0) {
       const int layer = *call.layer;
       p.ticket = enter_lane(crew, view);
-      p.costs = {atomic::load(view.control->costs.cpu), atomic::load(view.control->costs.bus)};
       p.version = atomic::load(view.control->version);
       p.layer = layer;
       if (p.ticket.status == kHealthy && (layer < 0 || layer >= view.layers)) {
@@ -233,7 +237,8 @@ JMO_SHARED void log_call(Crew crew, const View& view, const Call& call, uint64_t
 template <class Crew>
 JMO_SHARED uint32_t await_reply(Crew crew, const View& view, const Ticket& ticket) {
   const Mailbox& mailbox = view.board->mailbox[ticket.lane];
-  uint64_t checked = crew.now(), progressed = checked, progress = 0;
+  uint64_t checked = crew.now(), progress = 0;
+  Patience patience(view.timeout_ns, checked);
   for (;; crew.pause()) {
     const uint64_t reply = atomic::load_from_host(mailbox.reply);  // Pairs with the store in Workers::open_next_phase.
     if (uint32_t(reply) == ticket.number) return reply >> 32 | 1;
@@ -243,8 +248,8 @@ JMO_SHARED uint32_t await_reply(Crew crew, const View& view, const Ticket& ticke
     checked = now;
     if (atomic::load(view.control->status) > kClosed) return 0;
     const uint64_t latest = atomic::load_from_host(mailbox.progress);
-    if (latest != progress) progress = latest, progressed = now;
-    if (now - progressed > view.timeout_ns) return fail_pool(view, kWorkersStalled), 0;
+    if (latest != progress) progress = latest, patience.renew();
+    if (patience.over(now)) return fail_pool(view, kWorkersStalled), 0;
   }
 }
 

@@ -95,6 +95,7 @@ void HostedCalls::run(const Call& call) {
     throw;
   }
 
+  if (call.dy) return;  // A gradient is not usage.
   log_.add(layer, call.top_k, ids, weights);
   std::lock_guard lock(counters_mutex_);
   ++calls_;
@@ -104,6 +105,7 @@ void HostedCalls::run(const Call& call) {
 
 // A large call on a GPU is computed there whole, since only then is its rounding the same under any placement.
 Route HostedCalls::route_for(const Call& call) const {
+  if (call.dy) return backend_.is_gpu() ? Route::kUpload : Route::kCpu;
   switch (view_.misses) {
     case Misses::kCallback:
       return Route::kCallback;

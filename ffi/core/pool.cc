@@ -9,20 +9,23 @@ size_t board_bytes(const Shape& shape) {
   return sizeof(Board) + sizeof(float) * kMailboxes * View::kMailRows * shape.padded_hidden();
 }
 
-View make_view(Backend& backend, const Shape& shape, const PoolOptions& options, char* board) {
-  const Memory* control = new Memory(backend.allocate(sizeof(Control)));
-  // Never freed: see Control. They are listed so that leak checkers know.
+// For what a graph may read after close(). It is listed so that leak checkers know.
+char* allocate_for_ever(Backend& backend, size_t bytes) {
   static std::mutex mutex;
-  static auto* immortal = new std::vector<const Memory*>;
+  static auto* kept = new std::vector<Memory>;
+  const Memory memory = backend.allocate(bytes);
   std::lock_guard lock(mutex);
-  immortal->push_back(control);
+  return kept->emplace_back(memory).get();
+}
+
+View make_view(Backend& backend, const Shape& shape, const PoolOptions& options, char* board) {
   // Without a GPU there is no bus to share misses with.
   const Misses misses = options.misses == Misses::kAuto && !backend.is_gpu() ? Misses::kCpu : options.misses;
   return {shape,
           0,
           misses,
           uint64_t(options.store.timeout.count() * 1e9),
-          reinterpret_cast<Control*>((*control).get()),
+          reinterpret_cast<Control*>(allocate_for_ever(backend, sizeof(Control))),
           nullptr,
           reinterpret_cast<Board*>(board),
           reinterpret_cast<float*>(board + sizeof(Board))};
@@ -99,8 +102,7 @@ void Pool::start() {
     const std::vector<Place> places = ledger_.places();
     has_misses_ = !std::all_of(places.begin(), places.end(), is_resident);
     if (capturable()) {
-      map_ = backend_->allocate(places.size() * sizeof(Place));
-      view_.map = reinterpret_cast<Place*>(map_.get());
+      view_.map = reinterpret_cast<Place*>(allocate_for_ever(*backend_, places.size() * sizeof(Place)));
       copy_now(view_.map, places.data(), places.size() * sizeof(Place), kToDevice);
       // A first guess, in which a worker reads 6 GB/s and the bus carries 40.
       const auto cost = [&](double gb_per_s) {
@@ -125,10 +127,11 @@ void Pool::reserve(int staging, int swaps) {
   std::lock_guard lock(swapper_mutex_);
   while (hosted_.staging_slots() < staging) hosted_.add_staging(swapper_.take_slot());
   const bool uploads = capturable() && (view_.misses == Misses::kAuto || view_.misses == Misses::kUpload);
-  swapper_.reserve(swaps, uploads && swaps >= 4 && !getenv("JMO_NO_LEND") ? swaps / 2 : 0);
+  swapper_.reserve(swaps, uploads && swaps >= 4 ? swaps / 2 : 0);
 }
 
 void Pool::run_captured(const Call& call) {
+  if (!call.choices()) return;
   try {
     if (!started_ || !view_.map || call.tokens > kExactTokens || call.choices() > kMaxChoices) {
       throw Error("a call of ", call.tokens, " tokens cannot be captured in this pool");
@@ -141,6 +144,7 @@ void Pool::run_captured(const Call& call) {
 }
 
 void Pool::run_hosted(const Call& call) {
+  if (!call.choices()) return;
   try {
     check();
     if (!started_) throw Error("the pool was called before it started");
@@ -161,6 +165,9 @@ Usage Pool::take_usage() {
 void Pool::queue(Move move) {
   check();
   std::lock_guard lock(swapper_mutex_);
+  if (move.incoming == -1 && options_.store.host == Host::kOffloaded) {
+    throw Error("the store has room for an evicted expert only if another takes its slot");
+  }
   swapper_.queue(move);
   has_misses_ = true;
 }
@@ -191,6 +198,11 @@ std::vector<Outcome> Pool::finish() {
 Seconds Pool::swap_time() {
   std::lock_guard lock(swapper_mutex_);
   return swapper_.swap_time();
+}
+
+std::vector<int32_t> Pool::moving() {
+  std::lock_guard lock(swapper_mutex_);
+  return swapper_.moving();
 }
 
 void Pool::read_record(int expert, char* to) {
@@ -231,7 +243,7 @@ void Pool::check() {
   if (status == kWorkerThrew) throw Error("the pool failed: a CPU worker failed: ", workers_.failure());
   if (status == kLanesStalled) throw Error("the pool failed: a call found no free lane in ", limit, " s");
   if (status == kNoSuchLayer) throw Error("the pool failed: a call named a layer outside 0 to ", view_.layers - 1);
-  throw Error("the pool failed: ", failure_);
+  throw Error("the pool failed: ", failure_.empty() ? "a layer call failed" : failure_);
 }
 
 void Pool::fail(const std::string& reason) {

@@ -48,6 +48,7 @@ class Pool {
   std::vector<Outcome> advance();
   std::vector<Outcome> finish();
   Seconds swap_time();
+  std::vector<int32_t> moving();
 
   void read_record(int expert, char* to);
   std::vector<Place> places() const { return ledger_.places(); }
@@ -74,7 +75,7 @@ class Pool {
   // Members are destroyed from the bottom up, so threads stop before the memory that they read goes.
   const std::shared_ptr<Backend> backend_;
   const PoolOptions options_;
-  Memory board_, board_pin_, map_;
+  Memory board_, board_pin_;
   std::vector<Memory> slot_memory_;
   View view_;
   std::mutex bounce_mutex_;

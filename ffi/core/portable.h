@@ -11,7 +11,7 @@
 #endif
 
 // Atomic operations on plain words. On the CPU each is sequentially consistent, which leaves the fences nothing to do.
-// On the GPU, loads acquire and the rest are relaxed, so the fences give the order.
+// On the GPU, loads acquire and the rest, peek among them, are relaxed, so the fences give the order.
 namespace jmo::atomic {
 
 #ifdef __CUDA_ARCH__
@@ -30,6 +30,10 @@ JMO_SHARED uint64_t load_from_host(const uint64_t& word) {
   uint64_t value;
   asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
   return value;
+}
+template <class T>
+JMO_SHARED T peek(const T& word) {
+  return *const_cast<const volatile T*>(&word);
 }
 template <class T>
 JMO_SHARED void store(T& word, T value) {
@@ -53,6 +57,10 @@ JMO_SHARED T load(const T& word) {
   return __atomic_load_n(&word, __ATOMIC_SEQ_CST);
 }
 JMO_SHARED uint64_t load_from_host(const uint64_t& word) { return load(word); }
+template <class T>
+JMO_SHARED T peek(const T& word) {
+  return load(word);
+}
 template <class T>
 JMO_SHARED void store(T& word, T value) {
   __atomic_store_n(&word, value, __ATOMIC_SEQ_CST);

@@ -39,8 +39,8 @@ struct Costs {
   uint32_t cpu, bus;
 };
 
-// In the device's memory, and never freed: a graph that is replayed after close() finds the status here, and then
-// touches nothing else.
+// In the device's memory and, like the map, never freed: a graph that is replayed after close() finds the status here,
+// and then touches nothing else.
 struct Control {
   uint32_t status;
   uint32_t version;       // of the map; odd while an edit is being applied

@@ -29,7 +29,7 @@ class RamStore final : public Store {
       : backend_(backend),
         shape_(shape),
         keeps_all_(options.host == Host::kAll),
-        heap_(shape.record_bytes(), shape.experts),
+        heap_(shape.record_bytes(), (shape.experts + 3) / 4),
         to_device_(backend.new_stream()),
         to_host_(backend.new_stream()) {}
 

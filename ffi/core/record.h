@@ -7,6 +7,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "core/format.h"
 
@@ -78,5 +80,17 @@ struct alignas(16) Task {
     for (int p = 0; p < kParts; ++p) part[p] = record + shape.part_offset(p);
   }
 };
+
+// The same work in tasks of at most `most` choices.
+inline std::vector<Task> split_tasks(std::span<const Task> tasks, uint32_t most) {
+  std::vector<Task> pieces;
+  for (Task task : tasks) {
+    for (const uint32_t end = task.first + task.count; task.first < end; task.first += task.count) {
+      task.count = end - task.first < most ? end - task.first : most;
+      pieces.push_back(task);
+    }
+  }
+  return pieces;
+}
 
 }  // namespace jmo

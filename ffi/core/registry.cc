@@ -26,6 +26,11 @@ int64_t register_pool(std::shared_ptr<Pool> pool) {
   return registry().last_id;
 }
 
+bool is_open(int64_t id) {
+  std::lock_guard lock(registry().mutex);
+  return registry().open.contains(id);
+}
+
 std::shared_ptr<Pool> find_pool(int64_t id) {
   std::lock_guard lock(registry().mutex);
   const auto found = registry().open.find(id);

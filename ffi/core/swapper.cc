@@ -40,6 +40,14 @@ bool Swapper::advance() {
   return moved;
 }
 
+std::vector<int32_t> Swapper::moving() const {
+  std::vector<int32_t> experts;
+  for (size_t expert = 0; expert < busy_.size(); ++expert) {
+    if (busy_[expert]) experts.push_back(expert);
+  }
+  return experts;
+}
+
 bool Swapper::abandon() {
   queued_.clear();
   return std::all_of(loading_.begin(), loading_.end(), [](const Loading& swap) { return swap.over(); });

@@ -42,6 +42,8 @@ class Swapper {
   bool advance();
   std::vector<Outcome> take_outcomes() { return std::exchange(outcomes_, {}); }
 
+  // The experts of every move that is not yet published.
+  std::vector<int32_t> moving() const;
   bool idle() const { return queued_.empty() && loading_.empty() && retiring_.empty(); }
   // Drops what is queued, and says whether the copies that were started are over.
   bool abandon();

@@ -3,6 +3,7 @@
 
 #include "core/captured.h"
 #include "core/memory.h"
+#include "cpu/backward.h"
 #include "cpu/workers.h"
 
 namespace jmo {
@@ -61,7 +62,11 @@ class CallerStream final : public Stream {
 class CpuEvaluation final : public Evaluation {
  public:
   CpuEvaluation(const Shape& shape, const Call& call, std::span<const uint32_t> order, Workers& workers)
-      : shape_(shape), call_(call), workers_(workers), work_(ExpertWork::with_buffers(shape, call, order)) {
+      : shape_(shape),
+        call_(call),
+        workers_(workers),
+        work_(call.dy ? std::make_shared<BackwardWork>(shape, call, order)
+                      : std::make_shared<ExpertWork>(shape, call, order)) {
     widen_rows(call.x_dtype, call.x, call.tokens, shape.hidden, work_->x.get(), shape.padded_hidden());
   }
 
@@ -72,7 +77,10 @@ class CpuEvaluation final : public Evaluation {
     if (!tasks.empty()) workers_.run(work_);
   }
 
-  void combine() override { combine(work_->y.get()); }
+  void combine() override {
+    combine(work_->y.get());
+    if (call_.dy) std::ranges::copy(static_cast<BackwardWork&>(*work_).weight_grads, call_.weight_grads);
+  }
 
   // `cpu_y` holds the results of the choices that took Route::kCpu.
   void combine(const float* cpu_y) {
@@ -145,6 +153,7 @@ class CpuBackend final : public Backend {
   void poison(const Shape& shape, const Call& call) override {
     memset(call.y, 0xff, size_t(call.tokens) * shape.hidden * size_of(call.y_dtype));
     std::fill_n(call.routes, call.choices(), Route::kNone);
+    if (call.dy) std::fill_n(call.weight_grads, call.choices(), NAN);
   }
 
  private:

@@ -17,19 +17,18 @@ struct LinearWork final : Work {
         y(make_floats(tokens * stride)) {}
 
   int next_phase(int threads) override {
-    if (rows) return 0;
-    rows = rows_per_piece(matrix.rows, threads);
-    return (matrix.rows + rows - 1) / rows;
+    cut = cut.pieces() ? Cut() : Cut(matrix.rows, matrix.row_bytes(), threads);
+    return cut.pieces();
   }
 
   void run(const Kernels& kernels, int piece) override {
-    const int first = piece * rows;
+    const int first = cut.start(piece), rows = cut.start(piece + 1) - first;
     const float* in[kTokensAtOnce];
     float* out[kTokensAtOnce];
     for (size_t at = 0; at < size_t(tokens); at += kTokensAtOnce) {
       const int count = std::min<int>(kTokensAtOnce, tokens - at);
       for (int t = 0; t < count; ++t) in[t] = &x[(at + t) * matrix.columns], out[t] = &y[(at + t) * stride + first];
-      kernels.project(matrix, first, std::min(rows, matrix.rows - first), in, out, count);
+      kernels.project(matrix, first, rows, in, out, count);
     }
   }
 
@@ -37,7 +36,7 @@ struct LinearWork final : Work {
   const int tokens;
   const size_t stride;
   const Floats x, y;
-  int rows = 0;
+  Cut cut;
 };
 
 }  // namespace

@@ -34,6 +34,9 @@ class TiledKernels final : public Kernels {
   static void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out, int tokens) {
     const int last = first + rows - 1;
     const char* const end = matrix.row(last + 1).codes;
+    for (const char *line = matrix.row(first).codes, *stop = line + kPrefetchBytes; line < stop; line += kLine) {
+      __builtin_prefetch(line, 0, 2);
+    }
     for (int done = 0, count; done < tokens; done += count) {
       const int tiles = (tokens - done + V::kTokens - 1) / V::kTokens;
       count = (tokens - done + tiles - 1) / tiles;

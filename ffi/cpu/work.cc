@@ -6,7 +6,8 @@
 namespace jmo {
 namespace {
 
-constexpr int kMostRows = kSums;  // divides every padded size
+constexpr int kMostRows = 64;  // in one go through the kernels
+constexpr size_t kLargestPiece = 512 << 10;
 
 }  // namespace
 
@@ -31,42 +32,52 @@ void round_row(DType dtype, const float* from, int columns, void* to, size_t sta
   });
 }
 
-int rows_per_piece(int64_t rows, int threads) {
-  int size = kMostRows;
-  while (size > 4 && rows / size < 6 * threads) size /= 2;
-  return size;
+Cut::Cut(int64_t rows, size_t row_bytes, int threads) : rows_(rows) {
+  const auto in_steps = [](int64_t count) { return std::max<int64_t>(1, count / kStep) * kStep; };
+  large_ = in_steps(std::min<int64_t>(rows * 3 / 4 / threads, kLargestPiece / row_bytes));
+  small_ = in_steps(large_ / 4);
+  // The small pieces take a third of a large one's time at least, on every thread.
+  large_pieces_ = std::max<int64_t>(0, (3 * rows - large_ * threads) / (3 * large_)) / threads * threads;
 }
 
-std::shared_ptr<ExpertWork> ExpertWork::with_buffers(const Shape& shape, const Call& call,
-                                                     std::span<const uint32_t> order) {
-  const auto work = std::make_shared<ExpertWork>(shape);
-  work->top_k = call.top_k;
-  work->order.assign(order.begin(), order.end());
-  work->x = make_floats(size_t(call.tokens) * shape.padded_hidden());
-  work->hidden = make_floats(order.size() * shape.padded_width());
-  work->y = make_floats(size_t(call.choices()) * shape.padded_hidden());
-  return work;
+int64_t Cut::start(int piece) const {
+  const int large = std::min(piece, large_pieces_);
+  return std::min(rows_, large * large_ + (piece - large) * small_);
 }
+
+ExpertWork::ExpertWork(const Shape& shape, const Call& call, std::span<const uint32_t> order)
+    : top_k(call.top_k),
+      order(order.begin(), order.end()),
+      x(make_floats(size_t(call.tokens) * shape.padded_hidden())),
+      hidden(make_floats(order.size() * shape.padded_width())),
+      y(make_floats(size_t(call.choices()) * shape.padded_hidden())),
+      shape_(shape) {}
 
 int ExpertWork::next_phase(int threads) {
   phase_ = tasks.empty() ? 0 : (phase_ + 1) % 3;
   if (!phase_) return 0;
-  const int rows = shape_.rows(phase_ == 1 ? kGate : kDown);
-  rows_ = rows_per_piece(int64_t(rows) * tasks.size(), threads);
-  pieces_per_task_ = rows / rows_;
-  return pieces_per_task_ * tasks.size();
+  const Matrix matrix = shape_.matrix(phase_ == 1 ? kGate : kDown, tasks[0].part[kGate]);
+  cut_ = Cut(int64_t(matrix.rows) * tasks.size(), matrix.row_bytes() * (phase_ == 1 ? 2 : 1), threads);
+  return cut_.pieces();
 }
 
+// The tasks' rows are numbered through, so a piece may span several.
 void ExpertWork::run(const Kernels& kernels, int piece) {
-  const Task& task = tasks[piece / pieces_per_task_];
-  const int first = piece % pieces_per_task_ * rows_;
+  const int64_t per_task = shape_.rows(phase_ == 1 ? kGate : kDown), end = cut_.start(piece + 1);
+  for (int64_t at = cut_.start(piece), rows; at < end; at += rows) {
+    rows = std::min({end - at, per_task - at % per_task, phase_ == 1 ? kMostRows : per_task});
+    run_rows(kernels, tasks[at / per_task], at % per_task, rows);
+  }
+}
+
+void ExpertWork::run_rows(const Kernels& kernels, const Task& task, int first, int rows) {
   const size_t width = shape_.padded_width(), size = shape_.padded_hidden();
   const float* in[kTokensAtOnce];
   float* out[kTokensAtOnce];
   for (uint32_t at = task.first, end = at + task.count; at < end; at += kTokensAtOnce) {
     const int tokens = std::min<int>(kTokensAtOnce, end - at);
     const auto project = [&](Part part) {
-      kernels.project(shape_.matrix(part, task.part[part]), first, rows_, in, out, tokens);
+      kernels.project(shape_.matrix(part, task.part[part]), first, rows, in, out, tokens);
     };
     if (phase_ == 2) {
       for (int t = 0; t < tokens; ++t) in[t] = &hidden[(at + t) * width], out[t] = &y[order[at + t] * size + first];
@@ -79,7 +90,7 @@ void ExpertWork::run(const Kernels& kernels, int piece) {
       project(part);
     }
     for (int t = 0; t < tokens; ++t) {
-      kernels.activate(shape_.activation, sums[kGate][t], sums[kUp][t], &hidden[(at + t) * width + first], rows_);
+      kernels.activate(shape_.activation, sums[kGate][t], sums[kUp][t], &hidden[(at + t) * width + first], rows);
     }
   }
 }

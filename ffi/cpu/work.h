@@ -29,16 +29,27 @@ void round_row(DType dtype, const float* from, int columns, void* to, size_t sta
 // The most tokens that a piece hands to the kernels in one go.
 constexpr int kTokensAtOnce = 48;
 
-// How many of `rows` make a piece: several pieces a thread, so that all end together.
-int rows_per_piece(int64_t rows, int threads);
+// Cuts rows into pieces: large ones first, which stream well, then small ones, so that all threads end together.
+class Cut {
+ public:
+  static constexpr int kStep = 4;  // rows
+
+  Cut() = default;
+  Cut(int64_t rows, size_t row_bytes, int threads);
+  int pieces() const { return large_pieces_ + (rows_ - large_pieces_ * large_ + small_ - 1) / small_; }
+  int64_t start(int piece) const;
+
+ private:
+  int64_t rows_ = 0, large_ = kStep, small_ = kStep;
+  int large_pieces_ = 0;
+};
 
 // Whole experts for all their tokens, each row read once. Rows of x, hidden and y are padded.
-class ExpertWork final : public Work {
+class ExpertWork : public Work {
  public:
   explicit ExpertWork(const Shape& shape) : shape_(shape) {}
-  // The caller fills x and the tasks.
-  static std::shared_ptr<ExpertWork> with_buffers(const Shape& shape, const Call& call,
-                                                  std::span<const uint32_t> order);
+  // With buffers of its own. The caller fills x and the tasks.
+  ExpertWork(const Shape& shape, const Call& call, std::span<const uint32_t> order);
 
   int next_phase(int threads) override;
   void run(const Kernels& kernels, int piece) override;
@@ -50,9 +61,14 @@ class ExpertWork final : public Work {
   Floats hidden;  // by position in `order`
   Floats y;       // by choice
 
- private:
+ protected:
   const Shape shape_;
-  int phase_ = 0, rows_ = 0, pieces_per_task_ = 0;
+
+ private:
+  void run_rows(const Kernels& kernels, const Task& task, int first, int rows);
+
+  int phase_ = 0;
+  Cut cut_;
 };
 
 }  // namespace jmo

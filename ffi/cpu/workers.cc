@@ -67,12 +67,13 @@ void Workers::run(std::shared_ptr<Work> work) {
   desk.work = std::move(work), desk.busy = true, desk.failed = false;
   open_next_phase(kCallerDesk);
   expect_mail();
-  uint64_t progressed = 0;
+  Patience patience(view_.timeout_ns, now_ns());
   for (int last = -1, spins = 0; desk.busy;) {
-    if (help() || (spins = (spins + 1) % 256)) continue;
+    if (help()) last = -1;
+    if ((spins = (spins + 1) % 256)) continue;
     std::this_thread::yield();
-    if (const int left = desk.unfinished; left != last) last = left, progressed = now_ns();
-    if (now_ns() - progressed > view_.timeout_ns) throw Error("the CPU workers made no progress in ", limit, " s");
+    if (const int left = desk.unfinished; left != last) last = left, patience.renew();
+    if (patience.over(now_ns())) throw Error("the CPU workers made no progress in ", limit, " s");
   }
   desk.work.reset();
   if (desk.failed) throw Error("a CPU worker failed: ", failure());
@@ -95,13 +96,17 @@ std::string Workers::failure() {
   return failure_;
 }
 
+bool Workers::needed() const {
+  return now_ns() < awake_until_ns_ || (!idle() && atomic::load(view_.board->status) == kHealthy);
+}
+
 void Workers::serve(bool sentinel) {
 #ifdef __linux__
   pthread_setname_np(pthread_self(), "moe-worker");
 #endif
   for (unsigned spins = 0; !stopping_;) {
     if (help() || ++spins % 256) continue;
-    if (now_ns() < awake_until_ns_ || (!idle() && atomic::load(view_.board->status) == kHealthy)) {
+    if (needed()) {
       std::this_thread::yield();  // Gives way when there are more threads than cores.
     } else {
       sleep(sentinel);
@@ -119,7 +124,7 @@ void Workers::sleep(bool sentinel) {
     }
     return false;
   };
-  while (!stopping_ && now_ns() >= awake_until_ns_ && !(sentinel && has_mail())) {
+  while (!stopping_ && !needed() && !(sentinel && has_mail())) {
     if (sentinel && watching_) {
       const uint64_t nap = std::clamp<uint64_t>((now_ns() - awake_until_ns_) / 64, 100'000, 4'000'000);
       woken_.wait_for(lock, std::chrono::nanoseconds(nap));

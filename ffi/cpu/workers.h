@@ -50,6 +50,7 @@ class Workers {
     std::shared_ptr<Work> work;
   };
 
+  bool needed() const;
   void serve(bool sentinel);
   void sleep(bool sentinel);
   bool collect_mail(int lane);

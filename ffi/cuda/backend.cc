@@ -139,6 +139,7 @@ class CudaBackend final : public Backend {
     const auto stream = static_cast<cudaStream_t>(call.stream);
     check(cudaMemsetAsync(call.y, 0xff, size_t(call.tokens) * shape.hidden * size_of(call.y_dtype), stream), "a fill");
     check(cudaMemsetAsync(call.routes, int(Route::kNone), call.choices(), stream), "a fill");
+    if (call.dy) check(cudaMemsetAsync(call.weight_grads, 0xff, call.choices() * sizeof(float), stream), "a fill");
   }
 
  private:

@@ -69,13 +69,20 @@ void launch_edit(const View& view, const Edit& edit, Receipt* receipt, cudaStrea
 void launch_captured(const View& view, const Call& call) {
   const auto stream = static_cast<cudaStream_t>(call.stream);
   const Shape& shape = view.shape;
-  const Scratch scratch(shape, call.tokens, call.top_k, call.scratch);
+  const Scratch scratch(shape, call.tokens, call.top_k, false, call.scratch);
   Plan* plan = scratch.plan;
   const int widening = (call.tokens * shape.padded_hidden() + kPlanThreads - 1) / kPlanThreads;
   Launch{dim3(1 + widening), kPlanThreads, stream}(begin_call, view, call, plan, static_cast<float*>(scratch.x));
-  launch_exact(
-      {shape, call.top_k, plan->task, plan->order, scratch.x, scratch.hidden, scratch.y, plan->upload_distance},
-      call.choices(), call.tokens, true, stream);
+  launch_exact({shape,
+                call.top_k,
+                plan->task,
+                plan->order,
+                scratch.x,
+                scratch.hidden,
+                scratch.y,
+                plan->upload_distance,
+                {view.map, call.ids, call.layer, view.layers}},
+               call.choices(), call.tokens, true, stream);
   Launch{combine_grid(shape, call), kCombineThreads, stream, true}(end_call, view, call, plan, scratch.y);
 }
 

@@ -3,8 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <cstdlib>
-
 #include "core/error.h"
 
 namespace jmo {
@@ -60,8 +58,7 @@ struct Launch {
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid,   dim3(threads), 0,
-                                    stream, &overlap,      early && major >= 9 && !getenv("JMO_NO_PDL")};
+    const cudaLaunchConfig_t config{grid, dim3(threads), 0, stream, &overlap, early && major >= 9};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 };

@@ -15,30 +15,29 @@ class CudaEvaluation final : public Evaluation {
       : shape_(view.shape),
         call_(call),
         stream_(static_cast<cudaStream_t>(call.stream)),
-        scratch_(shape_, call.tokens, call.top_k, call.scratch),
+        scratch_(shape_, call.tokens, call.top_k, call.dy, call.scratch),
         order_(order),
         workers_(workers),
         // The tensor cores round their own way, so they serve only calls of which the CPU can never have a part.
         tensor_cores_(call.tokens > kExactTokens && shape_.format != Format::kFloat32 &&
-                      call.x_dtype == tensor_core_dtype(shape_.format) && view.misses != Misses::kCpu) {
+                      call.x_dtype == tensor_core_dtype(shape_.format) && view.misses != Misses::kCpu && !call.dy) {
     copy(scratch_.order, order.data(), order.size_bytes());
     copy(call.routes, routes.data(), routes.size_bytes());
-    launch_pad_x(shape_, call, tensor_cores_ ? call.x_dtype : DType::kFloat32, scratch_.x);
+    launch_pad_rows(shape_, call, call.x, tensor_cores_ ? call.x_dtype : DType::kFloat32, scratch_.x);
+    if (!call.dy) return;
+    launch_pad_rows(shape_, call, call.dy, DType::kFloat32, scratch_.dy);
+    check(cudaMemsetAsync(call.weight_grads, 0, call.choices() * sizeof(float), stream_), "a fill");
   }
 
   void on_device(std::span<const Task> tasks) override {
-    std::vector<Task> tiles;
-    for (Task task : tasks) {
-      for (const uint32_t end = task.first + task.count; task.first < end; task.first += task.count) {
-        task.count = std::min<uint32_t>(kTileTokens, end - task.first);
-        tiles.push_back(task);
-      }
-    }
+    const std::vector<Task> tiles = split_tasks(tasks, kTileTokens);
     for (size_t first = 0; first < tiles.size(); first += kMostTasksPerLaunch) {
       const size_t count = std::min(kMostTasksPerLaunch, tiles.size() - first);
       launch_write_tasks({&tiles[first], count}, scratch_.tasks, stream_);
       const Batch batch{shape_, call_.top_k, scratch_.tasks, scratch_.order, scratch_.x, scratch_.hidden, scratch_.y};
-      if (tensor_cores_) {
+      if (call_.dy) {
+        launch_backward(batch, {scratch_.dy, scratch_.gate, scratch_.up, call_.weight_grads}, count, stream_);
+      } else if (tensor_cores_) {
         launch_tensor_cores(batch, count, stream_);
       } else {
         launch_exact(batch, count, call_.tokens, false, stream_);
@@ -49,7 +48,7 @@ class CudaEvaluation final : public Evaluation {
   void on_cpu(std::span<const Task> tasks) override {
     const size_t row = shape_.padded_hidden();
     if (!work_) {
-      work_ = ExpertWork::with_buffers(shape_, call_, order_);
+      work_ = std::make_shared<ExpertWork>(shape_, call_, order_);
       copy(work_->x.get(), scratch_.x, call_.tokens * row * sizeof(float));
     }
     work_->tasks.assign(tasks.begin(), tasks.end());

@@ -39,14 +39,32 @@ __device__ __noinline__ void upload_rows(const Matrix matrix, int rows, ptrdiff_
   __syncthreads();
 }
 
+// As much of this block's rows as memory can deliver while the plan is made.
+__device__ __forceinline__ void look_ahead(const LookAhead& ahead, const Shape& shape) {
+  constexpr int kLine = 128, kBytesPerRow = 2048;
+  if (!ahead.map) return;
+  const unsigned id = ahead.ids[blockIdx.y], layer = *ahead.layer;
+  if (id >= shape.experts || layer >= ahead.layers) return;
+  const Place place = atomic::peek(ahead.map[layer * shape.experts + id]);
+  if (!is_resident(place)) return;
+  for (const Part part : {kGate, kUp}) {
+    const Matrix matrix = shape.matrix(part, address(place) + shape.part_offset(part));
+    const int bytes = min(kBytesPerRow, int(matrix.row_bytes()));
+    for (int at = threadIdx.x % kThreadsPerRow * kLine; at < bytes; at += kThreadsPerRow * kLine) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(matrix.row(pair_index()).codes + at));
+    }
+  }
+}
+
 // A pair is one row of gate and the same row of up.
 template <Format kFormat, int kTokens>
 __global__ void __launch_bounds__(kThreads) gate_up(const __grid_constant__ Batch batch) {
+  const Shape shape = batch.shape.known<kFormat>();
+  if (kTokens == 1) look_ahead(batch.ahead, shape);
   await_previous();
   release_next();
   const Task task = batch.tasks[blockIdx.y];
   const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;
-  const Shape shape = batch.shape.known<kFormat>();
   const Matrix gate = shape.matrix(kGate, task.part[kGate]), up = shape.matrix(kUp, task.part[kUp]);
   if (distance) upload_rows(gate, kPairsPerBlock, distance), upload_rows(up, kPairsPerBlock, distance);
   const int r = pair_index();

@@ -19,10 +19,11 @@ __global__ void write_tasks(const __grid_constant__ TaskList list, Task* to) {
   to[threadIdx.x] = list.task[threadIdx.x];
 }
 
-__global__ void pad_x(const __grid_constant__ Shape shape, const __grid_constant__ Call call, DType dtype, void* to) {
+__global__ void pad_rows(const __grid_constant__ Shape shape, DType from_dtype, const void* from, DType dtype,
+                         void* to) {
   const int64_t token = blockIdx.x;
   for (int c = threadIdx.x; c < shape.padded_hidden(); c += kThreads) {
-    const float value = c < shape.hidden ? read_as_float(call.x_dtype, call.x, token * shape.hidden + c) : 0.f;
+    const float value = c < shape.hidden ? read_as_float(from_dtype, from, token * shape.hidden + c) : 0.f;
     write_rounded(dtype, to, token * shape.padded_hidden() + c, value);
   }
 }
@@ -33,8 +34,9 @@ __global__ void combine_all(const __grid_constant__ Shape shape, const __grid_co
 
 }  // namespace
 
-void launch_pad_x(const Shape& shape, const Call& call, DType dtype, void* to) {
-  Launch{dim3(call.tokens), kThreads, static_cast<cudaStream_t>(call.stream)}(pad_x, shape, call, dtype, to);
+void launch_pad_rows(const Shape& shape, const Call& call, const void* from, DType dtype, void* to) {
+  Launch{dim3(call.tokens), kThreads, static_cast<cudaStream_t>(call.stream)}(pad_rows, shape, call.x_dtype, from,
+                                                                              dtype, to);
 }
 
 void launch_write_tasks(std::span<const Task> tasks, Task* to, cudaStream_t stream) {

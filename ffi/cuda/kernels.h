@@ -9,6 +9,14 @@
 
 namespace jmo {
 
+// Lets gate_up look for its record while the plan is still being made, and start it towards the L2 cache. No lane
+// protects the look, so it may be stale: it is only ever prefetched from.
+struct LookAhead {
+  const Place* map = nullptr;
+  const int32_t *ids, *layer;
+  int layers;
+};
+
 // What the expert kernels work on: one task for each row of the grid.
 struct Batch {
   Shape shape;
@@ -19,6 +27,7 @@ struct Batch {
   void* hidden;
   float* y;
   const ptrdiff_t* upload_distance = nullptr;  // see Plan
+  LookAhead ahead = {};
 };
 
 // captured.cu
@@ -32,8 +41,17 @@ void launch_exact(const Batch& batch, int tasks, int tokens, bool early, cudaStr
 constexpr DType tensor_core_dtype(Format format) { return is_packed(format) ? DType::kBFloat16 : DType(format); }
 void launch_tensor_cores(const Batch& batch, int tasks, cudaStream_t stream);
 
-// hosted.cu
-void launch_pad_x(const Shape& shape, const Call& call, DType dtype, void* to);
+// backward.cu: in float32, with at most kTileTokens to a task. The batch's hidden and y take gradients.
+struct Gradients {
+  float *dy, *gate, *up, *weights;
+};
+void launch_backward(const Batch& batch, const Gradients& grads, int tasks, cudaStream_t stream);
+
+// linear.cu
+void launch_linear(const Linear& linear, cudaStream_t stream);
+
+// hosted.cu. `from` is shaped like the call's x.
+void launch_pad_rows(const Shape& shape, const Call& call, const void* from, DType dtype, void* to);
 void launch_write_tasks(std::span<const Task> tasks, Task* to, cudaStream_t stream);
 void launch_combine(const Shape& shape, const Call& call, const float* y);
 

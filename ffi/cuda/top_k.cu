@@ -1,6 +1,7 @@
 #include "core/arithmetic.h"
 #include "cuda/device.h"
 #include "cuda/top_k.h"
+#include "cuda/warp.cuh"
 
 namespace jmo {
 namespace {
@@ -38,8 +39,7 @@ __global__ void top_k(const float* scores, int columns, int k, int32_t* ids, flo
   }
   const float highest = from_key(__shfl_sync(~0u, my_key, 0));
   const float weight = lane < k ? expf(from_key(my_key) - highest) : 0.f;
-  float total = weight;
-  for (int half = 16; half; half /= 2) total += __shfl_xor_sync(~0u, total, half);
+  const float total = warp_sum(weight);
   if (lane < k) ids[row * k + lane] = my_id, softmax[row * k + lane] = weight / total;
 }
 

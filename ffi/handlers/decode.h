@@ -36,7 +36,7 @@ ffi::Error guarded(Body body) {
 
 // Adds the operands and results of a layer call to `binding`.
 template <class Binding>
-auto with_layer_call(Binding binding) {
+auto with_layer_call(Binding&& binding) {
   return std::move(binding)
       .template Attr<int64_t>("pool")
       .template Arg<ffi::AnyBuffer>()
@@ -48,38 +48,60 @@ auto with_layer_call(Binding binding) {
       .template Ret<ffi::AnyBuffer>();
 }
 
-// `stream` is empty on the CPU.
-template <void (Pool::*kRun)(const Call&), class... Stream>
-ffi::Error layer_call(Stream... stream, int64_t id, ffi::AnyBuffer x, ffi::BufferR2<ffi::S32> ids,
-                      ffi::BufferR2<ffi::F32> weights, ffi::BufferR0<ffi::S32> layer, ffi::Result<ffi::AnyBuffer> y,
-                      ffi::ResultBufferR2<ffi::U8> routes, ffi::Result<ffi::AnyBuffer> scratch) {
-  return guarded([&] {
-    const std::shared_ptr<Pool> pool = find_pool(id);
-    const Call call{int(ids.dimensions()[0]),
-                    int(ids.dimensions()[1]),
-                    dtype_of(x),
-                    dtype_of(*y),
-                    x.untyped_data(),
-                    ids.typed_data(),
-                    weights.typed_data(),
-                    layer.typed_data(),
-                    y->untyped_data(),
-                    reinterpret_cast<Route*>(routes->typed_data()),
-                    static_cast<char*>(scratch->untyped_data()),
-                    stream...};
-    const Shape& shape = pool->shape();
-    constexpr bool on_gpu = sizeof...(stream);
-    if (on_gpu != pool->is_gpu()) {
-      throw Error("a pool on the ", on_gpu ? "CPU" : "GPU", " was called on the ", on_gpu ? "GPU" : "CPU",
-                  "; put x on pool.device");
-    }
-    if (x.element_count() != size_t(call.tokens) * shape.hidden ||
-        (on_gpu && scratch->size_bytes() < Scratch(shape, call.tokens, call.top_k, nullptr).bytes)) {
-      throw Error("this program was compiled for a pool of another shape");
-    }
-    ((*pool).*kRun)(call);
-  });
+// Then those of a backward call: y's gradient, and the weights' gradient.
+template <class Binding>
+auto with_backward_call(Binding&& binding) {
+  return with_layer_call(std::move(binding)).template Arg<ffi::AnyBuffer>().template Ret<ffi::BufferR2<ffi::F32>>();
 }
+
+// `Stream` is empty on the CPU, and `Backward` in a forward call.
+template <void (Pool::*kRun)(const Call&), class... Stream>
+struct LayerHandler {
+  template <class... Backward>
+  static ffi::Error handle(Stream... stream, int64_t id, ffi::AnyBuffer x, ffi::BufferR2<ffi::S32> ids,
+                           ffi::BufferR2<ffi::F32> weights, ffi::BufferR0<ffi::S32> layer,
+                           ffi::Result<ffi::AnyBuffer> y, ffi::ResultBufferR2<ffi::U8> routes,
+                           ffi::Result<ffi::AnyBuffer> scratch, Backward... backward) {
+    return guarded([&] {
+      Call call{int(ids.dimensions()[0]),
+                int(ids.dimensions()[1]),
+                dtype_of(x),
+                dtype_of(*y),
+                x.untyped_data(),
+                ids.typed_data(),
+                weights.typed_data(),
+                layer.typed_data(),
+                y->untyped_data(),
+                reinterpret_cast<Route*>(routes->typed_data()),
+                static_cast<char*>(scratch->untyped_data()),
+                stream...};
+      if constexpr (sizeof...(backward)) {
+        auto [dy, weight_grads] = std::tuple(backward...);
+        call.dy = dy.untyped_data(), call.weight_grads = weight_grads->typed_data();
+      }
+      const std::shared_ptr<Pool> pool = find_pool(id);
+      constexpr bool on_gpu = sizeof...(stream);
+      if (on_gpu != pool->is_gpu()) {
+        throw Error("a pool on the ", on_gpu ? "CPU" : "GPU", " was called on the ", on_gpu ? "GPU" : "CPU",
+                    "; put x on pool.device");
+      }
+      const Shape& shape = pool->shape();
+      if (x.element_count() != size_t(call.tokens) * shape.hidden ||
+          (on_gpu && scratch->size_bytes() < Scratch(shape, call.tokens, call.top_k, call.dy, nullptr).bytes)) {
+        throw Error("this program was compiled for a pool of another shape");
+      }
+      ((*pool).*kRun)(call);
+    });
+  }
+};
+
+template <class... Stream>
+struct LayerHandlers {
+  using Hosted = LayerHandler<&Pool::run_hosted, Stream...>;
+  static constexpr auto captured = LayerHandler<&Pool::run_captured, Stream...>::template handle<>;
+  static constexpr auto hosted = Hosted::template handle<>;
+  static constexpr auto backward = Hosted::template handle<ffi::AnyBuffer, ffi::ResultBufferR2<ffi::F32>>;
+};
 
 inline Linear decode_linear(const ffi::AnyBuffer& x, const ffi::AnyBuffer& matrix, const ffi::AnyBuffer& y) {
   const int rows = matrix.dimensions()[0], columns = matrix.dimensions()[1];

@@ -89,7 +89,9 @@ void bind_shapes(nb::module_& m) {
           NoGil())
       .def("part_offset", &Shape::part_offset)
       .def("record_bytes", &Shape::record_bytes)
-      .def("scratch_bytes", [](const Shape& s, int tokens, int top_k) { return Scratch(s, tokens, top_k, {}).bytes; });
+      .def("scratch_bytes", [](const Shape& s, int tokens, int top_k, bool backward) {
+        return Scratch(s, tokens, top_k, backward, {}).bytes;
+      });
   nb::class_<Shared<File>>(m, "File").def("__init__", [](Shared<File>* self, const std::string& path) {
     new (self) Shared<File>{std::make_shared<File>(path)};
   });
@@ -201,6 +203,7 @@ void bind_pool(nb::module_& m) {
           "read_record",
           [](Handle h, int expert, uintptr_t to) { h->read_record(expert, reinterpret_cast<char*>(to)); }, NoGil())
       .def("places", [](Handle h) { return to_numpy(h->places()); })
+      .def("moving", [](Handle h) { return to_numpy(h->moving()); })
       .def(
           "stats", [](Handle h) { return h->stats(); }, NoGil())
       .def(

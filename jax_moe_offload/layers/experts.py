@@ -1,19 +1,15 @@
-"""The layer call: one custom call that runs a layer's chosen experts, wherever they are."""
+"""`apply_experts`: a layer's chosen experts as a function, and the checks of its arguments."""
 
-import functools
 import weakref
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from jax_moe_offload.layers.keep_alive import keep_alive
-from jax_moe_offload.native import core
+from jax_moe_offload.layers.custom_call import layer_call
 from jax_moe_offload.pool import ExpertPool
-from jax_moe_offload.pool.pool import Binding
 from jax_moe_offload.store.shape import float_dtype
 
 # One jitted function for each pool, so that eager calls leave nothing in JAX's caches once the pool has gone.
@@ -30,6 +26,8 @@ def apply_experts(
 ) -> jax.Array:
     """Returns the sum over each token's choices of `weight * expert(x)`, in the shape and dtype of x.
 
+    `jax.grad` reaches x and the weights. The experts are frozen.
+
     Args:
         layer: the index from `add_layer`. It may be traced.
         x: [..., H].
@@ -37,16 +35,17 @@ def apply_experts(
         weights: [..., k].
         mask: bool [...], true for real tokens. The others give zeros, are not counted, and load nothing.
     """
-    x, ids, weights = check_input(pool, x), jnp.asarray(ids), jnp.asarray(weights)
+    x, weights = check_input(pool, x), jnp.asarray(weights)
+    ids = ids if isinstance(ids, np.ndarray) else jnp.asarray(ids)
     layer = check_layer(pool, layer)
     if not jnp.issubdtype(ids.dtype, jnp.integer) or not jnp.issubdtype(weights.dtype, jnp.floating):
         raise TypeError(f"ids are {ids.dtype} and weights are {weights.dtype}; they must be integers and floats")
     if ids.shape != weights.shape or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         wanted = ", ".join([*map(str, x.shape[:-1]), "k"])
         raise ValueError(f"ids {list(ids.shape)} and weights {list(weights.shape)} must both be [{wanted}], like x")
-    if ids.dtype.itemsize > 4:
-        ids = jnp.minimum(jnp.maximum(ids, 0) - (ids < 0).astype(ids.dtype), pool.shape.experts)
-    ids = ids.astype(jnp.int32)
+    if ids.dtype.itemsize > 4:  # A huge id must not wrap round to a real one.
+        ids = ids.clip(-1 if ids.dtype.kind == "i" else 0, pool.shape.experts)
+    ids = jnp.asarray(ids.astype(np.int32))
     if mask is not None:
         mask = jnp.asarray(mask)
         if mask.dtype != bool or mask.shape != x.shape[:-1]:
@@ -54,7 +53,9 @@ def apply_experts(
         ids = jnp.where(mask[..., None], ids, -1)
     binding = pool.binding()
     if pool not in _calls:
-        _calls[pool] = jax.jit(_batchable(functools.partial(_call, binding)), inline=True)
+        # JAX keys its cache weakly on this lambda. The traced program refers to `call`, so that key would never die.
+        call = layer_call(binding)
+        _calls[pool] = jax.jit(lambda *operands: call(*operands), inline=True)
     return _calls[pool](layer, x, ids, weights.astype(jnp.float32))
 
 
@@ -78,45 +79,3 @@ def check_layer(pool: ExpertPool, layer: ArrayLike) -> ArrayLike:
     if isinstance(value, np.ndarray) and not 0 <= value < pool.layers:
         raise ValueError(f"layer={layer} is not in this pool, which has {pool.layers}; pass what add_layer returned")
     return value.astype(np.int32)
-
-
-def _batchable(call: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Under vmap, a batch becomes more tokens of one call, so that each expert is still read once."""
-    batchable = custom_vmap(call)
-
-    @batchable.def_vmap
-    def rule(size: int, batched: list[bool], layer: jax.Array, *operands: jax.Array) -> tuple[jax.Array, bool]:
-        stacked = [
-            operand if has_axis else jnp.broadcast_to(operand, (size, *operand.shape))
-            for operand, has_axis in zip(operands, batched[1:], strict=True)
-        ]
-        if batched[0]:
-            return jax.lax.map(lambda row: batchable(*row), (layer, *stacked)), True
-        return batchable(layer, *stacked), True
-
-    return batchable
-
-
-def _call(binding: Binding, layer: jax.Array, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
-    if ids.size == 0:
-        return jnp.zeros_like(x)
-    rows, top_k = x.reshape(-1, x.shape[-1]), ids.shape[-1]
-    ids, weights = ids.reshape(-1, top_k), weights.reshape(-1, top_k)
-    captured = binding.capturable and len(rows) <= core.EXACT_TOKENS and ids.size <= core.MAX_CHOICES
-    results = (
-        jax.ShapeDtypeStruct(rows.shape, jnp.float32 if binding.callback else x.dtype),
-        jax.ShapeDtypeStruct(ids.shape, jnp.uint8),
-        jax.ShapeDtypeStruct((binding.shape.scratch_bytes(len(rows), top_k) // 256 * binding.gpu, 256), jnp.uint8),
-    )
-    with jax.named_scope("experts"):
-        y, routes, _ = jax.ffi.ffi_call("jmo_captured" if captured else "jmo_hosted", results)(
-            rows, ids, weights, keep_alive(layer, binding.owner), pool=np.int64(binding.owner.pool.id)
-        )
-    if binding.callback:
-        with jax.named_scope("host_callback"):
-            missed = routes == core.ROUTE_CALLBACK
-            on_host = functools.partial(
-                jax.pure_callback, binding.callback, results[0], rows, ids, weights, missed, layer
-            )
-            y = jax.lax.cond(missed.any(), lambda: y + on_host(), lambda: y).astype(x.dtype)
-    return y.reshape(x.shape)

@@ -20,10 +20,16 @@ def matmul(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 
 def linear(x: jax.Array, matrix: jax.Array, pool: ExpertPool, *, dtype: DTypeLike | None = None) -> jax.Array:
-    """x [..., in] times `matrix` [out, in], in `dtype` or else that of x. Without a GPU the pool's workers do it."""
+    """x [..., in] times `matrix` [out, in], in `dtype` or else that of x.
+
+    Without a GPU the pool's workers compute it, and on a GPU one 16-bit token has a kernel of its own.
+    """
     dtype = x.dtype if dtype is None else dtype
-    if native.is_gpu(pool.device) or matrix.shape[1] % core.ROW_MULTIPLE or not x.size:
+    rows, gpu = x.reshape(-1, x.shape[-1]), native.is_gpu(pool.device)
+    has_kernel = (len(rows) == 1 and x.dtype == matrix.dtype != jnp.float32) if gpu else len(rows) > 0
+    if not has_kernel or matrix.shape[1] % core.ROW_MULTIPLE:
         return matmul(x, matrix).astype(dtype)
-    owner, rows = pool.binding().owner, x.reshape(-1, x.shape[-1])
+    owner = pool.binding().owner
     call = jax.ffi.ffi_call("jmo_linear", jax.ShapeDtypeStruct((len(rows), len(matrix)), dtype))
-    return call(keep_alive(rows, owner), matrix, pool=np.int64(owner.pool.id)).reshape(*x.shape[:-1], -1)
+    y = call(rows, matrix) if gpu else call(keep_alive(rows, owner), matrix, pool=np.int64(owner.pool.id))
+    return y.reshape(*x.shape[:-1], -1)

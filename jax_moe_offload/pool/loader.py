@@ -41,7 +41,7 @@ class Loader:
         self._budget = budget
         self._sources = Sources(shape, needs_files=options.host == "disk")
         self._allocated = 0
-        self._check_fit(self._expected_layers(1))
+        self.check_fit(self._expected_layers(1))
         native.register_handlers()
         self._pool = core.Pool(
             native.backend_for(options.device),
@@ -63,7 +63,7 @@ class Loader:
         if arrays.shape != self.shape:
             raise ValueError(f"this layer has {arrays.shape}, but the pool holds {self.shape}; give it its own pool")
         layer, expected = self.layers, self._expected_layers(self.layers + 1)
-        self._check_fit(expected)
+        self.check_fit(expected)
         first = layer * self.shape.experts
         self._pool.set_layers(layer + 1)
         # Without duplicates, an expert must reach its slot before the next few are read.
@@ -90,7 +90,7 @@ class Loader:
 
     def start(self) -> tuple[PoolPlan, np.ndarray, bool]:
         """Returns the plan, the placement, and whether calls can be captured."""
-        plan, host = self._check_fit(self.layers), self._options.host
+        plan, host = self.check_fit(self.layers), self._options.host
         if plan.slots == 0 and self._budget.expert_memory is not None:
             warnings.warn(
                 f"{format_size(self._budget.expert_memory)} for experts leaves no slots beside the staging, so every "
@@ -124,7 +124,7 @@ class Loader:
     def _expected_layers(self, added: int) -> int:
         return max(added, self._options.layers or 0, len(self._profile.scores) if self._profile else 0)
 
-    def _check_fit(self, layers: int) -> PoolPlan:
+    def check_fit(self, layers: int) -> PoolPlan:
         if self._profile:
             self._profile.check(layers, self.shape.experts, self.shape.hidden, self.shape.width)
         plan = self.plan(layers)
@@ -138,8 +138,8 @@ class Loader:
         free = free_device_memory(self._options.device)
         if free is not None and missing > free:
             raise ValueError(
-                f"slots and staging need {format_size(missing)}, and JAX has {format_size(free)} free on the GPU; lower "
-                "the budget, or raise XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default) before JAX starts"
+                f"slots and staging need {format_size(missing)}, and JAX has {format_size(free)} free on the GPU; "
+                "lower the budget, or raise XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default) before JAX starts"
             )
         return plan
 
@@ -171,7 +171,8 @@ class Loader:
         self._allocated = total
 
     def _in_parallel(self, job: Callable[[int], None], items: Iterable[int]) -> None:
-        threads = ThreadPoolExecutor(min(16, machine.usable_cores()))
+        """Without duplicates there are fewer threads, since each holds a record on its way to a slot."""
+        threads = ThreadPoolExecutor(min(8 if self._options.host == "offloaded" else 16, machine.usable_cores()))
         try:
             list(threads.map(job, map(int, items)))
         finally:

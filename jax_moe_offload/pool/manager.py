@@ -21,6 +21,7 @@ class Manager:
         self, pool: core.Pool, policy: Policy, resident: np.ndarray, observers: list[Callable[[Usage], None]]
     ) -> None:
         self.resident = resident
+        self.usage = np.zeros(resident.shape, np.int64)
         self.swaps = 0
         self.failed_swaps = 0
         self.can_swap = False
@@ -29,6 +30,7 @@ class Manager:
         self._observers = observers
         self._busy = np.zeros_like(resident)
         self._pending = 0
+        self._interrupted = False
         self._last_step = time.monotonic()
         # The policy sees the live arrays, but cannot write to them.
         self._views = resident.view(), self._busy.view()
@@ -36,6 +38,7 @@ class Manager:
             view.flags.writeable = False
 
     def step(self) -> None:
+        self._begin()
         self._record(self._pool.advance())
         self._observe()
         limit = self._room_on_bus()
@@ -43,19 +46,32 @@ class Manager:
             moves = check_moves(self._policy.propose(*self._views, limit), *self._views, limit)
             if len(moves):
                 self._start(moves)
+        self._interrupted = False
 
     def wait(self) -> None:
+        self._begin()
         self._observe()
         self._record(self._pool.finish())
+        self._interrupted = False
 
     def evict(self, experts: np.ndarray) -> None:
         """Takes these experts' slots away, and waits until those are free."""
         self._start(np.stack([np.full_like(experts, -1), experts], axis=1))
         self.wait()
 
+    def _begin(self) -> None:
+        """Ctrl-C can come between a native call and the note of what it did. Then this asks where things stand."""
+        if self._interrupted:
+            self.resident.flat = self._pool.places() % 2 == 0
+            self._busy[:] = False
+            self._busy.flat[self._pool.moving()] = True
+            self._pending = int((self._busy & self.resident).sum())
+        self._interrupted = True
+
     def _observe(self) -> None:
         if (arrays := self._pool.take_usage()) is not None:
             usage = Usage(*arrays)
+            np.add.at(self.usage.reshape(-1), usage.expert, 1)
             self._policy.observe(usage)
             for observer in self._observers:
                 observer(usage)
@@ -83,7 +99,7 @@ class Manager:
                 self.swaps += not failure
             if failure:
                 failures.append(failure)
-        self._pending -= len(outcomes)
+        self._pending = max(0, self._pending - len(outcomes))
         self.failed_swaps += len(failures)
         if failures:
             warnings.warn(f"a swap was cancelled, and the old placement stands: {failures[0]}", RuntimeWarning, 4)

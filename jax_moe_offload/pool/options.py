@@ -7,6 +7,7 @@ import os
 import jax
 
 from jax_moe_offload.native import core
+from jax_moe_offload.placement.options import check_count
 from jax_moe_offload.sizes import parse_size
 
 MOST_THREADS = 1024
@@ -30,9 +31,11 @@ class Options:
         _check_choice("misses", self.misses, list(core.Misses.__members__))
         _check_choice("host", self.host, list(core.Host.__members__))
         _check_choice("JMO_CPU_TIER", self.cpu_tier, core.cpu_tiers())
-        check_count("threads", self.threads, MOST_THREADS)
+        check_count("threads", self.threads, 1, MOST_THREADS)
+        if not isinstance(self.grouped_uploads, bool):
+            raise ValueError(f"grouped_uploads={self.grouped_uploads!r} is not a switch; give True or False")
         if self.layers is not None:
-            check_count("layers", self.layers, 65_535)
+            check_count("layers", self.layers, 1, 65_535)
         if not (isinstance(self.timeout, numbers.Real) and 0 < self.timeout <= 1e6):
             raise ValueError(f"timeout={self.timeout!r} is not a time limit; give seconds, above 0 and up to 1e6")
         if self.host_memory is not None:
@@ -41,11 +44,6 @@ class Options:
                 raise ValueError(
                     f'host_memory={self.host_memory!r} sizes the cache of host="disk"; set that, or drop it'
                 )
-
-
-def check_count(name: str, value: object, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= most:
-        raise ValueError(f"{name}={value!r} is out of range; give a whole number from 1 to {most}")
 
 
 def _check_choice(name: str, value: object, choices: list[str]) -> None:

@@ -88,6 +88,7 @@ class ExpertPool:
         self._budget = Budget.of(expert_memory, slots, resident)
         self._profile = None if profile is None else Profile.load(profile)
         self._lock = threading.RLock()
+        self._process = os.getpid()
         self._loader: Loader | None = None
         self._manager: Manager | None = None
         self._final_stats: Stats | None = None
@@ -160,7 +161,10 @@ class ExpertPool:
         while native.is_gpu(self.device) and not result.is_ready():
             self.step()
             time.sleep(POLL_SECONDS)
-        result.block_until_ready()
+        try:
+            result.block_until_ready()
+        finally:
+            self.check()  # If XLA reports the failure too, the pool names its cause.
         self.step()
 
     def wait(self) -> None:
@@ -208,6 +212,8 @@ class ExpertPool:
             bytes_swapped=(self._manager.swaps * copies_per_swap - counts.pop("kept_uploads")) * record,
             bus_wait_seconds=counts.pop("wait_ns") / 1e9,
             cpu_wait_seconds=counts.pop("cpu_wait_ns") / 1e9,
+            usage=self._manager.usage.copy(),
+            placement=self._manager.resident.copy(),
             **counts,
         )
 
@@ -240,12 +246,12 @@ class ExpertPool:
     def close(self) -> None:
         """Lets the calls already dispatched finish, and frees everything. Raises `PoolError` if any call failed."""
         with self._lock:
-            if self._final_stats is not None:
+            if self._final_stats is not None or os.getpid() != self._process:  # A forked child has no threads to stop.
                 return
             stats = Stats()
             try:
                 if self._manager is not None:
-                    _await_dispatched(self.options.timeout)
+                    self._binding.owner.await_dispatched(self.options.timeout)
                 stats = self.stats()
             finally:
                 self._final_stats = stats
@@ -292,6 +298,7 @@ class ExpertPool:
             if self._manager is None:
                 loader = self._loaded()
                 pool, shape = loader.owner.pool, loader.shape
+                loader.check_fit(self.layers)
                 self.policy.reset(self.layers, shape.experts, self._profile.scores if self._profile else None)
                 self._plan, resident, capturable = loader.start()
                 callback = HostCallback(pool, shape) if self.options.misses == "numpy" else None
@@ -303,11 +310,12 @@ class ExpertPool:
 
 
 def _resolve_device(device: jax.Device | str | None) -> jax.Device:
-    device = device or jax.config.jax_default_device  # type: ignore[attr-defined]
-    if device is None or isinstance(device, str):
+    device = jax.config.jax_default_device if device is None else device
+    if device is None or device in ("cpu", "gpu", "cuda"):
         return jax.local_devices(backend=device)[0]
     if not isinstance(device, jax.Device):
-        raise TypeError(f"device={device!r} is not one device; pass one of jax.devices()")
+        error = ValueError if isinstance(device, str) else TypeError
+        raise error(f"device={device!r} is not one device; pass one of jax.devices()")
     return device
 
 
@@ -317,14 +325,3 @@ def _refuse_tracing(method: str) -> None:
             f"pool.{method}() was called under jit or another transformation, where it would run once, while tracing; "
             "call it from Python between steps"
         )
-
-
-def _await_dispatched(seconds: float) -> None:
-    """JAX does not say which computations use a pool, so this waits for all."""
-    deadline = time.monotonic() + seconds
-    for array in jax.live_arrays():
-        try:
-            while not array.is_deleted() and not array.is_ready() and time.monotonic() < deadline:
-                time.sleep(0.001)
-        except RuntimeError:  # Another thread donated it meanwhile.
-            continue

@@ -120,6 +120,6 @@ class ExpertShape:
     def record_bytes(self) -> int:
         return self.native.record_bytes()
 
-    def scratch_bytes(self, tokens: int, top_k: int) -> int:
+    def scratch_bytes(self, tokens: int, top_k: int, backward: bool = False) -> int:
         """What one call takes from XLA on a GPU."""
-        return self.native.scratch_bytes(tokens, top_k)
+        return self.native.scratch_bytes(tokens, top_k, backward)

@@ -6,6 +6,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Sources:
     def __init__(self, shape: ExpertShape, needs_files: bool) -> None:
         self._packing = shape.packing
         self._needs_files = needs_files
-        self._files: dict[tuple[str, int], core.File] = {}
+        self._files: dict[int, tuple[np.memmap, core.File | None]] = {}
         self._spill: _Spill | None = None
         self._lock = threading.Lock()
 
@@ -56,14 +57,16 @@ class Sources:
 
     def _locate(self, array: np.ndarray) -> tuple[core.File | None, int]:
         mapping = _mapping(array)
-        if mapping is None:
-            return None, array.ctypes.data
-        path = os.fspath(mapping.filename or "")
-        key = path, os.stat(path).st_ino
-        with self._lock:
-            if key not in self._files:
-                self._files[key] = core.File(path)
-            return self._files[key], mapping.offset + array.ctypes.data - mapping.ctypes.data
+        if mapping is not None:
+            with self._lock:
+                if id(mapping) not in self._files:
+                    self._files[id(mapping)] = (
+                        mapping,
+                        None if _is_replaced(mapping) else core.File(str(mapping.filename)),
+                    )
+                if file := self._files[id(mapping)][1]:
+                    return file, mapping.offset + array.ctypes.data - mapping.ctypes.data
+        return None, array.ctypes.data
 
     def _write(self, array: np.ndarray) -> tuple[core.File, int]:
         with self._lock:
@@ -104,6 +107,20 @@ def _mapping(array: np.ndarray) -> np.memmap | None:
     """The read-only map of a named file that `array` is a view of."""
     while isinstance(array.base, np.ndarray):
         array = array.base
-    if isinstance(array, np.memmap) and array.mode == "r" and array.filename and os.path.exists(array.filename):
+    if isinstance(array, np.memmap) and array.mode == "r" and array.filename:
         return array
     return None
+
+
+def _is_replaced(mapping: np.memmap) -> bool:
+    """Whether the file's name now leads somewhere else. Without Linux's table of maps, that cannot be ruled out."""
+    try:
+        lines = Path("/proc/self/maps").read_bytes().splitlines()
+    except OSError:
+        return True
+    for line in lines:
+        span, *_, name = line.split(maxsplit=5)
+        start, end = (int(address, 16) for address in span.split(b"-"))
+        if start <= mapping.ctypes.data < end:
+            return os.fsdecode(name) != os.path.realpath(str(mapping.filename))
+    return True

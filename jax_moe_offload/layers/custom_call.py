@@ -1,0 +1,87 @@
+"""The XLA custom calls of a layer, and how `vmap` and `grad` treat them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import custom_vmap
+
+from jax_moe_offload.layers.keep_alive import keep_alive
+from jax_moe_offload.native import core
+from jax_moe_offload.pool.pool import Binding
+
+
+def layer_call(binding: Binding) -> Callable[..., jax.Array]:
+    """`(layer, x, ids, weights) -> y`. Forward-mode and second derivatives raise."""
+    forward, backward = (_batchable(functools.partial(call, binding)) for call in (_forward, _backward))
+
+    @jax.custom_vjp
+    def experts(layer: jax.Array, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+        return forward(layer, x, ids, weights)
+
+    def gradients(operands: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array | None, ...]:
+        dx, weight_grads = backward(*operands, dy)
+        return None, dx, None, weight_grads
+
+    experts.defvjp(lambda *operands: (experts(*operands), operands), gradients)
+    return experts
+
+
+def _batchable(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Under vmap, a batch becomes more tokens of one call, so that each expert is still read once."""
+    batchable = custom_vmap(call)
+
+    @batchable.def_vmap
+    def rule(size: int, batched: list[bool], layer: jax.Array, *operands: jax.Array) -> tuple[Any, Any]:
+        stacked = [
+            operand if has_axis else jnp.broadcast_to(operand, (size, *operand.shape))
+            for operand, has_axis in zip(operands, batched[1:], strict=True)
+        ]
+        results = (
+            jax.lax.map(lambda row: batchable(*row), (layer, *stacked)) if batched[0] else batchable(layer, *stacked)
+        )
+        return results, jax.tree.map(lambda _: True, results)
+
+    return batchable
+
+
+def _forward(binding: Binding, layer: jax.Array, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+    if ids.size == 0:
+        return jnp.zeros_like(x)
+    operands = _by_token(x, ids, weights)
+    captured = binding.capturable and len(operands[0]) <= core.EXACT_TOKENS and ids.size <= core.MAX_CHOICES
+    dtype = jnp.float32 if binding.callback else x.dtype
+    y, routes, _ = _call(binding, "jmo_captured" if captured else "jmo_hosted", dtype, layer, *operands)
+    if binding.callback:
+        with jax.named_scope("host_callback"):
+            missed, result = routes == core.ROUTE_CALLBACK, jax.ShapeDtypeStruct(y.shape, dtype)
+            on_host = functools.partial(jax.pure_callback, binding.callback, result, *operands, missed, layer)
+            y = jax.lax.cond(missed.any(), lambda y: y + on_host(), lambda y: y, y)
+    return y.astype(x.dtype).reshape(x.shape)
+
+
+def _backward(
+    binding: Binding, layer: jax.Array, x: jax.Array, ids: jax.Array, weights: jax.Array, dy: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    if ids.size == 0:
+        return jnp.zeros_like(x), jnp.zeros_like(weights)
+    dx, _, _, weight_grads = _call(binding, "jmo_backward", x.dtype, layer, *_by_token(x, ids, weights, dy))
+    return dx.reshape(x.shape), weight_grads.reshape(weights.shape)
+
+
+def _by_token(*arrays: jax.Array) -> list[jax.Array]:
+    return [array.reshape(-1, array.shape[-1]) for array in arrays]
+
+
+def _call(binding: Binding, target: str, dtype: Any, layer: jax.Array, *operands: jax.Array) -> Any:
+    """Returns y, each choice's route, the scratch and, in a backward call, the weights' gradient."""
+    x, ids, weights, *dy = operands
+    scratch = binding.shape.scratch_bytes(*ids.shape, backward=bool(dy)) if binding.gpu else 0
+    results = [(x.shape, dtype), (ids.shape, jnp.uint8), ((scratch // 256, 256), jnp.uint8)]
+    results += [(ids.shape, jnp.float32)] * len(dy)
+    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(*result) for result in results])
+    with jax.named_scope("experts_backward" if dy else "experts"):
+        return call(x, ids, weights, keep_alive(layer, binding.owner), *dy, pool=np.int64(binding.owner.pool.id))
