@@ -66,8 +66,10 @@ class CpuEvaluation final : public Evaluation {
         call_(call),
         workers_(workers),
         work_(call.dy ? std::make_shared<BackwardWork>(shape, call, order)
-                      : std::make_shared<ExpertWork>(shape, call, order)) {
-    widen_rows(call.x_dtype, call.x, call.tokens, shape.hidden, work_->x.get(), shape.padded_hidden());
+                      : std::make_shared<ExpertWork>(
+                            shape, call, order,
+                            activation_dtype(workers.kernels(), shape.format, call.x_dtype, call.tokens))) {
+    work_->x.fill(call.x_dtype, call.x, call.tokens, shape.hidden);
   }
 
   void on_device(std::span<const Task> tasks) override { on_cpu(tasks); }

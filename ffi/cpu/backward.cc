@@ -23,9 +23,9 @@ void add_transposed(const Kernels& kernels, const Matrix& matrix, float* const* 
 
 BackwardWork::BackwardWork(const Shape& shape, const Call& call, std::span<const uint32_t> order)
     : ExpertWork(shape, call, order),
-      dy(make_floats(size_t(call.tokens) * shape.padded_hidden())),
+      dy(DType::kFloat32, call.tokens, shape.padded_hidden()),
       weight_grads(call.choices()) {
-  widen_rows(call.x_dtype, call.dy, call.tokens, shape.hidden, dy.get(), shape.padded_hidden());
+  dy.fill(call.x_dtype, call.dy, call.tokens, shape.hidden);
 }
 
 int BackwardWork::next_phase(int) {
@@ -41,7 +41,7 @@ void BackwardWork::run(const Kernels& kernels, int piece) {
   float *in[kTokens], *in_grad[kTokens], *out_grad[kTokens], *gate[kTokens], *up[kTokens], *hidden_grad[kTokens];
   for (uint32_t t = 0; t < task.count; ++t) {
     const size_t choice = order[task.first + t], token = choice / top_k;
-    in[t] = &x[token * size], out_grad[t] = &dy[token * size], in_grad[t] = &y[choice * size];
+    in[t] = x.floats(token), out_grad[t] = dy.floats(token), in_grad[t] = &y[choice * size];
     gate[t] = &values[kParts * t * width], up[t] = gate[t] + width, hidden_grad[t] = up[t] + width;
     std::fill_n(in_grad[t], size, 0.f);
   }

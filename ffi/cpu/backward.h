@@ -13,7 +13,7 @@ class BackwardWork final : public ExpertWork {
   int next_phase(int threads) override;
   void run(const Kernels& kernels, int piece) override;
 
-  Floats dy;                        // by token
+  Activations dy;                   // by token
   std::vector<float> weight_grads;  // by choice
 
  private:

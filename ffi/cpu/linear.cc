@@ -9,11 +9,11 @@ namespace jmo {
 namespace {
 
 struct LinearWork final : Work {
-  explicit LinearWork(const Linear& linear)
+  LinearWork(const Linear& linear, DType dtype)
       : matrix(linear.matrix),
         tokens(linear.tokens),
         stride(round_up(matrix.rows, kSums)),
-        x(make_floats(size_t(tokens) * matrix.columns)),
+        x(dtype, tokens, matrix.columns),
         y(make_floats(tokens * stride)) {}
 
   int next_phase(int threads) override {
@@ -23,28 +23,30 @@ struct LinearWork final : Work {
 
   void run(const Kernels& kernels, int piece) override {
     const int first = cut.start(piece), rows = cut.start(piece + 1) - first;
-    const float* in[kTokensAtOnce];
+    const char* in[kTokensAtOnce];
     float* out[kTokensAtOnce];
     for (size_t at = 0; at < size_t(tokens); at += kTokensAtOnce) {
       const int count = std::min<int>(kTokensAtOnce, tokens - at);
-      for (int t = 0; t < count; ++t) in[t] = &x[(at + t) * matrix.columns], out[t] = &y[(at + t) * stride + first];
-      kernels.project(matrix, first, rows, in, out, count);
+      for (int t = 0; t < count; ++t) in[t] = x.row(at + t), out[t] = &y[(at + t) * stride + first];
+      x.project(kernels, matrix, first, rows, in, out, count);
     }
   }
 
   const Matrix matrix;
   const int tokens;
   const size_t stride;
-  const Floats x, y;
+  Activations x;
+  const Floats y;
   Cut cut;
 };
 
 }  // namespace
 
 void run_linear_on_cpu(const Linear& linear, Workers& workers) {
-  const auto work = std::make_shared<LinearWork>(linear);
   const Matrix& matrix = linear.matrix;
-  widen_rows(linear.x_dtype, linear.x, linear.tokens, matrix.columns, work->x.get(), matrix.columns);
+  const DType dtype = activation_dtype(workers.kernels(), matrix.format, linear.x_dtype, linear.tokens);
+  const auto work = std::make_shared<LinearWork>(linear, dtype);
+  work->x.fill(linear.x_dtype, linear.x, linear.tokens, matrix.columns);
   workers.run(work);
   const ExactMode exact;
   for (size_t t = 0; t < size_t(linear.tokens); ++t) {

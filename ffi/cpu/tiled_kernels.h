@@ -9,7 +9,7 @@
 namespace jmo {
 
 template <class V>
-class TiledKernels final : public Kernels {
+class TiledKernels : public Kernels {
  public:
   void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out,
                int tokens) const override {

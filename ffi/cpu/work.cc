@@ -17,13 +17,36 @@ Floats make_floats(size_t count) {
                 [](float* start) { operator delete(start, kLine); });
 }
 
-void widen_rows(DType dtype, const void* from, int rows, int columns, float* to, int stride) {
-  with_dtype(dtype, [=](auto type) {
+Activations::Activations(DType dtype, size_t rows, int columns)
+    : memory_(make_floats(rows * columns * size_of(dtype) / sizeof(float))),
+      dtype_(dtype),
+      stride_(columns * size_of(dtype)) {}
+
+void Activations::fill(DType from_dtype, const void* from, int rows, int columns) {
+  const size_t bytes = columns * size_of(dtype_);
+  with_dtype(from_dtype, [&](auto type) {
     for (int64_t r = 0; r < rows; ++r) {
-      for (int c = 0; c < columns; ++c) to[r * stride + c] = read_as_float(type, from, r * columns + c);
-      std::fill(to + r * stride + columns, to + (r + 1) * stride, 0.f);
+      if (float* to = floats(r); from_dtype == dtype_) {
+        memcpy(to, static_cast<const char*>(from) + r * bytes, bytes);
+      } else {
+        for (int c = 0; c < columns; ++c) to[c] = read_as_float(type, from, r * columns + c);
+      }
+      memset(row(r) + bytes, 0, stride_ - bytes);
     }
   });
+}
+
+void Activations::project(const Kernels& kernels, const Matrix& matrix, int first, int rows,
+                          const char* const* rows_of_this, float* const* out, int tokens) const {
+  if (dtype_ == DType::kBFloat16) return kernels.project_bfloat16(matrix, first, rows, rows_of_this, out, tokens);
+  const float* x[kTokensAtOnce];
+  for (int t = 0; t < tokens; ++t) x[t] = reinterpret_cast<const float*>(rows_of_this[t]);
+  kernels.project(matrix, first, rows, x, out, tokens);
+}
+
+DType activation_dtype(const Kernels& kernels, Format format, DType x_dtype, int tokens) {
+  const bool narrow = tokens > kExactTokens && format == Format::kBFloat16 && x_dtype == DType::kBFloat16;
+  return narrow && kernels.has_bfloat16() ? DType::kBFloat16 : DType::kFloat32;
 }
 
 void round_row(DType dtype, const float* from, int columns, void* to, size_t start) {
@@ -45,11 +68,11 @@ int64_t Cut::start(int piece) const {
   return std::min(rows_, large * large_ + (piece - large) * small_);
 }
 
-ExpertWork::ExpertWork(const Shape& shape, const Call& call, std::span<const uint32_t> order)
+ExpertWork::ExpertWork(const Shape& shape, const Call& call, std::span<const uint32_t> order, DType dtype)
     : top_k(call.top_k),
       order(order.begin(), order.end()),
-      x(make_floats(size_t(call.tokens) * shape.padded_hidden())),
-      hidden(make_floats(order.size() * shape.padded_width())),
+      x(dtype, call.tokens, shape.padded_hidden()),
+      hidden(dtype, order.size(), shape.padded_width()),
       y(make_floats(size_t(call.choices()) * shape.padded_hidden())),
       shape_(shape) {}
 
@@ -71,26 +94,28 @@ void ExpertWork::run(const Kernels& kernels, int piece) {
 }
 
 void ExpertWork::run_rows(const Kernels& kernels, const Task& task, int first, int rows) {
-  const size_t width = shape_.padded_width(), size = shape_.padded_hidden();
-  const float* in[kTokensAtOnce];
+  const size_t size = shape_.padded_hidden();
+  const char* in[kTokensAtOnce];
   float* out[kTokensAtOnce];
   for (uint32_t at = task.first, end = at + task.count; at < end; at += kTokensAtOnce) {
     const int tokens = std::min<int>(kTokensAtOnce, end - at);
     const auto project = [&](Part part) {
-      kernels.project(shape_.matrix(part, task.part[part]), first, rows, in, out, tokens);
+      x.project(kernels, shape_.matrix(part, task.part[part]), first, rows, in, out, tokens);
     };
     if (phase_ == 2) {
-      for (int t = 0; t < tokens; ++t) in[t] = &hidden[(at + t) * width], out[t] = &y[order[at + t] * size + first];
+      for (int t = 0; t < tokens; ++t) in[t] = hidden.row(at + t), out[t] = &y[order[at + t] * size + first];
       project(kDown);
       continue;
     }
     alignas(64) float sums[2][kTokensAtOnce][kMostRows];
     for (const Part part : {kGate, kUp}) {
-      for (int t = 0; t < tokens; ++t) in[t] = &x[order[at + t] / top_k * size], out[t] = sums[part][t];
+      for (int t = 0; t < tokens; ++t) in[t] = x.row(order[at + t] / top_k), out[t] = sums[part][t];
       project(part);
     }
     for (int t = 0; t < tokens; ++t) {
-      kernels.activate(shape_.activation, sums[kGate][t], sums[kUp][t], &hidden[(at + t) * width + first], rows);
+      float values[kMostRows];
+      kernels.activate(shape_.activation, sums[kGate][t], sums[kUp][t], values, rows);
+      round_row(hidden.dtype(), values, rows, hidden.row(at + t), first);
     }
   }
 }

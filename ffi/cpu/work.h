@@ -22,8 +22,31 @@ class Work {
 using Floats = std::shared_ptr<float[]>;
 Floats make_floats(size_t count);
 
-// Pads each row with zeros to `stride`.
-void widen_rows(DType dtype, const void* from, int rows, int columns, float* to, int stride);
+// The rows that a matrix is multiplied by: float32 or, for Kernels::project_bfloat16, bfloat16.
+class Activations {
+ public:
+  Activations() = default;
+  Activations(Floats memory, int columns) : memory_(std::move(memory)), stride_(columns * sizeof(float)) {}
+  Activations(DType dtype, size_t rows, int columns);
+
+  DType dtype() const { return dtype_; }
+  char* row(size_t index) const { return reinterpret_cast<char*>(memory_.get()) + index * stride_; }
+  float* floats(size_t index) const { return reinterpret_cast<float*>(row(index)); }
+  // Converts `rows` rows, and pads each with zeros.
+  void fill(DType from_dtype, const void* from, int rows, int columns);
+  // See Kernels::project. `rows_of_this` are from row().
+  void project(const Kernels& kernels, const Matrix& matrix, int first, int rows, const char* const* rows_of_this,
+               float* const* out, int tokens) const;
+
+ private:
+  Floats memory_;
+  DType dtype_ = DType::kFloat32;
+  size_t stride_ = 0;
+};
+
+// bfloat16 for a large bfloat16 call, if the kernels have it. The CPU must then compute the whole call.
+DType activation_dtype(const Kernels& kernels, Format format, DType x_dtype, int tokens);
+
 void round_row(DType dtype, const float* from, int columns, void* to, size_t start);
 
 // The most tokens that a piece hands to the kernels in one go.
@@ -49,7 +72,7 @@ class ExpertWork : public Work {
  public:
   explicit ExpertWork(const Shape& shape) : shape_(shape) {}
   // With buffers of its own. The caller fills x and the tasks.
-  ExpertWork(const Shape& shape, const Call& call, std::span<const uint32_t> order);
+  ExpertWork(const Shape& shape, const Call& call, std::span<const uint32_t> order, DType dtype = DType::kFloat32);
 
   int next_phase(int threads) override;
   void run(const Kernels& kernels, int piece) override;
@@ -57,9 +80,9 @@ class ExpertWork : public Work {
   int top_k = 1;
   std::vector<Task> tasks;
   std::vector<uint32_t> order;
-  Floats x;       // by token
-  Floats hidden;  // by position in `order`
-  Floats y;       // by choice
+  Activations x;       // by token
+  Activations hidden;  // by position in `order`
+  Floats y;            // by choice
 
  protected:
   const Shape shape_;

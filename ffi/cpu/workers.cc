@@ -29,8 +29,8 @@ Workers::Workers(const View& view, const Kernels& kernels, int threads, bool rem
     : view_(view), kernels_(kernels), count_(threads), spin_ns_(remote ? kRemoteSpinNs : kLocalSpinNs) {
   for (int lane = 0; lane < kMailboxes; ++lane) {
     const auto work = std::make_shared<ExpertWork>(view.shape);
-    work->x = borrowed(view.mail_x(lane)), work->y = borrowed(view.mail_y(lane));
-    work->hidden = make_floats(size_t(kMaxChoices) * view.shape.padded_width());
+    work->x = {borrowed(view.mail_x(lane)), view.shape.padded_hidden()}, work->y = borrowed(view.mail_y(lane));
+    work->hidden = {DType::kFloat32, kMaxChoices, view.shape.padded_width()};
     desks_[lane].work = work;
   }
   for (int i = remote ? 0 : 1; i < threads; ++i) threads_.emplace_back([this, i] { serve(i == 0); });

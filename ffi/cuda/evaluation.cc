@@ -49,7 +49,7 @@ class CudaEvaluation final : public Evaluation {
     const size_t row = shape_.padded_hidden();
     if (!work_) {
       work_ = std::make_shared<ExpertWork>(shape_, call_, order_);
-      copy(work_->x.get(), scratch_.x, call_.tokens * row * sizeof(float));
+      copy(work_->x.row(0), scratch_.x, call_.tokens * row * sizeof(float));
     }
     work_->tasks.assign(tasks.begin(), tasks.end());
     workers_.run(work_);

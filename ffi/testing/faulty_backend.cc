@@ -56,13 +56,14 @@ class FaultyKernels final : public Kernels {
 
   void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out,
                int tokens) const override {
-    char name[16];
-    pthread_getname_np(pthread_self(), name, sizeof name);
-    const bool is_worker = std::strcmp(name, "moe-worker") == 0;
-    if (const int delay = faults_.piece_delay_us) sleep_us(delay);
-    while (is_worker && faults_.hold_workers) sleep_us(200);
-    if (is_worker && faults_.workers_throw) throw Error("injected");
+    strike();
     real_.project(matrix, first, rows, x, out, tokens);
+  }
+  bool has_bfloat16() const override { return real_.has_bfloat16(); }
+  void project_bfloat16(const Matrix& matrix, int first, int rows, const char* const* x, float* const* out,
+                        int tokens) const override {
+    strike();
+    real_.project_bfloat16(matrix, first, rows, x, out, tokens);
   }
   void activate(const Activation& activation, const float* gate, const float* up, float* out, int n) const override {
     real_.activate(activation, gate, up, out, n);
@@ -72,6 +73,15 @@ class FaultyKernels final : public Kernels {
   }
 
  private:
+  void strike() const {
+    char name[16];
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    const bool is_worker = std::strcmp(name, "moe-worker") == 0;
+    if (const int delay = faults_.piece_delay_us) sleep_us(delay);
+    while (is_worker && faults_.hold_workers) sleep_us(200);
+    if (is_worker && faults_.workers_throw) throw Error("injected");
+  }
+
   const Kernels& real_;
   Faults& faults_;
 };

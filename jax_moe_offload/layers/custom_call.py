@@ -40,9 +40,10 @@ def _batchable(call: Callable[..., Any]) -> Callable[..., Any]:
             operand if has_axis else jnp.broadcast_to(operand, (size, *operand.shape))
             for operand, has_axis in zip(operands, batched[1:], strict=True)
         ]
-        results = (
-            jax.lax.map(lambda row: batchable(*row), (layer, *stacked)) if batched[0] else batchable(layer, *stacked)
-        )
+        if batched[0]:  # A call has one layer.
+            results = jax.lax.map(lambda row: batchable(*row), (layer, *stacked))
+        else:
+            results = batchable(layer, *stacked)
         return results, jax.tree.map(lambda _: True, results)
 
     return batchable
@@ -79,7 +80,8 @@ def _by_token(*arrays: jax.Array) -> list[jax.Array]:
 def _call(binding: Binding, target: str, dtype: Any, layer: jax.Array, *operands: jax.Array) -> Any:
     """Returns y, each choice's route, the scratch and, in a backward call, the weights' gradient."""
     x, ids, weights, *dy = operands
-    scratch = binding.shape.scratch_bytes(*ids.shape, backward=bool(dy)) if binding.gpu else 0
+    tokens, top_k = ids.shape
+    scratch = binding.shape.scratch_bytes(tokens, top_k, backward=bool(dy)) if binding.gpu else 0
     results = [(x.shape, dtype), (ids.shape, jnp.uint8), ((scratch // 256, 256), jnp.uint8)]
     results += [(ids.shape, jnp.float32)] * len(dy)
     call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(*result) for result in results])

@@ -59,15 +59,15 @@ def apply_experts(
     return _calls[pool](layer, x, ids, weights.astype(jnp.float32))
 
 
-def check_input(pool: ExpertPool, x: ArrayLike) -> jax.Array:
-    x = jnp.asarray(x)
+def check_input(pool: ExpertPool, given: ArrayLike) -> jax.Array:
+    x = jnp.asarray(given)
     float_dtype("x", x.dtype)
     if x.shape[-1:] != (pool.shape.hidden,):
         raise ValueError(f"x has shape {list(x.shape)}; its last axis must be the hidden size, {pool.shape.hidden}")
     if not isinstance(x, jax.core.Tracer) and x.devices() != {pool.device}:
         if x.committed:
             raise ValueError(f"x is on {sorted(map(str, x.devices()))}; put it on the pool's one device, {pool.device}")
-        x = jax.device_put(x, pool.device)
+        return jax.device_put(x, pool.device)
     return x
 
 

@@ -10,7 +10,8 @@ from jax_moe_offload.native import _native as core
 
 __all__ = ["backend_for", "core", "has_cuda", "is_gpu", "register_handlers"]
 
-REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir"
+REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
+BUILD_WITH_CUDA = 'pip install ".[cuda]" -C build.requires="cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*"'
 
 
 def has_cuda() -> bool:
@@ -30,7 +31,7 @@ def backend_for(device: jax.Device) -> core.Backend:
     if not has_cuda():
         raise RuntimeError(
             f"JAX runs on {device.device_kind}, but jax_moe_offload was built without CUDA because nvcc was not found; "
-            f"put nvcc on PATH and build it again ({REBUILD}), or set JAX_PLATFORMS=cpu"
+            f"set JAX_PLATFORMS=cpu, or build it again in its source folder: {BUILD_WITH_CUDA}"
         )
     return core.cuda_backend(device.local_hardware_id)
 
@@ -43,7 +44,7 @@ def register_handlers() -> None:
     if version < core.FFI_VERSION:
         raise RuntimeError(
             f"jax_moe_offload was built for XLA's FFI {core.FFI_VERSION}, but jax {jax.__version__} has {version}; "
-            f"upgrade jax, or build it again ({REBUILD})"
+            f"upgrade jax, or build it again in its source folder: {REBUILD}"
         )
     for platform, handlers in (("cpu", core.cpu_handlers()), ("CUDA", core.cuda_handlers())):
         for name, handler in handlers.items():

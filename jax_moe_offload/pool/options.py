@@ -2,12 +2,11 @@
 
 import dataclasses
 import numbers
-import os
 
 import jax
 
-from jax_moe_offload.native import core
-from jax_moe_offload.placement.options import check_count
+from jax_moe_offload.checks import check_choice, check_count
+from jax_moe_offload.native import core, machine
 from jax_moe_offload.sizes import parse_size
 
 MOST_THREADS = 1024
@@ -25,12 +24,11 @@ class Options:
     layers: int | None
     grouped_uploads: bool
     device: jax.Device
-    cpu_tier: str = dataclasses.field(default_factory=lambda: os.environ.get("JMO_CPU_TIER") or core.cpu_tiers()[0])
+    cpu_tier: str = dataclasses.field(default_factory=machine.cpu_tier)
 
     def __post_init__(self) -> None:
-        _check_choice("misses", self.misses, list(core.Misses.__members__))
-        _check_choice("host", self.host, list(core.Host.__members__))
-        _check_choice("JMO_CPU_TIER", self.cpu_tier, core.cpu_tiers())
+        check_choice("misses", self.misses, list(core.Misses.__members__))
+        check_choice("host", self.host, list(core.Host.__members__))
         check_count("threads", self.threads, 1, MOST_THREADS)
         if not isinstance(self.grouped_uploads, bool):
             raise ValueError(f"grouped_uploads={self.grouped_uploads!r} is not a switch; give True or False")
@@ -44,8 +42,3 @@ class Options:
                 raise ValueError(
                     f'host_memory={self.host_memory!r} sizes the cache of host="disk"; set that, or drop it'
                 )
-
-
-def _check_choice(name: str, value: object, choices: list[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name}={value!r} is not available; use one of {choices}")

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jax_moe_offload import native
 from jax_moe_offload.errors import PoolError
 from jax_moe_offload.native import machine
-from jax_moe_offload.native.lifetime import Owner
+from jax_moe_offload.native.lifetime import Owner, is_ready
 from jax_moe_offload.placement import Policy, Profile, Usage, make_policy
 from jax_moe_offload.pool.budget import Budget, PoolPlan
 from jax_moe_offload.pool.callback import HostCallback
@@ -92,6 +92,9 @@ class ExpertPool:
         self._loader: Loader | None = None
         self._manager: Manager | None = None
         self._final_stats: Stats | None = None
+        # These two are set with the manager, at the start.
+        self._plan: PoolPlan
+        self._binding: Binding
 
     def add_layer(
         self,
@@ -158,7 +161,7 @@ class ExpertPool:
     def step_until(self, result: jax.Array) -> None:
         """Waits for a step's result, and raises if a call failed. Meanwhile it steps, so that swaps land sooner."""
         # Without a GPU, the cores are better left to the step.
-        while native.is_gpu(self.device) and not result.is_ready():
+        while native.is_gpu(self.device) and not is_ready(result):
             self.step()
             time.sleep(POLL_SECONDS)
         try:
@@ -310,7 +313,7 @@ class ExpertPool:
 
 
 def _resolve_device(device: jax.Device | str | None) -> jax.Device:
-    device = jax.config.jax_default_device if device is None else device
+    device = jax.default_device.value if device is None else device
     if device is None or device in ("cpu", "gpu", "cuda"):
         return jax.local_devices(backend=device)[0]
     if not isinstance(device, jax.Device):

@@ -45,6 +45,7 @@ class LayerArrays:
             raise ValueError(f'layout={layout!r} is unknown; use "out_in" (as in checkpoints) or "in_out" (as in Flax)')
         check_quantize(quantize)
         packed = [part for part in matrices if isinstance(part, Packed)]
+        packing: str | None
         if packed:
             parts, packing, dtype = _packed_parts(packed, layout, quantize), packed[0].packing, np.float32
         else:
