@@ -59,8 +59,12 @@ struct Row {
   }
 
   template <Format kFormat>
-  JMO_SHARED float scale(size_t column) const {
-    const size_t block = column / encoding(kFormat).block_columns;
+  JMO_SHARED static size_t block(size_t column) {
+    return column / encoding(kFormat).block_columns;
+  }
+
+  template <Format kFormat>
+  JMO_SHARED float scale(size_t block) const {
     if (!is_packed(kFormat)) return 1;
     if (kFormat == Format::kFp8) return read_as_float(DType::kFloat32, scales, block) * 0x1p8f;
     if (kFormat != Format::kMxfp4) return read_as_float(DType::kBFloat16, scales, block);
@@ -73,7 +77,7 @@ struct Row {
   JMO_SHARED float weight(size_t column) const {
     if (!is_packed(kFormat)) return read_as_float(DType(kFormat), codes, column);
     const uint32_t byte = uint8_t(*codes_at<kFormat>(column));
-    return code_value<kFormat>(byte >> column * encoding(kFormat).bits % 8) * scale<kFormat>(column);
+    return code_value<kFormat>(byte >> column * encoding(kFormat).bits % 8) * scale<kFormat>(block<kFormat>(column));
   }
 };
 

@@ -60,28 +60,30 @@ class TiledKernels : public Kernels {
     }
   }
 
-  // The column is given in two parts, so that the compiler sees which vectors share a scale.
-  template <Format kFormat>
-  static V decode(Row row, size_t column, int offset) {
-    constexpr int kBlock = encoding(kFormat).block_columns;
-    return V::template decode<kFormat>(row.codes_at<kFormat>(column) + offset * encoding(kFormat).bits / 8,
-                                       row.scale<kFormat>(column + offset / kBlock * kBlock));
-  }
-
   // One token: memory is the limit, so each row is read straight through.
   template <Format kFormat>
   static void stream(Row row, const char* end, int columns, const float* x, float* sums) {
-    constexpr int kVectors = kSums / V::kWidth, kBytes = kSums * encoding(kFormat).bits / 8;
+    constexpr int kVectors = kSums / V::kWidth, kBits = encoding(kFormat).bits;
+    constexpr size_t kBlock = encoding(kFormat).block_columns, kSpan = 4096;
     V sum[kVectors];
     for (V& v : sum) v = V::zero();
-    for (size_t k = 0; k < size_t(columns); k += kSums) {
-      if (const char* ahead = row.codes_at<kFormat>(k) + kPrefetchBytes; ahead < end) {
-        for (int line = 0; line < kBytes; line += kLine) __builtin_prefetch(ahead + line, 0, 2);
-      }
+    for (size_t start = 0; start < size_t(columns); start += kSpan) {
+      const size_t span = columns - start < kSpan ? columns - start : kSpan;
+      // Widened together, so that the loop below takes them from memory and keeps its vector ports for the weights.
+      float scale[kSpan / kBlock];
+      for (size_t b = 0; is_packed(kFormat) && b < (span + kBlock - 1) / kBlock; ++b)
+        scale[b] = row.scale<kFormat>(start / kBlock + b);
+      for (size_t k = 0; k < span; k += kSums) {
+        const char* codes = row.codes_at<kFormat>(start + k);
+        for (int line = 0; line < kSums * kBits / 8 && codes + kPrefetchBytes < end; line += kLine) {
+          __builtin_prefetch(codes + kPrefetchBytes + line, 0, 2);
+        }
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        const size_t column = k + v * V::kWidth;
-        sum[v] = V::fma(decode<kFormat>(row, k, v * V::kWidth), V::load(x + column), sum[v]);
+        for (int v = 0; v < kVectors; ++v) {
+          const float factor = is_packed(kFormat) ? scale[k / kBlock + v * V::kWidth / kBlock] : 1;
+          const V weight = V::template decode<kFormat>(codes + v * V::kWidth * kBits / 8, factor);
+          sum[v] = V::fma(weight, V::load(x + start + k + v * V::kWidth), sum[v]);
+        }
       }
     }
     for (int v = 0; v < kVectors; ++v) sum[v].store(sums + v * V::kWidth);
@@ -102,7 +104,10 @@ class TiledKernels : public Kernels {
         for (int line = 0; line < kStep; line += kLine) __builtin_prefetch(next + line, 0, 2);
         V weight[kRows];
 #pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) weight[r] = decode<kFormat>(row[r], k, 0);
+        for (int r = 0; r < kRows; ++r) {
+          weight[r] =
+              V::template decode<kFormat>(row[r].codes_at<kFormat>(k), row[r].scale<kFormat>(row[r].block<kFormat>(k)));
+        }
 #pragma GCC unroll 8
         for (int t = 0; t < kTokens; ++t) {
           const V value = V::load(x[t] + k);

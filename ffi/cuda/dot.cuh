@@ -29,7 +29,7 @@ struct Eight {
                      : "l"(from + 4 * w));
       }
     }
-    scale = row.scale<kFormat>(column);
+    scale = row.scale<kFormat>(row.block<kFormat>(column));
   }
 
   __device__ __forceinline__ float operator[](int j) const {

@@ -60,10 +60,8 @@ class Sources:
         if mapping is not None:
             with self._lock:
                 if id(mapping) not in self._files:
-                    self._files[id(mapping)] = (
-                        mapping,
-                        None if _is_replaced(mapping) else core.File(str(mapping.filename)),
-                    )
+                    opened = None if _is_replaced(mapping) else core.File(str(mapping.filename))
+                    self._files[id(mapping)] = mapping, opened
                 if file := self._files[id(mapping)][1]:
                     return file, mapping.offset + array.ctypes.data - mapping.ctypes.data
         return None, array.ctypes.data
