@@ -277,6 +277,12 @@ def test_a_pool_that_fails_mid_answer_raises(folder):
         llm.generate("Hello")
 
 
+def test_a_failed_pool_does_not_hide_the_exception_that_leaves_the_block(folder):
+    with pytest.raises(KeyError, match="the caller's"), load(folder) as llm:
+        llm.pool.binding().owner.pool.fail("a fault")
+        raise KeyError("the caller's")
+
+
 def test_without_a_tokenizer_only_ids_are_taken(reference, tmp_path):
     reference.save_pretrained(tmp_path)
     with load(tmp_path, resident=0.5) as llm:

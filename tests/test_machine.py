@@ -5,6 +5,7 @@ import os
 import pytest
 
 import jax_moe_offload as jmo
+from jax_moe_offload.bench.machine import describe_hardware
 from jax_moe_offload.native import machine
 
 
@@ -54,3 +55,12 @@ def test_workers_follow_the_affinity_mask(limit, monkeypatch):
 def test_memory_follows_the_lowest_limit(limit, name):
     limit({"pod/job/memory.max": "max", "memory/memory.limit_in_bytes": str(1 << 62), name: "123456789"})
     assert machine.usable_memory() == 123456789
+
+
+def test_a_chosen_cpu_tier_is_the_one_used_and_reported(monkeypatch):
+    monkeypatch.setenv("JMO_CPU_TIER", "portable")
+    pool = jmo.ExpertPool()
+    assert pool.options.cpu_tier == describe_hardware(pool.device)["cpu_tier"] == "portable"
+    monkeypatch.setenv("JMO_CPU_TIER", "sse2")
+    with pytest.raises(ValueError, match=r"JMO_CPU_TIER='sse2'.*portable"):
+        jmo.ExpertPool()

@@ -52,7 +52,7 @@ def describe_hardware(device: jax.Device) -> dict[str, str | int]:
         "device": device.device_kind,
         "cpu": _processor(),
         "cores": machine.usable_cores(),
-        "cpu_tier": core.cpu_tiers()[0],
+        "cpu_tier": machine.cpu_tier(),
         "ram_bytes": machine.usable_memory(),
     }
 

@@ -9,6 +9,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.errors import CheckpointError, PoolError
 from jax_moe_offload.generation.chat import Chat
 from jax_moe_offload.generation.plan import Plan, check_batch
@@ -18,7 +19,6 @@ from jax_moe_offload.generation.sampling import Sampling
 from jax_moe_offload.generation.stream import Generation, Stream
 from jax_moe_offload.generation.text import Detokenizer
 from jax_moe_offload.models import Model, Progress
-from jax_moe_offload.placement.options import check_count
 
 Step = tuple[dict[int, int], float]  # the token of each sequence that had not stopped, and the seconds so far
 
@@ -125,8 +125,10 @@ class LLM:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._lock:
+            self._runner = None
+            self.pool.__exit__(kind)  # A failed pool does not hide the exception that is under way.
 
     def _answer(self, ids: list[int], max_new_tokens: int, sampling: Sampling) -> Stream:
         """A chat's turn. Not every state can be rewound, so the cache serves only a prompt that continues all of it."""

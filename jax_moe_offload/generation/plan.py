@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.generation.buckets import MOST_SEQUENCES, cache_capacity, chunk_size
 from jax_moe_offload.generation.limits import Limit
 from jax_moe_offload.generation.steps import HEAD_TOKENS
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.native.machine import usable_memory
-from jax_moe_offload.placement.options import check_count
 from jax_moe_offload.pool import PoolPlan, plan_pool
 from jax_moe_offload.pool.budget import minimum_memory
 from jax_moe_offload.sizes import format_size

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe_offload.placement.options import check_count, check_number
+from jax_moe_offload.checks import check_count, check_number
 
 # Stands for the token when the logits hold NaN or infinity, which would otherwise sample as a plausible id.
 NO_TOKEN = -1

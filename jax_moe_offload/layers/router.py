@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload import native
-from jax_moe_offload.placement.options import check_count
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.store.shape import MOST_EXPERTS
 
 KERNEL_EXPERTS, KERNEL_TOP_K = 1024, 32  # what the CUDA kernel takes

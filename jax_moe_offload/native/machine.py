@@ -1,8 +1,11 @@
-"""The cores and RAM that this process may use, which in a container are less than the host has."""
+"""The cores, instructions and RAM that this process may use. In a container they are less than the host has."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from jax_moe_offload.checks import check_choice
+from jax_moe_offload.native import core
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -19,6 +22,13 @@ def usable_cores() -> int:
 def default_threads(gpu: bool) -> int:
     """Beside a GPU, two cores stay free for Python and for XLA's launches: with one, decode is slower."""
     return max(1, usable_cores() - 2) if gpu else usable_cores()
+
+
+def cpu_tier() -> str:
+    """The best tier of CPU kernels that this processor runs, unless `JMO_CPU_TIER` names another."""
+    tier = os.environ.get("JMO_CPU_TIER") or core.cpu_tiers()[0]
+    check_choice("JMO_CPU_TIER", tier, core.cpu_tiers())
+    return tier
 
 
 def usable_memory() -> int:

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from jax_moe_offload.checks import check_number
 from jax_moe_offload.placement.forecast import Forecast
-from jax_moe_offload.placement.options import check_number
 from jax_moe_offload.placement.ranking import Applicants
 from jax_moe_offload.placement.usage import Usage
 

@@ -6,8 +6,8 @@ import reprlib
 
 import numpy as np
 
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.placement.files import PathLike, open_input, replacing
-from jax_moe_offload.placement.options import check_count
 
 FORMAT = "jax_moe_offload.profile"
 VERSION = 1

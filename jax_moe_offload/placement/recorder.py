@@ -4,8 +4,8 @@ import array
 
 import numpy as np
 
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.placement.files import PathLike
-from jax_moe_offload.placement.options import check_count
 from jax_moe_offload.placement.trace import MAX_ID, Trace
 from jax_moe_offload.placement.usage import Usage
 

@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from jax_moe_offload.placement.options import check_count
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.placement.policy import Policy, check_moves, initial_placement
 from jax_moe_offload.placement.ranking import Applicants
 from jax_moe_offload.placement.registry import make_policy

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_moe_offload.placement.options import check_count
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.placement.trace import MAX_ID, Trace
 
 # The spread of each term of a router's logit. docs/placement.md compares the outcome with published statistics.

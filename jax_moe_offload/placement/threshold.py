@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from jax_moe_offload.checks import check_count, check_number
 from jax_moe_offload.placement.averages import MovingAverages, sweeps
-from jax_moe_offload.placement.options import check_count, check_number
 from jax_moe_offload.placement.policy import NO_MOVES
 from jax_moe_offload.placement.usage import Usage
 

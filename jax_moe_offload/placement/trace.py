@@ -6,8 +6,8 @@ import zipfile
 
 import numpy as np
 
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.placement.files import PathLike, open_input, replacing
-from jax_moe_offload.placement.options import check_count
 from jax_moe_offload.placement.profile import MAX_EXPERTS
 from jax_moe_offload.placement.usage import Usage
 from jax_moe_offload.sizes import format_size

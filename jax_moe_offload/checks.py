@@ -1,4 +1,4 @@
-"""Checks of the numbers that configure policies, the generator and the simulator."""
+"""Checks of options, with errors that name the value and what would do."""
 
 import math
 import numbers
@@ -17,6 +17,11 @@ def check_number(name: str, value: object, least: float, most: float = math.inf)
     if not (math.isfinite(number) and least <= number <= most):
         raise ValueError(f"{name}={value!r} is not valid; give a number {_span(least, most)}")
     return number
+
+
+def check_choice(name: str, value: object, choices: list[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not available; use one of {choices}")
 
 
 def _span(least: float, most: float) -> str:
