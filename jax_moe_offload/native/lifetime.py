@@ -6,8 +6,10 @@ import queue
 import threading
 import time
 import weakref
+from typing import Any
 
 import jax
+import jax.extend
 
 from jax_moe_offload.native import core
 
@@ -43,14 +45,20 @@ class Owner:
         _close(self.pool.id)
 
 
+def is_ready(array: Any) -> bool:
+    """Whether a `jax.Array` has been computed. JAX's stubs lack this method."""
+    return array.is_ready()
+
+
 def _await_dispatched(pool_id: int, seconds: float) -> None:
-    """JAX does not say which computations use a pool, so this waits for all."""
+    """JAX does not say which computations use a pool, so this waits for all, on every backend."""
     with _lock:
-        arrays = jax.live_arrays() if pool_id in _slots else []
+        backends = jax.extend.backend.backends() if pool_id in _slots else {}
+        arrays = [array for backend in backends for array in jax.live_arrays(backend)]
     deadline = time.monotonic() + seconds
     while arrays and time.monotonic() < deadline:
         try:
-            if not arrays[-1].is_deleted() and not arrays[-1].is_ready():
+            if not arrays[-1].is_deleted() and not is_ready(arrays[-1]):
                 time.sleep(0.001)
                 continue
         except RuntimeError:  # Another thread donated it meanwhile.
