@@ -23,7 +23,7 @@ T = TypeVar("T")
 def bare_config(model: str) -> dict[str, Any] | None:
     """The config of a model that comes without weights: one known by name, or a JSON file on its own."""
     path = Path(model).expanduser()
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         return parse_object(read_text(path, MAX_JSON_BYTES), str(path))
     return RANDOM_MODELS.get(model.lower())
 

@@ -27,6 +27,6 @@ class Checkpoint:
     def open(cls, model: str | os.PathLike[str]) -> Self:
         """Opens a folder or a Hub id. The weights are neither fetched nor opened until a tensor is asked for."""
         folder = Folder.find(model)
-        config = Config(folder.read_json("config.json"), origin=str(folder.path / "config.json"))
+        config = Config.read(folder)
         tokenizer = Tokenizer(folder.path / "tokenizer.json") if folder.has("tokenizer.json") else None
         return cls(config, Shards(folder, read_packing(config)), tokenizer, read_stop_ids(folder, config, tokenizer))

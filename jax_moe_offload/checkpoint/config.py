@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
+from jax_moe_offload.checkpoint.folder import Folder
 from jax_moe_offload.errors import CheckpointError
 
 # The name that families use, and the others that checkpoints have for it.
@@ -25,6 +26,10 @@ class Config:
         self._defaults: Mapping[str, Any] = {}
         for section in ("text_config", "rope_parameters", "rope_scaling"):
             self._flatten(self.section(section))
+
+    @classmethod
+    def read(cls, folder: Folder, name: str = "config.json") -> Self:
+        return cls(folder.read_json(name), str(folder.path / name))
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """The same config, with a family's values for the keys that it lacks. They come before a reader's `default`."""

@@ -44,7 +44,7 @@ def read_stop_ids(folder: Folder, config: Config, tokenizer: Tokenizer | None) -
     """Joins the stop ids of the config, the generation config and the tokenizer, which often disagree."""
     ids = config.token_ids("eos_token_id")
     if folder.has(name := "generation_config.json"):
-        ids = ids + Config(folder.read_json(name), str(folder.path / name)).token_ids("eos_token_id")
+        ids = ids + Config.read(folder, name).token_ids("eos_token_id")
     if tokenizer is not None:
         token = special_tokens(folder.read_optional_json("tokenizer_config.json")).get("eos_token")
         if token is not None and (token_id := tokenizer.token_id(token)) is not None:

@@ -6,6 +6,7 @@ from typing import Any
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
+from jax_moe_offload.generation.loading import MAX_CONTEXT
 from jax_moe_offload.store.packed import QUANTIZE
 
 
@@ -13,7 +14,7 @@ def define_load_flags(flags: FlagValues) -> None:
     """Defines the arguments of `load`."""
     string, integer = absl_flags.DEFINE_string, absl_flags.DEFINE_integer
     string("model", None, "A Hugging Face id or a folder. Required.", flag_values=flags)
-    integer("max_context", 4096, "The most tokens of prompt and answer together.", flag_values=flags)
+    integer("max_context", MAX_CONTEXT, "The most tokens of prompt and answer together.", flag_values=flags)
     integer("max_batch", 1, "How many sequences of that length the cache has room for.", flag_values=flags)
     define_precision_flags(flags)
     define_budget_flags(flags)

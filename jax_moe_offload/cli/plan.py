@@ -50,8 +50,7 @@ def run(flags: FlagValues) -> None:
 def _config(model: str) -> Config:
     if (values := bare_config(model)) is not None:
         return Config(values, model)
-    folder = Folder.find(model)
-    return Config(folder.read_json("config.json"), str(folder.path / "config.json"))
+    return Config.read(Folder.find(model))
 
 
 def _print(plan: Plan) -> None:
