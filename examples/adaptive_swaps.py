@@ -6,50 +6,36 @@ Five requests of 256 tokens run through a stack of expert blocks, and the last t
 stack has the 60 GiB of experts of Qwen3.5-35B-A3B, and needs as much RAM; --layers=4 makes it a tenth of that.
 """
 
-import os
 from typing import Any
 
 import jax
-from absl import app, flags, logging
+from absl import flags
+from experiment import Experiment
 
 import jax_moe_offload as jmo
 from jax_moe_offload import plotting
-from jax_moe_offload.bench.machine import describe_hardware, versions
 from jax_moe_offload.bench.stack import HIT_RATE_TOKENS, Stack, random_pool
 from jax_moe_offload.cli import output
-from jax_moe_offload.placement import Trace, synthesize
+from jax_moe_offload.cli.options import claim_gpu_memory
+from jax_moe_offload.placement import Trace
 from jax_moe_offload.pool import ExpertShape
 from jax_moe_offload.sizes import format_size
 
-# The first default is for a GPU, and the second for a CPU.
-SIZES = {
-    "layers": (40, 4, "Layers in the stack."),
-    "experts": (256, 64, "Experts in a layer."),
-    "top_k": (8, 4, "Experts for each token."),
-    "hidden": (2048, 128, "The hidden size."),
-    "width": (512, 64, "An expert's inner size."),
-    "tokens": (256, 256, "Decode tokens in each of the five requests."),
-}
-for name, (on_gpu, on_cpu, meaning) in SIZES.items():
-    flags.DEFINE_integer(name, None, f"{meaning} By default {on_gpu} on a GPU, else {on_cpu}.", lower_bound=1)
+EXPERIMENT = Experiment(
+    requests=5,
+    plot="the hit rate over time",
+    sizes=dict(layers=(40, 4), experts=(256, 64), top_k=(8, 4), hidden=(2048, 128), width=(512, 64), tokens=(256, 256)),
+)
 flags.DEFINE_float("resident", 0.9, "The share of experts that have a slot.", lower_bound=0, upper_bound=1)
 flags.DEFINE_float("alpha", 0.9, "How much of its counters the threshold policy keeps at each call.")
 flags.DEFINE_float("epsilon", 0.1, "The margin by which one counter must pass another for a swap.")
 flags.DEFINE_multi_enum("dtype", ["float16", "bfloat16"], ["float16", "bfloat16", "float32"], "Repeat it for more.")
 flags.DEFINE_string("host", "all", "Where experts live off the GPU: all, offloaded or disk.")
-flags.DEFINE_string("trace", None, "Recorded routing, which sets --layers, --experts, --top_k and --tokens.")
-flags.DEFINE_string("json", None, "Also write the results to this JSON file.")
-flags.DEFINE_string("plot", None, "Draw the hit rate over time in this .png, .svg or .pdf file.")
 FLAGS = flags.FLAGS
 
 
-def size(name: str) -> int:
-    on_gpu, on_cpu, _ = SIZES[name]
-    return FLAGS[name].value or (on_gpu if jax.default_backend() == "gpu" else on_cpu)
-
-
 def measure(dtype: str, trace: Trace, **options: Any) -> dict[str, Any]:
-    shape = ExpertShape(trace.num_experts, size("hidden"), size("width"), dtype)
+    shape = ExpertShape(trace.num_experts, EXPERIMENT.size("hidden"), EXPERIMENT.size("width"), dtype)
     with random_pool(shape, trace.layers, host=FLAGS.host, **options) as pool:
         run = Stack(pool).replay(trace)
     summary = {"tokens": run.tokens, "ms_per_token": run.ms_per_token, "hit_rate": run.stats.hit_rate}
@@ -102,40 +88,17 @@ def plot_results(results: list[dict[str, Any]], title: str) -> None:
     plotting.plot_lines(FLAGS.plot, panels, title=title, x_label="Decode token", y_label="Hit rate (%)", floor=None)
 
 
-def run() -> None:
-    if FLAGS.json:
-        output.output_path("json", FLAGS.json)
-    if FLAGS.plot:
-        plotting.check_plot(output.output_path("plot", FLAGS.plot))
-    if FLAGS.trace:
-        trace = Trace.load(FLAGS.trace)
-    else:
-        trace = synthesize(size("layers"), size("experts"), size("top_k"), requests=5, decode=size("tokens"))
-    results, device = compare(trace), jax.devices()[0]
-
-    stack = dict(layers=trace.layers, top_k=trace.top_k, experts=trace.num_experts)
-    stack.update(hidden=size("hidden"), width=size("width"))
-    title = "{layers} layers, {top_k} of {experts} experts, {hidden} x {width}".format(**stack)
-    print(f"{title}, on {device.device_kind}; totals over {results[0]['tokens']} scored tokens\n")
+def run(trace: Trace) -> None:
+    results, title = compare(trace), EXPERIMENT.title(trace)
+    print(f"{title}, on {jax.devices()[0].device_kind}; totals over {results[0]['tokens']} scored tokens\n")
     print_results(results)
-    if FLAGS.json:
-        settings = {**stack, **{name: FLAGS[name].value for name in ("trace", "host", "alpha", "epsilon")}}
-        machine = {"hardware": describe_hardware(device), "versions": versions()}
-        output.write_json(FLAGS.json, {**settings, **machine, "results": results})
+    EXPERIMENT.save(trace, results, host=FLAGS.host, alpha=FLAGS.alpha, epsilon=FLAGS.epsilon)
     if FLAGS.plot:
         plot_results(results, f"{title}, {FLAGS.resident:.0%} resident")
     if len({(result["dtype"], result["sha256"]) for result in results}) > len(set(FLAGS.dtype)):
         raise SystemExit("The hashes of one dtype differ, which is a bug in jax_moe_offload.")
 
 
-def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # JAX's own 0.75 of 80 GB is under 60 GiB.
-    try:
-        run()
-    except (ValueError, OSError) as error:
-        raise SystemExit(str(error)) from None
-
-
 if __name__ == "__main__":
-    app.run(main)
+    claim_gpu_memory()  # JAX's own share of 80 GB is under 60 GiB.
+    EXPERIMENT.start(run)

@@ -12,40 +12,27 @@ from typing import Any
 
 import jax
 import numpy as np
-from absl import app, flags, logging
+from absl import flags
+from experiment import Experiment
 
 import jax_moe_offload as jmo
 from jax_moe_offload import plotting
-from jax_moe_offload.bench.machine import describe_hardware, versions
 from jax_moe_offload.bench.stack import Stack, random_layers
 from jax_moe_offload.cli import output
-from jax_moe_offload.placement import Trace, synthesize
+from jax_moe_offload.placement import Trace
 from jax_moe_offload.pool import ExpertShape
 
-# The first default is for a GPU, where the stack is 1.9 GiB, and the second for a CPU.
-SIZES = {
-    "layers": (5, 2, "Layers in the stack."),
-    "experts": (64, 32, "Experts in a layer."),
-    "top_k": (8, 4, "Experts for each token."),
-    "hidden": (2048, 256, "The hidden size."),
-    "width": (512, 128, "An expert's inner size."),
-    "tokens": (64, 32, "Decode tokens in each of four requests, of which the last three are scored."),
-}
-for name, (on_gpu, on_cpu, meaning) in SIZES.items():
-    flags.DEFINE_integer(name, None, f"{meaning} By default {on_gpu} on a GPU, else {on_cpu}.", lower_bound=1)
+# On a GPU the stack is 1.9 GiB.
+EXPERIMENT = Experiment(
+    requests=4,
+    plot="throughput against the cache size",
+    sizes=dict(layers=(5, 2), experts=(64, 32), top_k=(8, 4), hidden=(2048, 256), width=(512, 128), tokens=(64, 32)),
+)
 flags.DEFINE_multi_float("resident", [0.1, 0.25], "A cache size, as a share of the experts. Repeat it for more.", 0, 1)
 flags.DEFINE_string("host_memory", None, "RAM that caches the file. By default all of it, so the disk is not timed.")
-flags.DEFINE_string("trace", None, "Recorded routing, which sets --layers, --experts, --top_k and --tokens.")
-flags.DEFINE_string("json", None, "Also write the results to this JSON file.")
-flags.DEFINE_string("plot", None, "Draw throughput against the cache size in this .png, .svg or .pdf file.")
 FLAGS = flags.FLAGS
 
 Layers = list[list[np.ndarray]]
-
-
-def size(name: str) -> int:
-    on_gpu, on_cpu, _ = SIZES[name]
-    return FLAGS[name].value or (on_gpu if jax.default_backend() == "gpu" else on_cpu)
 
 
 def write_checkpoint(path: Path, shape: ExpertShape, layers: int) -> Layers:
@@ -120,38 +107,17 @@ def plot_results(results: list[dict[str, Any]], title: str) -> None:
     )
 
 
-def run() -> None:
-    if FLAGS.json:
-        output.output_path("json", FLAGS.json)
-    if FLAGS.plot:
-        plotting.check_plot(output.output_path("plot", FLAGS.plot))
-    if FLAGS.trace:
-        trace = Trace.load(FLAGS.trace)
-    else:
-        trace = synthesize(size("layers"), size("experts"), size("top_k"), requests=4, decode=size("tokens"))
-    shape = ExpertShape(trace.num_experts, size("hidden"), size("width"), "bfloat16")
-    results, device = compare(shape, trace), jax.devices()[0]
-
-    stack = dict(layers=trace.layers, top_k=trace.top_k, experts=shape.experts, hidden=shape.hidden, width=shape.width)
-    title = "{layers} layers, {top_k} of {experts} experts, {hidden} x {width}".format(**stack)
-    print(f"{title}, bfloat16, on {device.device_kind}\n")
+def run(trace: Trace) -> None:
+    shape = ExpertShape(trace.num_experts, EXPERIMENT.size("hidden"), EXPERIMENT.size("width"), "bfloat16")
+    results, title = compare(shape, trace), EXPERIMENT.title(trace)
+    print(f"{title}, bfloat16, on {jax.devices()[0].device_kind}\n")
     print_results(results)
-    if FLAGS.json:
-        settings = {**stack, "trace": FLAGS.trace, "hardware": describe_hardware(device), "versions": versions()}
-        output.write_json(FLAGS.json, {**settings, "results": results})
+    EXPERIMENT.save(trace, results)
     if FLAGS.plot:
         plot_results(results, title)
     if len({result["sha256"] for result in results}) > 1:
         raise SystemExit("The hashes differ, which is a bug in jax_moe_offload.")
 
 
-def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    try:
-        run()
-    except (ValueError, OSError) as error:
-        raise SystemExit(str(error)) from None
-
-
 if __name__ == "__main__":
-    app.run(main)
+    EXPERIMENT.start(run)
