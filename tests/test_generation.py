@@ -214,6 +214,17 @@ def test_a_new_call_ends_an_unfinished_stream(llm):
         stream.result()
 
 
+def test_a_new_request_clears_the_last_cache_in_place(llm):
+    def addresses():
+        return {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(llm._runner._sequences.state)}
+
+    first = llm.generate([5, 17, 2], 4).token_ids
+    spent, before = llm._runner._sequences, addresses()
+    llm.generate([9, 9, 9, 9, 9], 4)
+    assert spent.lengths.is_deleted() and addresses() == before
+    assert llm.generate([5, 17, 2], 4).token_ids == first
+
+
 def test_threads_take_turns(llm):
     def answer(length):
         return llm.generate(prompt(length), 20).token_ids

@@ -42,6 +42,7 @@ class Runner:
         self._model, self._pool, self._max_context, self._progress = model, model.pool, max_context, progress
         self._steps = Steps(model)
         self._sequences: Sequences | None = None
+        self._held_layout = 0, 0  # their batch and capacity
 
     def compile(self, requests: Iterable[Request]) -> None:
         """Compiles, side by side, all that these requests can reach."""
@@ -54,14 +55,14 @@ class Runner:
         """Compiles now, and returns a generator of each step's tokens `[batch]`."""
         choices = self._put_choices(request)
         if not request.cached:
-            self._release()
+            self._release(request)
         self.compile([request])
         return self._tokens(request, request.sampling.sampler(self._pool.device), choices)
 
     def logits(self, token_ids: np.ndarray) -> np.ndarray:
         """Float32 `[tokens, vocabulary]`."""
         request = Request([token_ids], 1)
-        self._release()
+        self._release(request)
         self.compile([request])
         logits = np.empty((len(token_ids), self._model.decoder.vocabulary), np.float32)
         for start, program in self._chunks(request).items():
@@ -83,10 +84,12 @@ class Runner:
         if self._sequences is not None and not self._sequences.lengths.is_deleted():
             self._pool.step_until(self._sequences.lengths)
 
-    def _release(self) -> None:
-        """Frees the cache, so that there are never two."""
+    def _release(self, request: Request) -> None:
+        """Frees the cache unless the request can reuse its memory, so that there are never two."""
         self._drain()
-        self._sequences = None
+        layout = self._layout(request)
+        if self._sequences is None or self._sequences.lengths.is_deleted() or self._held_layout != layout:
+            self._sequences, self._held_layout = None, layout
 
     def _tokens(self, request: Request, sampler: Sampler | None, choices: jax.Array | None) -> Iterator[np.ndarray]:
         steps = [self._steps[program] for program in self._decodes(request)]
@@ -111,8 +114,9 @@ class Runner:
         parts = [prompt[start : start + program.tokens] for prompt in request.prompts]
         token_ids = np.stack([np.pad(part, (0, program.tokens - len(part))) for part in parts])
         counts = np.array([len(part) for part in parts], np.int32)
-        sequences = self._sequences or self._steps.empty(program.batch, program.capacity)
-        self._sequences, tokens, x = self._steps[program](sequences, token_ids, counts, choices)
+        if start == 0:
+            self._sequences = self._steps.empty(program.batch, program.capacity, self._sequences)
+        self._sequences, tokens, x = self._steps[program](self._sequences, token_ids, counts, choices)
         self._pool.step_until(tokens)
         return tokens, x
 

@@ -55,7 +55,9 @@ class Steps:
         self._sharding = jax.sharding.SingleDeviceSharding(model.pool.device)
         self._compiled: dict[Program, Callable[..., Any]] = {}
         self._head = jax.jit(functools.partial(model.decoder.logits, pool=model.pool))
-        self._zeros = jax.jit(self._empty, static_argnums=(0, 1), out_shardings=self._sharding)
+        self._zeros = jax.jit(
+            self._empty, static_argnums=(0, 1), donate_argnums=2, keep_unused=True, out_shardings=self._sharding
+        )
 
     def __getitem__(self, program: Program) -> Callable[..., Any]:
         return self._compiled[program]
@@ -77,9 +79,10 @@ class Steps:
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def empty(self, batch: int, capacity: int) -> Sequences:
-        """Sequences of no tokens."""
-        return self._zeros(batch, capacity)
+    def empty(self, batch: int, capacity: int, spent: Sequences | None = None) -> Sequences:
+        """Sequences of no tokens. They take over the memory of `spent`, which has their sizes: new pages are slow."""
+        # Fresh ones are cleared too, so that the second request has nothing left to compile.
+        return self._zeros(batch, capacity, spent or self._zeros(batch, capacity, None))
 
     def head(self, x: np.ndarray) -> jax.Array:
         """From the head's input `[HEAD_TOKENS, hidden]` to logits."""
@@ -144,7 +147,7 @@ class Steps:
         state = decoder.state(batch, capacity, self._model.dtype)
         return Sequences._make([state, _integers(batch), logits, jax.ShapeDtypeStruct((batch,), bool)])
 
-    def _empty(self, batch: int, capacity: int) -> Sequences:
+    def _empty(self, batch: int, capacity: int, _spent: Sequences | None) -> Sequences:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self._shapes(batch, capacity))
 
 
