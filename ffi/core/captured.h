@@ -49,6 +49,8 @@ JMO_SHARED void fail_pool(const View& view, Status status) {
   atomic::fence_for_host();  // Pairs with Swapper::retire: whoever sees this call leave also sees that it failed.
 }
 
+// The two stores have no fence between them, which would cost every call a trip across the bus. Were the next call's
+// ticket ever to land first, `left` would go backwards: that delays the reuse of a slot, and never hastens it.
 JMO_SHARED void leave_lane(const View& view, const Ticket& ticket) {
   atomic::store(view.board->left[ticket.lane], ticket.number);
   atomic::store(view.control->turn[ticket.lane], ticket.number + 1);

@@ -56,10 +56,10 @@ void HostedCalls::run(const Call& call) {
   int32_t layer;
   std::vector<int32_t> ids(call.choices());
   std::vector<float> weights(call.choices());
+  // To pageable memory, so each copy blocks until the work before this call is done, and none can outlive its target.
   compute->copy(&layer, call.layer, sizeof layer);
   compute->copy(ids.data(), call.ids, ids.size() * sizeof(int32_t));
   compute->copy(weights.data(), call.weights, weights.size() * sizeof(float));
-  compute->record()->wait(timeout_, "reading a call's ids");
   if (layer < 0 || layer >= view_.layers) throw Error("a call named layer ", layer, " of a pool with ", view_.layers);
 
   std::vector<uint32_t> order;

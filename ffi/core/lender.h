@@ -21,7 +21,7 @@ class Claim final : public Event {
 
   char* slot() const { return slot_; }
   int expert() const { return uint32_t(word_) / kLanes; }
-  bool done() override { return has_left(board_, uint32_t(word_) % kLanes, word_ >> 32); }
+  bool done() override { return done_ = done_ || has_left(board_, uint32_t(word_) % kLanes, word_ >> 32); }
   std::string failure() override { return atomic::load(board_.status) == kHealthy ? "" : "the pool failed"; }
   Seconds since(Event&) override { return Seconds(0); }
 
@@ -29,6 +29,7 @@ class Claim final : public Event {
   const Board& board_;
   char* const slot_;
   const uint64_t word_;
+  bool done_ = false;
 };
 
 // Not thread-safe.
@@ -53,6 +54,7 @@ class Lender {
   // Keeps half the quota on offer, at the cost of the oldest uploads that nobody asked for.
   void restock(std::deque<char*>& free) {
     collect();
+    for (const auto& claim : claims_) claim->done();  // Noted now, because tickets wrap round.
     while (!claims_.empty() && (slots() > quota_ || 2 * int(claims_.size()) > quota_) && claims_.front()->done() &&
            claims_.front()->failure().empty()) {
       free.push_back(claims_.front()->slot());

@@ -40,7 +40,7 @@ struct Costs {
 };
 
 // In the device's memory and, like the map, never freed: a graph that is replayed after close() finds the status here,
-// and then touches nothing else.
+// and then reads no record and writes to no host memory.
 struct Control {
   uint32_t status;
   uint32_t version;       // of the map; odd while an edit is being applied
@@ -127,7 +127,7 @@ JMO_SHARED void apply_edit(Crew crew, const View& view, const Edit& edit, Receip
   Control& control = *view.control;
   crew.each(1, [&](int) {
     refused = 0;
-    if (edit.status != kHealthy) atomic::store(control.status, edit.status);
+    if (edit.status != kHealthy && atomic::load(control.status) <= kClosed) atomic::store(control.status, edit.status);
   });
   crew.each(edit.count, [&](int i) {
     if (atomic::load(view.map[edit.change[i].expert]) != edit.change[i].expected) refused = 1;

@@ -67,16 +67,17 @@ class RamStore final : public Store {
   }
 
   Transfer copy(Stream& stream, char* to, const char* from) {
+    Transfer transfer{stream.record(), nullptr};
     try {
-      Transfer transfer{stream.record(), nullptr};
       stream.copy(to, from, shape_.record_bytes());
-      transfer.done = stream.record();
-      return transfer;
     } catch (const Error& error) {
       const auto failed = std::make_shared<HostEvent>();
       failed->set(error.what());
       return {failed, failed};
     }
+    // If this throws, nobody can tell when the copy ends, so the pool fails and the target is never reused.
+    transfer.done = stream.record();
+    return transfer;
   }
 
   Backend& backend_;

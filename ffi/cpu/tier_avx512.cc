@@ -37,11 +37,14 @@ struct Avx512 {
           kFormat == Format::kInt4
               ? _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1)
               : _mm512_setr_ps(0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.f, -0.5, -1, -1.5, -2, -3, -4, -6) * 0x1p-14f;
-      const auto four_bytes = [&](int i) {
-        return _mm_castsi128_ps(_mm_loadu_si32(static_cast<const char*>(from) + 4 * i));
-      };
-      const __m512i spread =
-          _mm512_castps_si512(_mm512_mask_broadcastss_ps(_mm512_broadcastss_ps(four_bytes(0)), 0xff00, four_bytes(1)));
+      // In assembly, because compilers pass these through registers, which takes the shuffle port that is the limit
+      // here.
+      __m512i spread;
+      using Word = char[4];
+      const Word* words = static_cast<const Word*>(from);
+      asm("vpbroadcastd %1, %0\n\tvpbroadcastd %2, %0%{%3%}"
+          : "=&v"(spread)
+          : "m"(words[0]), "m"(words[1]), "Yk"(__mmask16(0xff00)));
       const __m512i shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
       return {_mm512_permutexvar_ps(_mm512_srlv_epi32(spread, shifts), values * scale)};
     }

@@ -10,7 +10,7 @@
 namespace jmo {
 
 // Lets gate_up look for its record while the plan is still being made, and start it towards the L2 cache. No lane
-// protects the look, so it may be stale: it is only ever prefetched from.
+// protects the look, so the place may be stale or even freed: it is only ever prefetched from, which cannot fault.
 struct LookAhead {
   const Place* map = nullptr;
   const int32_t *ids, *layer;

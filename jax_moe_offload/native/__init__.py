@@ -5,10 +5,11 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from jax_moe_offload.native import _native as core
 
-__all__ = ["backend_for", "core", "has_cuda", "is_gpu", "register_handlers"]
+__all__ = ["backend_for", "core", "has_cuda", "is_gpu", "register_handlers", "resident"]
 
 REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 BUILD_WITH_CUDA = 'pip install ".[cuda]" -C build.requires="cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*"'
@@ -21,6 +22,11 @@ def has_cuda() -> bool:
 
 def is_gpu(device: jax.Device) -> bool:
     return device.platform == "gpu"
+
+
+def resident(pool: core.Pool) -> np.ndarray:
+    """Whether each expert has a slot. The lowest bit of a place says that it has none."""
+    return pool.places() % 2 == 0
 
 
 def backend_for(device: jax.Device) -> core.Backend:

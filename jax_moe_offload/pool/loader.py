@@ -110,8 +110,8 @@ class Loader:
         self._pool.start()
         if not pinned:
             warnings.warn(
-                f"the system refused to pin {format_size(plan.host_bytes)} of host memory, so every call takes the "
-                'slower hosted route; raise the limit (ulimit -l), or pin less with host="offloaded"',
+                f"the system refused to pin {format_size(plan.host_bytes)} of host memory, so every call waits "
+                'for the host; raise the limit (ulimit -l), or pin less with host="offloaded"',
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -148,7 +148,7 @@ class Loader:
         return initial_placement(layers, self.shape.experts, self.plan(layers).slots, scores)
 
     def _resident(self) -> np.ndarray:
-        return (self._pool.places() % 2 == 0).reshape(-1, self.shape.experts)
+        return native.resident(self._pool).reshape(-1, self.shape.experts)
 
     def _settle(self, wanted: np.ndarray, slots: int) -> None:
         """Gives the first layers the placement `wanted`, with at least `slots` slots allocated."""

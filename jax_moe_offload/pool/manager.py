@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jax_moe_offload import native
 from jax_moe_offload.native import core
 from jax_moe_offload.placement import Policy, Usage, check_moves
 
@@ -62,7 +63,7 @@ class Manager:
     def _begin(self) -> None:
         """Ctrl-C can come between a native call and the note of what it did. Then this asks where things stand."""
         if self._interrupted:
-            self.resident.flat = self._pool.places() % 2 == 0
+            self.resident.flat[:] = native.resident(self._pool)
             self._busy[:] = False
             self._busy.flat[self._pool.moving()] = True
             self._pending = int((self._busy & self.resident).sum())

@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import numpy as np
 
-from jax_moe_offload.models.blocks.attention_step import attention_step
 from jax_moe_offload.models.blocks.cache import cache_shape
 from jax_moe_offload.models.blocks.heads import Heads
 from jax_moe_offload.models.blocks.interface import Pass
@@ -37,10 +36,7 @@ class Attention:
 
     def __call__(self, weights: Tree, x: jax.Array, state: jax.Array, current: Pass) -> tuple[jax.Array, jax.Array]:
         projected = self._qkv(weights["qkv"], x, current.pool)
-        if x.shape[1] == 1:
-            mixed, state = attention_step(self.heads, weights["heads"], projected, state, x.dtype, current)
-        else:
-            mixed, state = self.heads(weights["heads"], projected, state, x.dtype, current)
+        mixed, state = self.heads(weights["heads"], projected, state, x.dtype, current)
         return self._out(weights["out"], mixed, current.pool), state
 
     @property
