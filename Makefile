@@ -16,6 +16,9 @@ bin := $(VENV)/bin
 native_tests := $(MAKE) --no-print-directory -j$(JOBS) -C ffi/tests
 module_sources := $(filter-out ffi/tests/%,$(wildcard ffi/*.txt ffi/*.cmake ffi/*/*))
 cxx_files := $(wildcard $(addprefix ffi/*/*.,h cc cu cuh))
+# Between them these launch every CUDA kernel.
+kernel_tests := $(patsubst %,tests/test_%.py,contract dense_kernels gradients module packed) -k '(large_calls and auto) \
+  or (swaps_run and auto and not (disk or offloaded)) or (linear and bfloat16) or delta_step or no_bit or top_k_equals'
 
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
 gpu_extra := cuda
@@ -37,7 +40,7 @@ $(bin)/pip install --quiet -r $@.txt
 touch $@
 endef
 
-.PHONY: generate test test-native install lint format bazel sanitize mutants clean
+.PHONY: generate test test-native install lint format bazel sanitize sanitize-gpu mutants clean
 
 generate: install
 	$(bin)/jax-moe-offload generate --model="$(MODEL)" --resident=0.5 --prompt="$$JMO_PROMPT" $(ARGS)
@@ -67,6 +70,13 @@ bazel:
 sanitize:
 	+$(native_tests) SANITIZE=thread
 	+$(native_tests) SANITIZE=address,undefined
+
+# compute-sanitizer cannot see inside JAX's own allocator, and loses track of kernels in CUDA graphs.
+sanitize-gpu: install $(VENV)/.test
+	for tool in memcheck racecheck; do \
+	  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no --kernel-name kns=jmo \
+	  $(bin)/python -m pytest -m gpu $(kernel_tests) $(ARGS) || exit; done
 
 mutants:
 	python3 ffi/tests/mutants.py

@@ -215,6 +215,7 @@ def test_the_limit_is_on_time_without_progress(faults, tokens):
     layer = random_layer(np.random.default_rng(0), experts=128, hidden=64)
     with pool_of([layer], slots=0, misses="cpu", threads=1, timeout=TIMEOUT) as pool:
         assert_right(pool, layer, tokens)
-        faults.piece_delay_us, started = 4500, time.monotonic()  # For each of 384 matrices.
+        threads = 2 if pool.device.platform == "gpu" and tokens > 16 else 1  # A hosted call's own thread helps.
+        faults.piece_delay_us, started = 4500 * threads, time.monotonic()  # For each of 384 matrices.
         assert_right(pool, layer, tokens)
         assert time.monotonic() - started > TIMEOUT

@@ -8,8 +8,8 @@ from jax_moe_offload.store import ExpertShape
 
 # Uploads for a prompt go in waves, through two halves of staging. Past these sizes a longer wave hides no more latency.
 WAVE_EXPERTS, WAVE_BYTES = 8, 48 << 20
-# Each swap under way needs a spare slot.
-MOST_SWAPS, SWAP_BYTES = 64, 384 << 20
+# Each swap under way needs a spare slot, and half of them are lent. The other half is what one edit can publish.
+MOST_SWAPS, SWAP_BYTES = 128, 384 << 20
 # Besides a call's two waves, the disk store serves two swaps and one `expert_weights` at a time.
 OTHER_DISK_READERS = 3
 
