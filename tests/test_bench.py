@@ -1,6 +1,9 @@
 """The `bench` command, on tiny models. Timings vary, so these hold it to what it counts and what it says."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -46,6 +49,18 @@ def test_every_row_is_measured_from_one_load(bench, tmp_path, capsys):
     assert "random weights, synthetic routing" in out
     assert out.count("loaded in") == 1
     assert "Tokens/s" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.gpu
+def test_the_gpus_peak_stays_within_the_plan_while_programs_compile(tmp_path):
+    """Qwen3.5's embedding and head take 1 GB each. The peak is that of a whole process, so this starts one."""
+    config, results = tmp_path / "short.json", tmp_path / "out.json"
+    config.write_text(json.dumps({"model_type": "qwen3_5_moe", "num_hidden_layers": 4, "num_experts": 32}))
+    flags = f"--model={config}", f"--json={results}", "--tokens=8", "--resident=0.5", "--prompt_resident=0.5"
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    subprocess.run([sys.executable, "-m", "jax_moe_offload", "bench", *flags], env=environment, check=True)
+    (memory,) = json.loads(results.read_text())["memory"]
+    assert memory["gpu_limit_bytes"] / 2 < memory["gpu_peak_bytes"] <= memory["gpu_limit_bytes"]
 
 
 def test_a_trace_decides_the_misses(bench, tmp_path, capsys):

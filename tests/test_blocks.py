@@ -9,7 +9,10 @@ import pytest
 from checkpoints import SMALL_CONFIGS, relative_error
 
 from jax_moe_offload import ExpertPool
+from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.checkpoint import Config
+from jax_moe_offload.generation.loading import Setup
+from jax_moe_offload.generation.steps import Program, Steps
 from jax_moe_offload.models import build_decoder
 from jax_moe_offload.models.blocks import softmax
 from jax_moe_offload.models.blocks.delta_chunk import _unit_lower_inverse
@@ -92,6 +95,21 @@ def test_scratch_is_bounded_at_full_size(family, layer, tokens, pool):
     library_workspace = 64 * 2**20 if pool.device.platform == "gpu" else 0
     used = lowered.compile().memory_analysis().temp_size_in_bytes
     assert used <= mixer.scratch_bytes(1, tokens, context) + library_workspace
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "batch"), [("qwen3_5_moe", 1), ("qwen3_5_moe", 8), ("granitemoe", 1)])
+def test_layers_share_their_scratch(family, batch):
+    """XLA is free to start a layer's work early or to finish it late, and then scratch grows with the depth."""
+    config = {"model_type": family, "num_hidden_layers": 24, "num_experts": 8, "vocab_size": 1024}
+    config |= {"hidden_size": 2048, "intermediate_size": 512}
+    setup = Setup.of(random_checkpoint(config, None), None, None, 4096, None, batch, {"resident": 0})
+    model, chunk = setup.load(lambda *_: None), Program(batch, 4096, 2048 // batch, 2048 // batch)
+    with model.pool:
+        steps = Steps(model)
+        steps.compile([chunk], lambda *_: None)
+    used = steps[chunk].func.memory_analysis().temp_size_in_bytes
+    assert used <= model.decoder.scratch_bytes(batch, chunk.tokens, chunk.context, model.dtype)
 
 
 @pytest.mark.parametrize("size", [2, 11, 64])

@@ -68,7 +68,8 @@ class Steps:
         if not missing:
             return
         progress("Compiling", 0, len(missing))
-        threads = ThreadPoolExecutor(usable_cores())
+        # On a GPU each compilation times kernels on operands of full size, and the budget has room for one.
+        threads = ThreadPoolExecutor(1 if is_gpu(self._model.pool.device) else usable_cores())
         try:
             futures = {
                 program: threads.submit(self._lower(program).compile, self._options(program)) for program in missing

@@ -94,6 +94,8 @@ class Decoder:
         # Unrolled: a loop would slice stacked weights at every turn, and keep the step out of one CUDA graph.
         for layer, layer_weights, layer_state in zip(self.layers, weights["layers"], state, strict=True):
             x, layer_state = layer(layer_weights, x, layer_state, current)
+            if x.shape[1] > 1:  # Or XLA may put off every layer's state to the end, and hold what it is made from.
+                x, layer_state = jax.lax.optimization_barrier((x, layer_state))
             new_state.append(layer_state)
         return self.norm(weights["norm"], x), new_state
 

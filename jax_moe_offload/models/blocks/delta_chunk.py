@@ -52,15 +52,17 @@ def _apply_rule(inputs: DeltaInputs, memory: jax.Array, mask: jax.Array, precisi
     solve = _unit_lower_inverse(overlap, precision) * strength[..., None, :]
     targets = einsum("nbhts,nbhsv->nbhtv", solve, value)
     probes = einsum("nbhts,nbhsk->nbhtk", solve, key * since_start)
+    keys, decays = key * until_end, since_start[..., -1:, :]
 
-    def advance(memory: jax.Array, block: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
-        targets, probes, keys, decay = block
-        corrections = targets - einsum("bhtk,bhkv->bhtv", probes, memory)
-        return memory * decay + einsum("bhtk,bhtv->bhkv", keys, corrections), [memory, corrections]
+    def advance(n: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        memory, starts, corrections = carry
+        correction = corrections[n] - einsum("bhtk,bhkv->bhtv", probes[n], memory)
+        after = memory * decays[n] + einsum("bhtk,bhtv->bhkv", keys[n], correction)
+        return after, starts.at[n].set(memory), corrections.at[n].set(correction)
 
-    blocks = [targets, probes, key * until_end, since_start[..., -1:, :]]
-    memory, seen = jax.lax.scan(advance, memory, blocks)
-    starts, corrections = seen
+    # Filled from this layer's own work. The zeros of a scan's results, XLA would make and hold for all layers at once.
+    starts = jnp.broadcast_to(targets[..., :1, :], (len(keys), *memory.shape))
+    memory, starts, corrections = jax.lax.fori_loop(0, len(keys), advance, (memory, starts, targets))
     read = einsum("nbhtk,nbhkv->nbhtv", query * since_start, starts)
     read += einsum("nbhts,nbhsv->nbhtv", between * einsum("nbhtk,nbhsk->nbhts", query, key), corrections)
     return read.transpose(1, 0, 3, 2, 4).reshape(batch, -1, *inputs.value.shape[2:])[:, :tokens], memory

@@ -42,12 +42,17 @@ class CausalSoftmax:
         def attend(queries: jax.Array, positions: jax.Array) -> jax.Array:
             return mix(queries, *self._in_reach(keys, values, positions), sinks)
 
-        groups = tokens // _group_tokens(batch, tokens, heads, keys.shape[1])
-        if groups == 1:
+        def attend_group(group: jax.Array, mixed: jax.Array) -> jax.Array:
+            inputs = (jax.lax.dynamic_slice_in_dim(a, group * size, size, axis=1) for a in (queries, positions))
+            return jax.lax.dynamic_update_slice_in_dim(mixed, attend(*inputs), group * size, axis=1)
+
+        size = _group_tokens(batch, tokens, heads, keys.shape[1])
+        if size == tokens:
             mixed = attend(queries, positions)
         else:
-            grouped = [a.reshape(batch, groups, -1, *a.shape[2:]).swapaxes(0, 1) for a in (queries, positions)]
-            mixed = jax.lax.map(lambda group: attend(*group), grouped).swapaxes(0, 1)
+            # Not `lax.map`: its result starts as zeros, which XLA would make and hold for every layer at once.
+            mixed = jnp.broadcast_to(queries[..., :1].astype(jnp.float32), (*queries.shape[:-1], values.shape[-1]))
+            mixed = jax.lax.fori_loop(0, tokens // size, attend_group, mixed)
         return mixed.reshape(batch, tokens, heads, -1)
 
     def _in_reach(
