@@ -17,8 +17,8 @@ native_tests := $(MAKE) --no-print-directory -j$(JOBS) -C ffi/tests
 module_sources := $(filter-out ffi/tests/%,$(wildcard ffi/*.txt ffi/*.cmake ffi/*/*))
 cxx_files := $(wildcard $(addprefix ffi/*/*.,h cc cu cuh))
 # Between them these launch every CUDA kernel.
-kernel_tests := $(patsubst %,tests/test_%.py,contract dense_kernels gradients module packed) -k '(large_calls and auto) \
-  or (swaps_run and auto and not (disk or offloaded)) or (linear and bfloat16) or delta_step or no_bit or top_k_equals'
+kernel_tests := (large_calls and auto) or (swaps_run and auto and not (disk or offloaded)) or (linear and bfloat16) \
+  or delta_step or no_bit or top_k_equals
 
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
 gpu_extra := cuda
@@ -71,12 +71,13 @@ sanitize:
 	+$(native_tests) SANITIZE=thread
 	+$(native_tests) SANITIZE=address,undefined
 
-# compute-sanitizer cannot see inside JAX's own allocator, and loses track of kernels in CUDA graphs.
+# compute-sanitizer cannot see inside JAX's own allocator, and loses track of kernels in CUDA graphs. Racecheck crashes
+# if all these files share a process.
 sanitize-gpu: install $(VENV)/.test
-	for tool in memcheck racecheck; do \
-	  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+	for tool in memcheck racecheck; do for file in contract dense_kernels gradients module packed; do \
+	  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS='--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0' \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no --kernel-name kns=jmo \
-	  $(bin)/python -m pytest -m gpu $(kernel_tests) $(ARGS) || exit; done
+	  $(bin)/python -m pytest -m gpu tests/test_$$file.py -k '$(kernel_tests)' || exit; done; done
 
 mutants:
 	python3 ffi/tests/mutants.py

@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Set before JAX starts: subprocesses and torch share the card with these tests, and two CPU devices allow sharding.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -11,6 +12,9 @@ import jax
 import pytest
 
 from jax_moe_offload import native
+
+# A shell starts background jobs with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -15,6 +15,7 @@ from jax_moe_offload.generation.runner import STEPS_AHEAD
 from jax_moe_offload.layers import apply_experts
 from jax_moe_offload.placement import Profile, Trace
 from jax_moe_offload.pool import ExpertPool, ExpertShape, Stats
+from jax_moe_offload.pool.stepper import Stepper
 
 SCORED_REQUESTS = 3
 HIT_RATE_TOKENS = 16
@@ -58,7 +59,7 @@ class Stack:
         self._pool = pool
         self._dtype = pool.shape.dtype if dtype is None else dtype
         self._traces = 0
-        self._step = jax.jit(self._layers)
+        self._step = jax.jit(self._layers, donate_argnums=1)  # A CUDA graph is patched when its buffers move.
 
     def replay(self, trace: Trace, most_tokens: int | None = None) -> Replayed:
         """Runs each request's prompt as one call and then decodes, as generation does. The last three are scored."""
@@ -96,15 +97,18 @@ class Stack:
         choices, x, position = self._start(choices, first, tokens)
         in_flight: collections.deque[jax.Array] = collections.deque()
         counted, start = self._pool.stats(), time.perf_counter()
-        for step in range(steps):
-            x, position = self._step(choices, x, position)
-            in_flight.append(position)
-            while len(in_flight) > (STEPS_AHEAD if step + 1 < steps else 0):
-                self._pool.step_until(in_flight.popleft())
-            if hit_rates is not None and step % HIT_RATE_TOKENS == HIT_RATE_TOKENS - 1:
-                before, counted = counted, self._pool.stats()
-                hit_rates.append((counted - before).hit_rate)
-        seconds = time.perf_counter() - start
+        with Stepper(self._pool) as stepper:
+            for step in range(steps):
+                with stepper.token():
+                    x, position = self._step(choices, x, position)
+                    in_flight.append(position)
+                    while len(in_flight) > (STEPS_AHEAD if step + 1 < steps else 0):
+                        in_flight.popleft().block_until_ready()
+                if hit_rates is not None and step % HIT_RATE_TOKENS == HIT_RATE_TOKENS - 1:
+                    before, counted = counted, self._pool.stats()
+                    hit_rates.append((counted - before).hit_rate)
+            seconds = time.perf_counter() - start
+        self._pool.step()
         self._pool.wait()
         return np.asarray(x), seconds
 

@@ -11,6 +11,7 @@ from jax_moe_offload.generation.buckets import cache_capacity, decode_context, p
 from jax_moe_offload.generation.sampling import NO_TOKEN, Sampler, Sampling
 from jax_moe_offload.generation.steps import HEAD_TOKENS, Program, Sequences, Steps
 from jax_moe_offload.models import Model, Progress
+from jax_moe_offload.pool.stepper import Stepper
 
 STEPS_AHEAD = 2
 
@@ -45,7 +46,7 @@ class Runner:
         self._held_layout = 0, 0  # their batch and capacity
 
     def compile(self, requests: Iterable[Request]) -> None:
-        """Compiles, side by side, all that these requests can reach."""
+        """Compiles all that these requests can reach."""
         programs = [
             program for request in requests for program in (*self._chunks(request).values(), *self._decodes(request))
         ]
@@ -99,12 +100,15 @@ class Runner:
         yield self._collect(tokens)
 
         in_flight: collections.deque[jax.Array] = collections.deque()
-        for step in steps:
-            self._sequences, tokens = step(self._sequences, tokens, choices)
-            tokens = self._choose(tokens, sampler)
-            in_flight.append(tokens)
-            if len(in_flight) > STEPS_AHEAD:
-                yield self._collect(in_flight.popleft())
+        with Stepper(self._pool) as stepper:
+            for step in steps:
+                with stepper.token():
+                    self._sequences, tokens = step(self._sequences, tokens, choices)
+                    in_flight.append(tokens := self._choose(tokens, sampler))
+                    if len(in_flight) <= STEPS_AHEAD:
+                        continue
+                    oldest = in_flight.popleft().block_until_ready()
+                yield self._read(oldest)
         yield from map(self._collect, in_flight)
 
     def _take_in(
@@ -128,6 +132,9 @@ class Runner:
 
     def _collect(self, tokens: jax.Array) -> np.ndarray:
         self._pool.step_until(tokens)
+        return self._read(tokens)
+
+    def _read(self, tokens: jax.Array) -> np.ndarray:
         on_host = np.asarray(tokens)
         if NO_TOKEN in on_host:
             fix = "load it with dtype='bfloat16'" if self._model.dtype == np.float16 else "check its weights"
