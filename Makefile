@@ -46,7 +46,7 @@ generate: install
 	$(bin)/jax-moe-offload generate --model="$(MODEL)" --resident=0.5 --prompt="$$JMO_PROMPT" $(ARGS)
 
 test: test-native install $(VENV)/.test
-	$(bin)/pytest $(ARGS)
+	$(bin)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-native:
 	+$(native_tests)
