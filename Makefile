@@ -36,7 +36,7 @@ endif
 define install_extras
 $(bin)/python -c 'import sys, tomllib; extras = tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"]; \
   print(*(line for name in sys.argv[1:] for line in extras[name]), sep="\n")' $(1) < pyproject.toml > $@.txt
-$(bin)/pip install --quiet --no-compile -r $@.txt
+$(bin)/pip install --quiet -r $@.txt
 touch $@
 endef
 
