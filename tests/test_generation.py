@@ -256,7 +256,8 @@ def test_choices_replace_the_routing(folder):
 )
 def test_sampling_follows_the_distribution(options, expected):
     logits = np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (20_000, 1)))
-    tokens = Sampling(**options, seed=0).sampler(jax.devices()[0])(logits, np.zeros(len(logits), np.int32))
+    lengths = np.zeros(len(logits), np.int32)
+    tokens = Sampling(**options, seed=0).sampler(jax.devices()[0])(logits, lengths, jax.device_put(lengths.copy()))
     shares = np.bincount(tokens, minlength=4) / len(logits)
     np.testing.assert_allclose(shares, np.divide(expected, sum(expected)), rtol=0.1)
 

@@ -1,6 +1,5 @@
 """Replays a trace through a stack of expert blocks with random weights, and nothing else of a model."""
 
-import collections
 import dataclasses
 import hashlib
 import time
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.bench.weights import random_layers
-from jax_moe_offload.generation.runner import STEPS_AHEAD
+from jax_moe_offload.generation.snapshots import STEPS_AHEAD, Snapshots
 from jax_moe_offload.layers import apply_experts
 from jax_moe_offload.placement import Profile, Trace
 from jax_moe_offload.pool import ExpertPool, ExpertShape, Stats
@@ -59,7 +58,7 @@ class Stack:
         self._pool = pool
         self._dtype = pool.shape.dtype if dtype is None else dtype
         self._traces = 0
-        self._step = jax.jit(self._layers, donate_argnums=1)  # A CUDA graph is patched when its buffers move.
+        self._step = jax.jit(self._layers, donate_argnums=(1, 2))
 
     def replay(self, trace: Trace, most_tokens: int | None = None) -> Replayed:
         """Runs each request's prompt as one call and then decodes, as generation does. The last three are scored."""
@@ -95,15 +94,15 @@ class Stack:
         self, choices: jax.Array, first: int, tokens: int, steps: int, hit_rates: list[float] | None = None
     ) -> tuple[np.ndarray, float]:
         choices, x, position = self._start(choices, first, tokens)
-        in_flight: collections.deque[jax.Array] = collections.deque()
+        in_flight = Snapshots(position)
         counted, start = self._pool.stats(), time.perf_counter()
         with Stepper(self._pool) as stepper:
             for step in range(steps):
                 with stepper.token():
                     x, position = self._step(choices, x, position)
-                    in_flight.append(position)
+                    in_flight.take(position)
                     while len(in_flight) > (STEPS_AHEAD if step + 1 < steps else 0):
-                        in_flight.popleft().block_until_ready()
+                        np.array(in_flight.oldest())
                 if hit_rates is not None and step % HIT_RATE_TOKENS == HIT_RATE_TOKENS - 1:
                     before, counted = counted, self._pool.stats()
                     hit_rates.append((counted - before).hit_rate)

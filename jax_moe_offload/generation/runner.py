@@ -1,6 +1,5 @@
 """The host's side of generation: it keeps the device fed and the pool stepping, and waits only for results."""
 
-import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,11 +8,10 @@ import numpy as np
 
 from jax_moe_offload.generation.buckets import cache_capacity, decode_context, prompt_chunks
 from jax_moe_offload.generation.sampling import NO_TOKEN, Sampler, Sampling
+from jax_moe_offload.generation.snapshots import STEPS_AHEAD, Snapshots
 from jax_moe_offload.generation.steps import HEAD_TOKENS, Program, Sequences, Steps
 from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.pool.stepper import Stepper
-
-STEPS_AHEAD = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +65,7 @@ class Runner:
         self.compile([request])
         logits = np.empty((len(token_ids), self._model.decoder.vocabulary), np.float32)
         for start, program in self._chunks(request).items():
-            x = np.asarray(self._take_in(request, start, program, None)[1])[0]
+            x = np.asarray(self._take_in(request, start, program, None))[0]
             x = np.pad(x, ((0, -len(x) % HEAD_TOKENS), (0, 0)))
             for row in range(0, min(program.tokens, len(logits) - start), HEAD_TOKENS):
                 block = logits[start + row :][:HEAD_TOKENS]
@@ -89,53 +87,53 @@ class Runner:
         """Frees the cache unless the request can reuse its memory, so that there are never two."""
         self._drain()
         layout = self._layout(request)
-        if self._sequences is None or self._sequences.lengths.is_deleted() or self._held_layout != layout:
+        if self._sequences is None or self._sequences.tokens.is_deleted() or self._held_layout != layout:
             self._sequences, self._held_layout = None, layout
 
     def _tokens(self, request: Request, sampler: Sampler | None, choices: jax.Array | None) -> Iterator[np.ndarray]:
         steps = [self._steps[program] for program in self._decodes(request)]
         for start, program in self._chunks(request).items():
-            tokens, _ = self._take_in(request, start, program, choices)
-        tokens = self._choose(tokens, sampler)
-        yield self._collect(tokens)
+            self._take_in(request, start, program, choices)
+        in_flight = Snapshots(tokens := self._choose(sampler))
+        in_flight.take(tokens)
+        yield self._collect(in_flight.oldest())
 
-        in_flight: collections.deque[jax.Array] = collections.deque()
         with Stepper(self._pool) as stepper:
             for step in steps:
                 with stepper.token():
-                    self._sequences, tokens = step(self._sequences, tokens, choices)
-                    in_flight.append(tokens := self._choose(tokens, sampler))
+                    self._sequences = step(self._sequences, choices)
+                    in_flight.take(self._choose(sampler))
                     if len(in_flight) <= STEPS_AHEAD:
                         continue
-                    oldest = in_flight.popleft().block_until_ready()
+                    oldest = in_flight.oldest().block_until_ready()
                 yield self._read(oldest)
-        yield from map(self._collect, in_flight)
+        while in_flight:
+            yield self._collect(in_flight.oldest())
 
-    def _take_in(
-        self, request: Request, start: int, program: Program, choices: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
-        """Runs one chunk to its end, so that only one holds scratch. Returns the greedy tokens and the head's input."""
+    def _take_in(self, request: Request, start: int, program: Program, choices: jax.Array | None) -> jax.Array:
+        """Runs one chunk to its end, so that only one holds scratch. Returns the head's input."""
         parts = [prompt[start : start + program.tokens] for prompt in request.prompts]
         token_ids = np.stack([np.pad(part, (0, program.tokens - len(part))) for part in parts])
         counts = np.array([len(part) for part in parts], np.int32)
         if start == 0:
             self._sequences = self._steps.empty(program.batch, program.capacity, self._sequences)
-        self._sequences, tokens, x = self._steps[program](self._sequences, token_ids, counts, choices)
-        self._pool.step_until(tokens)
-        return tokens, x
+        self._sequences, x = self._steps[program](self._sequences, token_ids, counts, choices)
+        self._pool.step_until(x)
+        return x
 
-    def _choose(self, greedy: jax.Array, sampler: Sampler | None) -> jax.Array:
-        assert self._sequences is not None
-        tokens = greedy if sampler is None else sampler(self._sequences.logits, self._sequences.lengths)
-        tokens.copy_to_host_async()
-        return tokens
+    def _choose(self, sampler: Sampler | None) -> jax.Array:
+        held = self._sequences
+        assert held is not None
+        if sampler is not None:
+            self._sequences = held = held._replace(tokens=sampler(held.logits, held.lengths, held.tokens))
+        return held.tokens
 
     def _collect(self, tokens: jax.Array) -> np.ndarray:
         self._pool.step_until(tokens)
         return self._read(tokens)
 
     def _read(self, tokens: jax.Array) -> np.ndarray:
-        on_host = np.asarray(tokens)
+        on_host = np.array(tokens)  # A view would keep the buffer from being donated.
         if NO_TOKEN in on_host:
             fix = "load it with dtype='bfloat16'" if self._model.dtype == np.float16 else "check its weights"
             raise FloatingPointError(f"the model's logits hold NaN or infinity in {self._model.dtype}; {fix}")

@@ -14,7 +14,8 @@ from jax_moe_offload.checks import check_count, check_number
 # Stands for the token when the logits hold NaN or infinity, which would otherwise sample as a plausible id.
 NO_TOKEN = -1
 
-Sampler = Callable[[jax.Array, jax.Array], jax.Array]  # from logits [batch, vocabulary] and lengths to tokens [batch]
+# From logits [batch, vocabulary], lengths, and tokens [batch] whose memory it takes over, to new tokens.
+Sampler = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ def greedy(logits: jax.Array) -> jax.Array:
     return _if_finite(logits, jnp.argmax(logits, axis=-1))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="_spent", keep_unused=True)
 def _sample(
     top_k: int | None,
     key: jax.Array,
@@ -57,6 +58,7 @@ def _sample(
     top_p: jax.Array | None,
     logits: jax.Array,
     lengths: jax.Array,
+    _spent: jax.Array,
 ) -> jax.Array:
     key = jax.random.fold_in(key, lengths.sum())  # A new key at each step, with nothing sent from the host.
     scores = (logits - logits.max(axis=-1, keepdims=True)) / temperature

@@ -27,14 +27,15 @@ class Sequences(NamedTuple):
     state: Tree
     lengths: jax.Array  # int32 [batch]: the tokens that the state has taken in
     logits: jax.Array  # float32 [batch, vocabulary]: for the token after those
+    tokens: jax.Array  # int32 [batch]: that token, which is the greedy one until a sampler replaces it
     stopped: jax.Array  # bool [batch]: frozen by a stop token, until the next chunk
 
 
 class Program(NamedTuple):
     """All that tells one compiled program from another. The placement is no part of it, so a swap never recompiles.
 
-    A chunk maps `(sequences, token_ids [batch, tokens], counts [batch], choices)` to the sequences, the greedy tokens
-    and the head's input. A decode step maps `(sequences, tokens [batch], choices)` to the first two.
+    A chunk maps `(sequences, token_ids [batch, tokens], counts [batch], choices)` to the sequences and the head's
+    input. A decode step maps `(sequences, choices)` to the sequences.
     """
 
     batch: int
@@ -99,7 +100,7 @@ class Steps:
     def _lower(self, program: Program) -> jax.stages.Lowered:
         batch, capacity, tokens = program[:3]
         step: Callable[..., Any] = self._decode if tokens == 1 else self._chunk
-        inputs = [_integers(batch)] if tokens == 1 else [_integers(batch, tokens), _integers(batch)]
+        inputs = [] if tokens == 1 else [_integers(batch, tokens), _integers(batch)]
         choices = _integers(*self.choices_shape(batch, capacity)) if program.replay else None
 
         def run(leaves: list[jax.Array], *arguments: Any) -> Any:
@@ -117,7 +118,7 @@ class Steps:
         token_ids: jax.Array,
         counts: jax.Array,
         choices: jax.Array | None,
-    ) -> tuple[Sequences, jax.Array, jax.Array]:
+    ) -> tuple[Sequences, jax.Array]:
         decoder, pool = self._model.decoder, self._model.pool
         offsets = jnp.arange(program.tokens, dtype=jnp.int32)[None]
         positions = sequences.lengths[:, None] + offsets
@@ -125,12 +126,10 @@ class Steps:
         x, state = decoder(weights, token_ids, sequences.state, current)
         logits = decoder.logits(weights, x[jnp.arange(program.batch), counts - 1], pool)
         logits = jnp.where(counts[:, None] > 0, logits, sequences.logits)  # A shorter prompt may have ended already.
-        return Sequences(state, sequences.lengths + counts, logits, jnp.zeros(program.batch, bool)), greedy(logits), x
+        return Sequences(state, sequences.lengths + counts, logits, greedy(logits), jnp.zeros(program.batch, bool)), x
 
-    def _decode(
-        self, program: Program, weights: Tree, sequences: Sequences, tokens: jax.Array, choices: jax.Array | None
-    ) -> tuple[Sequences, jax.Array]:
-        decoder, pool = self._model.decoder, self._model.pool
+    def _decode(self, program: Program, weights: Tree, sequences: Sequences, choices: jax.Array | None) -> Sequences:
+        decoder, pool, tokens = self._model.decoder, self._model.pool, sequences.tokens
         positions, stopped, mask = sequences.lengths[:, None], sequences.stopped, None
         if program.stop_ids:
             stopped |= jnp.isin(tokens, np.array(program.stop_ids, np.int32))
@@ -140,13 +139,14 @@ class Steps:
         logits = decoder.logits(weights, x[:, 0], pool)
         if program.stop_ids:
             logits = jnp.where(stopped[:, None], 0, logits)  # Whatever padding gives, it is no error.
-        return Sequences(state, sequences.lengths + (~stopped).astype(jnp.int32), logits, stopped), greedy(logits)
+        return Sequences(state, sequences.lengths + (~stopped).astype(jnp.int32), logits, greedy(logits), stopped)
 
     def _shapes(self, batch: int, capacity: int) -> Sequences:
         decoder = self._model.decoder
         logits = jax.ShapeDtypeStruct((batch, decoder.vocabulary), jnp.float32)
         state = decoder.state(batch, capacity, self._model.dtype)
-        return Sequences._make([state, _integers(batch), logits, jax.ShapeDtypeStruct((batch,), bool)])
+        stopped = jax.ShapeDtypeStruct((batch,), bool)
+        return Sequences._make([state, _integers(batch), logits, _integers(batch), stopped])
 
     def _empty(self, batch: int, capacity: int, _spent: Sequences | None) -> Sequences:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self._shapes(batch, capacity))
