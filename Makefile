@@ -18,7 +18,7 @@ module_sources := $(filter-out ffi/tests/%,$(wildcard ffi/*.txt ffi/*.cmake ffi/
 cxx_files := $(wildcard $(addprefix ffi/*/*.,h cc cu cuh))
 # Between them these launch every CUDA kernel.
 kernel_tests := (large_calls and auto) or (swaps_run and auto and not (disk or offloaded)) or (linear and bfloat16) \
-  or delta_step or no_bit or top_k_equals
+  or delta_step or add_norm or no_bit or top_k_equals
 
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
 gpu_extra := cuda

@@ -13,6 +13,7 @@ from checkpoints import SMALL_CONFIGS, small_model, write_byte_tokenizer
 from jax_moe_offload import load
 from jax_moe_offload.bench import perplexity
 from jax_moe_offload.bench.rows import Meter
+from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.cli import main
 from jax_moe_offload.placement import Trace, synthesize
 
@@ -49,6 +50,14 @@ def test_every_row_is_measured_from_one_load(bench, tmp_path, capsys):
     assert "random weights, synthetic routing" in out
     assert out.count("loaded in") == 1
     assert "Tokens/s" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_random_experts_have_a_familys_biases_and_only_the_packing_asked_for(quantize):
+    config = {"model_type": "gpt_oss", **SMALL_CONFIGS["gpt_oss"], "quantization_config": {"quant_method": "mxfp4"}}
+    with load(random_checkpoint(config, quantize), quantize=quantize, max_context=16) as llm:
+        assert llm.pool.shape.biases
+        assert llm.plan.expert_format == llm.pool.shape.format == (quantize or "bfloat16")
 
 
 @pytest.mark.gpu

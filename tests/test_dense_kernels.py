@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 from reference import assert_close, assert_same_bits, pool_of, random_layer
 
+from jax_moe_offload.layers.addressed import Addressed
 from jax_moe_offload.layers.linear import linear
 from jax_moe_offload.models.blocks import delta_step
 from jax_moe_offload.models.blocks.delta_heads import DeltaHeads, DeltaState
 from jax_moe_offload.models.blocks.interface import Pass
+from jax_moe_offload.models.blocks.norm import RmsNorm
+from jax_moe_offload.models.blocks.residual import Residual
 
 
 @pytest.fixture
@@ -35,6 +38,28 @@ def test_linear(pool, rng, dtype, tokens, rows, columns):
     expected = np.asarray(x).astype(np.float64) @ np.asarray(matrix).astype(np.float64).T
     assert_close(linear(x, matrix, pool, dtype=jnp.float32), expected)
     assert_close(linear(x, matrix, pool), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(("hidden", "kinds"), [(48, ""), (2048, "wn"), (2880, "n"), (8192, "w"), (8200, "nw")])
+def test_add_norm(pool, rng, dtype, hidden, kinds):
+    """`kinds` has a letter for each term: wide for float32, narrow for the model's dtype."""
+    x, scale = normal(rng, 3, 1, hidden), normal(rng, hidden, dtype=dtype)
+    terms = tuple(normal(rng, *x.shape, dtype={"w": "float32", "n": dtype}[kind]) for kind in kinds)
+    total, normed = Residual(x, terms, 0.25).normalize(RmsNorm("norm", hidden, 0.5, 1.0), scale, pool)
+    x, scale, *terms = (np.asarray(array).astype(np.float64) for array in (x, scale, *terms))
+    expected = x + 0.25 * sum(terms)
+    assert (total.dtype, normed.dtype) == (np.float32, dtype)
+    assert_close(total, expected)
+    assert_close(normed, expected / np.sqrt((expected**2).mean(axis=-1, keepdims=True) + 0.5) * (scale[None, None] + 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["gpu"], indirect=True)
+def test_an_address_that_the_pool_does_not_list_is_refused(pool, rng):
+    x = normal(rng, 1, 64, dtype="bfloat16")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="lists no dense weight 7"):
+        linear(x, Addressed(7, (8, 64), x.dtype), pool).block_until_ready()
 
 
 @pytest.mark.gpu

@@ -130,6 +130,18 @@ void Pool::reserve(int staging, int swaps) {
   swapper_.reserve(swaps, uploads && swaps >= 4 ? swaps / 2 : 0);
 }
 
+int Pool::add_address(const void* weight) {
+  std::lock_guard lock(addresses_mutex_);
+  addresses_.push_back(weight);
+  return addresses_.size() - 1;
+}
+
+const void* Pool::address_at(int index) {
+  std::lock_guard lock(addresses_mutex_);
+  if (index < 0 || size_t(index) >= addresses_.size()) throw Error("the pool lists no dense weight ", index);
+  return addresses_[index];
+}
+
 void Pool::run_captured(const Call& call) {
   if (!call.choices()) return;
   try {

@@ -38,6 +38,10 @@ class Pool {
   // Sets free slots aside for hosted uploads and for swaps.
   void reserve(int staging, int swaps);
 
+  // Lists one of the caller's dense weights, and returns the index by which kernels find it.
+  int add_address(const void* weight);
+  const void* address_at(int index);
+
   // A call that fails, or finds the pool failed, returns NaN.
   void run_captured(const Call& call);
   void run_hosted(const Call& call);
@@ -89,6 +93,8 @@ class Pool {
   Swapper swapper_;
   Workers workers_;
   HostedCalls hosted_;
+  std::mutex addresses_mutex_;
+  std::vector<const void*> addresses_;
   std::mutex failure_mutex_;
   std::string failure_;
   std::atomic<bool> pinned_ = false, started_ = false, has_misses_ = false;

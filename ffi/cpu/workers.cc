@@ -11,6 +11,8 @@ namespace {
 
 // Long enough to bridge the gap between two calls of a decode loop.
 constexpr uint64_t kRemoteSpinNs = 20'000'000, kLocalSpinNs = 2'000'000;
+// Between two looks for work. A paused thread leaves more of a core to the hyperthread beside it, which may be Python.
+constexpr int kIdlePauses = 8;
 
 void relax() {
 #ifdef __x86_64__
@@ -105,7 +107,9 @@ void Workers::serve(bool sentinel) {
   pthread_setname_np(pthread_self(), "moe-worker");
 #endif
   for (unsigned spins = 0; !stopping_;) {
-    if (help() || ++spins % 256) continue;
+    if (help()) continue;
+    for (int i = 0; i < kIdlePauses; ++i) relax();
+    if (++spins % 32) continue;
     if (needed()) {
       std::this_thread::yield();  // Gives way when there are more threads than cores.
     } else {

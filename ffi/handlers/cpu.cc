@@ -7,7 +7,7 @@ namespace {
 
 ffi::Error linear(int64_t id, ffi::AnyBuffer x, ffi::AnyBuffer matrix, ffi::Result<ffi::AnyBuffer> y) {
   return guarded([&] {
-    const Linear linear = decode_linear(x, matrix, *y);
+    const Linear linear = decode_linear(x, dtype_of(matrix), matrix.untyped_data(), *y);
     const std::shared_ptr<Pool> pool = find_pool(id);
     try {
       run_linear_on_cpu(linear, pool->workers());

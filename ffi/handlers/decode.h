@@ -103,10 +103,10 @@ struct LayerHandlers {
   static constexpr auto backward = Hosted::template handle<ffi::AnyBuffer, ffi::ResultBufferR2<ffi::F32>>;
 };
 
-inline Linear decode_linear(const ffi::AnyBuffer& x, const ffi::AnyBuffer& matrix, const ffi::AnyBuffer& y) {
-  const int rows = matrix.dimensions()[0], columns = matrix.dimensions()[1];
+inline Linear decode_linear(const ffi::AnyBuffer& x, DType matrix_dtype, const void* matrix, const ffi::AnyBuffer& y) {
+  const int rows = y.dimensions()[1], columns = x.dimensions()[1];
   if (columns % kSums) throw Error("a dense layer's ", columns, " columns are not a multiple of ", kSums);
-  return {{Format(dtype_of(matrix)), rows, columns, static_cast<const char*>(matrix.untyped_data())},
+  return {{Format(matrix_dtype), rows, columns, static_cast<const char*>(matrix)},
           int(x.dimensions()[0]),
           dtype_of(x),
           dtype_of(y),

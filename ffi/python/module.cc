@@ -179,6 +179,7 @@ void bind_pool(nb::module_& m) {
           "add_slots", [](Handle h, uintptr_t at, int n) { h->add_slots(reinterpret_cast<char*>(at), n); }, NoGil())
       .def(
           "reserve", [](Handle h, int staging, int swaps) { h->reserve(staging, swaps); }, NoGil())
+      .def("add_address", [](Handle h, uintptr_t at) { return h->add_address(reinterpret_cast<const void*>(at)); })
       .def("take_usage",
            [](Handle h) -> nb::object {
              Usage u = h->take_usage();

@@ -104,5 +104,13 @@ TEST(a_refused_pin_leaves_the_hosted_handler) {
   }
 }
 
+TEST(dense_weights_are_found_by_their_index) {
+  Rig rig({});
+  const char weights[2] = {};
+  const int first = rig.pool->add_address(weights), second = rig.pool->add_address(weights + 1);
+  CHECK(rig.pool->address_at(first) == weights && rig.pool->address_at(second) == weights + 1);
+  for (const int index : {-1, 2}) CHECK_THROWS(rig.pool->address_at(index), "lists no dense weight");
+}
+
 }  // namespace
 }  // namespace jmo::test

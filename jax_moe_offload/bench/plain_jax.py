@@ -29,7 +29,7 @@ class GatheredMlp(SparseMlp):
     def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, shares: jax.Array, current: Pass) -> jax.Array:
         gate, up, down = (matrices[ids] for matrices in weights["experts"])
         inner = jax.nn.silu(jnp.einsum("btkih,bth->btki", gate, x)) * jnp.einsum("btkih,bth->btki", up, x)
-        return (jnp.einsum("btkhi,btki->btkh", down, inner) * shares[..., None]).sum(axis=-2)
+        return (jnp.einsum("btkhi,btki->btkh", down, inner) * shares[..., None]).sum(axis=-2).astype(x.dtype)
 
 
 def time_plain_jax(settings: Settings) -> list[Row]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jax_moe_offload.checkpoint import Checkpoint, Config, ExpertTensors
+from jax_moe_offload.models import build_decoder
 from jax_moe_offload.pool import ExpertShape
 from jax_moe_offload.store import Packed
 from jax_moe_offload.store.packed import Encoding
@@ -18,14 +19,16 @@ _STEP = 64  # between one window and the next
 
 
 def random_checkpoint(config: dict[str, Any], packing: str | None) -> Checkpoint:
-    return Checkpoint(Config({"dtype": "bfloat16"} | config), RandomTensors(packing))
+    """Its experts are packed as `packing` says, whatever the config does."""
+    plain = Config({"dtype": "bfloat16"} | config | {"quantization_config": {}})
+    return Checkpoint(plain, RandomTensors(packing, build_decoder(plain).sparse_mlps[0].biases))
 
 
 class RandomTensors:
     """A `TensorSource` that has every tensor, in bfloat16, and its experts already packed if `packing` is given."""
 
-    def __init__(self, packing: str | None) -> None:
-        self._packing = packing
+    def __init__(self, packing: str | None, biases: bool = False) -> None:
+        self._packing, self._biases = packing, biases
         self._dtype = jnp.dtype("bfloat16")
 
     def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
@@ -38,12 +41,14 @@ class RandomTensors:
         return rows.view(np.uint16).copy().view(self._dtype).reshape(shape)  # NumPy copies its own dtypes much faster.
 
     def experts(self, block: str, experts: int, hidden: int, width: int) -> ExpertTensors:
-        return _layer(ExpertShape(experts, hidden, width, self._dtype, packing=self._packing))
+        return _layer(ExpertShape(experts, hidden, width, self._dtype, self._biases, packing=self._packing))
 
 
 @functools.lru_cache(1)
 def _layer(shape: ExpertShape) -> ExpertTensors:
-    return ExpertTensors(*random_layers(shape, 1)[0])
+    sizes = (shape.width, shape.width, shape.hidden) if shape.biases else ()
+    biases = [_windows(shape.experts, size, shape.hidden, shape.dtype).copy() for size in sizes]
+    return ExpertTensors(*random_layers(shape, 1)[0], *biases)
 
 
 def random_layers(shape: ExpertShape, layers: int) -> list[list[Any]]:

@@ -52,7 +52,8 @@ class Steps:
     def __init__(self, model: Model) -> None:
         self._model = model
         # Flat leaves are several times quicker to dispatch than a tree.
-        self._leaves, self._structure = jax.tree.flatten(model.weights)
+        self._all_leaves = jax.tree.flatten(model.weights)
+        self._few_leaves = jax.tree.flatten(model.addressed_weights())
         self._sharding = jax.sharding.SingleDeviceSharding(model.pool.device)
         self._compiled: dict[Program, Callable[..., Any]] = {}
         self._head = jax.jit(functools.partial(model.decoder.logits, pool=model.pool))
@@ -76,7 +77,7 @@ class Steps:
                 program: threads.submit(self._lower(program).compile, self._options(program)) for program in missing
             }
             for done, (program, future) in enumerate(futures.items(), start=1):
-                self._compiled[program] = functools.partial(future.result(), self._leaves)
+                self._compiled[program] = functools.partial(future.result(), self._weights(program)[0])
                 progress("Compiling", done, len(missing))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
@@ -94,6 +95,9 @@ class Steps:
         mlps = self._model.decoder.sparse_mlps
         return batch, capacity, len(mlps), mlps[0].routing.top_k
 
+    def _weights(self, program: Program) -> tuple[list[jax.Array], Any]:
+        return self._few_leaves if program.batch == program.tokens == 1 else self._all_leaves
+
     def _options(self, program: Program) -> dict[str, Any] | None:
         return _GPU_DECODE_OPTIONS if program.tokens == 1 and is_gpu(self._model.pool.device) else None
 
@@ -102,13 +106,14 @@ class Steps:
         step: Callable[..., Any] = self._decode if tokens == 1 else self._chunk
         inputs = [] if tokens == 1 else [_integers(batch, tokens), _integers(batch)]
         choices = _integers(*self.choices_shape(batch, capacity)) if program.replay else None
+        arrays, structure = self._weights(program)
 
         def run(leaves: list[jax.Array], *arguments: Any) -> Any:
-            return step(program, jax.tree.unflatten(self._structure, leaves), *arguments)
+            return step(program, jax.tree.unflatten(structure, leaves), *arguments)
 
         run.__name__ = step.__name__.lstrip("_")
         jitted = jax.jit(run, in_shardings=self._sharding, donate_argnums=1, keep_unused=True)
-        return jitted.lower(self._leaves, self._shapes(batch, capacity), *inputs, choices)
+        return jitted.lower(arrays, self._shapes(batch, capacity), *inputs, choices)
 
     def _chunk(
         self,

@@ -6,6 +6,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_moe_offload import native
+from jax_moe_offload.layers.addressed import call_kernel
 from jax_moe_offload.layers.keep_alive import keep_alive
 from jax_moe_offload.native import core
 from jax_moe_offload.pool import ExpertPool
@@ -27,9 +28,11 @@ def linear(x: jax.Array, matrix: jax.Array, pool: ExpertPool, *, dtype: DTypeLik
     dtype = x.dtype if dtype is None else dtype
     rows, gpu = x.reshape(-1, x.shape[-1]), native.is_gpu(pool.device)
     has_kernel = (len(rows) == 1 and x.dtype == matrix.dtype != jnp.float32) if gpu else len(rows) > 0
-    if not has_kernel or matrix.shape[1] % core.ROW_MULTIPLE:
+    if not has_kernel or matrix.shape[1] % core.ROW_MULTIPLE or matrix.shape[1] != x.shape[-1]:
         return matmul(x, matrix).astype(dtype)
-    owner = pool.binding().owner
-    call = jax.ffi.ffi_call("jmo_linear", jax.ShapeDtypeStruct((len(rows), len(matrix)), dtype))
-    y = call(rows, matrix) if gpu else call(keep_alive(rows, owner), matrix, pool=np.int64(owner.pool.id))
+    owner, result = pool.binding().owner, jax.ShapeDtypeStruct((len(rows), matrix.shape[0]), dtype)
+    if gpu:
+        y = call_kernel("jmo_linear", result, pool, [rows], [matrix])
+    else:
+        y = jax.ffi.ffi_call("jmo_linear", result)(keep_alive(rows, owner), matrix, pool=np.int64(owner.pool.id))
     return y.reshape(*x.shape[:-1], -1)

@@ -10,6 +10,7 @@ from jax_moe_offload.layers.linear import linear
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
 from jax_moe_offload.models.blocks.interface import Mixer, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
+from jax_moe_offload.models.blocks.residual import Residual
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.pool import ExpertPool, ExpertShape
@@ -27,17 +28,17 @@ class Layer:
     residual_scale: float = 1.0
 
     def weights(self) -> Tree:
-        return {name: getattr(self, name).weights() for name in ("mixer_norm", "mixer", "mlp_norm", "mlp")}
+        norms = {name: Residual.norm_weights(getattr(self, name)) for name in ("mixer_norm", "mlp_norm")}
+        return {**norms, "mixer": self.mixer.weights(), "mlp": self.mlp.weights()}
 
-    def __call__(self, weights: Tree, x: jax.Array, state: Tree, current: Pass) -> tuple[jax.Array, Tree]:
-        """x is the residual stream, which is float32 whatever the model's dtype."""
+    def __call__(self, weights: Tree, stream: Residual, state: Tree, current: Pass) -> tuple[Residual, Tree]:
         with jax.named_scope("mixer"):
-            y, state = self.mixer(weights["mixer"], self.mixer_norm(weights["mixer_norm"], x), state, current)
-            x += y.astype(jnp.float32) * self.residual_scale
+            x, normed = stream.normalize(self.mixer_norm, weights["mixer_norm"], current.pool)
+            y, state = self.mixer(weights["mixer"], normed, state, current)
+            stream = Residual(x, (y,), self.residual_scale)
         with jax.named_scope("mlp"):
-            y = self.mlp(weights["mlp"], self.mlp_norm(weights["mlp_norm"], x), current)
-            x += y.astype(jnp.float32) * self.residual_scale
-        return x, state
+            x, normed = stream.normalize(self.mlp_norm, weights["mlp_norm"], current.pool)
+            return Residual(x, self.mlp(weights["mlp"], normed, current), self.residual_scale), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,14 +91,15 @@ class Decoder:
     def __call__(self, weights: Tree, token_ids: jax.Array, state: Tree, current: Pass) -> tuple[jax.Array, Tree]:
         """From token ids `[batch, tokens]` to the head's input `[batch, tokens, hidden]` and the new state."""
         x = weights["embedding"].at[token_ids].get(mode="clip").astype(jnp.float32) * self.embedding_scale
-        new_state = []
+        stream, new_state = Residual(x), []
         # Unrolled: a loop would slice stacked weights at every turn, and keep the step out of one CUDA graph.
         for layer, layer_weights, layer_state in zip(self.layers, weights["layers"], state, strict=True):
-            x, layer_state = layer(layer_weights, x, layer_state, current)
+            stream, layer_state = layer(layer_weights, stream, layer_state, current)
             if x.shape[1] > 1:  # Or XLA may put off every layer's state to the end, and hold what it is made from.
-                x, layer_state = jax.lax.optimization_barrier((x, layer_state))
+                x, layer_state = jax.lax.optimization_barrier((stream.total(), layer_state))
+                stream = Residual(x)
             new_state.append(layer_state)
-        return self.norm(weights["norm"], x), new_state
+        return stream.normalize(self.norm, weights["norm"], current.pool)[1], new_state
 
     def logits(self, weights: Tree, x: jax.Array, pool: ExpertPool) -> jax.Array:
         """From `[..., hidden]` to float32 `[..., vocabulary]`."""

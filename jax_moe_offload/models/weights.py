@@ -19,6 +19,7 @@ class Weight:
     parts: tuple[tuple[str, tuple[int, ...]], ...]
     padding: int = 0  # rows of zeros after the parts
     float32: bool = False  # whatever the model's dtype: for short vectors that rounding would harm
+    for_kernel: bool = False  # On a GPU, only `call_kernel` reads it in a 16-bit step of one token.
 
     @classmethod
     def named(cls, name: str, *shape: int, float32: bool = False) -> Self:

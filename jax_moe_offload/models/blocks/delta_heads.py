@@ -63,13 +63,19 @@ class DeltaHeads:
         """The projection's columns for the convolution, the output's gates, the strengths and the time steps."""
         return self.channels, self.value_heads * self.value_size, self.value_heads, self.value_heads
 
+    @property
+    def fit_kernel(self) -> bool:
+        """Whether these are the sizes that the CUDA kernel takes."""
+        return (self.key_size, self.value_size, self.taps, self.value_heads // self.key_heads) == (128, 128, 4, 2)
+
     def weights(self) -> Tree:
-        return {
+        weights = {
             "convolution": Weight.named(f"{self.name}.conv1d.weight", self.channels, 1, self.taps),
             "log_rate": Weight.named(f"{self.name}.A_log", self.value_heads, float32=True),
             "step_bias": Weight.named(f"{self.name}.dt_bias", self.value_heads, float32=True),
             "norm": self._norm.weights(),
         }
+        return {name: dataclasses.replace(weight, for_kernel=self.fit_kernel) for name, weight in weights.items()}
 
     def inputs(self, weights: Tree, history: jax.Array, projected: jax.Array) -> DeltaInputs:
         """`history` is the window followed by the first `channels` columns of `projected` `[batch, tokens, ...]`."""

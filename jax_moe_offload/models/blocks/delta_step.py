@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload import native
+from jax_moe_offload.layers.addressed import call_kernel
 from jax_moe_offload.models.blocks.delta_heads import DeltaHeads, DeltaState
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.weights import Tree
-
-KERNEL_SIZES = 128, 128, 4, 2  # of keys, of values, taps, and value heads to a key head
 
 
 def delta_step(
@@ -19,8 +18,7 @@ def delta_step(
 
     A sequence whose mask is false keeps its state, and its output means nothing.
     """
-    sizes = heads.key_size, heads.value_size, heads.taps, heads.value_heads // heads.key_heads
-    if native.is_gpu(current.pool.device) and sizes == KERNEL_SIZES:
+    if native.is_gpu(current.pool.device) and heads.fit_kernel:
         return in_one_kernel(heads, weights, projected, state, current)
     return in_xla(heads, weights, projected, state, current)
 
@@ -31,9 +29,11 @@ def in_one_kernel(
     batch = len(projected)
     mask = jnp.ones((batch, 1), bool) if current.mask is None else current.mask
     output = jax.ShapeDtypeStruct((batch, 1, heads.value_heads * heads.value_size), weights["norm"].dtype)
-    call = jax.ffi.ffi_call("jmo_delta_step", (*state, output), input_output_aliases={6: 0, 7: 1})
-    vectors = (weights[name] for name in ("convolution", "norm", "log_rate", "step_bias"))
-    window, memory, mixed = call(projected, *vectors, mask, *state, epsilon=np.float32(heads.epsilon))
+    operands, epsilon = (projected, mask, *state), np.float32(heads.epsilon)
+    vectors = [weights[name] for name in ("convolution", "norm", "log_rate", "step_bias")]
+    window, memory, mixed = call_kernel(
+        "jmo_delta_step", (*state, output), current.pool, operands, vectors, {2: 0, 3: 1}, epsilon=epsilon
+    )
     return mixed, DeltaState(window, memory)
 
 

@@ -30,6 +30,6 @@ class DenseMlp:
     def scratch_bytes(self, tokens: int, dtype: np.dtype) -> int:
         return 4 * tokens * (3 * self.width + self.hidden)
 
-    def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
+    def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
         gate, up = self.gate_up.split(self.gate_up(weights["gate_up"], x, current.pool))
-        return self.down(weights["down"], jax.nn.silu(gate) * up, current.pool)
+        return (self.down(weights["down"], jax.nn.silu(gate) * up, current.pool),)

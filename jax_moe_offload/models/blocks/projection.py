@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jax_moe_offload.layers.linear import linear
 from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.native import core
 from jax_moe_offload.pool import ExpertPool
 
 _ROW_MULTIPLE = 8  # A fused matrix is padded to it, since a GPU's fast products need aligned results.
@@ -29,7 +30,7 @@ class Projection:
     def weights(self) -> Tree:
         padding = -self.width % _ROW_MULTIPLE if len(self.outputs) > 1 else 0
         matrices = tuple((f"{name}.weight", (n, self.inputs)) for name, n in self.outputs.items())
-        weights = {"matrix": Weight(matrices, padding)}
+        weights = {"matrix": Weight(matrices, padding, for_kernel=self.inputs % core.ROW_MULTIPLE == 0)}
         if self.bias:
             weights["bias"] = Weight(tuple((f"{name}.bias", (n,)) for name, n in self.outputs.items()))
         return weights

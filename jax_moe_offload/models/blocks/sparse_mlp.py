@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.checkpoint import ExpertTensors, TensorSource
@@ -55,16 +54,19 @@ class SparseMlp:
         routed = self.expert_shape(dtype).scratch_bytes(tokens, self.routing.top_k)
         return 4 * 4 * tokens * self.experts + shared + routed
 
-    def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
+    def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
+        """Returns the terms of its output: the routed experts', and the shared one's."""
         logits, *for_shared = self._in.split(self._in(weights["in"], x, current.pool))
         ids, shares = self.routing(logits, weights["choice_bias"])
         if current.choices is not None:
             ids = current.choices[:, :, self.layer]  # The shares stay the router's, so XLA cannot drop its work.
-        y = self.routed(weights, x, ids, shares, current).astype(jnp.float32)
+        y = self.routed(weights, x, ids, shares, current)
         if self.shared is None:
-            return y
-        shared = self.shared.down(weights["shared_down"], jax.nn.silu(for_shared[0]) * for_shared[1], current.pool)
-        return y + (shared * jax.nn.sigmoid(for_shared[2]) if self.shared_gate else shared)
+            return (y,)
+        inner = jax.nn.silu(for_shared[0]) * for_shared[1]
+        if self.shared_gate:  # Before the projection, where it costs no kernel.
+            inner *= jax.nn.sigmoid(for_shared[2])
+        return y, self.shared.down(weights["shared_down"], inner, current.pool)
 
     def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, shares: jax.Array, current: Pass) -> jax.Array:
         """The chosen experts' sum. A subclass may keep its experts in `weights` instead of the pool."""
