@@ -16,11 +16,13 @@ __device__ __forceinline__ float4 plus(float s, float4 a, float4 b) {
 
 // A block takes one key head and its value heads, so that no other touches its part of the window. Each value head has
 // kWarps warps, and a warp holds kRows rows of the memory in registers.
+template <DType kDType>
 __global__ void __launch_bounds__(kShared * kWarps * 32) delta_step(const __grid_constant__ DeltaStep step) {
   __shared__ float4 convolved[2 + kShared][32];  // query, key, values
-  __shared__ float4 partial[kShared][kWarps][2][32], corrections[kShared][32];
-  const int sequence = blockIdx.y, lane = threadIdx.x % 32, warp = threadIdx.x / 32 % kWarps;
-  const int member = threadIdx.x / (32 * kWarps), head = blockIdx.x * kShared + member;
+  __shared__ float4 partial[kShared][kWarps][2][32], corrections[kShared][32], gates[kShared][32];
+  const int sequence = blockIdx.y, key_head = blockIdx.x;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % kWarps;
+  const int member = threadIdx.x / (32 * kWarps), head = key_head * kShared + member;
   const int heads = step.key_heads * kShared, channels = (2 * step.key_heads + heads) * kSize;
   const float* projected = step.projected + size_t(sequence) * (channels + heads * (kSize + 2));
   const float* scalars = projected + channels + heads * kSize + head;
@@ -31,31 +33,32 @@ __global__ void __launch_bounds__(kShared * kWarps * 32) delta_step(const __grid
   float4 row[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) row[r] = memory[r * 32 + lane];
-  const float time_step = scalars[heads] + step.step_bias[head], strength = sigmoid(scalars[0]);
-  const float decay = expf(-expf(step.log_rate[head]) * (fmaxf(time_step, 0) + log1pf(expf(-fabsf(time_step)))));
-  float gate[4];
-#pragma unroll
-  for (int j = 0; j < 4 && warp == 0; ++j) {
-    const float z = projected[channels + head * kSize + 4 * lane + j];
-    gate[j] = z * sigmoid(z) * read_as_float(step.dtype, step.norm, 4 * lane + j);
-  }
+  // Asked for now and used after the barrier, so that all of this kernel's loads are in flight together.
+  const float strength_logit = scalars[0], step_logit = scalars[heads];
+  const float step_bias = step.step_bias[head], log_rate = step.log_rate[head];
 
   if (const int vector = threadIdx.x / kSize; vector < 2 + kShared) {
     const int at =
-        vector < 2 ? vector * step.key_heads + blockIdx.x : 2 * step.key_heads + blockIdx.x * kShared + vector - 2;
+        vector < 2 ? vector * step.key_heads + key_head : 2 * step.key_heads + key_head * kShared + vector - 2;
     const int channel = at * kSize + threadIdx.x % kSize;
     float* window = step.window + size_t(sequence) * (kTaps - 1) * channels + channel;
     const float history[kTaps] = {window[0], window[channels], window[2 * channels], projected[channel]};
     float sum = 0;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      sum = fmaf(history[tap], read_as_float(step.dtype, step.convolution, channel * kTaps + tap), sum);
+      sum = fmaf(history[tap], read_as_float(kDType, step.convolution, channel * kTaps + tap), sum);
     }
     for (int tap = 1; tap < kTaps && real; ++tap) window[(tap - 1) * channels] = history[tap];
     reinterpret_cast<float*>(convolved)[threadIdx.x] = sum * sigmoid(sum);
+  } else if (vector < 2 + 2 * kShared) {
+    const int at = threadIdx.x - (2 + kShared) * kSize;
+    const float z = projected[channels + key_head * kShared * kSize + at];
+    reinterpret_cast<float*>(gates)[at] = read_as_float(kDType, step.norm, at % kSize) * (z * sigmoid(z));
   }
   __syncthreads();
 
+  const float time_step = step_logit + step_bias, strength = sigmoid(strength_logit);
+  const float decay = expf(-expf(log_rate) * (fmaxf(time_step, 0) + log1pf(expf(-fabsf(time_step)))));
   const float4 queries = convolved[0][lane], keys = convolved[1][lane];
   const float query_scale = rsqrtf((warp_sum(dot(queries, queries)) + 1e-6f) * kSize);
   const float key_scale = rsqrtf(warp_sum(dot(keys, keys)) + 1e-6f);
@@ -77,11 +80,10 @@ __global__ void __launch_bounds__(kShared * kWarps * 32) delta_step(const __grid
     corrections[member][lane] = correction;
     read = scaled(query_scale, plus(warp_sum(dot(queries, keys)), correction, read));
     read = scaled(rsqrtf(warp_sum(dot(read, read)) / kSize + step.epsilon), read);
-    const float value[4] = {read.x, read.y, read.z, read.w};
+    const float value[4] = {read.x, read.y, read.z, read.w}, *gate = &gates[member][lane].x;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      write_rounded(step.dtype, step.output, (size_t(sequence) * heads + head) * kSize + 4 * lane + j,
-                    value[j] * gate[j]);
+      write_rounded(kDType, step.output, (size_t(sequence) * heads + head) * kSize + 4 * lane + j, value[j] * gate[j]);
     }
   }
   __syncthreads();
@@ -92,7 +94,8 @@ __global__ void __launch_bounds__(kShared * kWarps * 32) delta_step(const __grid
 }  // namespace
 
 void launch_delta_step(const DeltaStep& step, cudaStream_t stream) {
-  Launch{dim3(step.key_heads, step.batch), kShared * kWarps * 32, stream}(delta_step, step);
+  const Launch launch{dim3(step.key_heads, step.batch), kShared * kWarps * 32, stream};
+  with_dtype(step.dtype, [&](auto dtype) { launch(delta_step<dtype()>, step); });
 }
 
 }  // namespace jmo
