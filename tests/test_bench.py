@@ -55,6 +55,7 @@ def test_every_row_is_measured_from_one_load(bench, tmp_path, capsys):
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_random_experts_have_a_familys_biases_and_only_the_packing_asked_for(quantize):
     config = {"model_type": "gpt_oss", **SMALL_CONFIGS["gpt_oss"], "quantization_config": {"quant_method": "mxfp4"}}
+    config["text_config"] = {"quantization_config": config["quantization_config"]}
     with load(random_checkpoint(config, quantize), quantize=quantize, max_context=16) as llm:
         assert llm.pool.shape.biases
         assert llm.plan.expert_format == llm.pool.shape.format == (quantize or "bfloat16")

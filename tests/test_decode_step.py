@@ -1,16 +1,22 @@
 """What keeps a decode step cheap to dispatch: buffers that stay put, and few arguments."""
 
+import gc
+import weakref
+import zlib
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoints import SMALL_CONFIGS
-from reference import assert_same_bits
+from reference import assert_same_bits, pool_of, random_layer
 
 from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.generation.loading import Setup
 from jax_moe_offload.generation.runner import Request, Runner
 from jax_moe_offload.generation.sampling import Sampling
 from jax_moe_offload.generation.snapshots import STEPS_AHEAD, Snapshots
+from jax_moe_offload.layers.addressed import Addressed
 from jax_moe_offload.models import Model
 
 PROMPT = np.arange(5, dtype=np.int32)
@@ -22,8 +28,15 @@ def quiet(*_):
     pass
 
 
+def distinct_tensor(name, shape):
+    """So that one weight's address cannot stand for another's."""
+    noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+    return (noise * (shape[-1] ** -0.5 if len(shape) > 1 else 1)).astype(jnp.bfloat16)
+
+
 def load_model(family, device):
     checkpoint = random_checkpoint({"model_type": family, **SMALL_CONFIGS[family], **KERNEL_SIZES}, None)
+    checkpoint.tensors.read = distinct_tensor
     return Setup.of(checkpoint, None, None, 64, None, 1, {"resident": 0.5, "device": device}).load(quiet)
 
 
@@ -48,6 +61,18 @@ def test_snapshots_keep_their_order_in_a_few_buffers(device):
             places.add(oldest.unsafe_buffer_pointer())
     assert seen == list(range(1, 21 - STEPS_AHEAD))
     assert len(places) == STEPS_AHEAD + 1
+
+
+def test_an_addressed_weight_lives_until_its_pool_is_closed(device):
+    with pool_of([random_layer(np.random.default_rng(0))]) as pool:
+        array = jnp.ones(8)
+        Addressed.of(pool, array)
+        alive = weakref.ref(array)
+        del array
+        gc.collect()
+        assert alive() is not None
+    gc.collect()
+    assert alive() is None
 
 
 @pytest.mark.gpu

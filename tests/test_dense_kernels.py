@@ -63,7 +63,7 @@ def test_an_address_that_the_pool_does_not_list_is_refused(pool, rng):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("device", ["gpu"], indirect=True)
 def test_delta_step(pool, rng, dtype):
     heads = DeltaHeads("net", 3, 6, 128, 128, 4, 1e-6)

@@ -75,7 +75,7 @@ def test_expert_memory_covers_slots_and_staging(device, records, recwarn):
         assert pool.placement().sum() == pool.plan.slots
         assert pool.plan.device_bytes == min(records, 32) * pool.plan.record_bytes <= budget
         if device.platform == "gpu":
-            assert sum(array.nbytes for array in pool.binding().owner.slots) == pool.plan.device_bytes
+            assert sum(array.nbytes for array in pool.binding().owner.arrays) == pool.plan.device_bytes
 
 
 @pytest.mark.gpu

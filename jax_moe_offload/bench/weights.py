@@ -20,8 +20,13 @@ _STEP = 64  # between one window and the next
 
 def random_checkpoint(config: dict[str, Any], packing: str | None) -> Checkpoint:
     """Its experts are packed as `packing` says, whatever the config does."""
-    plain = Config({"dtype": "bfloat16"} | config | {"quantization_config": {}})
+    plain = Config({"dtype": "bfloat16"} | _unpacked(config))
     return Checkpoint(plain, RandomTensors(packing, build_decoder(plain).sparse_mlps[0].biases))
+
+
+def _unpacked(section: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in section.items() if key != "quantization_config"}
+    return {key: _unpacked(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 class RandomTensors:

@@ -24,9 +24,8 @@ class Addressed:
 
     @classmethod
     def of(cls, pool: ExpertPool, array: jax.Array) -> Self:
-        """The caller keeps the array, undonated, for as long as the programs that read it."""
-        address = array.block_until_ready().unsafe_buffer_pointer()
-        return cls(pool.binding().owner.pool.add_address(address), array.shape, array.dtype)
+        """The pool keeps the array until it is closed. Nobody may donate it."""
+        return cls(pool.binding().owner.list_weight(array), array.shape, array.dtype)
 
 
 def call_kernel(

@@ -17,8 +17,8 @@ from jax_moe_offload.native import core
 GRACE_SECONDS = 30.0
 
 _lock = threading.Lock()
-# The slots of each open pool, and of any that could not be drained and so must never be freed.
-_slots: dict[int, list[jax.Array]] = {}
+# The arrays that native code reads by address: of each open pool, and for good of any that could not be drained.
+_arrays: dict[int, list[jax.Array]] = {}
 _collected: queue.SimpleQueue[int] = queue.SimpleQueue()
 _reaper: threading.Thread | None = None
 
@@ -29,14 +29,19 @@ class Owner:
     def __init__(self, pool: core.Pool) -> None:
         global _reaper
         self.pool = pool
-        self.slots: list[jax.Array] = []
+        self.arrays: list[jax.Array] = []
         with _lock:
-            _slots[pool.id] = self.slots
+            _arrays[pool.id] = self.arrays
             if _reaper is None:
                 _reaper = threading.Thread(target=_reap, name="moe-reaper", daemon=True)
                 _reaper.start()
         # A finalizer can run on any thread, even inside a call of this pool, so it only queues the work.
         weakref.finalize(self, _collected.put, pool.id).atexit = False
+
+    def list_weight(self, array: jax.Array) -> int:
+        """Returns the index by which kernels find a dense weight."""
+        self.arrays.append(array)
+        return self.pool.add_address(array.block_until_ready().unsafe_buffer_pointer())
 
     def await_dispatched(self, seconds: float) -> None:
         _await_dispatched(self.pool.id, seconds)
@@ -53,7 +58,7 @@ def is_ready(array: Any) -> bool:
 def _await_dispatched(pool_id: int, seconds: float) -> None:
     """JAX does not say which computations use a pool, so this waits for all, on every backend."""
     with _lock:
-        backends = jax.extend.backend.backends() if pool_id in _slots else {}
+        backends = jax.extend.backend.backends() if pool_id in _arrays else {}
         arrays = [array for backend in backends for array in jax.live_arrays(backend)]
     deadline = time.monotonic() + seconds
     while arrays and time.monotonic() < deadline:
@@ -68,13 +73,13 @@ def _await_dispatched(pool_id: int, seconds: float) -> None:
 
 def _close(pool_id: int) -> None:
     with _lock:
-        slots = _slots.pop(pool_id, None)
-        if slots is None:
+        arrays = _arrays.pop(pool_id, None)
+        if arrays is None:
             return
         if core.close_pool(pool_id):
-            slots.clear()
+            arrays.clear()
         else:
-            _slots[-pool_id] = slots
+            _arrays[-pool_id] = arrays
 
 
 def _reap() -> None:
@@ -86,7 +91,7 @@ def _reap() -> None:
 
 @atexit.register
 def _close_all() -> None:
-    for pool_id in [pool_id for pool_id in list(_slots) if pool_id > 0]:
+    for pool_id in [pool_id for pool_id in list(_arrays) if pool_id > 0]:
         _close(pool_id)
     with _lock:  # The reaper may be in the middle of one.
         pass
@@ -96,8 +101,8 @@ def _forget_after_fork() -> None:
     """A child has none of the pools' threads, so it could not close them."""
     global _lock, _reaper
     _lock, _reaper = threading.Lock(), None
-    for pool_id in list(_slots):
-        _slots[-abs(pool_id)] = _slots.pop(pool_id)
+    for pool_id in list(_arrays):
+        _arrays[-abs(pool_id)] = _arrays.pop(pool_id)
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)

@@ -165,7 +165,7 @@ class Loader:
         if self._gpu:
             with jax.default_device(self._options.device):
                 slots = jnp.zeros((count, self.shape.record_bytes // 4), jnp.uint32).block_until_ready()
-            self.owner.slots.append(slots)
+            self.owner.arrays.append(slots)
             address = slots.unsafe_buffer_pointer()
         self._pool.add_slots(address, count)
         self._allocated = total

@@ -11,7 +11,7 @@ from jax_moe_offload.pool.pool import POLL_SECONDS, ExpertPool
 
 
 class Stepper:
-    """Launching a large graph takes about as long as managing a token's swaps, and one thread for both starves a GPU.
+    """One thread that both dispatches steps and manages their swaps starves a GPU.
 
     So on a GPU the pool steps in a thread of its own. Without one, the cores are better left to the model.
     """
