@@ -105,7 +105,7 @@ TEST(a_refused_pin_leaves_the_hosted_handler) {
 }
 
 TEST(dense_weights_are_found_by_their_index) {
-  Rig rig({});
+  Rig rig;
   const char weights[2] = {};
   const int first = rig.pool->add_address(weights), second = rig.pool->add_address(weights + 1);
   CHECK(rig.pool->address_at(first) == weights && rig.pool->address_at(second) == weights + 1);
