@@ -90,7 +90,7 @@ def _stack(row: Row) -> str:
     return (
         f"misses={row['misses']}: {row['us_per_layer']:.1f} us/layer, floor {row['floor_us']:.1f};"
         f" {row['misses_per_token']:.1f} misses and {row['swaps_per_token']:.1f} swaps a token;"
-        f" {row['stats']['hosted_calls']} stream synchronisations, {row['compilations']} recompiles"
+        f" {row['stats']['hosted_calls']} hosted calls, {row['compilations']} recompiles"
     )
 
 
