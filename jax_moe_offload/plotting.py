@@ -50,7 +50,7 @@ def plot_lines(
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
     row[0].set(ylabel=y_label, ylim=(floor, None))
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(title, parse_math=False, wrap=True)
     figure.savefig(Path(path).expanduser(), dpi=130)
 
 
