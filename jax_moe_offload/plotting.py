@@ -1,6 +1,7 @@
 """Plots of results. matplotlib is optional, and is imported only when a plot is asked for."""
 
 import os
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -50,7 +51,8 @@ def plot_lines(
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False)
     row[0].set(ylabel=y_label, ylim=(floor, None))
-    figure.suptitle(title, parse_math=False, wrap=True)
+    # Not matplotlib's `wrap`, which takes the dollars in a file's name for mathematics, and raises.
+    figure.suptitle(textwrap.fill(title, 60 * len(panels), break_on_hyphens=False), parse_math=False)
     figure.savefig(Path(path).expanduser(), dpi=130)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from checkpoints import SMALL_CONFIGS, small_model, write_byte_tokenizer
 
-from jax_moe_offload import load
+from jax_moe_offload import load, plotting
 from jax_moe_offload.bench import perplexity
 from jax_moe_offload.bench.rows import Meter
 from jax_moe_offload.bench.weights import random_checkpoint
@@ -50,6 +50,14 @@ def test_every_row_is_measured_from_one_load(bench, tmp_path, capsys):
     assert "random weights, synthetic routing" in out
     assert out.count("loaded in") == 1
     assert "Tokens/s" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_long_title_wraps_and_keeps_its_dollars(tmp_path):
+    title = "a-model-of-some-size: random weights, with routing from the file $x_$.npz"
+    plotting.plot_lines(tmp_path / "plot.svg", {"": {"a": ([0, 1], [1, 2])}}, title=title, x_label="x", y_label="y")
+    drawn = (tmp_path / "plot.svg").read_text()
+    assert "$x_$.npz" in drawn
+    assert title not in drawn
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
