@@ -18,6 +18,7 @@ class Snapshots:
     """Copies of an array that each step is donated. They take turns in a few buffers."""
 
     def __init__(self, like: jax.Array) -> None:
+        # Through `_copy`, so that it has compiled before a caller's loop begins.
         self._spent = collections.deque(_copy(like, jnp.copy(like)) for _ in range(STEPS_AHEAD + 1))
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
