@@ -9,6 +9,7 @@ import torch
 import transformers.initialization
 from hypothesis import strategies as st
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCABULARY = 256
 PLAIN = {"experts_implementation": "eager"}  # The grouped kernel takes only aligned sizes.
 

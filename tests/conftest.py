@@ -9,9 +9,11 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
+import numpy as np
 import pytest
 
-from jax_moe_offload import native
+from jax_moe_offload import ExpertPool, native
+from jax_moe_offload.native.runtime import Runtime
 
 # A shell starts background jobs with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -37,3 +39,11 @@ def faults(device, monkeypatch):
     monkeypatch.setattr(native, "backend_for", lambda device: faults.wrap(real(device)))
     yield faults
     faults.hold_copies = faults.hold_workers = False
+
+
+@pytest.fixture
+def runtime(device):
+    """For dense operations. Its pool holds one expert that nothing calls."""
+    with ExpertPool(resident=1.0, device=device) as pool:
+        pool.add_layer(*np.zeros((3, 1, 8, 8), np.float32), layout="out_in")
+        yield Runtime(native.is_gpu(device), pool.binding().owner.new_handle(device))

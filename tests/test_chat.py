@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import transformers
 from checkpoints import small_model, update_json, write_byte_tokenizer
+from jax_moe_offload.generation.sampling import Sampling
 
 from jax_moe_offload import CheckpointError, load
 from jax_moe_offload.checkpoint.folder import Folder
-from jax_moe_offload.generation.sampling import Sampling
 from jax_moe_offload.generation.template import ChatTemplate, sampling_defaults
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }};{% endfor %}<assistant>"

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoints import SMALL_CONFIGS
-from reference import assert_same_bits, pool_of, random_layer
-
-from jax_moe_offload.bench.weights import random_checkpoint
-from jax_moe_offload.generation.loading import Setup
 from jax_moe_offload.generation.runner import Request, Runner
 from jax_moe_offload.generation.sampling import Sampling
 from jax_moe_offload.generation.snapshots import STEPS_AHEAD, Snapshots
 from jax_moe_offload.layers.addressed import Addressed
+from reference import assert_same_bits, pool_of, random_layer
+
+from jax_moe_offload.bench.weights import random_checkpoint
+from jax_moe_offload.generation.loading import Setup
 from jax_moe_offload.models import Model
 
 PROMPT = np.arange(5, dtype=np.int32)

@@ -20,15 +20,15 @@ from checkpoints import (
     update_json,
     write_byte_tokenizer,
 )
+from jax_moe_offload.generation.sampling import Sampling
+from jax_moe_offload.generation.steps import Program, Steps
+from jax_moe_offload.generation.text import Detokenizer
 
 from jax_moe_offload.checkpoint import Checkpoint, Config, Tokenizer
 from jax_moe_offload.errors import PoolError
 from jax_moe_offload.generation import load
 from jax_moe_offload.generation.limits import device_limit
 from jax_moe_offload.generation.plan import make_plan
-from jax_moe_offload.generation.sampling import Sampling
-from jax_moe_offload.generation.steps import Program, Steps
-from jax_moe_offload.generation.text import Detokenizer
 from jax_moe_offload.models import Model, build_decoder
 from jax_moe_offload.placement import TraceRecorder
 from jax_moe_offload.pool import ExpertPool

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import random_model, reference_logits, reference_tokens, relative_error
+from checkpoints import GRANITE, random_model, reference_logits, reference_tokens, relative_error
 
 from jax_moe_offload.generation import load
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = ("The capital of France is", "def fibonacci(n):\n", "Es war einmal ein König, der")
 FULL_SHAPE = dict(
     vocab_size=49155,

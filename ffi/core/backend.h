@@ -6,10 +6,10 @@
 #include <span>
 #include <string>
 
+#include "core/cpu_kernels.h"
 #include "core/error.h"
 #include "core/protocol.h"
 #include "core/threads.h"
-#include "cpu/tiers.h"
 
 namespace jmo {
 
@@ -79,7 +79,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
   virtual bool is_gpu() const = 0;
-  virtual const Kernels& kernels(const std::string& tier) { return find_kernels(tier); }
+  // The CPU workers' arithmetic. An empty name gives the best tier.
+  virtual const Kernels& kernels(const std::string& tier) = 0;
 
   // Zeroed memory of the device.
   virtual Memory allocate(size_t bytes) = 0;

@@ -1,5 +1,5 @@
 // The steps of a captured call around its arithmetic: plan, log, await the workers, leave. None runs host code on a
-// GPU, so all of them replay inside a CUDA graph. See apply_edit for what a Crew is.
+// GPU, so all of them replay inside a CUDA graph. See apply_edit for what a ThreadGroup is.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,7 @@ struct Plan {
   uint32_t finishers;  // blocks of the last kernel that have read the mailbox
 };
 
-// What the crew shares while it plans.
+// What the group shares while it plans.
 struct Planning {
   Ticket ticket;
   int layer;
@@ -56,10 +56,10 @@ JMO_SHARED void leave_lane(const View& view, const Ticket& ticket) {
   atomic::store(view.control->turn[ticket.lane], ticket.number + 1);
 }
 
-template <class Crew>
-JMO_SHARED Ticket enter_lane(Crew crew, const View& view) {
+template <class ThreadGroup>
+JMO_SHARED Ticket enter_lane(ThreadGroup group, const View& view) {
   Control& control = *view.control;
-  const uint64_t start = crew.now();
+  const uint64_t start = group.now();
   for (int lane = 0;; lane = (lane + 1) % kLanes) {
     const uint32_t turn = atomic::set_bits(control.turn[lane], 1u);
     if (turn % 2 == 0) {
@@ -69,7 +69,7 @@ JMO_SHARED Ticket enter_lane(Crew crew, const View& view) {
       return ticket;
     }
     if (const uint32_t status = atomic::load(control.status)) return {0, 0, status, 0, 0, 0};
-    if (crew.now() - start > view.timeout_ns) fail_pool(view, kLanesStalled);
+    if (group.now() - start > view.timeout_ns) fail_pool(view, kLanesStalled);
   }
 }
 
@@ -82,13 +82,13 @@ JMO_SHARED int cpu_share(const View& view, const Planning& p, int missed) {
   return share < missed && (share + 1) * cpu <= (missed - share) * bus ? share + 1 : share;
 }
 
-template <class Crew>
-JMO_SHARED void read_map(Crew crew, const View& view, int choices, Planning& p) {
+template <class ThreadGroup>
+JMO_SHARED void read_map(ThreadGroup group, const View& view, int choices, Planning& p) {
   do {
-    crew.each(choices, [&](int c) {
+    group.each(choices, [&](int c) {
       p.place[c] = p.id[c] < 0 ? 0 : atomic::load(view.map[p.layer * view.shape.experts + p.id[c]]);
     });
-    crew.each(1, [&](int) {
+    group.each(1, [&](int) {
       const uint32_t before = p.version;
       p.version = atomic::load(view.control->version);
       p.torn = before % 2 || before != p.version;
@@ -96,9 +96,9 @@ JMO_SHARED void read_map(Crew crew, const View& view, int choices, Planning& p) 
   } while (p.torn);
 }
 
-template <class Crew>
-JMO_SHARED void sort_choices(Crew crew, int choices, Planning& p, Plan& plan) {
-  crew.each(choices, [&](int c) {
+template <class ThreadGroup>
+JMO_SHARED void sort_choices(ThreadGroup group, int choices, Planning& p, Plan& plan) {
+  group.each(choices, [&](int c) {
     int lower = 0, earlier = 0, same = 0, leader = c;
     for (int other = choices - 1; other >= 0; --other) {
       lower += p.id[other] < p.id[c];
@@ -109,9 +109,9 @@ JMO_SHARED void sort_choices(Crew crew, int choices, Planning& p, Plan& plan) {
   });
 }
 
-template <class Crew>
-JMO_SHARED void assign_routes(Crew crew, const View& view, const Call& call, Planning& p, Plan& plan) {
-  crew.each(call.choices(), [&](int c) {
+template <class ThreadGroup>
+JMO_SHARED void assign_routes(ThreadGroup group, const View& view, const Call& call, Planning& p, Plan& plan) {
+  group.each(call.choices(), [&](int c) {
     int missed = 0, rank = 0, misses = 0, chosen = 0;
     for (int other = 0; other < call.choices(); ++other) {
       const bool miss = !is_resident(p.place[other]), leads = miss && p.leader[other] == other;
@@ -142,31 +142,32 @@ JMO_SHARED void assign_routes(Crew crew, const View& view, const Call& call, Pla
   });
 }
 
-template <class Crew>
-JMO_SHARED void post_to_mailbox(Crew crew, const View& view, const Call& call, const Ticket& ticket, const Plan& plan) {
+template <class ThreadGroup>
+JMO_SHARED void post_to_mailbox(ThreadGroup group, const View& view, const Call& call, const Ticket& ticket,
+                                const Plan& plan) {
   Mailbox& mailbox = view.board->mailbox[ticket.lane];
   float* x = view.mail_x(ticket.lane);
   const int hidden = view.shape.hidden, padded = view.shape.padded_hidden();
-  crew.each(call.tokens * padded / 8, [&](int i) {
-    struct alignas(16) Eight {
+  group.each(call.tokens * padded / 8, [&](int i) {
+    struct alignas(16) Fragment {
       float value[8];
-    } eight;
-    for (int j = 0; j < 8; ++j) eight.value[j] = call.padded_x(hidden, padded, 8 * i + j);
-    reinterpret_cast<Eight*>(x)[i] = eight;
+    } fragment;
+    for (int j = 0; j < 8; ++j) fragment.value[j] = call.padded_x(hidden, padded, 8 * i + j);
+    reinterpret_cast<Fragment*>(x)[i] = fragment;
   });
-  crew.each(call.choices(), [&](int c) { mailbox.order[c] = plan.order[c]; });
-  crew.each(1, [&](int) {
+  group.each(call.choices(), [&](int c) { mailbox.order[c] = plan.order[c]; });
+  group.each(1, [&](int) {
     mailbox.tasks = ticket.cpu_experts, mailbox.top_k = call.top_k, mailbox.choices = call.choices();
-    // Covers the whole crew's writes, which each() ordered before it. Pairs with the load in Workers::collect_mail.
+    // Covers the whole group's writes, which each() ordered before it. Pairs with the load in Workers::collect_mail.
     atomic::fence_for_host();
     atomic::store(view.board->request[ticket.lane], ticket.number);
   });
 }
 
 // Gives uploads a lent slot each while there are any. The rest are computed straight from host memory.
-template <class Crew>
-JMO_SHARED void claim_slots(Crew crew, const View& view, int choices, Planning& p, Plan& plan) {
-  crew.each(1, [&](int) {
+template <class ThreadGroup>
+JMO_SHARED void claim_slots(ThreadGroup group, const View& view, int choices, Planning& p, Plan& plan) {
+  group.each(1, [&](int) {
     const uint64_t offered = atomic::load_from_host(view.board->offered);  // Pairs with Lender::restock.
     do {
       p.first_offer = atomic::load(view.control->claimed);
@@ -174,7 +175,7 @@ JMO_SHARED void claim_slots(Crew crew, const View& view, int choices, Planning& 
       p.offers = open < int64_t(p.ticket.uploads) ? open : p.ticket.uploads;
     } while (p.offers > 0 && !atomic::replace(view.control->claimed, p.first_offer, p.first_offer + p.offers));
   });
-  crew.each(choices, [&](int c) {
+  group.each(choices, [&](int c) {
     if (p.upload_rank[c] < 0 || p.upload_rank[c] >= p.offers) return;
     Offer& offer = view.board->offer[(p.first_offer + p.upload_rank[c]) % kOffers];
     const char* slot = address(atomic::load_from_host(offer.slot));
@@ -186,9 +187,9 @@ JMO_SHARED void claim_slots(Crew crew, const View& view, int choices, Planning& 
 }
 
 // Enters a lane, reads the map once, gives each choice a route, and hands the CPU's share to the workers.
-template <class Crew>
-JMO_SHARED void plan_call(Crew crew, const View& view, const Call& call, Planning& p, Plan& plan) {
-  crew.each(call.choices(), [&](int c) {
+template <class ThreadGroup>
+JMO_SHARED void plan_call(ThreadGroup group, const View& view, const Call& call, Planning& p, Plan& plan) {
+  group.each(call.choices(), [&](int c) {
     const int id = call.ids[c];
     if (c == call.choices() - 1) {
       const Costs& costs = view.control->costs;
@@ -196,7 +197,7 @@ JMO_SHARED void plan_call(Crew crew, const View& view, const Call& call, Plannin
     }
     if (c == 0) {
       const int layer = *call.layer;
-      p.ticket = enter_lane(crew, view);
+      p.ticket = enter_lane(group, view);
       p.version = atomic::load(view.control->version);
       p.layer = layer;
       if (p.ticket.status == kHealthy && (layer < 0 || layer >= view.layers)) {
@@ -208,26 +209,26 @@ JMO_SHARED void plan_call(Crew crew, const View& view, const Call& call, Plannin
     p.id[c] = id >= 0 && id < view.shape.experts ? id : -1;
   });
   if (p.ticket.status == kHealthy) {
-    read_map(crew, view, call.choices(), p);
-    sort_choices(crew, call.choices(), p, plan);
-    assign_routes(crew, view, call, p, plan);
-    if (p.ticket.cpu_experts) post_to_mailbox(crew, view, call, p.ticket, plan);
-    if (p.ticket.uploads) claim_slots(crew, view, call.choices(), p, plan);
+    read_map(group, view, call.choices(), p);
+    sort_choices(group, call.choices(), p, plan);
+    assign_routes(group, view, call, p, plan);
+    if (p.ticket.cpu_experts) post_to_mailbox(group, view, call, p.ticket, plan);
+    if (p.ticket.uploads) claim_slots(group, view, call.choices(), p, plan);
   } else {
-    crew.each(call.choices(),
-              [&](int c) { plan.task[c].count = 0, plan.upload_distance[c] = 0, call.routes[c] = Route::kNone; });
+    group.each(call.choices(),
+               [&](int c) { plan.task[c].count = 0, plan.upload_distance[c] = 0, call.routes[c] = Route::kNone; });
   }
-  crew.each(1, [&](int) {
+  group.each(1, [&](int) {
     plan.ticket = p.ticket, plan.finishers = 0;
-    plan.ticket.posted_ns = crew.now();
+    plan.ticket.posted_ns = group.now();
   });
 }
 
-// `number` is a word that the whole crew sees.
-template <class Crew>
-JMO_SHARED void log_call(Crew crew, const View& view, const Call& call, uint64_t& number) {
-  crew.each(1, [&](int) { number = atomic::add(view.control->logged, uint64_t{1}); });
-  crew.each(call.choices(), [&](int c) {
+// `number` is a word that the whole group sees.
+template <class ThreadGroup>
+JMO_SHARED void log_call(ThreadGroup group, const View& view, const Call& call, uint64_t& number) {
+  group.each(1, [&](int) { number = atomic::add(view.control->logged, uint64_t{1}); });
+  group.each(call.choices(), [&](int c) {
     LogEntry& entry = view.board->log[number % kLogEntries];
     const uint64_t tag = number + 1, id = call.routes[c] == Route::kNone ? 0xffff : call.ids[c];
     atomic::store(entry.choice[c], tag << 48 | id << 32 | to_bits(call.weights[c]));
@@ -236,22 +237,22 @@ JMO_SHARED void log_call(Crew crew, const View& view, const Call& call, uint64_t
 }
 
 // Returns how long the workers were busy, or zero if the pool has failed. The limit counts time without progress.
-template <class Crew>
-JMO_SHARED uint32_t await_reply(Crew crew, const View& view, const Ticket& ticket) {
+template <class ThreadGroup>
+JMO_SHARED uint32_t await_reply(ThreadGroup group, const View& view, const Ticket& ticket) {
   const Mailbox& mailbox = view.board->mailbox[ticket.lane];
-  uint64_t checked = crew.now(), progress = 0;
-  Patience patience(view.timeout_ns, checked);
-  for (;; crew.pause()) {
+  uint64_t checked = group.now(), progress = 0;
+  StallTimer timer(view.timeout_ns, checked);
+  for (;; group.pause()) {
     const uint64_t reply = atomic::load_from_host(mailbox.reply);  // Pairs with the store in Workers::open_next_phase.
     if (uint32_t(reply) == ticket.number) return reply >> 32 | 1;
     if (uint32_t(reply) == ticket.number + 1) return fail_pool(view, kWorkerThrew), 0;
-    const uint64_t now = crew.now();
+    const uint64_t now = group.now();
     if (now - checked < view.timeout_ns / 16) continue;
     checked = now;
     if (atomic::load(view.control->status) > kClosed) return 0;
     const uint64_t latest = atomic::load_from_host(mailbox.progress);
-    if (latest != progress) progress = latest, patience.renew();
-    if (patience.over(now)) return fail_pool(view, kWorkersStalled), 0;
+    if (latest != progress) progress = latest, timer.renew();
+    if (timer.over(now)) return fail_pool(view, kWorkersStalled), 0;
   }
 }
 

@@ -31,9 +31,9 @@ inline uint64_t now_ns() {
 }
 
 // Time towards a limit. A long gap between two looks counts for little: the whole process was stopped, as by Ctrl-Z.
-class Patience {
+class StallTimer {
  public:
-  JMO_SHARED Patience(uint64_t limit_ns, uint64_t now_ns) : limit_(limit_ns), looked_(now_ns) {}
+  JMO_SHARED StallTimer(uint64_t limit_ns, uint64_t now_ns) : limit_(limit_ns), looked_(now_ns) {}
 
   JMO_SHARED void renew() { waited_ = 0; }
   JMO_SHARED uint64_t waited_ns() const { return waited_; }

@@ -1,6 +1,6 @@
 #include "core/hosted.h"
 
-#include "cpu/workers.h"
+#include "core/workers.h"
 
 namespace jmo {
 namespace {

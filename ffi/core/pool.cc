@@ -33,8 +33,8 @@ View make_view(Backend& backend, const Shape& shape, const PoolOptions& options,
 
 }  // namespace
 
-Pool::Pool(std::shared_ptr<Backend> backend, const Shape& shape, const PoolOptions& options)
-    : backend_(std::move(backend)),
+Pool::Pool(std::unique_ptr<Runtime> runtime, const Shape& shape, const PoolOptions& options)
+    : backend_(runtime->backend()),
       options_(options),
       board_(map_pages(board_bytes(shape))),
       board_pin_(backend_->pin(board_.get(), board_bytes(shape))),
@@ -43,7 +43,8 @@ Pool::Pool(std::shared_ptr<Backend> backend, const Shape& shape, const PoolOptio
       store_((options.store.host == Host::kDisk ? make_disk_store : make_ram_store)(*backend_, shape, options.store)),
       log_(view_),
       swapper_(*backend_, view_, ledger_, *store_),
-      workers_(view_, backend_->kernels(options.tier), options.threads, backend_->is_gpu()),
+      runtime_(std::move(runtime)),
+      workers_(runtime_->workers()),
       hosted_(*backend_, view_, ledger_, *store_, log_, workers_) {}
 
 template <class Body>
@@ -110,7 +111,7 @@ void Pool::start() {
       };
       const Costs costs{cost(6.0 * workers_.count()), cost(40)};
       copy_now(&view_.control->costs, &costs, sizeof costs, kToDevice);
-      if (view_.misses == Misses::kAuto || view_.misses == Misses::kCpu) workers_.watch_mailboxes();
+      if (view_.misses == Misses::kAuto || view_.misses == Misses::kCpu) workers_.watch_mailboxes(view_);
     }
     started_ = true;
   });
@@ -128,18 +129,6 @@ void Pool::reserve(int staging, int swaps) {
   while (hosted_.staging_slots() < staging) hosted_.add_staging(swapper_.take_slot());
   const bool uploads = capturable() && (view_.misses == Misses::kAuto || view_.misses == Misses::kUpload);
   swapper_.reserve(swaps, uploads && swaps >= 4 ? swaps / 2 : 0);
-}
-
-int Pool::add_address(const void* weight) {
-  std::lock_guard lock(addresses_mutex_);
-  addresses_.push_back(weight);
-  return addresses_.size() - 1;
-}
-
-const void* Pool::address_at(int index) {
-  std::lock_guard lock(addresses_mutex_);
-  if (index < 0 || size_t(index) >= addresses_.size()) throw Error("the pool lists no dense weight ", index);
-  return addresses_[index];
 }
 
 void Pool::run_captured(const Call& call) {

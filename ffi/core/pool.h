@@ -7,22 +7,20 @@
 #include <string>
 
 #include "core/hosted.h"
+#include "core/runtime.h"
 #include "core/swapper.h"
-#include "cpu/workers.h"
 
 namespace jmo {
 
 struct PoolOptions {
   Misses misses = Misses::kAuto;
   StoreOptions store;
-  int threads = 1;
-  std::string tier;  // of the CPU kernels; empty for the best
 };
 
 // Every method may be called from any thread.
 class Pool {
  public:
-  Pool(std::shared_ptr<Backend> backend, const Shape& shape, const PoolOptions& options);
+  Pool(std::unique_ptr<Runtime> runtime, const Shape& shape, const PoolOptions& options);
 
   // Loading, before start(). These block until they are done.
   void set_layers(int layers);
@@ -37,10 +35,6 @@ class Pool {
   void add_slots(char* memory, int count);
   // Sets free slots aside for hosted uploads and for swaps.
   void reserve(int staging, int swaps);
-
-  // Lists one of the caller's dense weights, and returns the index by which kernels find it.
-  int add_address(const void* weight);
-  const void* address_at(int index);
 
   // A call that fails, or finds the pool failed, returns NaN.
   void run_captured(const Call& call);
@@ -59,7 +53,7 @@ class Pool {
   std::map<std::string, uint64_t> stats();
   const Shape& shape() const { return view_.shape; }
   bool is_gpu() const { return backend_->is_gpu(); }
-  Workers& workers() { return workers_; }
+  Runtime& runtime() { return *runtime_; }
   Seconds timeout() const { return options_.store.timeout; }
 
   // For good: every later call returns NaN.
@@ -91,10 +85,9 @@ class Pool {
   RoutingLog log_;
   std::mutex swapper_mutex_;
   Swapper swapper_;
-  Workers workers_;
+  const std::unique_ptr<Runtime> runtime_;
+  Workers& workers_;
   HostedCalls hosted_;
-  std::mutex addresses_mutex_;
-  std::vector<const void*> addresses_;
   std::mutex failure_mutex_;
   std::string failure_;
   std::atomic<bool> pinned_ = false, started_ = false, has_misses_ = false;

@@ -120,27 +120,27 @@ struct Edit {
   Change change[kMaxChanges];
 };
 
-// `crew.each(n, f)` runs f(0) to f(n - 1), in parallel on a GPU, and returns when all are done.
-// `crew.now()` is a clock in nanoseconds. `refused` is a word that the whole crew sees.
-template <class Crew>
-JMO_SHARED void apply_edit(Crew crew, const View& view, const Edit& edit, Receipt* receipt, uint32_t& refused) {
+// `group.each(n, f)` runs f(0) to f(n - 1), in parallel on a GPU, and returns when all are done.
+// `group.now()` is a clock in nanoseconds. `refused` is a word that the whole group sees.
+template <class ThreadGroup>
+JMO_SHARED void apply_edit(ThreadGroup group, const View& view, const Edit& edit, Receipt* receipt, uint32_t& refused) {
   Control& control = *view.control;
-  crew.each(1, [&](int) {
+  group.each(1, [&](int) {
     refused = 0;
     if (edit.status != kHealthy && atomic::load(control.status) <= kClosed) atomic::store(control.status, edit.status);
   });
-  crew.each(edit.count, [&](int i) {
+  group.each(edit.count, [&](int i) {
     if (atomic::load(view.map[edit.change[i].expert]) != edit.change[i].expected) refused = 1;
   });
   if (edit.count && !refused) {
     // A sequence lock, which pairs with read_map.
-    crew.each(1, [&](int) { atomic::add(control.version, 1u), atomic::fence(); });
-    crew.each(edit.count,
-              [&](int i) { atomic::store(view.map[edit.change[i].expert], edit.change[i].next), atomic::fence(); });
-    crew.each(1, [&](int) { atomic::add(control.version, 1u); });
+    group.each(1, [&](int) { atomic::add(control.version, 1u), atomic::fence(); });
+    group.each(edit.count,
+               [&](int i) { atomic::store(view.map[edit.change[i].expert], edit.change[i].next), atomic::fence(); });
+    group.each(1, [&](int) { atomic::add(control.version, 1u); });
   }
   if (!receipt) return;
-  crew.each(kLanes, [&](int lane) {
+  group.each(kLanes, [&](int lane) {
     // Pairs with the fence in enter_lane: either the call is seen here, or it sees this edit.
     atomic::fence();
     receipt->turn[lane] = atomic::load(control.turn[lane]);

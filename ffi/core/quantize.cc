@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "cpu/tiers.h"
+#include "core/exact_mode.h"
 
 namespace jmo {
 namespace {

@@ -9,6 +9,7 @@ struct Registry {
   std::mutex mutex;
   int64_t last_id = 0;
   std::unordered_map<int64_t, std::shared_ptr<Pool>> open;
+  std::unordered_map<const void*, int64_t> handles;
   std::vector<std::shared_ptr<Pool>> abandoned;
 };
 
@@ -38,9 +39,26 @@ std::shared_ptr<Pool> find_pool(int64_t id) {
   return found->second;
 }
 
+void register_handle(const void* handle, int64_t id) {
+  std::lock_guard lock(registry().mutex);
+  registry().handles[handle] = id;
+}
+
+int64_t id_of_handle(const void* handle) {
+  std::lock_guard lock(registry().mutex);
+  const auto found = registry().handles.find(handle);
+  return found == registry().handles.end() ? 0 : found->second;
+}
+
+std::shared_ptr<Runtime> find_runtime(const void* handle) {
+  const std::shared_ptr<Pool> pool = find_pool(id_of_handle(handle));
+  return {pool, &pool->runtime()};
+}
+
 bool close_pool(int64_t id) {
   std::unique_lock lock(registry().mutex);
   auto node = registry().open.extract(id);
+  std::erase_if(registry().handles, [&](const auto& entry) { return entry.second == id; });
   lock.unlock();
   if (!node) return true;
   const std::shared_ptr<Pool>& pool = node.mapped();

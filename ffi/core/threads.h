@@ -15,10 +15,10 @@ namespace jmo {
 // Polls until `ready()`, at first eagerly. Returns false if `limit` passes.
 template <class Ready>
 bool poll_until(Seconds limit, Ready ready) {
-  Patience patience(std::min(limit.count(), 1e9) * 1e9, now_ns());
+  StallTimer timer(std::min(limit.count(), 1e9) * 1e9, now_ns());
   while (!ready()) {
-    if (patience.over(now_ns())) return false;
-    const Seconds waited(patience.waited_ns() * 1e-9);
+    if (timer.over(now_ns())) return false;
+    const Seconds waited(timer.waited_ns() * 1e-9);
     if (waited < Seconds(1e-3)) {
       std::this_thread::yield();
     } else {

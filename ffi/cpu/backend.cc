@@ -2,9 +2,11 @@
 #include "core/backend.h"
 
 #include "core/captured.h"
+#include "core/exact_mode.h"
 #include "core/memory.h"
+#include "core/workers.h"
 #include "cpu/backward.h"
-#include "cpu/workers.h"
+#include "cpu/tiers.h"
 
 namespace jmo {
 namespace {
@@ -109,6 +111,7 @@ class CpuEvaluation final : public Evaluation {
 class CpuBackend final : public Backend {
  public:
   bool is_gpu() const override { return false; }
+  const Kernels& kernels(const std::string& tier) override { return find_kernels(tier); }
   Memory allocate(size_t bytes) override { return map_pages(bytes); }
   Memory pin(char* start, size_t) override {
     return Memory(start, [](char*) {});
@@ -160,10 +163,10 @@ class CpuBackend final : public Backend {
 
  private:
   static bool compute(const View& view, const Call& call, const Plan& plan, Workers& workers) {
-    const OneThread crew{&workers};
+    const OneThread group{&workers};
     workers.expect_mail();
     uint64_t number;
-    log_call(crew, view, call, number);
+    log_call(group, view, call, number);
     std::vector<Task> tasks;
     for (int c = 0; c < call.choices(); ++c) {
       if (plan.task[c].count) tasks.push_back(plan.task[c]);
@@ -175,7 +178,7 @@ class CpuBackend final : public Backend {
     evaluation.on_device(tasks);
     if (plan.ticket.cpu_experts) {
       const uint64_t start = now_ns();
-      if (!await_reply(crew, view, plan.ticket)) return false;
+      if (!await_reply(group, view, plan.ticket)) return false;
       atomic::add(view.control->counters.cpu_wait_ns, now_ns() - start);
     }
     evaluation.combine(plan.ticket.cpu_experts ? view.mail_y(plan.ticket.lane) : nullptr);

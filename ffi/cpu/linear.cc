@@ -1,9 +1,9 @@
-#include "cpu/linear.h"
-
+// A dense layer on the CPU workers. XLA's own widens all of a 16-bit matrix before it multiplies.
 #include <algorithm>
 #include <utility>
 
-#include "cpu/tiers.h"
+#include "core/exact_mode.h"
+#include "cpu/dense.h"
 
 namespace jmo {
 namespace {

@@ -12,9 +12,15 @@ struct Avx2 {
   __m256 v;
 
   static Avx2 zero() { return {_mm256_setzero_ps()}; }
+  static Avx2 all(float value) { return {_mm256_set1_ps(value)}; }
   static Avx2 load(const float* from) { return {_mm256_loadu_ps(from)}; }
   void store(float* to) const { _mm256_storeu_ps(to, v); }
   static Avx2 fma(Avx2 a, Avx2 b, Avx2 c) { return {_mm256_fmadd_ps(a.v, b.v, c.v)}; }
+
+  float sum() const {
+    const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1), two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+  }
 
   template <Format kFormat>
   static Avx2 decode(const void* from, float scale) {

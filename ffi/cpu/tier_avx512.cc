@@ -12,6 +12,8 @@ struct Avx512 {
   __m512 v;
 
   static Avx512 zero() { return {_mm512_setzero_ps()}; }
+  static Avx512 all(float value) { return {_mm512_set1_ps(value)}; }
+  float sum() const { return _mm512_reduce_add_ps(v); }
   static Avx512 load(const float* from) { return {_mm512_loadu_ps(from)}; }
   void store(float* to) const { _mm512_storeu_ps(to, v); }
   static Avx512 fma(Avx512 a, Avx512 b, Avx512 c) { return {_mm512_fmadd_ps(a.v, b.v, c.v)}; }

@@ -9,6 +9,8 @@ struct Portable {
   float lane[kWidth];
 
   static Portable zero() { return {}; }
+  static Portable all(float value) { return {{value, value, value, value}}; }
+  float sum() const { return (lane[0] + lane[2]) + (lane[1] + lane[3]); }
   static Portable load(const float* from) { return decode<Format::kFloat32>(from, 1); }
   void store(float* to) const { memcpy(to, lane, sizeof lane); }
 

@@ -4,24 +4,18 @@
 #include <string>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "core/cpu_kernels.h"
 
 namespace jmo {
+
+// Each is in a file of its own, compiled for its instructions.
+const Kernels& portable_kernels();
+const Kernels& avx2_kernels();
+const Kernels& avx512_kernels();
 
 // Those that this processor runs, best first.
 std::vector<std::string> available_tiers();
 // An empty name gives the best.
 const Kernels& find_kernels(const std::string& tier);
-
-// Rounds to nearest and keeps denormals while it lives, as the GPU does. XLA's own threads flush them.
-class ExactMode {
- public:
-  ExactMode();
-  ~ExactMode();
-  ExactMode(const ExactMode&) = delete;
-
- private:
-  uint64_t saved_;
-};
 
 }  // namespace jmo

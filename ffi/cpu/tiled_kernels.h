@@ -1,10 +1,10 @@
 // The kernels, over a vector type V. Only the tiers' own files include this, each with a V that is private to it.
 //
-// V has kWidth floats; zero, load, store and fma; decode<format>, which loads weights; fold, which finishes four dot
-// products; and kTokens, the most tokens whose sums for four rows fit in its registers.
+// V has kWidth floats; zero, all, load, store, fma and sum; decode<format>, which loads weights; fold, which finishes
+// four dot products; and kTokens, the most tokens whose sums for four rows fit in its registers.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/tiers.h"
 
 namespace jmo {
 
@@ -24,6 +24,12 @@ class TiledKernels : public Kernels {
 
   void accumulate(float weight, const float* y, float* __restrict sum, int n) const override {
     for (int i = 0; i < n; ++i) sum[i] = fmaf(weight, y[i], sum[i]);
+  }
+
+  void attend(const Attention& attention, const float* query, const char* keys, const char* values, int count,
+              OnlineSoftmax& softmax) const override {
+    with_dtype(attention.dtype,
+               [&](auto dtype) { attend<Format(dtype())>(attention, query, keys, values, count, softmax); });
   }
 
  private:
@@ -58,6 +64,57 @@ class TiledKernels : public Kernels {
         }
       }
     }
+  }
+
+  template <Format kFormat>
+  static void attend(const Attention& attention, const float* query, const char* keys, const char* values, int count,
+                     OnlineSoftmax& softmax) {
+    constexpr int kBytes = encoding(kFormat).bits / 8;
+    const size_t stride = attention.key_size * kBytes;
+    float score[kPageTokens], peak = softmax.peak;
+    for (int first = 0; first < count; first += kRows) {
+      V sum[kRows];
+      const char* key[kRows];
+      for (int r = 0; r < kRows; ++r)
+        sum[r] = V::zero(), key[r] = keys + (first + r < count ? first + r : first) * stride;
+      for (int c = 0; c < attention.key_size; c += V::kWidth) {
+        const V part = V::load(query + c);
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r)
+          sum[r] = V::fma(V::template decode<kFormat>(key[r] + c * kBytes, 1), part, sum[r]);
+      }
+      for (int r = 0; r < kRows; ++r) score[first + r] = sum[r].sum() * attention.scale;
+    }
+    for (int k = 0; k < count; ++k) peak = score[k] > peak ? score[k] : peak;
+    // exponential() never gives zero, and denormal products are slow. It would also swallow a NaN.
+    for (int k = 0; k < count; ++k) {
+      const float below = score[k] - peak, weight = exponential(below);
+      score[k] = below != below ? below : below < -60 ? 0 : weight;
+    }
+    const float kept = softmax.peak - peak < -60 ? 0 : exponential(softmax.peak - peak);
+    softmax.peak = peak;
+    softmax.total *= kept;
+    for (int k = 0; k < count; ++k) softmax.total += score[k];
+    for (int c = 0; c < attention.value_size; ++c) softmax.sums[c] *= kept;
+    int c = 0;
+    for (; c + 64 <= attention.value_size; c += 64)
+      weigh<kFormat, 64>(score, count, values + c * kBytes, stride, softmax.sums + c);
+    for (; c < attention.value_size; c += 16)
+      weigh<kFormat, 16>(score, count, values + c * kBytes, stride, softmax.sums + c);
+  }
+
+  // sums[c] += weight[k] * values[k][c], for kColumns columns.
+  template <Format kFormat, int kColumns>
+  static void weigh(const float* weight, int count, const char* values, size_t stride, float* sums) {
+    constexpr int kVectors = kColumns / V::kWidth, kBytes = V::kWidth * encoding(kFormat).bits / 8;
+    V sum[kVectors];
+    for (int v = 0; v < kVectors; ++v) sum[v] = V::load(sums + v * V::kWidth);
+    for (int k = 0; k < count; ++k, values += stride) {
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v)
+        sum[v] = V::fma(V::template decode<kFormat>(values + v * kBytes, 1), V::all(weight[k]), sum[v]);
+    }
+    for (int v = 0; v < kVectors; ++v) sum[v].store(sums + v * V::kWidth);
   }
 
   // One token: memory is the limit, so each row is read straight through.

@@ -1,5 +1,5 @@
-#include "cuda/add_norm.h"
-#include "cuda/device.h"
+// A residual addition and the RMS norm after it.
+#include "cuda/dense.h"
 #include "cuda/warp.cuh"
 
 namespace jmo {
@@ -10,7 +10,6 @@ constexpr int kPerThread = 8, kMostWarps = 32;
 // One block to a row, which it holds in registers. Every load is asked for before the first is used.
 template <DType kDType>
 __global__ void __launch_bounds__(32 * kMostWarps) add_norm(const __grid_constant__ AddNorm norm) {
-  __shared__ float partial[kMostWarps];
   const size_t row = size_t(blockIdx.x) * norm.columns;
   float x[kPerThread], wide[kPerThread], narrow[kPerThread], scale[kPerThread];
 #pragma unroll
@@ -27,17 +26,13 @@ __global__ void __launch_bounds__(32 * kMostWarps) add_norm(const __grid_constan
     x[i] += norm.factor * ((norm.wide ? wide[i] : 0) + (norm.narrow ? narrow[i] : 0));
     if (i * blockDim.x + threadIdx.x < norm.columns) squares = fmaf(x[i], x[i], squares);
   }
-  const int lane = threadIdx.x % 32;
-  squares = warp_sum(squares);
-  if (lane == 0) partial[threadIdx.x / 32] = squares;
-  __syncthreads();
-  const float gain = rsqrtf(warp_sum(lane < blockDim.x / 32 ? partial[lane] : 0) / norm.columns + norm.epsilon);
+  const float gain = rsqrtf(block_sum(squares) / norm.columns + norm.epsilon);
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
     const int column = i * blockDim.x + threadIdx.x;
     if (column >= norm.columns) break;
-    norm.total[row + column] = x[i];
-    write_rounded(kDType, norm.normed, row + column, x[i] * gain * (scale[i] + norm.offset));
+    if (norm.total) norm.total[row + column] = x[i];
+    write_rounded(norm.normed_dtype, norm.normed, row + column, x[i] * gain * (scale[i] + norm.offset));
   }
 }
 

@@ -1,6 +1,7 @@
 // The CUDA backend: streams, events and memory.
 #include "core/backend.h"
 
+#include "cpu/tiers.h"
 #include "cuda/evaluation.h"
 #include "cuda/kernels.h"
 
@@ -87,6 +88,7 @@ class CudaBackend final : public Backend {
   }
 
   bool is_gpu() const override { return true; }
+  const Kernels& kernels(const std::string& tier) override { return find_kernels(tier); }
 
   Memory allocate(size_t bytes) override {
     const OnDevice current(device_);

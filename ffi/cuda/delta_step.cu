@@ -1,5 +1,5 @@
-#include "cuda/delta_step.h"
-#include "cuda/device.h"
+// One token of a gated delta net in one kernel, where XLA needs several.
+#include "cuda/dense.h"
 #include "cuda/warp.cuh"
 
 namespace jmo {
@@ -26,29 +26,34 @@ __global__ void __launch_bounds__(kShared * kWarps * 32) delta_step(const __grid
   const int heads = step.key_heads * kShared, channels = (2 * step.key_heads + heads) * kSize;
   const float* projected = step.projected + size_t(sequence) * (channels + heads * (kSize + 2));
   const float* scalars = projected + channels + heads * kSize + head;
-  const bool real = step.mask[sequence];
+  const int state = step.rows[sequence];
+  if (state < 0) {
+    const size_t first = (size_t(sequence) * heads + key_head * kShared) * kSize;
+    if (threadIdx.x < kShared * kSize) write_rounded(kDType, step.output, first + threadIdx.x, 0);
+    return;
+  }
 
   float4* memory =
-      reinterpret_cast<float4*>(step.memory) + ((size_t(sequence) * heads + head) * kSize + warp * kRows) * 32;
+      reinterpret_cast<float4*>(step.memory) + ((size_t(state) * heads + head) * kSize + warp * kRows) * 32;
   float4 row[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) row[r] = memory[r * 32 + lane];
   // Asked for now and used after the barrier, so that all of this kernel's loads are in flight together.
-  const float strength_logit = scalars[0], step_logit = scalars[heads];
+  const float beta_logit = scalars[0], step_logit = scalars[heads];
   const float step_bias = step.step_bias[head], log_rate = step.log_rate[head];
 
   if (const int vector = threadIdx.x / kSize; vector < 2 + kShared) {
     const int at =
         vector < 2 ? vector * step.key_heads + key_head : 2 * step.key_heads + key_head * kShared + vector - 2;
     const int channel = at * kSize + threadIdx.x % kSize;
-    float* window = step.window + size_t(sequence) * (kTaps - 1) * channels + channel;
+    float* window = step.window + size_t(state) * (kTaps - 1) * channels + channel;
     const float history[kTaps] = {window[0], window[channels], window[2 * channels], projected[channel]};
     float sum = 0;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
       sum = fmaf(history[tap], read_as_float(kDType, step.convolution, channel * kTaps + tap), sum);
     }
-    for (int tap = 1; tap < kTaps && real; ++tap) window[(tap - 1) * channels] = history[tap];
+    for (int tap = 1; tap < kTaps; ++tap) window[(tap - 1) * channels] = history[tap];
     reinterpret_cast<float*>(convolved)[threadIdx.x] = sum * sigmoid(sum);
   } else if (vector < 2 + 2 * kShared) {
     const int at = threadIdx.x - (2 + kShared) * kSize;
@@ -57,7 +62,7 @@ __global__ void __launch_bounds__(kShared * kWarps * 32) delta_step(const __grid
   }
   __syncthreads();
 
-  const float time_step = step_logit + step_bias, strength = sigmoid(strength_logit);
+  const float time_step = step_logit + step_bias, beta = sigmoid(beta_logit);
   const float decay = expf(-expf(log_rate) * (fmaxf(time_step, 0) + log1pf(expf(-fabsf(time_step)))));
   const float4 queries = convolved[0][lane], keys = convolved[1][lane];
   const float query_scale = rsqrtf((warp_sum(dot(queries, queries)) + 1e-6f) * kSize);
@@ -76,7 +81,7 @@ __global__ void __launch_bounds__(kShared * kWarps * 32) delta_step(const __grid
     for (int w = 1; w < kWarps; ++w) {
       recalled = plus(1, partial[member][w][0][lane], recalled), read = plus(1, partial[member][w][1][lane], read);
     }
-    const float4 correction = scaled(strength * key_scale, plus(-key_scale, recalled, convolved[2 + member][lane]));
+    const float4 correction = scaled(beta * key_scale, plus(-key_scale, recalled, convolved[2 + member][lane]));
     corrections[member][lane] = correction;
     read = scaled(query_scale, plus(warp_sum(dot(queries, keys)), correction, read));
     read = scaled(rsqrtf(warp_sum(dot(read, read)) / kSize + step.epsilon), read);
@@ -88,7 +93,7 @@ __global__ void __launch_bounds__(kShared * kWarps * 32) delta_step(const __grid
   }
   __syncthreads();
 #pragma unroll
-  for (int r = 0; r < kRows && real; ++r) memory[r * 32 + lane] = plus(key[r], corrections[member][lane], row[r]);
+  for (int r = 0; r < kRows; ++r) memory[r * 32 + lane] = plus(key[r], corrections[member][lane], row[r]);
 }
 
 }  // namespace

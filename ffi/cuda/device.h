@@ -44,26 +44,47 @@ __device__ __forceinline__ void release_next() {
 #endif
 }
 
+// Starts a copy of 16 bytes to shared memory, or fills them with zeros without reading.
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from), "r"(real ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for the whole block's copies, but for the group that was committed last.
+__device__ __forceinline__ void await_earlier_copies() {
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+  __syncthreads();
+}
+
 struct Launch {
   dim3 grid;
   int threads;
   cudaStream_t stream;
   bool early = false;
+  size_t shared_bytes = 0;
 
   template <class... Parameters, class... Arguments>
   void operator()(void (*kernel)(Parameters...), const Arguments&... arguments) const {
     int device, major = 0;
     check(cudaGetDevice(&device), "finding the current device");
     check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "asking about the device");
+    if (shared_bytes) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+            "asking for shared memory");
+    }
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, dim3(threads), 0, stream, &overlap, early && major >= 9};
+    const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream, &overlap, early && major >= 9};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 };
 
-// The Crew of core/protocol.h.
+// The ThreadGroup of core/protocol.h.
 struct Block {
   template <class Body>
   __device__ __forceinline__ void each(int n, Body body) const {

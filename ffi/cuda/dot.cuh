@@ -1,4 +1,5 @@
-// Dot products in the order of core/arithmetic.h. Eight neighbouring threads share a row: each keeps eight of the sums.
+// Dot products in the order of core/arithmetic.h. Fragment neighbouring threads share a row: each keeps eight of the
+// sums.
 #pragma once
 
 #include "core/record.h"
@@ -7,9 +8,9 @@ namespace jmo {
 
 constexpr int kThreadsPerRow = 8;
 
-// Eight consecutive weights, as they lie in memory.
+// Fragment consecutive weights, as they lie in memory.
 template <Format kFormat>
-struct Eight {
+struct Fragment {
   static constexpr int kBits = encoding(kFormat).bits, kWords = kBits / 4;
   uint32_t word[kWords];
   float scale;
@@ -66,7 +67,7 @@ __device__ __forceinline__ void dot(const Row (&row)[2], int columns, const floa
   const int mine = threadIdx.x % kThreadsPerRow * 8;
   float sum[kTokens][2][8] = {};
   for (int k = 0; k < columns; k += kInFlight * kSums) {
-    Eight<kFormat> weight[kInFlight][2];
+    Fragment<kFormat> weight[kInFlight][2];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       // Past the end, the last weights are loaded again: a branch here would keep the loads apart.

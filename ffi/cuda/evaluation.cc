@@ -1,6 +1,6 @@
 #include "cuda/evaluation.h"
 
-#include "cpu/workers.h"
+#include "core/workers.h"
 #include "cuda/kernels.h"
 
 namespace jmo {

@@ -6,6 +6,7 @@ namespace jmo {
 namespace {
 
 constexpr int kThreads = 128, kPairsPerBlock = kThreads / kThreadsPerRow;
+constexpr int kLookAheadChoices = 16;  // The blocks of later ones start after the plan is made.
 
 __device__ __forceinline__ int pair_index() { return blockIdx.x * kPairsPerBlock + threadIdx.x / kThreadsPerRow; }
 
@@ -56,63 +57,76 @@ __device__ __forceinline__ void look_ahead(const LookAhead& ahead, const Shape& 
   }
 }
 
-// A pair is one row of gate and the same row of up.
+// A pair is one row of gate and the same row of up. Computes it for the choices from `at`, up to kTokens of them.
 template <Format kFormat, int kTokens>
-__global__ void __launch_bounds__(kThreads) gate_up(const __grid_constant__ Batch batch) {
+__device__ __forceinline__ void gate_up_pair(const Batch& batch, const Matrix& gate, const Matrix& up, int at, int end,
+                                             bool one_token) {
+  const int r = pair_index();
+  const float* x[kTokens];
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) {
+    const size_t token = one_token ? 0 : batch.order[min(at + t, end - 1)] / batch.top_k;
+    x[t] = static_cast<const float*>(batch.x) + token * gate.columns;
+  }
+  float out[kTokens][2];
+  dot<kFormat>({gate.row(r), up.row(r)}, gate.columns, x, end - at, out, [] {});
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) {
+    if (threadIdx.x % kThreadsPerRow != t || at + t >= end) continue;
+    static_cast<float*>(batch.hidden)[size_t(at + t) * gate.rows + r] =
+        batch.shape.activation(gate.with_bias(r, out[t][0]), up.with_bias(r, out[t][1]));
+  }
+}
+
+// A pair is two neighbouring rows. Their first weights load while gate_up is still running.
+template <Format kFormat, int kTokens>
+__device__ __forceinline__ void down_pair(const Batch& batch, const Matrix& matrix, int at, int end) {
+  const int r = 2 * pair_index();
+  const float* x[kTokens];
+  uint32_t choice[kTokens];
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) {
+    x[t] = static_cast<const float*>(batch.hidden) + size_t(min(at + t, end - 1)) * matrix.columns;
+    choice[t] = batch.order[min(at + t, end - 1)];
+  }
+  float out[kTokens][2];
+  dot<kFormat>({matrix.row(r), matrix.row(r + 1)}, matrix.columns, x, end - at, out, [] { await_previous(); });
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) {
+    if (threadIdx.x % kThreadsPerRow != t || at + t >= end) continue;
+    *reinterpret_cast<float2*>(batch.y + size_t(choice[t]) * matrix.rows + r) = {matrix.with_bias(r, out[t][0]),
+                                                                                 matrix.with_bias(r + 1, out[t][1])};
+  }
+}
+
+// In a decode batch most experts meet one token, and that form keeps more weights in flight.
+template <Format kFormat, int kTokens>
+__global__ void __launch_bounds__(kThreads, kTokens == 2 ? 4 : 0) gate_up(const __grid_constant__ Batch batch) {
   const Shape shape = batch.shape.known<kFormat>();
-  if (kTokens == 1) look_ahead(batch.ahead, shape);
+  if (kTokens <= 2 && blockIdx.y < kLookAheadChoices) look_ahead(batch.ahead, shape);
   await_previous();
   release_next();
   const Task task = batch.tasks[blockIdx.y];
   const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;
   const Matrix gate = shape.matrix(kGate, task.part[kGate]), up = shape.matrix(kUp, task.part[kUp]);
   if (distance) upload_rows(gate, kPairsPerBlock, distance), upload_rows(up, kPairsPerBlock, distance);
-  const int r = pair_index();
-  for (int at = task.first, end = at + task.count; at < end; at += kTokens) {
-    const float* x[kTokens];
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      const size_t token = kTokens == 1 ? 0 : batch.order[min(at + t, end - 1)] / batch.top_k;
-      x[t] = static_cast<const float*>(batch.x) + token * gate.columns;
-    }
-    float out[kTokens][2];
-    dot<kFormat>({gate.row(r), up.row(r)}, gate.columns, x, end - at, out, [] {});
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      if (threadIdx.x % kThreadsPerRow != t || at + t >= end) continue;
-      static_cast<float*>(batch.hidden)[size_t(at + t) * gate.rows + r] =
-          batch.shape.activation(gate.with_bias(r, out[t][0]), up.with_bias(r, out[t][1]));
-    }
-  }
+  const int end = task.first + task.count;
+  if (kTokens == 2 && task.count == 1) return gate_up_pair<kFormat, 1>(batch, gate, up, task.first, end, false);
+  for (int at = task.first; at < end; at += kTokens)
+    gate_up_pair<kFormat, kTokens>(batch, gate, up, at, end, kTokens == 1);
 }
 
-// A pair is two neighbouring rows. Their first weights load while gate_up is still running.
 template <Format kFormat, int kTokens>
-__global__ void __launch_bounds__(kThreads, kTokens == 1 ? 4 : 2) down(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads, kTokens <= 2 ? 4 : 2) down(const __grid_constant__ Batch batch) {
   release_next();
   const Task task = batch.tasks[blockIdx.y];
   const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;
   if (!task.count) return await_previous();  // So that the end of this kernel implies the end of the last.
   const Matrix matrix = batch.shape.known<kFormat>().matrix(kDown, task.part[kDown]);
   if (distance) upload_rows(matrix, 2 * kPairsPerBlock, distance);
-  const int r = 2 * pair_index();
-  for (int at = task.first, end = at + task.count; at < end; at += kTokens) {
-    const float* x[kTokens];
-    uint32_t choice[kTokens];
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      x[t] = static_cast<const float*>(batch.hidden) + size_t(min(at + t, end - 1)) * matrix.columns;
-      choice[t] = batch.order[min(at + t, end - 1)];
-    }
-    float out[kTokens][2];
-    dot<kFormat>({matrix.row(r), matrix.row(r + 1)}, matrix.columns, x, end - at, out, [] { await_previous(); });
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      if (threadIdx.x % kThreadsPerRow != t || at + t >= end) continue;
-      *reinterpret_cast<float2*>(batch.y + size_t(choice[t]) * matrix.rows + r) = {matrix.with_bias(r, out[t][0]),
-                                                                                   matrix.with_bias(r + 1, out[t][1])};
-    }
-  }
+  const int end = task.first + task.count;
+  if (kTokens == 2 && task.count == 1) return down_pair<kFormat, 1>(batch, matrix, task.first, end);
+  for (int at = task.first; at < end; at += kTokens) down_pair<kFormat, kTokens>(batch, matrix, at, end);
 }
 
 template <Format kFormat, int kTokens>
@@ -126,7 +140,10 @@ void launch(const Batch& batch, int tasks, bool early, cudaStream_t stream) {
 
 void launch_exact(const Batch& batch, int tasks, int tokens, bool early, cudaStream_t stream) {
   with_format(batch.shape.format, [&](auto format) {
-    (tokens == 1 ? launch<format(), 1> : launch<format(), 4>)(batch, tasks, early, stream);
+    const auto chosen = tokens == 1              ? launch<format(), 1>
+                        : tokens <= kExactTokens ? launch<format(), 2>
+                                                 : launch<format(), 4>;
+    chosen(batch, tasks, early, stream);
   });
 }
 

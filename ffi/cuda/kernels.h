@@ -3,7 +3,6 @@
 
 #include <span>
 
-#include "core/linear.h"
 #include "core/scratch.h"
 #include "cuda/device.h"
 
@@ -46,9 +45,6 @@ struct Gradients {
   float *dy, *gate, *up, *weights;
 };
 void launch_backward(const Batch& batch, const Gradients& grads, int tasks, cudaStream_t stream);
-
-// linear.cu
-void launch_linear(const Linear& linear, cudaStream_t stream);
 
 // hosted.cu. `from` is shaped like the call's x.
 void launch_pad_rows(const Shape& shape, const Call& call, const void* from, DType dtype, void* to);

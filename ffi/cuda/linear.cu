@@ -1,47 +1,79 @@
-// A dense layer for one token. A warp takes a row and asks for all of it at once, so even a small matrix fills the bus.
+// A dense layer for a decode step. Reading the matrix is the limit, so a block asks for a long stretch of its 16 rows
+// at once. Each token is a column of the tensor cores' product, so its bits do not depend on the others.
+//
+// As in tensor_cores.cu, a thread loads eight consecutive columns of the matrix and of x, which permutes both alike.
+#include "core/call.h"
+#include "cuda/dense.h"
 #include "cuda/dot.cuh"
-#include "cuda/kernels.h"
-#include "cuda/warp.cuh"
+#include "cuda/mma.cuh"
 
 namespace jmo {
 namespace {
 
-constexpr int kWarps = 4, kInFlight = 8, kStride = 32 * 8;
+constexpr int kWarps = 8, kRows = 16, kInFlight = 8;
 
-template <Format kFormat>
-__global__ void __launch_bounds__(32 * kWarps) multiply(const __grid_constant__ Linear linear) {
-  const int r = blockIdx.x * kWarps + threadIdx.x / 32, columns = linear.matrix.columns;
-  if (r >= linear.matrix.rows) return;
-  const Row row{linear.matrix.codes + size_t(r) * columns * 2, nullptr};
-  float sum[2] = {};
-  for (int k = threadIdx.x % 32 * 8; k < columns; k += kInFlight * kStride) {
-    Eight<kFormat> weight[kInFlight] = {}, x[kInFlight] = {};
+// A group is eight tokens.
+template <DType kType, int kGroups>
+__global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant__ Linear linear) {
+  __shared__ float partial[kWarps][8 * kGroups][kRows];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = linear.matrix.rows,
+            columns = linear.matrix.columns;
+  const auto row_at = [&](int offset) {
+    return Row{linear.matrix.codes + size_t(min(blockIdx.x * kRows + offset, rows - 1)) * columns * 2, nullptr};
+  };
+  const Row row[2] = {row_at(lane / 4), row_at(lane / 4 + 8)};
+  float sum[kGroups][4] = {};
+  for (int k = warp * 64 + lane % 4 * 8; k < columns; k += kInFlight * kWarps * 32) {
+    const auto column = [&](int i) { return k + i / 2 * kWarps * 64 + i % 2 * 32; };
+    Fragment<Format(kType)> weight[kInFlight][2] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (k + i * kStride < columns) weight[i].load(row, k + i * kStride);
+      if (column(i) < columns) weight[i][0].load(row[0], column(i));
+      if (column(i) < columns) weight[i][1].load(row[1], column(i));
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (k + i * kStride >= columns) continue;
-      const uint4 words = __ldg(static_cast<const uint4*>(linear.x) + (k + i * kStride) / 8);
-      x[i] = {{words.x, words.y, words.z, words.w}, 1};
-    }
+    for (int group = 0; group < kGroups; ++group) {
+      const int token = group * 8 + lane / 4;
+      uint4 x[kInFlight] = {};
 #pragma unroll
-    for (int j = 0; j < 8 * kInFlight; ++j) sum[j % 2] = fmaf(weight[j / 8][j % 8], x[j / 8][j % 8], sum[j % 2]);
+      for (int i = 0; i < kInFlight; ++i) {
+        if (token < linear.tokens && column(i) < columns) {
+          x[i] = __ldg(static_cast<const uint4*>(linear.x) + (token * columns + column(i)) / 8);
+        }
+      }
+      __syncwarp();  // Or the compiler saves registers by loading each fragment just before its product.
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t *top = weight[i][0].word, *bottom = weight[i][1].word;
+        mma<kType>(sum[group], top[0], bottom[0], top[1], bottom[1], x[i].x, x[i].y);
+        mma<kType>(sum[group], top[2], bottom[2], top[3], bottom[3], x[i].z, x[i].w);
+      }
+    }
   }
-  const float total = warp_sum(sum[0] + sum[1]);
-  if (threadIdx.x % 32 == 0) write_rounded(linear.y_dtype, linear.y, r, total);
+#pragma unroll
+  for (int i = 0; i < 4 * kGroups; ++i) {
+    partial[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i % 4 / 2 * 8] = sum[i / 4][i % 4];
+  }
+  __syncthreads();
+  const int token = threadIdx.x / kRows, offset = threadIdx.x % kRows, r = blockIdx.x * kRows + offset;
+  if (token >= linear.tokens || r >= rows) return;
+  float total = 0;
+#pragma unroll
+  for (int w = 0; w < kWarps; ++w) total += partial[w][token][offset];
+  write_rounded(linear.y_dtype, linear.y, size_t(token) * rows + r, total);
 }
 
 }  // namespace
 
 void launch_linear(const Linear& linear, cudaStream_t stream) {
-  const Format format = linear.matrix.format;
-  if (linear.tokens != 1 || format != Format(linear.x_dtype) || size_of(linear.x_dtype) != 2) {
-    throw Error("the dense kernel takes one token, in the matrix's 16-bit dtype");
+  if (linear.tokens > kExactTokens || size_of(linear.x_dtype) != 2) {
+    throw Error("the dense kernel takes up to ", kExactTokens, " tokens in a 16-bit dtype");
   }
-  Launch{dim3((linear.matrix.rows + kWarps - 1) / kWarps), 32 * kWarps, stream}(
-      format == Format::kBFloat16 ? multiply<Format::kBFloat16> : multiply<Format::kFloat16>, linear);
+  const Launch launch{dim3((linear.matrix.rows + kRows - 1) / kRows), 32 * kWarps, stream};
+  with_dtype(linear.x_dtype, [&](auto dtype) {
+    if constexpr (dtype() != DType::kFloat32)
+      launch(linear.tokens <= 8 ? multiply<dtype(), 1> : multiply<dtype(), 2>, linear);
+  });
 }
 
 }  // namespace jmo

@@ -5,6 +5,7 @@
 // does no harm because x is loaded the same way.
 #include "cuda/dot.cuh"
 #include "cuda/kernels.h"
+#include "cuda/mma.cuh"
 
 namespace jmo {
 namespace {
@@ -15,35 +16,16 @@ constexpr int kWarps = 4, kGroups = kTileTokens / 8;
 template <DType kType>
 constexpr float kHiddenScale = kType == DType::kFloat16 ? 16.f : 1.f;
 
-template <DType kType>
-__device__ __forceinline__ void mma(float (&sum)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
-                                    uint32_t b1) {
-#define JMO_MMA(type)                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type   \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "           \
-      "{%0,%1,%2,%3};"                                         \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (kType == DType::kBFloat16) {
-    JMO_MMA("bf16");
-  } else {
-    JMO_MMA("f16");
-  }
-#undef JMO_MMA
-}
-
 // The eight weights as four pairs of 16-bit floats.
 template <Format kFormat>
-__device__ __forceinline__ uint4 as_pairs(const Eight<kFormat>& eight) {
+__device__ __forceinline__ uint4 as_pairs(const Fragment<kFormat>& fragment) {
   if constexpr (is_packed(kFormat)) {
     uint32_t pair[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair[i]) : "f"(eight[2 * i + 1]), "f"(eight[2 * i]));
-    }
+    for (int i = 0; i < 4; ++i) pair[i] = pack<DType::kBFloat16>(fragment[2 * i], fragment[2 * i + 1]);
     return {pair[0], pair[1], pair[2], pair[3]};
   } else {
-    return {eight.word[0], eight.word[1], eight.word[2], eight.word[3]};
+    return {fragment.word[0], fragment.word[1], fragment.word[2], fragment.word[3]};
   }
 }
 
@@ -53,7 +35,7 @@ template <Format kFormat, int kUsed, DType kType = tensor_core_dtype(kFormat)>
 __device__ __forceinline__ void multiply(const Row (&row)[4], int columns, const uint16_t* x,
                                          const uint32_t (&x_row)[kGroups], float (&sum)[2][kGroups][4]) {
   const int mine = threadIdx.x % 4 * 8;
-  Eight<kFormat> next[2][4];
+  Fragment<kFormat> next[2][4];
   const auto load = [&](int k) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) next[i % 2][i / 2].load(row[i / 2], k + i % 2 * 32 + mine);

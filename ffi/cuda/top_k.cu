@@ -1,6 +1,5 @@
 #include "core/arithmetic.h"
-#include "cuda/device.h"
-#include "cuda/top_k.h"
+#include "cuda/dense.h"
 #include "cuda/warp.cuh"
 
 namespace jmo {

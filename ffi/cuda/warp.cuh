@@ -1,4 +1,4 @@
-// Reductions over the 32 threads of a warp. Every thread gets the result.
+// Reductions over a warp or a block. Every thread gets the result.
 #pragma once
 
 namespace jmo {
@@ -7,6 +7,22 @@ __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
   for (int half = 16; half; half /= 2) value += __shfl_xor_sync(~0u, value, half);
   return value;
+}
+
+__device__ __forceinline__ float warp_max(float value) {
+#pragma unroll
+  for (int half = 16; half; half /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, half));
+  return value;
+}
+
+// Over a block of whole warps. A kernel may call it once.
+__device__ __forceinline__ float block_sum(float value) {
+  __shared__ float partial[32];
+  const int lane = threadIdx.x % 32;
+  value = warp_sum(value);
+  if (lane == 0) partial[threadIdx.x / 32] = value;
+  __syncthreads();
+  return warp_sum(lane < blockDim.x / 32 ? partial[lane] : 0);
 }
 
 }  // namespace jmo

@@ -1,37 +1,35 @@
-#include "cpu/linear.h"
-#include "handlers/decode.h"
+#include "cpu/dense.h"
+#include "handlers/dense_call.h"
 #include "handlers/handlers.h"
 
 namespace jmo {
 namespace {
 
-ffi::Error linear(int64_t id, ffi::AnyBuffer x, ffi::AnyBuffer matrix, ffi::Result<ffi::AnyBuffer> y) {
-  return guarded([&] {
-    const Linear linear = decode_linear(x, dtype_of(matrix), matrix.untyped_data(), *y);
-    const std::shared_ptr<Pool> pool = find_pool(id);
-    try {
-      run_linear_on_cpu(linear, pool->workers());
-    } catch (const Error& error) {
-      pool->fail(error.what());
-      memset(linear.y, 0xff, y->size_bytes());
-    }
-  });
+void linear(const DenseCall& call) { run_linear_on_cpu(decode_linear(call), call.workers()); }
+void add_norm(const DenseCall& call) { run_add_norm_on_cpu(decode_add_norm(call)); }
+void attention(const DenseCall& call) { run_attention_on_cpu(decode_attention(call), call.workers()); }
+
+template <auto kRun>
+ffi::Error run_dense(ffi::Dictionary attributes, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  return guarded([&] { kRun({attributes, arguments, results}); });
 }
 
-XLA_FFI_DEFINE_HANDLER(kCaptured, LayerHandlers<>::captured, with_layer_call(ffi::Ffi::Bind()));
-XLA_FFI_DEFINE_HANDLER(kHosted, LayerHandlers<>::hosted, with_layer_call(ffi::Ffi::Bind()));
-XLA_FFI_DEFINE_HANDLER(kBackward, LayerHandlers<>::backward, with_backward_call(ffi::Ffi::Bind()));
-XLA_FFI_DEFINE_HANDLER(
-    kLinear, linear,
-    ffi::Ffi::Bind().Attr<int64_t>("pool").Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+auto any_arguments() { return ffi::Ffi::Bind().Attrs().RemainingArgs().RemainingRets(); }
+auto by_id() { return with_layer_call(ffi::Ffi::Bind().Attr<int64_t>("pool")); }
+auto by_handle() { return with_layer_call(ffi::Ffi::Bind().Arg<ffi::AnyBuffer>()); }
+auto backward() { return with_gradients(by_id()); }
 
 }  // namespace
 
 Handlers cpu_handlers() {
-  return {{"jmo_captured", reinterpret_cast<void*>(kCaptured)},
-          {"jmo_hosted", reinterpret_cast<void*>(kHosted)},
-          {"jmo_backward", reinterpret_cast<void*>(kBackward)},
-          {"jmo_linear", reinterpret_cast<void*>(kLinear)}};
+  return {{"jmo_captured", handler<LayerHandlers<int64_t>::captured, by_id>()},
+          {"jmo_hosted", handler<LayerHandlers<int64_t>::hosted, by_id>()},
+          {"jmo_backward", handler<LayerHandlers<int64_t>::backward, backward>()},
+          {"jmo_captured_by_handle", handler<LayerHandlers<ffi::AnyBuffer>::captured, by_handle>()},
+          {"jmo_hosted_by_handle", handler<LayerHandlers<ffi::AnyBuffer>::hosted, by_handle>()},
+          {"jmo_linear", handler<run_dense<linear>, any_arguments>()},
+          {"jmo_add_norm", handler<run_dense<add_norm>, any_arguments>()},
+          {"jmo_attention", handler<run_dense<attention>, any_arguments>()}};
 }
 
 }  // namespace jmo

@@ -1,7 +1,6 @@
 // From XLA's buffers to the core's arguments, for both platforms.
 #pragma once
 
-#include "core/linear.h"
 #include "core/registry.h"
 #include "core/scratch.h"
 #include "xla/ffi/api/ffi.h"
@@ -34,11 +33,24 @@ ffi::Error guarded(Body body) {
   }
 }
 
+// XLA's entry point for `kFunction`, whose parameters `kBind()` describes.
+template <auto kFunction, auto kBind, ffi::Traits... kTraits>
+void* handler() {
+  XLA_FFI_Handler* entry = [](XLA_FFI_CallFrame* frame) {
+    static const ffi::Ffi* bound = kBind().To(kFunction, {kTraits...}).release();
+    return bound->Call(frame);
+  };
+  return reinterpret_cast<void*>(entry);
+}
+
+// A layer call names its pool by an id or by a handle; see core/registry.h.
+inline int64_t id_of(int64_t id) { return id; }
+inline int64_t id_of(const ffi::AnyBuffer& handle) { return id_of_handle(handle.untyped_data()); }
+
 // Adds the operands and results of a layer call to `binding`.
 template <class Binding>
 auto with_layer_call(Binding&& binding) {
   return std::move(binding)
-      .template Attr<int64_t>("pool")
       .template Arg<ffi::AnyBuffer>()
       .template Arg<ffi::BufferR2<ffi::S32>>()
       .template Arg<ffi::BufferR2<ffi::F32>>()
@@ -50,15 +62,15 @@ auto with_layer_call(Binding&& binding) {
 
 // Then those of a backward call: y's gradient, and the weights' gradient.
 template <class Binding>
-auto with_backward_call(Binding&& binding) {
-  return with_layer_call(std::move(binding)).template Arg<ffi::AnyBuffer>().template Ret<ffi::BufferR2<ffi::F32>>();
+auto with_gradients(Binding&& binding) {
+  return std::move(binding).template Arg<ffi::AnyBuffer>().template Ret<ffi::BufferR2<ffi::F32>>();
 }
 
 // `Stream` is empty on the CPU, and `Backward` in a forward call.
-template <void (Pool::*kRun)(const Call&), class... Stream>
+template <void (Pool::*kRun)(const Call&), class Name, class... Stream>
 struct LayerHandler {
   template <class... Backward>
-  static ffi::Error handle(Stream... stream, int64_t id, ffi::AnyBuffer x, ffi::BufferR2<ffi::S32> ids,
+  static ffi::Error handle(Stream... stream, Name name, ffi::AnyBuffer x, ffi::BufferR2<ffi::S32> ids,
                            ffi::BufferR2<ffi::F32> weights, ffi::BufferR0<ffi::S32> layer,
                            ffi::Result<ffi::AnyBuffer> y, ffi::ResultBufferR2<ffi::U8> routes,
                            ffi::Result<ffi::AnyBuffer> scratch, Backward... backward) {
@@ -79,7 +91,7 @@ struct LayerHandler {
         auto [dy, weight_grads] = std::tuple(backward...);
         call.dy = dy.untyped_data(), call.weight_grads = weight_grads->typed_data();
       }
-      const std::shared_ptr<Pool> pool = find_pool(id);
+      const std::shared_ptr<Pool> pool = find_pool(id_of(name));
       constexpr bool on_gpu = sizeof...(stream);
       if (on_gpu != pool->is_gpu()) {
         throw Error("a pool on the ", on_gpu ? "CPU" : "GPU", " was called on the ", on_gpu ? "GPU" : "CPU",
@@ -95,23 +107,12 @@ struct LayerHandler {
   }
 };
 
-template <class... Stream>
+template <class Name, class... Stream>
 struct LayerHandlers {
-  using Hosted = LayerHandler<&Pool::run_hosted, Stream...>;
-  static constexpr auto captured = LayerHandler<&Pool::run_captured, Stream...>::template handle<>;
+  using Hosted = LayerHandler<&Pool::run_hosted, Name, Stream...>;
+  static constexpr auto captured = LayerHandler<&Pool::run_captured, Name, Stream...>::template handle<>;
   static constexpr auto hosted = Hosted::template handle<>;
   static constexpr auto backward = Hosted::template handle<ffi::AnyBuffer, ffi::ResultBufferR2<ffi::F32>>;
 };
-
-inline Linear decode_linear(const ffi::AnyBuffer& x, DType matrix_dtype, const void* matrix, const ffi::AnyBuffer& y) {
-  const int rows = y.dimensions()[1], columns = x.dimensions()[1];
-  if (columns % kSums) throw Error("a dense layer's ", columns, " columns are not a multiple of ", kSums);
-  return {{Format(matrix_dtype), rows, columns, static_cast<const char*>(matrix)},
-          int(x.dimensions()[0]),
-          dtype_of(x),
-          dtype_of(y),
-          x.untyped_data(),
-          y.untyped_data()};
-}
 
 }  // namespace jmo

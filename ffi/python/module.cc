@@ -10,10 +10,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/dense.h"
 #include "core/quantize.h"
 #include "core/registry.h"
 #include "core/scratch.h"
 #include "cpu/bandwidth.h"
+#include "cpu/tiers.h"
 #include "handlers/handlers.h"
 #include "testing/faulty_backend.h"
 #include "xla/ffi/api/c_api.h"
@@ -159,8 +161,9 @@ void bind_pool(nb::module_& m) {
           "__init__",
           [](Handle* self, const Shared<Backend>& backend, const Shape& shape, Misses misses, Host host, bool grouped,
              double timeout, int threads, const std::string& tier) {
-            const PoolOptions options{misses, {host, grouped, Seconds(timeout)}, threads, tier};
-            new (self) Handle{register_pool(std::make_shared<Pool>(backend.pointer, shape, options))};
+            const PoolOptions options{misses, {host, grouped, Seconds(timeout)}};
+            auto runtime = std::make_unique<Runtime>(backend.pointer, threads, tier, Seconds(timeout));
+            new (self) Handle{register_pool(std::make_shared<Pool>(std::move(runtime), shape, options))};
           },
           NoGil())
       .def_ro("id", &Handle::id)
@@ -179,7 +182,9 @@ void bind_pool(nb::module_& m) {
           "add_slots", [](Handle h, uintptr_t at, int n) { h->add_slots(reinterpret_cast<char*>(at), n); }, NoGil())
       .def(
           "reserve", [](Handle h, int staging, int swaps) { h->reserve(staging, swaps); }, NoGil())
-      .def("add_address", [](Handle h, uintptr_t at) { return h->add_address(reinterpret_cast<const void*>(at)); })
+      .def("add_weight",
+           [](Handle h, uintptr_t at) { return h->runtime().add_weight(reinterpret_cast<const void*>(at)); })
+      .def("set_handle", [](Handle h, uintptr_t at) { register_handle(reinterpret_cast<const void*>(at), h.id); })
       .def("take_usage",
            [](Handle h) -> nb::object {
              Usage u = h->take_usage();
@@ -231,6 +236,7 @@ NB_MODULE(_native, m) {
   m.attr("FFI_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   m.attr("EXACT_TOKENS") = kExactTokens;
   m.attr("MAX_CHOICES") = kMaxChoices;
+  m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("ROW_MULTIPLE") = kSums;
   m.attr("ROUTE_CALLBACK") = int(Route::kCallback);
   m.def("cpu_handlers", [] { return to_capsules(cpu_handlers()); });

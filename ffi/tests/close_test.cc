@@ -69,7 +69,7 @@ TEST(close_frees_a_pool_under_callers_and_its_id_is_never_reused) {
     };
     auto captured = std::async(std::launch::async, call_until_closed, &Pool::run_captured);
     auto hosted = std::async(std::launch::async, call_until_closed, &Pool::run_hosted);
-    poll_until(kPatience, [&] { return calls > 4; });
+    poll_until(kTimeLimit, [&] { return calls > 4; });
     CHECK(close_pool(id) && pool.expired());
     CHECK(contains(captured.get(), "closed") && contains(hosted.get(), "closed"));
   }

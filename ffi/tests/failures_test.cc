@@ -14,7 +14,7 @@ void check_failed_for_good(Rig& rig, const char* reason) {
 // Faults strike only the workers' own threads, and the caller may take every piece of a call before they wake.
 void call_until_nan(Rig& rig, Handler handler, const Batch& batch) {
   rig.faults->piece_delay_us = 200;
-  CHECK(poll_until(kPatience, [&] {
+  CHECK(poll_until(kTimeLimit, [&] {
     const Batch result = rig.run(handler, batch);
     if (!result.is_nan()) rig.model.check(result);
     return result.is_nan();
@@ -62,7 +62,7 @@ TEST(a_worker_that_stalls_fails_the_pool_and_keeps_it_from_being_freed) {
       check_failed_for_good(rig, "no progress");
       CHECK(!rig.pool->close());
       rig.faults->hold_workers = false;
-      CHECK(poll_until(kPatience, [&] { return rig.pool->close(); }));
+      CHECK(poll_until(kTimeLimit, [&] { return rig.pool->close(); }));
     }
   }
 }
@@ -76,10 +76,10 @@ TEST(the_limit_counts_only_time_without_progress) {
       const bool is_caller = std::this_thread::get_id() == caller;
       ++started;
       if (is_caller) {
-        poll_until(kPatience, [&] { return workers->expect_mail(), worker_started.load(); });
+        poll_until(kTimeLimit, [&] { return workers->expect_mail(), worker_started.load(); });
       } else {
         worker_started = true;
-        poll_until(kPatience, [&] { return started == pieces; });
+        poll_until(kTimeLimit, [&] { return started == pieces; });
       }
       std::this_thread::sleep_for(is_caller ? kShortLimit / 8 : kShortLimit / 4);
     }
@@ -91,13 +91,13 @@ TEST(the_limit_counts_only_time_without_progress) {
     std::atomic<bool> worker_started;
   };
   Rig rig({.timeout = kShortLimit});
-  rig.pool->workers().run(std::make_shared<Slow>(rig.pool->workers()));
+  rig.pool->runtime().workers().run(std::make_shared<Slow>(rig.pool->runtime().workers()));
 }
 
 TEST(an_upload_that_fails_or_stalls_fails_the_pool) {
   for (const Host host : kHosts) {
     for (const bool stalls : {false, true}) {
-      Rig rig({.misses = Misses::kUpload, .host = host, .timeout = stalls ? kShortLimit : kPatience});
+      Rig rig({.misses = Misses::kUpload, .host = host, .timeout = stalls ? kShortLimit : kTimeLimit});
       rig.faults->hold_copies = stalls, rig.faults->copies_until_failure = stalls ? -1 : 1;
       CHECK(rig.run(Handler::kHosted, Batch(rig.shape, {0, 4, 5})).is_nan());
       check_failed_for_good(rig, stalls ? "did not finish" : "injected");

@@ -14,7 +14,7 @@
 namespace jmo::test {
 
 // For what must happen, on however busy a machine; for what must not; and for a limit that is meant to run out.
-constexpr Seconds kPatience{30}, kAWhile{0.05}, kShortLimit{0.5};
+constexpr Seconds kTimeLimit{30}, kAWhile{0.05}, kShortLimit{0.5};
 
 inline Shape make_shape(DType dtype = DType::kBFloat16, int hidden = 64, int width = 64, bool biases = false) {
   Shape shape{};
@@ -41,7 +41,7 @@ struct Setup {
   int threads = 2;
   int swaps = 1;  // at once; there are as many spare slots
   std::string tier = "";
-  Seconds timeout = kPatience;
+  Seconds timeout = kTimeLimit;
   int pins = -1;  // that succeed; -1 for all
 };
 
@@ -51,10 +51,12 @@ struct Rig {
 
   explicit Rig(const Setup& setup = {}) : model(setup.shape), shape(setup.shape) {
     PoolOptions options;
-    options.misses = setup.misses, options.threads = setup.threads, options.tier = setup.tier;
+    options.misses = setup.misses;
     options.store.host = setup.host, options.store.timeout = setup.timeout;
     faults->pins_until_refusal = setup.pins;
-    pool = std::make_shared<Pool>(make_faulty_backend(make_cpu_backend(), faults), shape, options);
+    const auto backend = make_faulty_backend(make_cpu_backend(), faults);
+    pool = std::make_shared<Pool>(std::make_unique<Runtime>(backend, setup.threads, setup.tier, setup.timeout), shape,
+                                  options);
     const bool disk = setup.host == Host::kDisk;
     pool->set_layers(kLayers);
     pool->add_slots(nullptr, kLayers * setup.resident + kStaging + setup.swaps);
@@ -126,8 +128,8 @@ struct Rig {
   bool pinned, can_capture;
 };
 
-// A crew that is like a GPU in that it can neither wake the workers nor help them.
-struct RemoteCrew {
+// A group that is like a GPU in that it can neither wake the workers nor help them.
+struct RemoteThreads {
   template <class Body>
   void each(int n, Body body) const {
     for (int i = 0; i < n; ++i) body(i);
@@ -139,7 +141,7 @@ struct RemoteCrew {
 // The memory of the protocol with no pool around it, so that a test can take a call's steps one at a time.
 // Every expert starts in the store.
 struct Bare {
-  explicit Bare(Seconds timeout = kPatience) {
+  explicit Bare(Seconds timeout = kTimeLimit) {
     for (int e = 0; e < kAllExperts; ++e) map.push_back(in_store(records.emplace_back(model.record(e)).data()));
     view.shape = model.shape, view.layers = kLayers, view.misses = Misses::kCpu;
     view.timeout_ns = timeout.count() * 1e9;
@@ -151,7 +153,7 @@ struct Bare {
   Ticket plan(Batch& batch) const {
     Planning planning;
     Plan plan;
-    plan_call(RemoteCrew{}, view, batch.call(), planning, plan);
+    plan_call(RemoteThreads{}, view, batch.call(), planning, plan);
     return plan.ticket;
   }
 
@@ -160,7 +162,7 @@ struct Bare {
     for (const Change& change : changes) edit.change[edit.count++] = change;
     Receipt receipt;
     uint32_t refused;
-    apply_edit(RemoteCrew{}, view, edit, &receipt, refused);
+    apply_edit(RemoteThreads{}, view, edit, &receipt, refused);
     return receipt;
   }
 
@@ -177,10 +179,10 @@ struct Bare {
 class PausedCall {
  public:
   PausedCall(Rig& rig, Handler handler, Batch batch) : batch_(std::move(batch)) {
-    occupier_ = std::async(std::launch::async, [&rig, this] { rig.pool->workers().run(gate_); });
-    CHECK(poll_until(kPatience, [&] { return gate_->entered.load(); }));
+    occupier_ = std::async(std::launch::async, [&rig, this] { rig.pool->runtime().workers().run(gate_); });
+    CHECK(poll_until(kTimeLimit, [&] { return gate_->entered.load(); }));
     caller_ = std::async(std::launch::async, [&rig, handler, this] { rig.call(handler, batch_); });
-    CHECK(poll_until(kPatience, [&] { return is_routed(&batch_.routes.back()); }));
+    CHECK(poll_until(kTimeLimit, [&] { return is_routed(&batch_.routes.back()); }));
   }
   ~PausedCall() { gate_->open = true; }
 
@@ -195,7 +197,7 @@ class PausedCall {
   struct Gate final : Work {
     int next_phase(int) override {
       entered = true;
-      poll_until(kPatience, [&] { return open.load(); });
+      poll_until(kTimeLimit, [&] { return open.load(); });
       return 0;
     }
     void run(const Kernels&, int) override {}

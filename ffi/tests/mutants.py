@@ -45,7 +45,7 @@ MUTANTS = (
     ),
     Mutant(
         "reply from a mailbox with no ordering",
-        "cpu/workers.cc",
+        "core/workers.cc",
         "atomic::store(view_.board->mailbox[index].reply, reply)",
         "__atomic_store_n(&view_.board->mailbox[index].reply, reply, __ATOMIC_RELAXED)",
         "mailboxes_answer",

@@ -6,12 +6,12 @@ namespace {
 
 // Workers that find their mail as they do behind a GPU.
 struct Remote : Bare {
-  explicit Remote(Seconds timeout = kPatience) : Bare(timeout) { workers.watch_mailboxes(); }
+  explicit Remote(Seconds timeout = kTimeLimit) : Bare(timeout) { workers.watch_mailboxes(view); }
   ~Remote() { faults->hold_workers = false; }
 
   // For a batch of one choice.
   void check_reply(Batch& batch, const Ticket& ticket) {
-    CHECK(await_reply(RemoteCrew{}, view, ticket));
+    CHECK(await_reply(RemoteThreads{}, view, ticket));
     for (int i = 0; i < view.shape.hidden; ++i) {
       write_rounded(batch.dtype, batch.y.data(), i, batch.weights[0] * view.mail_y(ticket.lane)[i]);
     }
@@ -21,7 +21,7 @@ struct Remote : Bare {
 
   const std::shared_ptr<Faults> faults = std::make_shared<Faults>();
   const std::shared_ptr<Backend> backend = make_faulty_backend(make_cpu_backend(), faults);
-  Workers workers{view, backend->kernels(""), 2, true};
+  Workers workers{backend->kernels(""), 2, true, view.timeout()};
 };
 
 TEST(an_edit_with_one_wrong_expectation_changes_nothing) {
@@ -35,7 +35,7 @@ TEST(an_edit_with_one_wrong_expectation_changes_nothing) {
 
 TEST(a_receipt_names_the_calls_that_are_in_their_lanes) {
   Bare bare;
-  const Ticket gone = enter_lane(RemoteCrew{}, bare.view), inside = enter_lane(RemoteCrew{}, bare.view);
+  const Ticket gone = enter_lane(RemoteThreads{}, bare.view), inside = enter_lane(RemoteThreads{}, bare.view);
   leave_lane(bare.view, gone);
   const Receipt receipt = bare.apply({});
   for (int lane = 0; lane < kLanes; ++lane) CHECK(receipt.turn[lane] % 2 == (lane == inside.lane), lane);
@@ -45,7 +45,7 @@ TEST(a_receipt_names_the_calls_that_are_in_their_lanes) {
 TEST(a_call_reads_the_map_again_if_an_edit_lands_in_the_middle) {
   Bare bare;
   // Applies the edit between the reads of two choices.
-  struct Interrupted : RemoteCrew {
+  struct Interrupted : RemoteThreads {
     Bare* bare;
     void each(int n, const std::function<void(int)>& body) const {
       for (int i = 0; i < n; ++i) {
@@ -62,8 +62,8 @@ TEST(a_call_reads_the_map_again_if_an_edit_lands_in_the_middle) {
 
 TEST(a_call_that_finds_no_lane_fails_within_the_limit) {
   Bare bare(kAWhile);
-  for (int lane = 0; lane < kLanes; ++lane) CHECK(enter_lane(RemoteCrew{}, bare.view).lane == lane);
-  CHECK(enter_lane(RemoteCrew{}, bare.view).status == kLanesStalled && bare.view.board->status == kLanesStalled);
+  for (int lane = 0; lane < kLanes; ++lane) CHECK(enter_lane(RemoteThreads{}, bare.view).lane == lane);
+  CHECK(enter_lane(RemoteThreads{}, bare.view).status == kLanesStalled && bare.view.board->status == kLanesStalled);
 }
 
 TEST(mailboxes_answer_overlapping_calls_and_further_lanes_upload) {
@@ -98,7 +98,7 @@ TEST(a_reply_to_an_earlier_ticket_is_not_taken_and_a_late_one_finds_no_call) {
   const Ticket ticket = remote.plan(second);
   View impatient = remote.view;
   impatient.timeout_ns = kAWhile.count() * 1e9;
-  CHECK(!await_reply(RemoteCrew{}, impatient, ticket));
+  CHECK(!await_reply(RemoteThreads{}, impatient, ticket));
   leave_lane(remote.view, ticket);
   remote.faults->hold_workers = false;
   CHECK(remote.plan(first).status == kWorkersStalled);
@@ -109,7 +109,7 @@ TEST(a_worker_that_throws_fails_the_call_that_waits_for_it) {
   Remote remote;
   remote.faults->workers_throw = true;
   Batch batch(remote.view.shape, 1, 1, 0);
-  CHECK(!await_reply(RemoteCrew{}, remote.view, remote.plan(batch)));
+  CHECK(!await_reply(RemoteThreads{}, remote.view, remote.plan(batch)));
   CHECK(remote.control.status == kWorkerThrew && remote.workers.failure() == "injected");
 }
 

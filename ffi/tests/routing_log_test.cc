@@ -8,7 +8,7 @@ namespace {
 void log_marked(const Bare& bare, Batch& batch, int mark) {
   batch.weights[0] = mark, batch.routes[0] = Route::kResident;
   uint64_t number;
-  log_call(RemoteCrew{}, bare.view, batch.call(), number);
+  log_call(RemoteThreads{}, bare.view, batch.call(), number);
 }
 
 TEST(the_log_holds_both_handlers_calls_in_order_without_padding) {
@@ -63,7 +63,7 @@ TEST(a_log_that_is_read_while_it_is_written_accounts_for_every_call) {
     for (int mark = 0; mark < kCalls; ++mark) log_marked(bare, batch, mark);
   });
   int read = 0, last = -1;
-  CHECK(poll_until(kPatience, [&] {
+  CHECK(poll_until(kTimeLimit, [&] {
     for (const float mark : log.take().weight) CHECK(std::exchange(last, mark) < mark), ++read;
     return last == kCalls - 1;
   }));

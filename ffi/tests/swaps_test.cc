@@ -34,7 +34,7 @@ TEST(a_slot_is_not_reused_while_an_older_call_runs) {
       const Place slot = rig.pool->places()[0];
       PausedCall call(rig, handler, Batch(rig.shape, {0, 4}));
       rig.queue(4, 0);
-      CHECK(rig.advance_for(kPatience).size() == 1 && !rig.resident(0));
+      CHECK(rig.advance_for(kTimeLimit).size() == 1 && !rig.resident(0));
       rig.queue(5, 1);
       CHECK(rig.advance_for(kAWhile).empty());
       rig.model.check(call.finish());
@@ -49,11 +49,11 @@ TEST(a_call_that_began_after_a_swap_does_not_hold_its_slot_back) {
     Rig rig;
     PausedCall older(rig, handler, Batch(rig.shape, {0, 1}));
     rig.queue(4, 0);
-    CHECK(rig.advance_for(kPatience).size() == 1);
+    CHECK(rig.advance_for(kTimeLimit).size() == 1);
     older.finish();
     PausedCall newer(rig, handler, Batch(rig.shape, {4, 1}));
     rig.queue(5, 1);
-    CHECK(rig.advance_for(kPatience / 2).size() == 1);
+    CHECK(rig.advance_for(kTimeLimit / 2).size() == 1);
     rig.model.check(newer.finish());
   }
 }
@@ -64,7 +64,7 @@ TEST(an_upload_through_a_lent_slot_is_kept_but_not_before_its_call_leaves) {
     Rig rig({.misses = Misses::kUpload, .host = host, .swaps = 4});
     rig.pool->advance();
     PausedCall call(rig, Handler::kCaptured, Batch(rig.shape, {0, 4}));
-    CHECK(poll_until(kPatience, [&] { return !rig.pool->take_usage().call.empty(); }));  // It logs after it claims.
+    CHECK(poll_until(kTimeLimit, [&] { return !rig.pool->take_usage().call.empty(); }));  // It logs after it claims.
     rig.queue(4, 1);
     CHECK(rig.advance_for(kAWhile).empty());
     rig.model.check(call.finish());
@@ -159,7 +159,7 @@ void call_while_swapping(Host host, Misses misses) {
     for (int i = 0; i < kAtOnce; ++i) rig.queue(experts[0][i], experts[1][i]);
     // Not finish(), so that the next swaps are queued while these retire.
     for (int ended = 0; ended < kAtOnce;) {
-      const std::vector<Outcome> outcomes = rig.advance_for(kPatience);
+      const std::vector<Outcome> outcomes = rig.advance_for(kTimeLimit);
       CHECK(!outcomes.empty());
       for (const Outcome& outcome : outcomes) CHECK(outcome.failure.empty(), outcome.failure), ++ended;
     }

@@ -15,7 +15,7 @@ def with_floor(part: str, row: Row, bandwidths: Bandwidths) -> Row:
         }
     if part in ("block", "stack"):
         return row | {"floor_us": 1e6 * row["bytes_per_layer"] / bandwidths.device}
-    if part == "prompt" and bandwidths.bus:
+    if part in ("prompt", "long") and bandwidths.bus:
         each = 1e3 * row["record_bytes"] / bandwidths.bus
         return row | {"bus_ms": each * row["experts_off_gpu"], "missed_bus_ms": each * row["missed_experts"]}
     return row

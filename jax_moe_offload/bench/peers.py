@@ -17,7 +17,7 @@ from jax_moe_offload.bench.settings import SLOW_TOKENS, Settings
 from jax_moe_offload.bench.sweep import Sweep, default_shares
 from jax_moe_offload.bench.torch_peers import time_transformers
 from jax_moe_offload.bench.workload import Workload
-from jax_moe_offload.generation.runner import Request
+from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.placement import Profile
 
 _STATIC_TOKENS = 64
@@ -62,14 +62,17 @@ def _numpy_callback(settings: Settings) -> list[Row]:
         scores = np.stack(
             [np.bincount(ids.ravel(), minlength=work.trace.num_experts) for ids in work.trace.experts.swapaxes(0, 1)]
         )
-        request = dataclasses.replace(request, choices=request.choices[:, request.longest - 1 :])
-    request = dataclasses.replace(request, prompts=[request.prompts[0][-1:]])
+        request = dataclasses.replace(request, choices=request.choices[len(request.prompt) - 1 :])
+    request = dataclasses.replace(request, prompt=request.prompt[-1:])
     return _decode("NumPy callback", settings, work, _one_scored(request, SLOW_TOKENS), scores, misses="numpy")
 
 
 def _one_scored(request: Request, tokens: int) -> list[Request]:
     """A few steps to warm the programs, and the request that is scored."""
-    return [dataclasses.replace(request, count=min(request.count, steps + 1)) for steps in (_WARM_UP_TOKENS, tokens)]
+    return [
+        dataclasses.replace(request, max_new_tokens=min(request.max_new_tokens, steps + 1))
+        for steps in (_WARM_UP_TOKENS, tokens)
+    ]
 
 
 def _decode(

@@ -20,9 +20,5 @@ def measure_perplexity(llm: LLM, text: str, progress: Progress) -> Row:
         raise ValueError(f"the text has {len(ids)} tokens; give one with at least two")
     for start in range(0, len(ids) - 1, WINDOW):
         progress("Scoring", start, len(ids))
-        window = ids[start : start + WINDOW + 1]
-        logits = llm.logits(window[:-1])
-        logits -= logits.max(axis=-1, keepdims=True)
-        chosen = logits[np.arange(len(logits)), window[1:]]
-        loss += float((np.log(np.exp(logits, out=logits).sum(axis=-1)) - chosen).sum(dtype=np.float64))
+        loss -= float(llm.score([ids[start : start + WINDOW + 1]])[0].sum(dtype=np.float64))
     return {"perplexity": math.exp(loss / (len(ids) - 1)), "tokens": len(ids) - 1, "experts": llm.pool.shape.format}

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_moe_offload.bench.driver import Driver
 from jax_moe_offload.bench.rows import Row
 from jax_moe_offload.bench.settings import Settings
 from jax_moe_offload.bench.stack import random_pool
 from jax_moe_offload.bench.weights import RandomTensors
-from jax_moe_offload.generation.runner import Runner
+from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.models import Model
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
@@ -26,10 +26,10 @@ _PROMPT = 16  # A gather copies each token's experts, so a long prompt would not
 class GatheredMlp(SparseMlp):
     """A gather, since `ragged_dot` runs dense and is several times slower at one token."""
 
-    def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, shares: jax.Array, current: Pass) -> jax.Array:
+    def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, scores: jax.Array, current: Pass) -> jax.Array:
         gate, up, down = (matrices[ids] for matrices in weights["experts"])
         inner = jax.nn.silu(jnp.einsum("btkih,bth->btki", gate, x)) * jnp.einsum("btkih,bth->btki", up, x)
-        return (jnp.einsum("btkhi,btki->btkh", down, inner) * shares[..., None]).sum(axis=-2).astype(x.dtype)
+        return (jnp.einsum("btkhi,btki->btkh", down, inner) * scores[..., None]).sum(axis=-2).astype(x.dtype)
 
 
 def time_plain_jax(settings: Settings) -> list[Row]:
@@ -46,13 +46,13 @@ def time_plain_jax(settings: Settings) -> list[Row]:
 
     request = work.decode()[-1]
     request = dataclasses.replace(
-        request, prompts=[request.prompts[0][:_PROMPT]], count=min(request.count, _TOKENS + 1)
+        request, prompt=request.prompt[:_PROMPT], max_new_tokens=min(request.max_new_tokens, _TOKENS + 1)
     )
     with random_pool(ExpertShape(1, 64, 64, dtype), 1, resident=1) as pool:  # The loop needs one, which no layer calls.
         model = Model(dataclasses.replace(work.decoder, layers=tuple(layers)), dtype, weights, pool)
-        runner = Runner(model, request.positions, lambda *_: None)
-        list(runner.generate(dataclasses.replace(request, count=2)))
-        times = np.diff([time.perf_counter() for _ in runner.generate(request)])
+        driver = Driver(model, Layout.of(model.decoder, dtype, request.positions, 1, pool.binding().gpu))
+        driver.step_seconds([dataclasses.replace(request, max_new_tokens=2)])
+        times = driver.step_seconds([request])
     return [{"peer": "plain JAX experts", "resident": 1.0, "ms_per_token": 1e3 * times.mean(), "tokens": len(times)}]
 
 

@@ -24,9 +24,11 @@ class Report:
         if part == "decode":
             whole = (other["ms_per_token"] for other in self.results.get(part, []) if other["resident"] == 1)
             row = row | {"all_resident_ms": next(whole, None)}
+        if part == "depth":
+            row = row | {"added_ms": row["ms_per_token"] - self.results.get(part, [row])[0]["ms_per_token"]}
         rows = [*self.results.get(part, []), row]
         share = f"{row['resident']:7.2%} resident  " if "resident" in row else ""
-        self.note(f"{part:<6} {share}{_LINES[part](row)}", **{part: rows})
+        self.note(f"{part:<7} {share}{_LINES[part](row)}", **{part: rows})
 
     @contextlib.contextmanager
     def attempt(self, what: str) -> Iterator[None]:
@@ -68,6 +70,17 @@ def _prompt(row: Row) -> str:
 def _batch(row: Row) -> str:
     speed = f"{row['ms_per_step']:.2f} ms/step, {row['tokens_per_second']:.0f} tokens/s"
     return f"{row['sequences']} sequences: {speed}; in the first steps, {_reads(row)}"
+
+
+def _depth(row: Row) -> str:
+    return f"{row['context']} tokens of context: {row['ms_per_token']:.2f} ms/token, {row['added_ms']:+.2f}"
+
+
+def _compile(row: Row) -> str:
+    return (
+        f"{row['programs']} programs: {row['cold_seconds']:.1f} s cold, {row['cached_seconds']:.1f} s from the disk"
+        f" cache; then {row['later_compilations']} compilations in {row['requests']} random requests"
+    )
 
 
 def _reads(row: Row) -> str:
@@ -114,7 +127,10 @@ _LINES = {
     "decode": _decode,
     "block": _block,
     "prompt": _prompt,
+    "long": _prompt,
     "batch": _batch,
+    "depth": _depth,
+    "compile": _compile,
     "memory": _memory,
     "stack": _stack,
     "peers": _peer,

@@ -3,16 +3,16 @@
 import contextlib
 import dataclasses
 import resource
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jax_moe_offload.bench.driver import Driver
 from jax_moe_offload.bench.stack import SCORED_REQUESTS, Stack
+from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.generation.plan import Plan
-from jax_moe_offload.generation.runner import Request, Runner
 from jax_moe_offload.models import Model
 from jax_moe_offload.placement import Policy, Usage
 from jax_moe_offload.placement.policy import NO_MOVES
@@ -42,12 +42,12 @@ class Meter:
 
     model: Model
     plan: Plan
-    runner: Runner
+    driver: Driver
     policy: Pausable
 
     def decode(self, requests: Sequence[Request]) -> Row:
         """The last three requests are scored, but never the first of several. The others let the placement settle."""
-        runs = [self._decode(request) for request in requests]
+        runs = [self._decode([request]) for request in requests]
         runs = runs[1:][-SCORED_REQUESTS:] or runs
         seconds, stats = np.concatenate([times for times, _ in runs]), sum((stats for _, stats in runs), Stats())
         tokens, record = len(seconds), self.plan.pool.record_bytes
@@ -71,30 +71,40 @@ class Meter:
         experts = pool.shape.experts * (1 - (1 - top_k / pool.shape.experts) ** tokens)
         return {"tokens": tokens, "us_per_layer": 1e6 * seconds, "bytes_per_layer": experts * pool.shape.record_bytes}
 
+    def depth(self, request: Request) -> Row:
+        """Decode after a prompt. The first quarter of the steps is not scored."""
+        seconds = self._decode([request])[0]
+        return {"context": len(request.prompt), "ms_per_token": 1e3 * seconds[len(seconds) // 4 :].mean()}
+
     def prompt(self, counted: Request, timed: Sequence[Request]) -> Row:
-        """The first prompt runs with no swaps, which also warms its program. The others run as a user's would."""
-        counts = self._count_misses(counted, prompt=True)
-        times = []
+        """The first prompt runs with no swaps, which also warms its programs. The others run as a user's would."""
+        counts, times = self._count_misses([counted], prompt=True), []
         for request in timed:
-            tokens, start = self.runner.generate(request), time.perf_counter()
-            next(tokens)
-            times.append(time.perf_counter() - start)
-            self.runner.finish()
+            with self.driver.start([request]) as run:
+                run.finish()
+                times.append(run.prompt_seconds)
         plan = self.model.pool.plan
         return {
-            "tokens": counted.longest,
+            "tokens": len(counted.prompt),
             "ms": 1e3 * np.median(times),
             "experts_off_gpu": plan.experts - plan.slots,
             "record_bytes": plan.record_bytes,
             **counts,
         }
 
-    def batch(self, request: Request) -> Row:
-        """The second half of the steps is scored."""
-        counts = self._count_misses(dataclasses.replace(request, count=min(request.count, 1 + _COUNTED_STEPS)), False)
-        seconds = self._decode(request)[0]
-        step, batch = seconds[len(seconds) // 2 :].mean(), len(request.prompts)
-        return {"sequences": batch, "ms_per_step": 1e3 * step, "tokens_per_second": batch / step, **counts}
+    def batch(self, requests: list[Request]) -> Row:
+        """Concurrent requests. The second half of the steps is scored."""
+        short = [
+            dataclasses.replace(one, max_new_tokens=min(one.max_new_tokens, 1 + _COUNTED_STEPS)) for one in requests
+        ]
+        counts, seconds = self._count_misses(short, prompt=False), self._decode(requests)[0]
+        step = seconds[len(seconds) // 2 :].mean()
+        return {
+            "sequences": len(requests),
+            "ms_per_step": 1e3 * step,
+            "tokens_per_second": len(requests) / step,
+            **counts,
+        }
 
     def memory(self, gpu_limit: int) -> Row:
         """The peaks of the whole process so far. Without a GPU, the device's part of the plan is RAM too."""
@@ -106,16 +116,13 @@ class Meter:
             "host_limit_bytes": int(_HOST_FACTOR * self.plan.ram_bytes) + _HOST_ALLOWANCE,
         }
 
-    def _decode(self, request: Request) -> tuple[np.ndarray, Stats]:
+    def _decode(self, requests: list[Request]) -> tuple[np.ndarray, Stats]:
         """Each decode step's seconds, and what those steps counted."""
-        tokens = self.runner.generate(request)
-        next(tokens)
-        before, times = self.model.pool.stats(), [time.perf_counter()]
-        times.extend(time.perf_counter() for _ in tokens)
-        self.runner.finish()
-        return np.diff(times), self.model.pool.stats() - before
+        with self.driver.start(requests) as run:
+            before = self.model.pool.stats()
+            return run.finish(), self.model.pool.stats() - before
 
-    def _count_misses(self, request: Request, prompt: bool) -> Row:
+    def _count_misses(self, requests: list[Request], prompt: bool) -> Row:
         """Distinct missed experts, call by call, beside the reads that served them: of the prompt, or of decode."""
         pool = self.model.pool
         missed: list[int] = []
@@ -125,15 +132,14 @@ class Meter:
             missed.append(len(pairs))
 
         with self._paused():
-            resident, tokens = pool.placement().reshape(-1), self.runner.generate(request)
-            if not prompt:
-                next(tokens)
-                pool.wait()
-            before = pool.stats()
+            resident, before = pool.placement().reshape(-1), pool.stats()
             pool.observers.append(count)
             try:
-                list(tokens)
-                self.runner.finish()
+                with self.driver.start(requests) as run:
+                    if not prompt:
+                        pool.wait()
+                        before, missed[:] = pool.stats(), []
+                    run.finish()
             finally:
                 pool.observers.remove(count)
         stats = pool.stats() - before

@@ -12,9 +12,11 @@ from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, parse_object, read
 from jax_moe_offload.models import build_decoder
 from jax_moe_offload.placement import Trace
 
-PARTS = ("decode", "block", "prompt", "batch", "memory")
+DEFAULT_PARTS = ("decode", "block", "prompt", "batch", "memory")
+PARTS = (*DEFAULT_PARTS, "depth", "long", "compile")
 GPU_SHARES = 1.0, 0.9023, 0.5, 0.25, 0.0
 GPU_PROMPT, CPU_PROMPT, TIMED_PROMPTS = 2048, 128, 2
+GPU_LONG_PROMPT, CPU_LONG_PROMPT = 32768, 2048
 SLOW_TOKENS = 16  # for a slow peer
 
 T = TypeVar("T")
@@ -37,6 +39,8 @@ class Settings:
     resident: tuple[float, ...] | None
     prompt_resident: tuple[float, ...]
     prompt_tokens: int | None
+    long_tokens: int | None
+    sequences: tuple[int, ...]
     parts: tuple[str, ...]
     requests: int
     tokens: int

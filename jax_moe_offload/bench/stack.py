@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_moe_offload.bench.readback import Readback
 from jax_moe_offload.bench.weights import random_layers
-from jax_moe_offload.generation.snapshots import STEPS_AHEAD, Snapshots
+from jax_moe_offload.engine.state import STEPS_AHEAD
 from jax_moe_offload.layers import apply_experts
 from jax_moe_offload.placement import Profile, Trace
 from jax_moe_offload.pool import ExpertPool, ExpertShape, Stats
@@ -94,7 +95,7 @@ class Stack:
         self, choices: jax.Array, first: int, tokens: int, steps: int, hit_rates: list[float] | None = None
     ) -> tuple[np.ndarray, float]:
         choices, x, position = self._start(choices, first, tokens)
-        in_flight = Snapshots(position)
+        in_flight = Readback(position)
         counted, start = self._pool.stats(), time.perf_counter()
         with Stepper(self._pool) as stepper:
             for step in range(steps):

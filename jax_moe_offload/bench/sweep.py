@@ -8,15 +8,25 @@ from typing import Any
 import jax
 
 from jax_moe_offload import native
+from jax_moe_offload.bench.compiling import time_compiling
+from jax_moe_offload.bench.driver import Driver
 from jax_moe_offload.bench.floors import with_floor
 from jax_moe_offload.bench.machine import Bandwidths
 from jax_moe_offload.bench.report import Report
 from jax_moe_offload.bench.rows import Meter, Pausable, Row
-from jax_moe_offload.bench.settings import CPU_PROMPT, GPU_PROMPT, GPU_SHARES, TIMED_PROMPTS, Settings
+from jax_moe_offload.bench.settings import (
+    CPU_LONG_PROMPT,
+    CPU_PROMPT,
+    GPU_LONG_PROMPT,
+    GPU_PROMPT,
+    GPU_SHARES,
+    TIMED_PROMPTS,
+    Settings,
+)
 from jax_moe_offload.bench.stack import shrink_cold
 from jax_moe_offload.bench.workload import SHORT_PROMPT
+from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.generation.loading import MAX_CONTEXT, Setup
-from jax_moe_offload.generation.runner import Request, Runner
 from jax_moe_offload.models import Progress
 from jax_moe_offload.placement import make_policy
 from jax_moe_offload.sizes import parse_size
@@ -44,14 +54,18 @@ class Sweep:
         lengths = [settings.prompt_tokens or (GPU_PROMPT if self._gpu else CPU_PROMPT), *[SHORT_PROMPT] * self._gpu]
         self._decode = work.decode() if "decode" in parts else []
         self._prompts = [work.prompts(length, 1 + TIMED_PROMPTS) for length in lengths if "prompt" in parts]
-        self._batches = [work.batch()] if "batch" in parts else []
+        self._batches = [work.batch(count) for count in settings.sequences if "batch" in parts]
+        long = settings.long_tokens or (GPU_LONG_PROMPT if self._gpu else CPU_LONG_PROMPT)
+        self._long = [work.prompts(long, 2)] if "long" in parts else []
+        depths = sorted({min(SHORT_PROMPT, long), max(long // 4, 1), long})
+        self._depths = [work.prompts(depth, 1, settings.tokens)[0] for depth in depths if "depth" in parts]
 
     def run(self, bandwidths: Bandwidths, report: Report) -> None:
         settings, shares, gpu_limits = self._settings, list(self._shares), []
-        if self._prompts and self._gpu and (highest := max(share or 0 for share in shares)):
+        if (self._prompts or self._long) and self._gpu and (highest := max(share or 0 for share in shares)):
             shares += {share for share in settings.prompt_resident if share < highest} - set(shares)
         shares.sort(key=lambda share: -(share or 0))
-        requests = [*self._decode, *(prompts[0] for prompts in self._prompts), *self._batches]
+        alone = [*self._decode, *self._depths, *(prompts[0] for prompts in (*self._prompts, *self._long))]
 
         def measure(meter: Meter, share: Share) -> None:
             gpu_limits.append(parse_size("gpu_memory", settings.gpu_memory or meter.plan.device_bytes))
@@ -63,25 +77,26 @@ class Sweep:
             if "memory" in settings.parts and share == shares[-1]:
                 report.add("memory", meter.memory(max(gpu_limits)))
 
-        self._at_each(shares, requests, measure, report.note)
+        self._at_each(shares, [*([request] for request in alone), *self._batches], measure, report.note)
 
     def time_decode(self, requests: Sequence[Request]) -> list[Row]:
         """Only these requests, at each share, with nothing printed."""
         rows: list[Row] = []
         shares = sorted(self._shares, key=lambda share: -(share or 0))
-        self._at_each(shares, requests, lambda meter, share: rows.append({"resident": share} | meter.decode(requests)))
+        batches = [[request] for request in requests]
+        self._at_each(shares, batches, lambda meter, share: rows.append({"resident": share} | meter.decode(requests)))
         return rows
 
     def _at_each(
         self,
         shares: Sequence[Share],
-        requests: Sequence[Request],
+        batches: list[list[Request]],
         measure: Callable[[Meter, Share], None],
         note: Callable[..., None] = lambda line, **values: None,
     ) -> None:
         for group in self._settings.loads(shares):
             gc.collect()  # The last model's memory goes back to JAX.
-            meter = self._load(group[0], requests, note)
+            meter = self._load(group[0], batches, note)
             with meter.model.pool:
                 for share in group:
                     if share is not None and share != group[0]:
@@ -89,29 +104,29 @@ class Sweep:
                     measure(meter, share)
             del meter
 
-    def _load(self, share: Share, requests: Sequence[Request], note: Callable[..., None]) -> Meter:
+    def _load(self, share: Share, batches: list[list[Request]], note: Callable[..., None]) -> Meter:
         settings, start = self._settings, time.perf_counter()
         policy = Pausable(make_policy(settings.pool_options.get("policy", "adaptive")))
         setup = Setup.of(
             settings.open_checkpoint(),
             settings.gpu_memory,
             settings.dtype,
-            max([MAX_CONTEXT, *(request.positions for request in requests)]),
+            max([MAX_CONTEXT, *(request.positions for batch in batches for request in batch)]),
             settings.quantize,
-            max([1, *(len(request.prompts) for request in requests)]),
+            max([1, *map(len, batches)]),
             settings.pool_options | {"resident": share, "policy": policy},
         )
         model = setup.load(self._progress)
-        runner, loaded = Runner(model, setup.plan.max_context, self._progress), time.perf_counter()
+        driver, loaded = Driver(model, setup.plan.layout), time.perf_counter()
         seconds: dict[str, Any] = {"load_seconds": loaded - start}
         try:
-            runner.compile(requests)
+            driver.compile(batches, self._progress)
         except Exception as error:  # The parts that need the program meet the error again, and report it.
             note(f"a program did not compile: {type(error).__name__}")
         seconds["compile_seconds"] = time.perf_counter() - loaded
         line = "loaded in {load_seconds:.1f} s, compiled in {compile_seconds:.1f} s".format(**seconds)
         note(f"{setup.plan}; {line}", plan=setup.plan.as_json(), **seconds)
-        return Meter(model, setup.plan, runner, policy)
+        return Meter(model, setup.plan, driver, policy)
 
     def _parts(self, meter: Meter, share: Share, first: bool) -> dict[str, Iterator[Row]]:
         """Each part's rows at this share, measured as they are asked for. Without a GPU, shares matter little."""
@@ -120,9 +135,13 @@ class Sweep:
         blocks = [1, BLOCK_TOKENS] if self._gpu else [1]
         block = "block" in settings.parts and (meter.model.pool.plan.resident == 1 if self._gpu else first)
         prompt = anywhere or (self._gpu and share in settings.prompt_resident)
+        layouts = [meter.plan.layout] * ("compile" in settings.parts)
         return {
             "decode": (meter.decode(requests) for requests in [self._decode] if requests and share in self._shares),
             "block": (meter.block(tokens) for tokens in blocks if block),
             "prompt": (meter.prompt(counted, timed) for counted, *timed in self._prompts if prompt),
-            "batch": (meter.batch(request) for request in self._batches if anywhere or share in BATCH_SHARES),
+            "batch": (meter.batch(requests) for requests in self._batches if anywhere or share in BATCH_SHARES),
+            "depth": (meter.depth(request) for request in self._depths if first),
+            "long": (meter.prompt(counted, timed) for counted, *timed in self._long if first or prompt),
+            "compile": (time_compiling(meter.model, layout) for layout in layouts if first),
         }

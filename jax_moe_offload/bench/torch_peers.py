@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_moe_offload.bench.rows import Row
 from jax_moe_offload.bench.settings import CPU_PROMPT, GPU_SHARES, SLOW_TOKENS, TIMED_PROMPTS, Settings, bare_config
-from jax_moe_offload.generation.runner import Request
+from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.native.machine import default_threads
 
 _WARM_UP_PROMPT = 16
@@ -30,7 +30,7 @@ def time_transformers(settings: Settings, names: Sequence[str]) -> list[Row]:
             rows.append({"peer": "transformers", "resident": float(gpu), **_time_decode(model, request)})
             if "prompt" in settings.parts and not gpu:
                 prompts = work.prompts(settings.prompt_tokens or CPU_PROMPT, 1 + TIMED_PROMPTS)
-                times = [_run(model, prompt.prompts[0], 0)[0] for prompt in prompts]
+                times = [_run(model, prompt.prompt, 0)[0] for prompt in prompts]
                 rows[-1] |= {"prompt_tokens": prompts[0].longest, "prompt_ms": 1e3 * statistics.median(times[1:])}
         if "accelerate" in names and gpu:
             resident = _offload(model, settings.resident or GPU_SHARES)
@@ -70,7 +70,7 @@ def _offload(model: Any, shares: Sequence[float]) -> float:
 
 def _time_decode(model: Any, request: Request) -> Row:
     """The first step only warms up."""
-    times = _run(model, request.prompts[0][:_WARM_UP_PROMPT], 1 + min(request.count - 1, SLOW_TOKENS))[2:]
+    times = _run(model, request.prompt[:_WARM_UP_PROMPT], 1 + min(request.max_new_tokens - 1, SLOW_TOKENS))[2:]
     return {"ms_per_token": 1e3 * statistics.mean(times), "tokens": len(times)}
 
 

@@ -14,7 +14,11 @@ from jax_moe_offload.pool import ExpertShape
 from jax_moe_offload.store import Packed
 from jax_moe_offload.store.packed import Encoding
 
-RANDOM_MODELS = {"qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe"}}
+RANDOM_MODELS: dict[str, dict[str, Any]] = {
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe"},
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_experts": 32},
+}
 _STEP = 64  # between one window and the next
 
 

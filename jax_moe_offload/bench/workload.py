@@ -6,12 +6,13 @@ from typing import Self
 import numpy as np
 
 from jax_moe_offload.checkpoint import Tokenizer
-from jax_moe_offload.generation.runner import Request
+from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.placement import Trace, synthesize
 
 SHORT_PROMPT = 64
-BATCH, BATCH_PROMPT, BATCH_TOKENS = 8, 16, 128
+BATCH_PROMPT, BATCH_TOKENS = 16, 128
+_GENERATED_TOKENS = 2048  # A longer request repeats this much routing, which takes a second to generate.
 
 _TEXTS = (
     "The harbour town had grown rich on herring, and when the shoals moved north it had to find another trade. ",
@@ -56,33 +57,35 @@ class Workload:
 
     def decode(self) -> list[Request]:
         if self.trace is None:
-            return [self._request([index], SHORT_PROMPT, self.tokens) for index in range(self.requests)]
+            return [self._request(index, SHORT_PROMPT, self.tokens) for index in range(self.requests)]
         requests = []
         for index in np.unique(self.trace.request)[: self.requests]:
             own = self.trace.request == index
             prompt = max(1, int((own & ~self.trace.decode).sum()))
             if steps := min(self.tokens, int(own.sum()) - prompt):
-                requests.append(self._request([index], prompt, steps, self.trace.experts[own][None]))
+                requests.append(self._request(int(index), prompt, steps, self.trace.experts[own]))
         return requests
 
-    def prompts(self, length: int, count: int) -> list[Request]:
-        """Prompts with no decode step. A trace is too short for them, so its place is taken by generated routing."""
+    def prompts(self, length: int, count: int, steps: int = 0) -> list[Request]:
+        """A trace is too short for long prompts, so its place is taken by generated routing."""
         if self.trace is None:
-            return [self._request([index], length, 0) for index in range(count)]
-        choices = synthesize(*self.routing_shape, count, length, 0).experts
-        return [self._request([index], length, 0, own[None]) for index, own in enumerate(np.split(choices, count))]
+            return [self._request(index, length, steps) for index in range(count)]
+        generated = synthesize(*self.routing_shape, count, min(length + steps, _GENERATED_TOKENS), 0).experts
+        repeated = (own.take(np.arange(length + steps), axis=0, mode="wrap") for own in np.split(generated, count))
+        return [self._request(index, length, steps, choices) for index, choices in enumerate(repeated)]
 
-    def batch(self) -> Request:
+    def batch(self, sequences: int) -> list[Request]:
         """Each sequence follows its own stretch of the trace."""
         steps = min(self.tokens, BATCH_TOKENS)
         if self.trace is None:
-            return self._request(list(range(BATCH)), BATCH_PROMPT, steps)
-        starts = np.arange(BATCH)[:, None] * self.trace.tokens // BATCH
+            return [self._request(index, BATCH_PROMPT, steps) for index in range(sequences)]
+        starts = np.arange(sequences)[:, None] * self.trace.tokens // sequences
         choices = self.trace.experts.take(starts + np.arange(BATCH_PROMPT + steps), axis=0, mode="wrap")
-        return self._request(list(range(BATCH)), BATCH_PROMPT, steps, choices)
+        return [self._request(index, BATCH_PROMPT, steps, own) for index, own in enumerate(choices)]
 
-    def _request(self, texts: list[int], length: int, steps: int, choices: np.ndarray | None = None) -> Request:
-        return Request([self._prompt(text, length) for text in texts], steps + 1, choices=choices)
+    def _request(self, text: int, length: int, steps: int, choices: np.ndarray | None = None) -> Request:
+        """No prefix is reused. A request with choices never finds one, and pays for its snapshots like any other."""
+        return Request(self._prompt(text, length), steps + 1, choices=choices, reuse=choices is not None)
 
     def _prompt(self, text: int, length: int) -> np.ndarray:
         if self.tokenizer is None:

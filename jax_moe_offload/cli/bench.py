@@ -14,10 +14,11 @@ from jax_moe_offload.bench.machine import Bandwidths, describe_machine
 from jax_moe_offload.bench.peers import PEERS, run_peers
 from jax_moe_offload.bench.perplexity import WINDOW, measure_perplexity
 from jax_moe_offload.bench.report import Report
-from jax_moe_offload.bench.settings import PARTS, Settings, bare_config
+from jax_moe_offload.bench.settings import DEFAULT_PARTS, PARTS, Settings, bare_config
 from jax_moe_offload.bench.sweep import Sweep
 from jax_moe_offload.bench.weights import RANDOM_MODELS
 from jax_moe_offload.cli import options, output
+from jax_moe_offload.engine.layout import MOST_SEQUENCES
 from jax_moe_offload.generation import load
 from jax_moe_offload.pool import ExpertPool
 
@@ -29,12 +30,21 @@ def define_flags(flags: FlagValues) -> None:
     string("trace", None, "Routing to replay. By default a checkpoint's own, or synthetic.", flag_values=flags)
     listing("resident", None, "Shares to run. By default 1,0.9023,0.5,0.25,0, or 0 without a GPU.", flag_values=flags)
     string("gpu_memory", None, "GPU memory for everything. Without --resident, it sets the share.", flag_values=flags)
-    listing("parts", ",".join(PARTS), "The rows to measure. With none, only the peers run.", flag_values=flags)
+    listing(
+        "parts",
+        ",".join(DEFAULT_PARTS),
+        f"Rows to measure, of {', '.join(PARTS)}. With none, only the peers run.",
+        flag_values=flags,
+    )
     listing("peers", "", f"What to compare with: all, or some of {', '.join(PEERS)}.", flag_values=flags)
     integer("requests", 5, "Requests at each share. The last three are scored.", lower_bound=1, flag_values=flags)
     integer("tokens", 256, "The most decode tokens of a request.", lower_bound=1, flag_values=flags)
     listing("prompt_resident", "0.25", "The shares at which prompts run on a GPU.", flag_values=flags)
-    integer("prompt_tokens", None, "The long prompt: 2048, or 128 without a GPU.", lower_bound=1, flag_values=flags)
+    integer("prompt_tokens", None, "The prompt row: 2048, or 128 without a GPU.", lower_bound=1, flag_values=flags)
+    integer(
+        "long_tokens", None, "The long and depth rows: 32768, or 2048 without a GPU.", lower_bound=1, flag_values=flags
+    )
+    listing("sequences", "8", "How many requests run at once in each batch row.", flag_values=flags)
     absl_flags.DEFINE_bool(
         "experts_only", False, "Time only the expert blocks, with random weights.", flag_values=flags
     )
@@ -79,6 +89,10 @@ def _settings(flags: FlagValues) -> Settings:
         resident=None if flags.resident is None else tuple(options.shares(flags, "resident")),
         prompt_resident=tuple(options.shares(flags, "prompt_resident")),
         prompt_tokens=flags.prompt_tokens,
+        long_tokens=flags.long_tokens,
+        sequences=tuple(
+            options.numbers(flags, "sequences", int, MOST_SEQUENCES, f"counts from 1 to {MOST_SEQUENCES}", 1)
+        ),
         parts=_names(flags, "parts", PARTS),
         requests=flags.requests,
         tokens=flags.tokens,
@@ -107,7 +121,7 @@ def _score(path: str, settings: Settings, report: Report) -> None:
         settings.open_checkpoint(),
         settings.gpu_memory,
         settings.dtype,
-        WINDOW,
+        WINDOW + 1,
         settings.quantize,
         progress=progress,
         **pool_options,

@@ -1,9 +1,7 @@
 """Talk to a checkpoint in its chat template. Ctrl-C ends an answer, and Ctrl-D the conversation."""
 
 import contextlib
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 
 from absl import flags as absl_flags
@@ -11,8 +9,8 @@ from absl.flags import FlagValues
 
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.cli import options, output
+from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.generation import Chat, load
-from jax_moe_offload.generation.sampling import Sampling
 from jax_moe_offload.generation.template import ChatTemplate
 
 _RESET = "/reset"
@@ -75,38 +73,17 @@ def _lines() -> Iterator[str]:
 
 
 def _answer(chat: Chat, text: str, max_new_tokens: int, bars: output.ProgressBars | output.ProgressLines) -> None:
-    with bars:
-        stream = chat.stream(text, max_new_tokens)
-    with _first_interrupt_deferred() as interrupted:
-        try:
-            for piece in stream:
-                print(output.printable(piece), end="", flush=True)
-                if interrupted.is_set():
-                    raise KeyboardInterrupt
-        finally:
-            print(flush=True)
+    with contextlib.ExitStack() as stack:
+        with bars:
+            stream = stack.enter_context(chat.stream(text, max_new_tokens))
+            stream.read_prompt()
+        output.print_stream(stream)
     answer = stream.result()
     cut = "" if answer.finish_reason == "stop" else f"; cut at --{answer.finish_reason}"
     _note(
         f"({answer.prompt_tokens - answer.cached_tokens} tokens read in {answer.prompt_seconds:.2f} s,"
         f" {len(answer.token_ids)} written at {answer.tokens_per_second:.1f} tokens/s{cut})"
     )
-
-
-@contextlib.contextmanager
-def _first_interrupt_deferred() -> Iterator[threading.Event]:
-    """The first Ctrl-C waits for the next piece, so that it never lands inside `pool.step()`. A second does not."""
-    interrupted = threading.Event()
-
-    def defer(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    previous = signal.signal(signal.SIGINT, defer)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def _note(text: str) -> None:

@@ -9,8 +9,8 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from jax_moe_offload.cli import options, output
-from jax_moe_offload.generation import LLM, Generation, Stream, load
-from jax_moe_offload.generation.sampling import Sampling
+from jax_moe_offload.engine.sampling import Sampling
+from jax_moe_offload.generation import LLM, Generation, load
 from jax_moe_offload.placement.recorder import TraceRecorder
 
 
@@ -33,9 +33,10 @@ def run(flags: FlagValues) -> None:
         with output.progress_bars() as progress:
             llm = stack.enter_context(load(model, progress=progress, **options.load_options(flags)))
             stream = llm.stream(prompt, flags.max_new_tokens, **dataclasses.asdict(sampling))
-        recorder = _record(llm, stream.prompt_tokens) if trace_path else None
+            recorder = _record(llm, stream.prompt_tokens) if trace_path else None
+            stream.read_prompt()
         if isinstance(prompt, str):
-            _print_text(stream)
+            output.print_stream(stream)
         else:
             print(*stream.result().token_ids, sep=",", flush=True)
         _print_summary(llm, stream.result())
@@ -57,14 +58,6 @@ def _record(llm: LLM, prompt_tokens: int) -> TraceRecorder:
     recorder.begin_request(prompt_tokens)
     llm.pool.observers.append(recorder)
     return recorder
-
-
-def _print_text(stream: Stream) -> None:
-    try:
-        for piece in stream:
-            print(output.printable(piece), end="", flush=True)
-    finally:
-        print(flush=True)
 
 
 def _print_summary(llm: LLM, answer: Generation) -> None:

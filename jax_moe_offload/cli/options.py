@@ -39,10 +39,16 @@ def define_sampling_flags(flags: FlagValues, max_new_tokens: int, temperature_he
     integer("top_k", None, "Sample among this many of the likeliest tokens.", flag_values=flags)
     number("top_p", None, "Sample among the fewest tokens whose probabilities add up to this.", flag_values=flags)
     integer("seed", None, "Makes sampling repeatable.", flag_values=flags)
+    number("min_p", None, "Sample among tokens at least this likely, as a share of the likeliest.", flag_values=flags)
+    number("presence_penalty", None, "Subtracted from the logits of tokens that the answer has had.", flag_values=flags)
+    number("frequency_penalty", None, "The same, once for each time that it has had them.", flag_values=flags)
+    number("repetition_penalty", None, "Divides the logits of tokens seen before. 1 is none.", flag_values=flags)
+    absl_flags.DEFINE_multi_string("stop", None, "A text that ends the answer. May be repeated.", flag_values=flags)
 
 
 def sampling_options(flags: FlagValues) -> dict[str, Any]:
-    return _given(flags, "temperature", "top_k", "top_p", "seed")
+    penalties = "presence_penalty", "frequency_penalty", "repetition_penalty"
+    return _given(flags, "temperature", "top_k", "top_p", "seed", "min_p", *penalties, "stop")
 
 
 def define_pool_flags(flags: FlagValues) -> None:
@@ -96,14 +102,14 @@ def shares(flags: FlagValues, name: str) -> list[float]:
     return numbers(flags, name, float, 1, "shares from 0 to 1, such as 0.25,0.5")
 
 
-def numbers(flags: FlagValues, name: str, kind: type, most: float, wanted: str) -> list:
+def numbers(flags: FlagValues, name: str, kind: type, most: float, wanted: str, least: float = 0) -> list:
     """The values of a list flag, each once and in rising order."""
     texts = getattr(flags, name)
     try:
         values = sorted({kind(text) for text in texts})
     except ValueError:
         values = []
-    if not values or not all(0 <= value <= most for value in values):
+    if not values or not all(least <= value <= most for value in values):
         raise ValueError(f"--{name}={','.join(texts)} is not valid; give {wanted}")
     return values
 

@@ -19,6 +19,14 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text)
 
 
+def print_stream(pieces: Iterable[str]) -> None:
+    try:
+        for piece in pieces:
+            print(printable(piece), end="", flush=True)
+    finally:
+        print(flush=True)
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints aligned columns: the first to the left, the others to the right."""
     cells = [[str(cell) for cell in row] for row in (header, *rows)]

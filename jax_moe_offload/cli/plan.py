@@ -66,6 +66,7 @@ def _print(plan: Plan) -> None:
         "staging": pool.staging_bytes,
         "slots": pool.slot_bytes,
         **({"GPU in all": plan.device_bytes} if plan.gpu else {"store": pool.host_bytes}),
+        **({"snapshots of prefixes (RAM)": plan.snapshot_bytes} if plan.snapshot_bytes else {}),
         "host RAM in all": plan.ram_bytes,
     }
     output.print_table(("part", "size"), [(name, format_size(size)) for name, size in sizes.items()])

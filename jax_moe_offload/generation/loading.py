@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_moe_offload.checkpoint import Checkpoint, Config
-from jax_moe_offload.generation.disk_cache import use_disk_cache
+from jax_moe_offload.engine.compiler import use_disk_cache
 from jax_moe_offload.generation.limits import device_limit
 from jax_moe_offload.generation.llm import LLM
 from jax_moe_offload.generation.plan import Plan, check_ram, make_plan
@@ -42,8 +42,8 @@ def load(
         dtype: "bfloat16", "float16" or "float32". By default, the checkpoint's.
         max_context: the most tokens that a prompt and its answer may have.
         quantize: "int8" or "int4" packs the experts as they load.
-        max_batch: how many sequences of `max_context` tokens the cache has room for.
-        progress: called with `(stage, done, total)` while loading, and later while compiling.
+        max_batch: how many sequences of `max_context` tokens the cache has room for. All requests share it.
+        progress: called with `(stage, done, total)` while loading, and later while compiling or reading a long prompt.
         **pool_options: the options of `ExpertPool`. The pool takes the rest of `gpu_memory`, unless `expert_memory`,
             `slots` or `resident` sizes it.
     """

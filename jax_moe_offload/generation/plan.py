@@ -7,9 +7,11 @@ import jax
 import numpy as np
 
 from jax_moe_offload.checks import check_count
-from jax_moe_offload.generation.buckets import MOST_SEQUENCES, cache_capacity, chunk_size
+from jax_moe_offload.engine.layout import HEAD_TOKENS, MOST_SEQUENCES, Layout, nbytes
+from jax_moe_offload.engine.prefill import MOST_SNAPSHOTS
+from jax_moe_offload.engine.scheduler import MOST_PREFILLS
+from jax_moe_offload.engine.state import choices_shape, state_shapes
 from jax_moe_offload.generation.limits import Limit
-from jax_moe_offload.generation.steps import HEAD_TOKENS
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.native.machine import usable_memory
 from jax_moe_offload.pool import PoolPlan, plan_pool
@@ -17,7 +19,7 @@ from jax_moe_offload.pool.budget import minimum_memory
 from jax_moe_offload.sizes import format_size
 
 _GPU_WORKSPACE_BYTES = 64 * 2**20  # for cuBLAS, and the allocator's rounding
-_SAMPLING_COPIES = 10  # of the logits, while top-p sorts them
+_SAMPLING_COPIES, _READOUT_COPIES = 10, 3  # of the logits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,20 +36,28 @@ class Plan:
     scratch_bytes: int
     pool: PoolPlan
     limit_bytes: int | None  # what the device's part had to fit in
+    layout: Layout
 
     @property
     def device_bytes(self) -> int:
         return self.dense_bytes + self.cache_bytes + self.scratch_bytes + self.pool.device_bytes
 
     @property
+    def snapshot_bytes(self) -> int:
+        """The most RAM that the prefix cache takes, for a model whose state cannot be rewound."""
+        return (self.layout.snapshots or 0) * self.layout.row_bytes
+
+    @property
     def ram_bytes(self) -> int:
-        return self.pool.host_bytes + (0 if self.gpu else self.device_bytes)
+        return self.pool.host_bytes + self.snapshot_bytes + (0 if self.gpu else self.device_bytes)
 
     def as_json(self) -> dict[str, Any]:
         pool = {name: getattr(self.pool, name) for name in ("slot_bytes", "staging_bytes", "host_bytes")}
         return vars(self) | {
             "dtype": self.dtype.name,
             "device_bytes": self.device_bytes,
+            "snapshot_bytes": self.snapshot_bytes,
+            "layout": vars(self.layout),
             "ram_bytes": self.ram_bytes,
             "pool": vars(self.pool) | pool,
         }
@@ -64,7 +74,7 @@ class Plan:
             f"{self.pool.slots} of {self.pool.experts} experts resident, in {self.dtype}{packing};"
             f" device {format_size(self.device_bytes)}"
             f" ({', '.join(f'{name} {format_size(size)}' for name, size in sizes.items())});"
-            f" host {format_size(self.pool.host_bytes)}"
+            f" host {format_size(self.pool.host_bytes + self.snapshot_bytes)}"
         )
 
 
@@ -83,10 +93,9 @@ def make_plan(
     max_context = check_count("max_context", max_context, 1, 2**24)
     max_batch = check_count("max_batch", max_batch, 1, MOST_SEQUENCES)
     sizes = [weight.nbytes(dtype) for weight in jax.tree.leaves(decoder.weights())]
-    cache = cache_bytes(decoder, dtype, max_batch, max_context)
-    scratch = max(scratch_bytes(decoder, dtype, batch, max_context) for batch in range(1, max_batch + 1))
-    if gpu:
-        scratch += max(sizes) + _GPU_WORKSPACE_BYTES  # As it compiles, XLA times its kernels on operands of full size.
+    layout = Layout.of(decoder, dtype, max_context, max_batch, gpu)
+    cache = nbytes(state_shapes(decoder, dtype, layout))
+    scratch = scratch_bytes(decoder, dtype, layout) + _GPU_WORKSPACE_BYTES * gpu
 
     mlps = decoder.sparse_mlps
     shape = decoder.expert_shape(dtype, quantize)
@@ -100,7 +109,7 @@ def make_plan(
 
     pool = plan_pool(shape, len(mlps), gpu=gpu, **budget, **hosting)
     plan = Plan(
-        gpu, dtype, shape.format, max_context, max_batch, sum(sizes), cache, scratch, pool, limit and limit.size
+        gpu, dtype, shape.format, max_context, max_batch, sum(sizes), cache, scratch, pool, limit and limit.size, layout
     )
     if limit is not None and plan.device_bytes > limit.size:
         smaller, remedy = " or ".join(["max_context", *given]), limit.remedy.format(format_size(plan.device_bytes))
@@ -117,28 +126,10 @@ def check_ram(plan: Plan) -> None:
         )
 
 
-def check_batch(plan: Plan, decoder: Decoder, batch: int, positions: int) -> None:
-    """More sequences than `max_batch` may run if they are short, or if the budget has room to spare."""
-    if batch <= plan.max_batch:
-        return
-    if batch > MOST_SEQUENCES:
-        raise ValueError(f"{batch} prompts are too many for one batch; give up to {MOST_SEQUENCES} at a time")
-    sizes = decoder, plan.dtype, batch, cache_capacity(batch, positions, plan.max_context)
-    needed = cache_bytes(*sizes) + scratch_bytes(*sizes) + _GPU_WORKSPACE_BYTES * plan.gpu
-    spare = usable_memory() - plan.ram_bytes if plan.limit_bytes is None else plan.limit_bytes - plan.device_bytes
-    if needed > (room := plan.cache_bytes + plan.scratch_bytes + spare):
-        raise ValueError(
-            f"a batch of {batch} sequences of up to {positions} tokens needs {format_size(needed)} of cache and"
-            f" scratch, and the budget leaves {format_size(room)}; give fewer prompts at a time, or"
-            f" load with max_batch={batch}"
-        )
-
-
-def cache_bytes(decoder: Decoder, dtype: np.dtype, batch: int, capacity: int) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(decoder.state(batch, capacity, dtype)))
-
-
-def scratch_bytes(decoder: Decoder, dtype: np.dtype, batch: int, capacity: int) -> int:
-    """For the largest chunk of a prompt, and for logits as they are made or sampled."""
-    logits = 4 * max(2 * HEAD_TOKENS, _SAMPLING_COPIES * batch) * decoder.vocabulary
-    return decoder.scratch_bytes(batch, chunk_size(capacity, batch), capacity, dtype) + logits
+def scratch_bytes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> int:
+    """What the prompts under way hold, and the temporaries of the largest program."""
+    residual = 4 * layout.buffer_tokens * decoder.hidden
+    held = residual + nbytes(choices_shape(decoder, layout.span)) + MOST_SNAPSHOTS * layout.row_bytes
+    logits = 4 * decoder.vocabulary * max(_READOUT_COPIES * HEAD_TOKENS, _SAMPLING_COPIES * layout.decode_sizes[-1])
+    largest = max(decoder.scratch_bytes(layout.chunk, layout.span, layout.max_context, dtype), logits)
+    return MOST_PREFILLS * held + nbytes(choices_shape(decoder, layout.span)) + largest

@@ -1,27 +1,31 @@
 """An answer: while it is being made, and when it is done."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Literal, Self
 
+from jax_moe_offload.engine.engine import Engine
+from jax_moe_offload.engine.sequence import Finished, Logprobs, Sequence, Token
 from jax_moe_offload.generation.plan import Plan
-from jax_moe_offload.generation.text import Detokenizer
 
-FinishReason = Literal["stop", "max_new_tokens", "max_context"]
+FinishReason = Literal["stop", "max_new_tokens", "max_context", "cancelled"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
     """A finished answer. Its timings leave out the model's compilation."""
 
-    text: str  # without the prompt, the stop token and special tokens; empty if there is no tokenizer
-    token_ids: list[int]  # the new ones, with the stop token if one came
+    text: str  # without the prompt, special tokens, and the stop token or string; empty if there is no tokenizer
+    token_ids: list[int]  # the new ones, with those that ended it
     finish_reason: FinishReason
     prompt_tokens: int
-    cached_tokens: int  # of the prompt, those that a chat's last turn had left in the cache
-    prompt_seconds: float  # until the first new token
+    cached_tokens: int  # of the prompt, those that were found in the prefix cache
+    prompt_seconds: float  # until the first new token, with any wait for a turn
     decode_seconds: float  # from the first new token to the last
     plan: Plan = dataclasses.field(repr=False)
+    logprobs: list[Logprobs] | None = None  # one for each of `token_ids`, if they were asked for
+    stop_string: str | None = None  # the one that ended it
 
     @property
     def tokens_per_second(self) -> float:
@@ -30,33 +34,51 @@ class Generation:
 
 
 class Stream:
-    """An iterator over the pieces of an answer's text. Nothing runs until the first is asked for."""
+    """An iterator over the pieces of an answer's text.
 
-    def __init__(
-        self,
-        tokens: Iterator[tuple[int, float]],
-        detokenizer: Detokenizer | None,
-        *,
-        stop_ids: frozenset[int],
-        limit: FinishReason,
-        prompt_tokens: int,
-        cached_tokens: int,
-        plan: Plan,
-    ) -> None:
-        """Each of `tokens` comes with the seconds since the request began."""
-        self.prompt_tokens, self.cached_tokens = prompt_tokens, cached_tokens
+    Nothing runs until the first is asked for. From then on the engine goes at its own pace, and pieces wait to be read.
+    Closing the stream cancels it, and so does dropping it.
+    """
+
+    def __init__(self, engine: Engine, sequence: Sequence, limit: FinishReason, plan: Plan) -> None:
+        self.prompt_tokens = len(sequence.request.prompt)
         self.finished: Generation | None = None
         self.observers: list[Callable[[str], None]] = []  # Each is handed every piece as it is read.
-        self._pieces = filter(None, self._run(tokens, detokenizer, stop_ids, limit, plan))
+        self.on_finish: Callable[[Generation], None] = lambda answer: None
+        self._engine, self._sequence, self._limit, self._plan = engine, sequence, limit, plan
+        self._tokens: list[Token] = []
+        self._unread = ""
+        self._started = self._failed = False
+        sequence.reader = weakref.ref(self)
+
+    @property
+    def cached_tokens(self) -> int:
+        """Known once the prompt has been read."""
+        return self._sequence.cached_tokens
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        piece = next(self._pieces)
+        while not self._unread:
+            if self.finished is not None or self._failed:
+                raise StopIteration
+            self._read()
+        piece, self._unread = self._unread, ""
         for observer in self.observers:
             observer(piece)
         return piece
+
+    def start(self) -> None:
+        """Submits the request without waiting for a piece."""
+        if not self._started and self.finished is None:
+            self._started = True
+            self._engine.submit(self._sequence)
+
+    def read_prompt(self) -> None:
+        """Waits for the first new token, and leaves its text for the iterator."""
+        if not (self._tokens or self.finished or self._failed):
+            self._read()
 
     def result(self) -> Generation:
         """Runs to the end, if the stream is not there yet, and returns the whole answer."""
@@ -66,31 +88,47 @@ class Stream:
             raise RuntimeError("this stream was ended by an error, so it has no result; start a new one")
         return self.finished
 
-    def _run(
-        self,
-        tokens: Iterator[tuple[int, float]],
-        detokenizer: Detokenizer | None,
-        stop_ids: frozenset[int],
-        limit: FinishReason,
-        plan: Plan,
-    ) -> Iterator[str]:
-        token_ids, times, pieces = [], [], []
-        for token, seconds in tokens:
-            times.append(seconds)
-            token_ids.append(token)
-            if detokenizer is not None and token not in stop_ids:
-                pieces.append(detokenizer.add(token))
-                yield pieces[-1]
-        if detokenizer is not None:
-            pieces.append(detokenizer.held_text())
-            yield pieces[-1]
+    def close(self) -> None:
+        """Cancels the request, from any thread. `result` then gives the answer as far as it was read."""
+        self._sequence.cancelled = True
+        if self.finished is None and not self._failed:
+            self._finish("cancelled")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read(self) -> None:
+        try:
+            self.start()
+            event = self._engine.next_event(self._sequence.events)
+            if self._sequence.cancelled:  # By another thread, meanwhile.
+                return self.close()
+            self._unread = event.text
+            if isinstance(event, Finished):
+                self._finish("stop" if event.stopped else self._limit, event.text)
+            else:
+                self._tokens.append(event)
+        except BaseException:
+            self._sequence.cancelled = self._failed = True
+            raise
+
+    def _finish(self, reason: FinishReason, rest: str = "") -> None:
+        tokens, text = self._tokens, self._sequence.text
+        first, last = (tokens[0].seconds, tokens[-1].seconds) if tokens else (0.0, 0.0)
+        wants_logprobs = self._sequence.request.sampling.logprobs is not None
         self.finished = Generation(
-            text="".join(pieces),
-            token_ids=token_ids,
-            finish_reason="stop" if token_ids[-1] in stop_ids else limit,
+            text="".join(token.text for token in tokens) + rest,
+            token_ids=[token.id for token in tokens],
+            finish_reason=reason,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
-            prompt_seconds=times[0],
-            decode_seconds=times[-1] - times[0],
-            plan=plan,
+            prompt_seconds=first,
+            decode_seconds=last - first,
+            plan=self._plan,
+            logprobs=[token.logprobs for token in tokens if token.logprobs] if wants_logprobs else None,
+            stop_string=text.stop_string if text and reason == "stop" else None,
         )
+        self.on_finish(self.finished)

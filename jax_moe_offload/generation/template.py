@@ -13,8 +13,8 @@ import jinja2.sandbox
 
 from jax_moe_offload.checkpoint.folder import CHAT_TEMPLATE, MAX_JSON_BYTES, Folder, damaged, read_text
 from jax_moe_offload.checkpoint.tokenizer import special_tokens
+from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.errors import CheckpointError
-from jax_moe_offload.generation.sampling import Sampling
 
 
 class ChatTemplate:

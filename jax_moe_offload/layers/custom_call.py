@@ -30,6 +30,14 @@ def layer_call(binding: Binding) -> Callable[..., jax.Array]:
     return experts
 
 
+def layer_call_by_handle(binding: Binding, handle: jax.Array) -> Callable[..., jax.Array]:
+    """The forward call alone, for a program that takes the pool's handle as an argument and so holds no pool's id.
+
+    Whoever runs that program keeps the pool alive.
+    """
+    return lambda layer, *operands: _forward(binding, jnp.asarray(layer, jnp.int32), *operands, handle=handle)
+
+
 def _batchable(call: Callable[..., Any]) -> Callable[..., Any]:
     """Under vmap, a batch becomes more tokens of one call, so that each expert is still read once."""
     batchable = custom_vmap(call)
@@ -49,13 +57,21 @@ def _batchable(call: Callable[..., Any]) -> Callable[..., Any]:
     return batchable
 
 
-def _forward(binding: Binding, layer: jax.Array, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+def _forward(
+    binding: Binding,
+    layer: jax.Array,
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array,
+    *,
+    handle: jax.Array | None = None,
+) -> jax.Array:
     if ids.size == 0:
         return jnp.zeros_like(x)
     operands = _by_token(x, ids, weights)
     captured = binding.capturable and len(operands[0]) <= core.EXACT_TOKENS and ids.size <= core.MAX_CHOICES
     dtype = jnp.float32 if binding.callback else x.dtype
-    y, routes, _ = _call(binding, "jmo_captured" if captured else "jmo_hosted", dtype, layer, *operands)
+    y, routes, _ = _call(binding, "jmo_captured" if captured else "jmo_hosted", dtype, layer, *operands, handle=handle)
     if binding.callback:
         with jax.named_scope("host_callback"):
             missed, result = routes == core.ROUTE_CALLBACK, jax.ShapeDtypeStruct(y.shape, dtype)
@@ -77,13 +93,18 @@ def _by_token(*arrays: jax.Array) -> list[jax.Array]:
     return [array.reshape(-1, array.shape[-1]) for array in arrays]
 
 
-def _call(binding: Binding, target: str, dtype: Any, layer: jax.Array, *operands: jax.Array) -> Any:
+def _call(
+    binding: Binding, target: str, dtype: Any, layer: jax.Array, *operands: jax.Array, handle: jax.Array | None = None
+) -> Any:
     """Returns y, each choice's route, the scratch and, in a backward call, the weights' gradient."""
     x, ids, weights, *dy = operands
     tokens, top_k = ids.shape
     scratch = binding.shape.scratch_bytes(tokens, top_k, backward=bool(dy)) if binding.gpu else 0
     results = [(x.shape, dtype), (ids.shape, jnp.uint8), ((scratch // 256, 256), jnp.uint8)]
     results += [(ids.shape, jnp.float32)] * len(dy)
-    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(*result) for result in results])
+    shapes = [jax.ShapeDtypeStruct(*result) for result in results]
     with jax.named_scope("experts_backward" if dy else "experts"):
+        if handle is not None:
+            return jax.ffi.ffi_call(f"{target}_by_handle", shapes)(handle, x, ids, weights, layer)
+        call = jax.ffi.ffi_call(target, shapes)
         return call(x, ids, weights, keep_alive(layer, binding.owner), *dy, pool=np.int64(binding.owner.pool.id))

@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_moe_offload.layers.experts import apply_experts, check_input, check_layer
-from jax_moe_offload.layers.linear import matmul
 from jax_moe_offload.layers.router import Routing
+from jax_moe_offload.ops import linear
 from jax_moe_offload.pool import Activation, ExpertPool
 from jax_moe_offload.store import Arrays, LayerArrays, Matrices
 from jax_moe_offload.store.shape import float_dtype
@@ -136,7 +136,7 @@ def run_router(
             f"router has shape {list(router.shape)}, and this pool needs {list(needed)}; "
             "if it is a stack of layers, call it under scan or vmap"
         )
-    logits = matmul(check_input(pool, x), router)
+    logits = linear.reference(check_input(pool, x), router)
     if router_bias is not None:
         logits += jnp.broadcast_to(router_bias.astype(jnp.float32), logits.shape)
     return routing(logits, choice_bias)

@@ -1,18 +1,17 @@
 """From a router's logits to each token's experts and their weights."""
 
 import dataclasses
-import functools
 import math
 import numbers
 
 import jax
 import jax.numpy as jnp
 
-from jax_moe_offload import native
 from jax_moe_offload.checks import check_count
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops import top_k
+from jax_moe_offload.ops.arrays import on_fixed_rows
 from jax_moe_offload.store.shape import MOST_EXPERTS
-
-KERNEL_EXPERTS, KERNEL_TOP_K = 1024, 32  # what the CUDA kernel takes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +56,25 @@ class Routing:
             ids, weights = self._choose(logits.astype(jnp.float32), choice_bias)
             return ids, weights if self.scale == 1 else weights * float(self.scale)
 
+    def by_row(self, logits: jax.Array, choice_bias: jax.Array | None, runtime: Runtime) -> tuple[jax.Array, jax.Array]:
+        """The same for `[rows, E]`, where each row's bits must not depend on the number of rows."""
+        if runtime.gpu and self._is_plain(choice_bias) and top_k.supports(logits.shape[-1], self.top_k):
+            return self(logits)
+        return on_fixed_rows(lambda rows: self(rows, choice_bias), logits)
+
+    def _is_plain(self, choice_bias: jax.Array | None) -> bool:
+        return self.scoring == "softmax" and self.renormalize and choice_bias is None and self.groups == self.top_groups
+
     def _choose(self, logits: jax.Array, choice_bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        if self.scoring == "softmax" and self.renormalize and choice_bias is None and self.groups == self.top_groups:
-            return _top_k_softmax(logits, self.top_k)
+        if self._is_plain(choice_bias):
+            return top_k.top_k_softmax(logits, self.top_k)
         scores = jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
         ranking = scores
         if choice_bias is not None:
             ranking += jnp.broadcast_to(choice_bias, scores.shape).astype(jnp.float32)
         if self.top_groups < self.groups:
             ranking = self._drop_groups(ranking)
-        ids, _ = _top_k_softmax(jax.lax.stop_gradient(ranking), self.top_k)
+        ids, _ = top_k.top_k_softmax(jax.lax.stop_gradient(ranking), self.top_k)
         weights = jnp.take_along_axis(scores, ids, axis=-1)
         return ids, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20) if self.renormalize else weights
 
@@ -75,28 +83,3 @@ class Routing:
         best_two = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(axis=-1)
         kept = jax.nn.one_hot(jax.lax.top_k(best_two, self.top_groups)[1], self.groups, dtype=bool).any(axis=-2)
         return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _top_k_softmax(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    def portable(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
-        best, ids = jax.lax.top_k(scores, k)
-        return ids, jax.nn.softmax(best)
-
-    def kernel(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
-        results = [jax.ShapeDtypeStruct((*scores.shape[:-1], k), dtype) for dtype in (jnp.int32, jnp.float32)]
-        ids, weights = jax.ffi.ffi_call("jmo_top_k", results, vmap_method="expand_dims")(scores)
-        return ids, weights
-
-    if not (native.has_cuda() and scores.size and scores.shape[-1] <= KERNEL_EXPERTS and k <= KERNEL_TOP_K):
-        return portable(scores)
-    native.register_handlers()
-    return jax.lax.platform_dependent(scores, cuda=kernel, default=portable)
-
-
-@_top_k_softmax.defjvp
-def _top_k_softmax_jvp(k: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[tuple, tuple]:
-    ids, weights = _top_k_softmax(primals[0], k)
-    chosen = jnp.take_along_axis(tangents[0], ids, axis=-1)
-    change = weights * (chosen - (weights * chosen).sum(axis=-1, keepdims=True))
-    return (ids, weights), (jax.custom_derivatives.zero_from_primal(ids), change)

@@ -8,14 +8,14 @@ from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
-from jax_moe_offload.models.blocks.heads import Heads
 from jax_moe_offload.models.blocks.interface import Mixer
 from jax_moe_offload.models.blocks.norm import RmsNorm
-from jax_moe_offload.models.blocks.rope import Rope
-from jax_moe_offload.models.blocks.softmax import CausalSoftmax
+from jax_moe_offload.models.blocks.rope import rope_from_config
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.decoder import MAX_LAYERS, Decoder, Layer
 from jax_moe_offload.models.weights import Weight
+from jax_moe_offload.ops.attention import Softmax
+from jax_moe_offload.ops.qkv import Heads
 from jax_moe_offload.store.shape import MOST_EXPERTS
 
 MAX_HEAD_SIZE = 4096
@@ -68,6 +68,7 @@ def attention(
     partial_rope: bool = False,
     scale: float | None = None,
     window: int | None = None,
+    sinks: Weight | None = None,
     **options: Any,
 ) -> Attention:
     """`qk_norm` is over each "head" or the whole "projection". `options` are those of `Heads`."""
@@ -77,12 +78,10 @@ def attention(
     if not partial_rope:
         config.require("partial_rotary_factor", 1)
     rotated = config.number("partial_rotary_factor", 1, most=1)
-    if qk_norm is not None:
-        for field, tensor, heads in (("query_norm", "q_norm", count), ("key_norm", "k_norm", kv_heads)):
-            columns = {"head": size, "projection": heads * size}[qk_norm]
-            options[field] = RmsNorm(f"{name}.{tensor}", columns, config.number("rms_norm_eps"), norm_offset)
-    rope, softmax = Rope.from_config(config, int(size * rotated)), CausalSoftmax(scale or size**-0.5, window)
-    return Attention(name, hidden, Heads(count, kv_heads, size, rope, softmax, **options), qkv_bias, out_bias)
+    rope = rope_from_config(config, int(size * rotated))
+    heads = Heads(count, kv_heads, size, rope, config.number("rms_norm_eps"), norm_offset, **options)
+    softmax = Softmax(kv_heads, size, scale or size**-0.5, window)
+    return Attention(name, hidden, heads, softmax, qkv_bias, out_bias, qk_norm, sinks)
 
 
 def windows(config: Config, window: int | None, sliding: Callable[[int], bool]) -> list[int | None]:

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe_offload.layers.linear import linear
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
-from jax_moe_offload.models.blocks.interface import Mixer, Pass
+from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Mixer, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
-from jax_moe_offload.models.blocks.residual import Residual
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree, Weight
-from jax_moe_offload.pool import ExpertPool, ExpertShape
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.linear import linear
+from jax_moe_offload.ops.norm import Residual
+from jax_moe_offload.pool import ExpertShape
 from jax_moe_offload.store.packed import check_quantize
 
 MAX_LAYERS = 1024
@@ -21,6 +22,8 @@ MAX_LAYERS = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
+    """Two halves, which prefill runs apart: the first on each chunk of a span, and the second on all of it."""
+
     mixer_norm: RmsNorm
     mixer: Mixer
     mlp_norm: RmsNorm
@@ -28,17 +31,18 @@ class Layer:
     residual_scale: float = 1.0
 
     def weights(self) -> Tree:
-        norms = {name: Residual.norm_weights(getattr(self, name)) for name in ("mixer_norm", "mlp_norm")}
-        return {**norms, "mixer": self.mixer.weights(), "mlp": self.mlp.weights()}
+        return {name: getattr(self, name).weights() for name in ("mixer_norm", "mixer", "mlp_norm", "mlp")}
 
-    def __call__(self, weights: Tree, stream: Residual, state: Tree, current: Pass) -> tuple[Residual, Tree]:
-        with jax.named_scope("mixer"):
-            x, normed = stream.normalize(self.mixer_norm, weights["mixer_norm"], current.pool)
-            y, state = self.mixer(weights["mixer"], normed, state, current)
-            stream = Residual(x, (y,), self.residual_scale)
-        with jax.named_scope("mlp"):
-            x, normed = stream.normalize(self.mlp_norm, weights["mlp_norm"], current.pool)
-            return Residual(x, self.mlp(weights["mlp"], normed, current), self.residual_scale), state
+    @jax.named_scope("mixer")
+    def attend(self, weights: Tree, x: Residual, cache: LayerCache, current: Pass) -> tuple[Residual, LayerCache]:
+        normed = self.mixer_norm(weights["mixer_norm"], x, current.runtime)
+        y, cache = self.mixer(weights["mixer"], normed, cache, current)
+        return x.add(y, factor=self.residual_scale), cache
+
+    @jax.named_scope("mlp")
+    def feed_forward(self, weights: Tree, x: Residual, current: Pass) -> Residual:
+        normed = self.mlp_norm(weights["mlp_norm"], x, current.runtime)
+        return x.add(*self.mlp(weights["mlp"], normed, current), factor=self.residual_scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,31 +82,33 @@ class Decoder:
             weights["head"] = Weight.named("lm_head.weight", self.vocabulary, self.hidden)
         return weights
 
-    def state(self, batch: int, max_context: int, dtype: np.dtype) -> Tree:
+    def cache(self, size: CacheSize, dtype: np.dtype) -> list[LayerCache]:
         """The shapes of what the layers remember of earlier tokens."""
-        return [layer.mixer.state(batch, max_context, dtype) for layer in self.layers]
+        return [layer.mixer.cache(size, dtype) for layer in self.layers]
 
-    def scratch_bytes(self, batch: int, tokens: int, context: int, dtype: np.dtype) -> int:
-        """An upper bound on the temporaries of a forward pass. Layers run in turn, so they share theirs."""
-        mixer = max(layer.mixer.scratch_bytes(batch, tokens, context) for layer in self.layers)
-        mlp = max(layer.mlp.scratch_bytes(batch * tokens, dtype) for layer in self.layers)
-        return mixer + mlp + 6 * 4 * batch * tokens * self.hidden
+    def scratch_bytes(self, chunk: int, span: int, max_context: int, dtype: np.dtype) -> int:
+        """An upper bound on the temporaries of half a layer: a mixer on `chunk` tokens, or an MLP on `span`."""
+        mixer = max(layer.mixer.scratch_bytes(chunk, max_context) for layer in self.layers)
+        mlp = max(layer.mlp.scratch_bytes(span, dtype) for layer in self.layers)
+        return max(mixer + 4 * 4 * chunk * self.hidden, mlp + 3 * 4 * span * self.hidden)
 
-    def __call__(self, weights: Tree, token_ids: jax.Array, state: Tree, current: Pass) -> tuple[jax.Array, Tree]:
-        """From token ids `[batch, tokens]` to the head's input `[batch, tokens, hidden]` and the new state."""
-        x = weights["embedding"].at[token_ids].get(mode="clip").astype(jnp.float32) * self.embedding_scale
-        stream, new_state = Residual(x), []
+    def __call__(
+        self, weights: Tree, token_ids: jax.Array, cache: list[LayerCache], current: Pass
+    ) -> tuple[jax.Array, list[LayerCache]]:
+        """From token ids `[batch, tokens]` to logits `[batch, tokens, vocabulary]` and the new cache."""
+        x, new_cache = Residual(self.embed(weights, token_ids)), []
         # Unrolled: a loop would slice stacked weights at every turn, and keep the step out of one CUDA graph.
-        for layer, layer_weights, layer_state in zip(self.layers, weights["layers"], state, strict=True):
-            stream, layer_state = layer(layer_weights, stream, layer_state, current)
-            if x.shape[1] > 1:  # Or XLA may put off every layer's state to the end, and hold what it is made from.
-                x, layer_state = jax.lax.optimization_barrier((stream.total(), layer_state))
-                stream = Residual(x)
-            new_state.append(layer_state)
-        return stream.normalize(self.norm, weights["norm"], current.pool)[1], new_state
+        for layer, layer_weights, layer_cache in zip(self.layers, weights["layers"], cache, strict=True):
+            x, layer_cache = layer.attend(layer_weights, x, layer_cache, current)
+            x = layer.feed_forward(layer_weights, x, current)
+            new_cache.append(layer_cache)
+        return self.logits(weights, x, current.runtime), new_cache
 
-    def logits(self, weights: Tree, x: jax.Array, pool: ExpertPool) -> jax.Array:
-        """From `[..., hidden]` to float32 `[..., vocabulary]`."""
-        with jax.named_scope("head"):
-            head = weights["embedding" if self.tied else "head"]
-            return linear(x, head, pool, dtype=jnp.float32) * self.logit_scale
+    def embed(self, weights: Tree, token_ids: jax.Array) -> jax.Array:
+        return weights["embedding"].at[token_ids].get(mode="clip").astype(jnp.float32) * self.embedding_scale
+
+    @jax.named_scope("head")
+    def logits(self, weights: Tree, x: Residual, runtime: Runtime) -> jax.Array:
+        """From the last layer's output `[..., hidden]` to float32 `[..., vocabulary]`."""
+        head = weights["embedding" if self.tied else "head"]
+        return linear(self.norm(weights["norm"], x, runtime), head, runtime) * self.logit_scale

@@ -10,10 +10,8 @@ import jax
 import numpy as np
 
 from jax_moe_offload.checkpoint import TensorSource
-from jax_moe_offload.layers.addressed import Addressed
 from jax_moe_offload.models.decoder import Decoder
 from jax_moe_offload.models.weights import Tree, Weight
-from jax_moe_offload.native import is_gpu
 from jax_moe_offload.pool import ExpertPool
 
 Progress = Callable[[str, int, int], None]  # (stage, done, total)
@@ -58,15 +56,6 @@ class Model:
         pool.start()
         progress("Loading experts", len(experts), len(experts))
         return cls(decoder, dtype, jax.tree.unflatten(structure, arrays), pool)
-
-    def addressed_weights(self) -> Tree:
-        """The weights for a step of one token, with those that only kernels read as `Addressed`."""
-        if not is_gpu(self.pool.device) or self.dtype == np.float32:
-            return self.weights
-        wanted = {path for path, weight in jax.tree.leaves_with_path(self.decoder.weights()) if weight.for_kernel}
-        return jax.tree.map_with_path(
-            lambda path, array: Addressed.of(self.pool, array) if path in wanted else array, self.weights
-        )
 
 
 def _read_dense(

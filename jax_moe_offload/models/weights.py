@@ -16,10 +16,9 @@ Tree = Any
 class Weight:
     """One array on the device: the checkpoint's tensors `parts` (name and shape), joined along their first axis."""
 
-    parts: tuple[tuple[str, tuple[int, ...]], ...]
+    parts: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(compare=False)  # See `Mixer`.
     padding: int = 0  # rows of zeros after the parts
     float32: bool = False  # whatever the model's dtype: for short vectors that rounding would harm
-    for_kernel: bool = False  # On a GPU, only `call_kernel` reads it in a 16-bit step of one token.
 
     @classmethod
     def named(cls, name: str, *shape: int, float32: bool = False) -> Self:

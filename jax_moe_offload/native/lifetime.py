@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.extend
+import numpy as np
 
 from jax_moe_offload.native import core
 
@@ -39,9 +40,16 @@ class Owner:
         weakref.finalize(self, _collected.put, pool.id).atexit = False
 
     def list_weight(self, array: jax.Array) -> int:
-        """Returns the index by which kernels find a dense weight."""
+        """Returns the index by which kernels find a dense weight. Nobody may donate it."""
         self.arrays.append(array)
-        return self.pool.add_address(array.block_until_ready().unsafe_buffer_pointer())
+        return self.pool.add_weight(array.block_until_ready().unsafe_buffer_pointer())
+
+    def new_handle(self, device: jax.Device) -> jax.Array:
+        """An array whose address names this pool and its runtime; see `Runtime`."""
+        handle = jax.device_put(np.zeros(1, np.int32), device).block_until_ready()
+        self.arrays.append(handle)
+        self.pool.set_handle(handle.unsafe_buffer_pointer())
+        return handle
 
     def await_dispatched(self, seconds: float) -> None:
         _await_dispatched(self.pool.id, seconds)

@@ -1,9 +1,9 @@
 """Steps a pool beside a decode loop."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from jax_moe_offload.native import is_gpu
@@ -18,42 +18,57 @@ class Stepper:
 
     def __init__(self, pool: ExpertPool) -> None:
         self._pool = pool
-        self._thread = ThreadPoolExecutor(1, "moe-stepper")
-        self._wanted = False
-        self._stepping: Future[None] | None = None
+        self._wanted = threading.Event()
+        self._stepping = threading.Lock()
+        self._closing = False
+        self._failure: Exception | None = None
+        self._thread = (
+            threading.Thread(target=self._run, name="moe-stepper", daemon=True) if is_gpu(pool.device) else None
+        )
 
     @contextlib.contextmanager
     def token(self) -> Iterator[None]:
         """Goes around a step's dispatch and the wait for a result. Raises if a call or the policy has failed."""
-        threaded = is_gpu(self._pool.device)
+        self._raise_failure()
         try:
-            self._wanted = True
-            if threaded and (self._stepping is None or self._stepping.done()):
-                self._raise_failure()
-                self._stepping = self._thread.submit(self._step_while_wanted)
+            self._wanted.set()
             yield
         finally:
-            self._wanted = False  # The loop does not wait for the thread, which ends its last step alone.
+            self._wanted.clear()  # The loop does not wait for the thread, which ends its last step alone.
             self._pool.check()  # If XLA reports the failure too, the pool names its cause.
-        if not threaded:
+        if self._thread is None:
             self._pool.step()
 
+    def rest(self) -> None:
+        """After the last token: lets the pool count every call and finish its swaps."""
+        with self._stepping:
+            self._raise_failure()
+            self._pool.wait()
+
     def __enter__(self) -> Self:
+        if self._thread is not None:
+            self._thread.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._wanted = False
-        self._thread.shutdown(wait=kind is not GeneratorExit)  # A dropped generator may be collected on any thread.
+        self._closing = True
+        self._wanted.set()
+        if self._thread is not None:
+            self._thread.join()
         if kind is None:
             self._raise_failure()
 
-    def _step_while_wanted(self) -> None:
-        while True:
-            self._pool.step()
+    def _run(self) -> None:
+        while self._wanted.wait() and not self._closing:
+            with self._stepping:
+                try:
+                    if self._failure is None and self._wanted.is_set():
+                        self._pool.step()
+                except Exception as error:
+                    self._failure = error
             time.sleep(POLL_SECONDS)
-            if not self._wanted:
-                return
 
     def _raise_failure(self) -> None:
-        if self._stepping is not None:
-            self._stepping.result()
+        if (failure := self._failure) is not None:
+            self._failure = None
+            raise failure

@@ -1,43 +1,72 @@
-"""Causal grouped-query attention over a KV cache."""
+"""Causal grouped-query attention."""
 
 import dataclasses
 
 import jax
 import numpy as np
 
-from jax_moe_offload.models.blocks.cache import cache_shape
-from jax_moe_offload.models.blocks.heads import Heads
-from jax_moe_offload.models.blocks.interface import Pass
+from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
+from jax_moe_offload.models.blocks.kv_cache import KvCache
 from jax_moe_offload.models.blocks.projection import Projection
-from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.ops.attention import Softmax, attention
+from jax_moe_offload.ops.qkv import Heads, qkv_to_cache
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """A `Mixer`: `Heads` between two projections."""
+    """A `Mixer`."""
 
-    name: str
+    name: str = dataclasses.field(compare=False)
     hidden: int
     heads: Heads
+    softmax: Softmax
     qkv_bias: bool = False
     out_bias: bool = False
+    qk_norm: str | None = None  # over each "head", or the whole "projection"
+    sinks: Weight | None = None
+
+    def __post_init__(self) -> None:
+        heads = self.heads
+        if heads.count % heads.kv_heads or heads.size % 2:
+            raise CheckpointError(
+                f"the config gives {heads.count} heads of size {heads.size} and {heads.kv_heads} key-value heads;"
+                " the size must be even, and num_key_value_heads must divide num_attention_heads"
+            )
 
     def weights(self) -> Tree:
-        return {"qkv": self._qkv.weights(), "heads": self.heads.weights(), "out": self._out.weights()}
+        norms = self._norm("q_norm", self.heads.count), self._norm("k_norm", self.heads.kv_heads)
+        return {"qkv": self._qkv.weights(), "norms": norms, "sinks": self.sinks, "out": self._out.weights()}
 
-    def state(self, batch: int, max_context: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
-        return cache_shape(batch, max_context, 2 * self.heads.kv_heads, self.heads.size, dtype)
+    def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
+        return self._kv.shapes(size, dtype)
 
-    def scratch_bytes(self, batch: int, tokens: int, context: int) -> int:
-        projected = batch * tokens * self._qkv.width
-        cached = batch * context * 2 * self.heads.kv_heads * self.heads.size
-        scores = self.heads.softmax.scratch_bytes(batch, tokens, self.heads.count, context)
-        return 4 * (3 * projected + 2 * cached) + scores
+    def scratch_bytes(self, tokens: int, max_context: int) -> int:
+        attending = self.softmax.scratch_bytes(tokens, self.heads.count) + self._kv.scratch_bytes(tokens, max_context)
+        return 3 * 4 * tokens * self._qkv.width + attending
 
-    def __call__(self, weights: Tree, x: jax.Array, state: jax.Array, current: Pass) -> tuple[jax.Array, jax.Array]:
-        projected = self._qkv(weights["qkv"], x, current.pool)
-        mixed, state = self.heads(weights["heads"], projected, state, x.dtype, current)
-        return self._out(weights["out"], mixed, current.pool), state
+    def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
+        runtime = current.runtime
+        pages, where = self._kv.open(cache, current)
+        projected = self._qkv(weights["qkv"], x, runtime)
+        pages, queries, gates = qkv_to_cache(self.heads, weights["norms"], projected, pages, where, x.dtype, runtime)
+        attended = attention(
+            self.softmax, queries, pages, where, weights["sinks"], gates, dtype=x.dtype, runtime=runtime
+        )
+        y = self._out(weights["out"], attended.reshape(*x.shape[:2], -1), runtime)
+        return y, self._kv.close(cache, pages, current)
+
+    def _norm(self, tensor: str, heads: int) -> Weight | None:
+        if self.qk_norm is None:
+            return None
+        return Weight.named(
+            f"{self.name}.{tensor}.weight", {"head": 1, "projection": heads}[self.qk_norm] * self.heads.size
+        )
+
+    @property
+    def _kv(self) -> KvCache:
+        return KvCache(2 * self.heads.kv_heads, self.heads.size, self.softmax.window)
 
     @property
     def _qkv(self) -> Projection:

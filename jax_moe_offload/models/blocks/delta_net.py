@@ -5,45 +5,66 @@ import dataclasses
 import jax
 import numpy as np
 
-from jax_moe_offload.models.blocks.delta_chunk import chunk_scratch_bytes, delta_chunk
-from jax_moe_offload.models.blocks.delta_heads import DeltaHeads, DeltaState
-from jax_moe_offload.models.blocks.delta_step import delta_step
-from jax_moe_offload.models.blocks.interface import Pass
+from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
 from jax_moe_offload.models.blocks.projection import Projection
-from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.ops.delta_chunk import chunk_scratch_bytes, delta_chunk
+from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
+from jax_moe_offload.ops.delta_step import delta_step
 
 
 @dataclasses.dataclass(frozen=True)
 class DeltaNet:
-    """A `Mixer`: `DeltaHeads` between two projections. Unlike a KV cache, its state cannot be rewound."""
+    """A `Mixer`: `DeltaHeads` between two projections."""
 
+    name: str = dataclasses.field(compare=False)
     hidden: int
     heads: DeltaHeads
 
+    def __post_init__(self) -> None:
+        if self.heads.value_heads % self.heads.key_heads:
+            raise CheckpointError(
+                f"the config gives {self.heads.key_heads} key heads and {self.heads.value_heads} value heads;"
+                " linear_num_key_heads must divide linear_num_value_heads"
+            )
+
     def weights(self) -> Tree:
-        return {"in": self._in.weights(), "heads": self.heads.weights(), "out": self._out.weights()}
+        heads = DeltaWeights._make(
+            [
+                Weight.named(f"{self.name}.conv1d.weight", self.heads.channels, 1, self.heads.taps),
+                Weight.named(f"{self.name}.norm.weight", self.heads.value_size),
+                Weight.named(f"{self.name}.A_log", self.heads.value_heads, float32=True),
+                Weight.named(f"{self.name}.dt_bias", self.heads.value_heads, float32=True),
+            ]
+        )
+        return {"in": self._in.weights(), "heads": heads, "out": self._out.weights()}
 
-    def state(self, batch: int, max_context: int, dtype: np.dtype) -> Tree:
+    def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
         heads = self.heads
-        shapes = (batch, heads.taps - 1, heads.channels), (batch, heads.value_heads, heads.key_size, heads.value_size)
-        return DeltaState._make(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+        shapes = (heads.taps - 1, heads.channels), (heads.value_heads, heads.key_size, heads.value_size)
+        return LayerCache(
+            rows=DeltaState._make(jax.ShapeDtypeStruct((size.rows, *shape), np.float32) for shape in shapes)
+        )
 
-    def scratch_bytes(self, batch: int, tokens: int, context: int) -> int:
-        return 2 * 4 * batch * tokens * self._in.width + chunk_scratch_bytes(self.heads, batch, tokens)
+    def scratch_bytes(self, tokens: int, max_context: int) -> int:
+        return 2 * 4 * tokens * self._in.width + chunk_scratch_bytes(self.heads, tokens)
 
-    def __call__(self, weights: Tree, x: jax.Array, state: DeltaState, current: Pass) -> tuple[jax.Array, DeltaState]:
-        projected = self._in(weights["in"], x, current.pool)
-        if x.shape[1] == 1:
-            mixed, state = delta_step(self.heads, weights["heads"], projected, state, current)
+    def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
+        runtime = current.runtime
+        projected = self._in(weights["in"], x.reshape(-1, self.hidden), runtime)
+        if current.decode:
+            output, states = delta_step(self.heads, weights["heads"], projected, cache.rows, current.rows, runtime)
         else:
-            mixed, state = delta_chunk(self.heads, weights["heads"], projected, state, current.mask)
-        return self._out(weights["out"], mixed, current.pool), state
+            row, mask = current.rows[0], current.mask[0]
+            output, states = delta_chunk(self.heads, weights["heads"], projected, cache.rows, row, mask, runtime)
+        return self._out(weights["out"], output, runtime).reshape(x.shape), LayerCache(rows=states)
 
     @property
     def _in(self) -> Projection:
-        names = (f"{self.heads.name}.in_proj_{part}" for part in ("qkv", "z", "b", "a"))
+        names = (f"{self.name}.in_proj_{part}" for part in ("qkv", "z", "b", "a"))
         return Projection(self.hidden, dict(zip(names, self.heads.widths, strict=True)))
 
     @property
     def _out(self) -> Projection:
-        return Projection(self.heads.value_heads * self.heads.value_size, {f"{self.heads.name}.out_proj": self.hidden})
+        return Projection(self.heads.value_heads * self.heads.value_size, {f"{self.name}.out_proj": self.hidden})

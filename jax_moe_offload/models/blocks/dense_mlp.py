@@ -12,7 +12,7 @@ from jax_moe_offload.models.weights import Tree
 
 @dataclasses.dataclass(frozen=True)
 class DenseMlp:
-    name: str
+    name: str = dataclasses.field(compare=False)
     hidden: int
     width: int
 
@@ -31,5 +31,5 @@ class DenseMlp:
         return 4 * tokens * (3 * self.width + self.hidden)
 
     def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
-        gate, up = self.gate_up.split(self.gate_up(weights["gate_up"], x, current.pool))
-        return (self.down(weights["down"], jax.nn.silu(gate) * up, current.pool),)
+        gate, up = self.gate_up.split(self.gate_up(weights["gate_up"], x, current.runtime))
+        return (self.down(weights["down"], jax.nn.silu(gate) * up, current.runtime),)

@@ -1,35 +1,62 @@
 """What a decoder and its blocks ask of each other."""
 
 import dataclasses
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_moe_offload.models.weights import Tree
-from jax_moe_offload.pool import ExpertPool
+from jax_moe_offload.native.runtime import Runtime
+
+OWN_CHOICE = -2  # in `Pass.choices`: the router's choice stands
+
+Experts = Callable[[ArrayLike, jax.Array, jax.Array, jax.Array], jax.Array]  # (layer, x, ids, weights) -> y
 
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """What every block may need to know about one forward pass over `[batch, tokens]`."""
+    """One forward pass over `[batch, tokens]`: one token of each sequence in decode, and one sequence in prefill."""
 
-    pool: ExpertPool
+    runtime: Runtime
+    experts: Experts
+    decode: bool
     positions: jax.Array  # int32 [batch, tokens]: consecutive in each sequence
-    context: int  # above every real token's position: how much of the cache attention reads
-    mask: jax.Array | None = None  # bool [batch, tokens]: False for padding, which follows a sequence's real tokens
-    choices: jax.Array | None = None  # int32 [batch, tokens, layers, top_k]: ids that replace the routers' own
+    mask: jax.Array  # bool [batch, tokens]: False for padding, which follows a sequence's real tokens
+    rows: jax.Array  # int32 [batch]: each sequence's row of the cache, or -1 if it is all padding
+    pages: jax.Array  # int32 [batch, pages of max_context]: each sequence's pages, in order
+    choices: jax.Array | None = None  # [batch, tokens, layers, top_k]: ids that replace the routers' own
+
+
+class CacheSize(NamedTuple):
+    pages: int
+    rows: int
+    max_context: int
+
+
+class LayerCache(NamedTuple):
+    """What a layer remembers of all sequences. Either tree may be None."""
+
+    paged: Tree = None  # Its arrays are indexed by page. Sequences with a common prefix share that prefix's pages.
+    rows: Tree = None  # Its arrays are indexed by row. A sequence starts with zeros, and cannot be rewound.
 
 
 class Mixer(Protocol):
-    """The block that looks at earlier tokens, through a state of its own kind. Padding must not change that state."""
+    """The block that looks at earlier tokens. Padding must not change its cache.
+
+    Layers whose blocks are equal share their prefill programs, so the names of tensors are left out of comparisons.
+    """
 
     def weights(self) -> Tree: ...
 
-    def state(self, batch: int, max_context: int, dtype: np.dtype) -> Tree:
-        """The state's shapes, as `jax.ShapeDtypeStruct`s. A sequence starts with zeros."""
+    def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
+        """Its shapes, as `jax.ShapeDtypeStruct`s."""
 
-    def scratch_bytes(self, batch: int, tokens: int, context: int) -> int:
-        """An upper bound on a call's temporaries."""
+    def scratch_bytes(self, tokens: int, max_context: int) -> int:
+        """An upper bound on the temporaries for so many tokens of one sequence."""
 
-    def __call__(self, weights: Tree, x: jax.Array, state: Tree, current: Pass) -> tuple[jax.Array, Tree]: ...
+    def __call__(
+        self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass
+    ) -> tuple[jax.Array, LayerCache]: ...

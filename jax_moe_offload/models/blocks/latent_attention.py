@@ -3,23 +3,24 @@
 Every head's key and value are linear in one short vector for each token, so only that latent and one rotated key are
 cached. The keys' matrix is applied to the queries instead, and the values' matrix after the softmax.
 
-Axes: b batch, t token, h head, r column of the latent, k and v columns of a key and a value.
+Axes: t token, h head, r column of the latent, k and v columns of a key and a value.
 """
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe_offload.models.blocks.cache import cache_shape, read_cache, write_cache
-from jax_moe_offload.models.blocks.interface import Pass
+from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
+from jax_moe_offload.models.blocks.kv_cache import KvCache
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.projection import Projection
-from jax_moe_offload.models.blocks.rope import Rope
-from jax_moe_offload.models.blocks.softmax import CausalSoftmax
 from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.ops.arrays import on_fixed_rows, precision_for
+from jax_moe_offload.ops.attention import Softmax, attention
+from jax_moe_offload.ops.pages import write_entries
+from jax_moe_offload.ops.rope import Rope
 
 _NORM_EPSILON = 1e-6  # whatever the decoder's other norms have
 
@@ -28,7 +29,7 @@ _NORM_EPSILON = 1e-6  # whatever the decoder's other norms have
 class LatentAttention:
     """A `Mixer`. A query and a key are `plain_size` columns, and then `rotated_size` that RoPE turns."""
 
-    name: str
+    name: str = dataclasses.field(compare=False)
     hidden: int
     heads: int
     query_rank: int | None  # of the queries' own bottleneck, if they have one
@@ -38,7 +39,7 @@ class LatentAttention:
     value_size: int
     rope: Rope
     interleaved: bool  # RoPE pairs neighbouring columns
-    softmax: CausalSoftmax
+    scale: float
     bias: bool = False
 
     def weights(self) -> Tree:
@@ -51,44 +52,53 @@ class LatentAttention:
         )
         return {name: block.weights() for name, block in blocks.items()} | {"expand": expand}
 
-    def state(self, batch: int, max_context: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
-        return cache_shape(batch, max_context, 1, self._latent.width, dtype)
+    def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
+        return self._kv.shapes(size, dtype)
 
-    def scratch_bytes(self, batch: int, tokens: int, context: int) -> int:
+    def scratch_bytes(self, tokens: int, max_context: int) -> int:
         per_head = 3 * self._latent.width + 2 * self.plain_size + self.value_size
-        cached = 2 * batch * context * self._latent.width
         expand = 2 * self.heads * (self.plain_size + self.value_size) * self.rank
-        scores = self.softmax.scratch_bytes(batch, tokens, self.heads, context)
-        return 4 * (batch * tokens * self.heads * per_head + cached + expand) + scores
+        return 4 * (tokens * self.heads * per_head + expand) + self._softmax.scratch_bytes(tokens, self.heads)
 
-    def __call__(self, weights: Tree, x: jax.Array, state: jax.Array, current: Pass) -> tuple[jax.Array, jax.Array]:
-        batch, tokens, _ = x.shape
-        # In float32 (or TF32), since these results are rounded again, and XLA on the CPU lacks one of them in bfloat16.
-        einsum = functools.partial(jnp.einsum, precision="highest" if x.dtype == jnp.float32 else "default")
-        expand = weights["expand"].astype(jnp.float32).reshape(self.heads, -1, self.rank)
+    def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
+        runtime = current.runtime
+        expand = weights["expand"].reshape(self.heads, -1, self.rank)
         to_keys, to_values = jnp.split(expand, [self.plain_size], axis=1)
 
-        latent, key = jnp.split(self._latent(weights["latent"], x, current.pool)[:, :, None], [self.rank], axis=-1)
-        entries = [self._latent_norm.in_float32(weights["latent_norm"], latent), self._rotate(key, current)]
-        state = write_cache(state, jnp.concatenate(entries, axis=-1).astype(x.dtype), current)
-        cached = read_cache(state, x.dtype, current)
+        pages, where = self._kv.open(cache, current)
+        latent, key = jnp.split(self._latent(weights["latent"], x, runtime)[:, :, None], [self.rank], axis=-1)
+        entries = [
+            self._latent_norm(weights["latent_norm"], latent, runtime),
+            self._rotate(key, current).astype(x.dtype),
+        ]
+        pages = write_entries(pages, jnp.concatenate(entries, axis=-1), where)
 
         plain, rotated = jnp.split(self._queries(weights, x, current), [self.plain_size], axis=-1)
-        queries = [einsum("bthk,hkr->bthr", plain, to_keys), self._rotate(rotated, current)]
-        mixed = self.softmax(jnp.concatenate(queries, axis=-1), cached, cached[..., : self.rank], current.positions)
-        values = einsum("bthr,hvr->bthv", mixed, to_values)
-        return self._out(weights["out"], values.reshape(batch, tokens, -1), current.pool), state
+        queries = jnp.concatenate([_by_head("thk,hkr->thr", plain, to_keys), self._rotate(rotated, current)], axis=-1)
+        attended = attention(self._softmax, queries.astype(x.dtype), pages, where, dtype=jnp.float32, runtime=runtime)
+        values = _by_head("thr,hvr->thv", attended, to_values)
+        return self._out(weights["out"], values.reshape(*x.shape[:2], -1), runtime), self._kv.close(
+            cache, pages, current
+        )
 
     def _queries(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
         if self.query_rank is not None:
             down, norm = self._bottleneck(self.query_rank)
-            x = norm(weights["query_norm"], down(weights["query_down"], x, current.pool))
-        return self._query(weights["query"], x, current.pool).reshape(*x.shape[:2], self.heads, -1)
+            x = norm(weights["query_norm"], down(weights["query_down"], x, current.runtime), current.runtime)
+        return self._query(weights["query"], x, current.runtime).reshape(*x.shape[:2], self.heads, -1)
 
     def _rotate(self, x: jax.Array, current: Pass) -> jax.Array:
         if self.interleaved:  # Queries and keys are reordered alike, which leaves their products as they were.
             x = jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1)
         return self.rope(x, current.positions)
+
+    @property
+    def _kv(self) -> KvCache:
+        return KvCache(1, self._latent.width)
+
+    @property
+    def _softmax(self) -> Softmax:
+        return Softmax(1, self.rank, self.scale)
 
     def _bottleneck(self, rank: int) -> tuple[Projection, RmsNorm]:
         down = Projection(self.hidden, {f"{self.name}.q_a_proj": rank}, self.bias)
@@ -110,3 +120,12 @@ class LatentAttention:
     @property
     def _out(self) -> Projection:
         return Projection(self.heads * self.value_size, {f"{self.name}.o_proj": self.hidden}, self.bias)
+
+
+def _by_head(subscripts: str, x: jax.Array, matrices: jax.Array) -> jax.Array:
+    """In float32 (or TF32), since the results are rounded again, and XLA on the CPU lacks one of them in bfloat16."""
+
+    def multiply(rows: jax.Array) -> jax.Array:
+        return jnp.einsum(subscripts, rows, matrices.astype(jnp.float32), precision=precision_for(matrices.dtype))
+
+    return on_fixed_rows(multiply, x.reshape(-1, *x.shape[2:])).reshape(*x.shape[:3], -1)

@@ -3,14 +3,15 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 
 from jax_moe_offload.models.weights import Weight
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.norm import Residual, rms_norm
 
 
 @dataclasses.dataclass(frozen=True)
 class RmsNorm:
-    name: str
+    name: str = dataclasses.field(compare=False)
     size: int
     epsilon: float
     offset: float = 0.0  # added to the stored scale
@@ -18,11 +19,6 @@ class RmsNorm:
     def weights(self) -> Weight:
         return Weight.named(f"{self.name}.weight", self.size)
 
-    def __call__(self, scale: jax.Array, x: jax.Array) -> jax.Array:
-        """Computes in float32, and returns the model's dtype."""
-        return self.in_float32(scale, x).astype(scale.dtype)
-
-    def in_float32(self, scale: jax.Array, x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.float32)
-        x *= jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
-        return x * jnp.broadcast_to(scale.astype(jnp.float32) + self.offset, x.shape)
+    def __call__(self, scale: jax.Array, x: jax.Array | Residual, runtime: Runtime) -> jax.Array:
+        """From float32 to the model's dtype."""
+        return rms_norm(x, scale, self.epsilon, self.offset, scale.dtype, runtime)

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jax_moe_offload.layers.linear import linear
 from jax_moe_offload.models.weights import Tree, Weight
-from jax_moe_offload.native import core
-from jax_moe_offload.pool import ExpertPool
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.linear import linear
 
 _ROW_MULTIPLE = 8  # A fused matrix is padded to it, since a GPU's fast products need aligned results.
 
@@ -30,15 +29,14 @@ class Projection:
     def weights(self) -> Tree:
         padding = -self.width % _ROW_MULTIPLE if len(self.outputs) > 1 else 0
         matrices = tuple((f"{name}.weight", (n, self.inputs)) for name, n in self.outputs.items())
-        weights = {"matrix": Weight(matrices, padding, for_kernel=self.inputs % core.ROW_MULTIPLE == 0)}
+        weights = {"matrix": Weight(matrices, padding)}
         if self.bias:
             weights["bias"] = Weight(tuple((f"{name}.bias", (n,)) for name, n in self.outputs.items()))
         return weights
 
-    def __call__(self, weights: Tree, x: jax.Array, pool: ExpertPool) -> jax.Array:
+    def __call__(self, weights: Tree, x: jax.Array, runtime: Runtime) -> jax.Array:
         """Rounds x to the model's dtype. Returns float32, in which RoPE, softmaxes and the residual are computed."""
-        matrix = weights["matrix"]
-        y = linear(x.astype(matrix.dtype), matrix, pool, dtype=jnp.float32)[..., : self.width]
+        y = linear(x, weights["matrix"], runtime)[..., : self.width]
         return y + jnp.broadcast_to(weights["bias"].astype(jnp.float32), y.shape) if self.bias else y
 
     def split(self, y: jax.Array) -> list[jax.Array]:

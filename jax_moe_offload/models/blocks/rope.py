@@ -1,46 +1,26 @@
-"""Rotary position embeddings, plain or stretched by YaRN."""
+"""RoPE as a config describes it: plain, or stretched by YaRN."""
 
-import dataclasses
 import math
-from typing import Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.checkpoint import Config
+from jax_moe_offload.ops.rope import Rope
 
 
-@dataclasses.dataclass(frozen=True)
-class Rope:
-    """With n frequencies, rotates column `i` of each head with column `i + n`, and leaves those from `2 * n` on."""
-
-    frequencies: tuple[float, ...]  # radians for each position
-    magnitude: float = 1.0  # multiplies the rotated columns
-
-    @classmethod
-    def from_config(cls, config: Config, columns: int) -> Self:
-        for section in ("rope_parameters", "rope_scaling"):
-            if any(isinstance(value, dict) for value in config.section(section).values()):
-                raise config.error(section, "one setting for all layers")
-        theta = config.number("rope_theta", 10_000)
-        if theta <= 1:
-            raise config.error("rope_theta", "above 1")
-        frequencies = theta ** -(np.arange(0, columns, 2) / columns)
-        if not _is_yarn(config):
-            return cls(tuple(frequencies.tolist()))
-        slowed = _yarn_ramp(config, theta, columns)
-        frequencies *= 1 - slowed + slowed / _yarn_factor(config)
-        return cls(tuple(frequencies.tolist()), _yarn_magnitude(config))
-
-    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """x: float32 [batch, tokens, heads, head_size]; positions: [batch, tokens]."""
-        pairs = len(self.frequencies)
-        frequencies = np.array(self.frequencies, np.float32)
-        angles = positions.astype(jnp.float32)[:, :, None, None] * frequencies[None, None, None]
-        cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
-        first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+def rope_from_config(config: Config, columns: int) -> Rope:
+    for section in ("rope_parameters", "rope_scaling"):
+        if any(isinstance(value, dict) for value in config.section(section).values()):
+            raise config.error(section, "one setting for all layers")
+    theta = config.number("rope_theta", 10_000)
+    if theta <= 1:
+        raise config.error("rope_theta", "above 1")
+    frequencies = theta ** -(np.arange(0, columns, 2) / columns)
+    if not _is_yarn(config):
+        return Rope(tuple(frequencies.tolist()))
+    slowed = _yarn_ramp(config, theta, columns)
+    frequencies *= 1 - slowed + slowed / _yarn_factor(config)
+    return Rope(tuple(frequencies.tolist()), _yarn_magnitude(config))
 
 
 def yarn_gain(config: Config, key: str) -> float:

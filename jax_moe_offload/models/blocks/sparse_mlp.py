@@ -3,14 +3,14 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.checkpoint import ExpertTensors, TensorSource
 from jax_moe_offload.errors import CheckpointError
-from jax_moe_offload.layers.experts import apply_experts
 from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
-from jax_moe_offload.models.blocks.interface import Pass
+from jax_moe_offload.models.blocks.interface import OWN_CHOICE, Pass
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.pool import Activation, ExpertShape
@@ -18,8 +18,8 @@ from jax_moe_offload.pool import Activation, ExpertShape
 
 @dataclasses.dataclass(frozen=True)
 class SparseMlp:
-    name: str
-    layer: int  # its index in the pool
+    name: str = dataclasses.field(compare=False)
+    layer: int | jax.Array = dataclasses.field(compare=False)  # its index in the pool
     hidden: int
     experts: int
     width: int
@@ -29,7 +29,8 @@ class SparseMlp:
     biases: bool = False  # on the router and on the experts
     choice_bias: Weight | None = None
     shared: DenseMlp | None = None
-    shared_gate: str | None = None  # the linear layer whose sigmoid multiplies the shared expert
+    # The linear layer whose sigmoid multiplies the shared expert.
+    shared_gate: str | None = dataclasses.field(default=None, compare=False)
 
     def weights(self) -> Tree:
         shared_down = self.shared and self.shared.down.weights()
@@ -56,21 +57,27 @@ class SparseMlp:
 
     def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
         """Returns the terms of its output: the routed experts', and the shared one's."""
-        logits, *for_shared = self._in.split(self._in(weights["in"], x, current.pool))
-        ids, shares = self.routing(logits, weights["choice_bias"])
-        if current.choices is not None:
-            ids = current.choices[:, :, self.layer]  # The shares stay the router's, so XLA cannot drop its work.
-        y = self.routed(weights, x, ids, shares, current)
+        logits, *for_shared = self._in.split(self._in(weights["in"], x, current.runtime))
+        y = self.routed(weights, x, *self._route(weights, logits, current), current)
         if self.shared is None:
             return (y,)
         inner = jax.nn.silu(for_shared[0]) * for_shared[1]
         if self.shared_gate:  # Before the projection, where it costs no kernel.
             inner *= jax.nn.sigmoid(for_shared[2])
-        return y, self.shared.down(weights["shared_down"], inner, current.pool)
+        return y, self.shared.down(weights["shared_down"], inner, current.runtime)
 
-    def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, shares: jax.Array, current: Pass) -> jax.Array:
+    def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, scores: jax.Array, current: Pass) -> jax.Array:
         """The chosen experts' sum. A subclass may keep its experts in `weights` instead of the pool."""
-        return apply_experts(current.pool, self.layer, x, ids, shares, current.mask)
+        return current.experts(self.layer, x, ids, scores)
+
+    def _route(self, weights: Tree, logits: jax.Array, current: Pass) -> tuple[jax.Array, jax.Array]:
+        """Each token's expert ids, which are -1 for padding, and their weights."""
+        chosen = self.routing.by_row(logits.reshape(-1, self.experts), weights["choice_bias"], current.runtime)
+        ids, scores = (array.reshape(*logits.shape[:2], -1) for array in chosen)
+        if current.choices is not None:
+            given = current.choices[:, :, self.layer]
+            ids = jnp.where(given == OWN_CHOICE, ids, given)
+        return jnp.where(current.mask[..., None], ids, -1), scores
 
     @property
     def _in(self) -> Projection:

@@ -3,8 +3,7 @@
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly
 from jax_moe_offload.models.blocks.latent_attention import LatentAttention
-from jax_moe_offload.models.blocks.rope import Rope, yarn_gain
-from jax_moe_offload.models.blocks.softmax import CausalSoftmax
+from jax_moe_offload.models.blocks.rope import rope_from_config, yarn_gain
 from jax_moe_offload.models.decoder import Decoder
 
 DEFAULTS = {
@@ -55,8 +54,8 @@ def _attention(config: Config, layer: str) -> LatentAttention:
         plain_size=plain_size,
         rotated_size=rotated_size,
         value_size=config.integer("v_head_dim"),
-        rope=Rope.from_config(config, rotated_size),
+        rope=rope_from_config(config, rotated_size),
         interleaved=config.flag("rope_interleave", True),
-        softmax=CausalSoftmax(gain * gain * (plain_size + rotated_size) ** -0.5),
+        scale=gain * gain * (plain_size + rotated_size) ** -0.5,
         bias=config.flag("attention_bias"),
     )

@@ -2,10 +2,10 @@
 
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly
-from jax_moe_offload.models.blocks.delta_heads import DeltaHeads
 from jax_moe_offload.models.blocks.delta_net import DeltaNet
 from jax_moe_offload.models.blocks.interface import Mixer
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.ops.delta_heads import DeltaHeads
 
 # Qwen3.5-35B-A3B
 DEFAULTS = {
@@ -55,7 +55,6 @@ def _attention(config: Config, layer: str) -> Mixer:
 
 def _delta_net(config: Config, layer: str) -> Mixer:
     heads = DeltaHeads(
-        f"{layer}.linear_attn",
         key_heads=config.integer("linear_num_key_heads"),
         value_heads=config.integer("linear_num_value_heads"),
         key_size=config.integer("linear_key_head_dim"),
@@ -63,4 +62,4 @@ def _delta_net(config: Config, layer: str) -> Mixer:
         taps=config.integer("linear_conv_kernel_dim"),
         epsilon=config.number("rms_norm_eps"),
     )
-    return DeltaNet(config.integer("hidden_size"), heads)
+    return DeltaNet(f"{layer}.linear_attn", config.integer("hidden_size"), heads)

@@ -1,0 +1,123 @@
+#include "core/work.h"
+
+#include <algorithm>
+#include <new>
+
+namespace jmo {
+namespace {
+
+constexpr int kMostRows = 64;  // in one go through the kernels
+constexpr size_t kLargestPiece = 512 << 10;
+
+}  // namespace
+
+Floats make_floats(size_t count) {
+  constexpr std::align_val_t kLine{64};
+  return Floats(static_cast<float*>(operator new(count * sizeof(float), kLine)),
+                [](float* start) { operator delete(start, kLine); });
+}
+
+Activations::Activations(DType dtype, size_t rows, int columns)
+    : memory_(make_floats(rows * columns * size_of(dtype) / sizeof(float))),
+      dtype_(dtype),
+      stride_(columns * size_of(dtype)) {}
+
+void Activations::fill(DType from_dtype, const void* from, int rows, int columns) {
+  const size_t bytes = columns * size_of(dtype_);
+  with_dtype(from_dtype, [&](auto type) {
+    for (int64_t r = 0; r < rows; ++r) {
+      if (float* to = floats(r); from_dtype == dtype_) {
+        memcpy(to, static_cast<const char*>(from) + r * bytes, bytes);
+      } else {
+        for (int c = 0; c < columns; ++c) to[c] = read_as_float(type, from, r * columns + c);
+      }
+      memset(row(r) + bytes, 0, stride_ - bytes);
+    }
+  });
+}
+
+void Activations::project(const Kernels& kernels, const Matrix& matrix, int first, int rows,
+                          const char* const* rows_of_this, float* const* out, int tokens) const {
+  if (dtype_ == DType::kBFloat16) return kernels.project_bfloat16(matrix, first, rows, rows_of_this, out, tokens);
+  const float* x[kTokensAtOnce];
+  for (int t = 0; t < tokens; ++t) x[t] = reinterpret_cast<const float*>(rows_of_this[t]);
+  kernels.project(matrix, first, rows, x, out, tokens);
+}
+
+DType activation_dtype(const Kernels& kernels, Format format, DType x_dtype, int tokens) {
+  const bool narrow = tokens > kExactTokens && format == Format::kBFloat16 && x_dtype == DType::kBFloat16;
+  return narrow && kernels.has_bfloat16() ? DType::kBFloat16 : DType::kFloat32;
+}
+
+void round_row(DType dtype, const float* from, int columns, void* to, size_t start) {
+  with_dtype(dtype, [=](auto type) {
+    for (int c = 0; c < columns; ++c) write_rounded(type, to, start + c, from[c]);
+  });
+}
+
+Cut::Cut(int64_t rows, size_t row_bytes, int threads) : rows_(rows) {
+  const auto in_steps = [](int64_t count) { return std::max<int64_t>(1, count / kStep) * kStep; };
+  large_ = in_steps(std::min<int64_t>(rows * 3 / 4 / threads, kLargestPiece / row_bytes));
+  small_ = in_steps(large_ / 4);
+  // The small pieces take a third of a large one's time at least, on every thread.
+  large_pieces_ = std::max<int64_t>(0, (3 * rows - large_ * threads) / (3 * large_)) / threads * threads;
+}
+
+int64_t Cut::start(int piece) const {
+  const int large = std::min(piece, large_pieces_);
+  return std::min(rows_, large * large_ + (piece - large) * small_);
+}
+
+ExpertWork::ExpertWork(const Shape& shape, const Call& call, std::span<const uint32_t> order, DType dtype)
+    : top_k(call.top_k),
+      order(order.begin(), order.end()),
+      x(dtype, call.tokens, shape.padded_hidden()),
+      hidden(dtype, order.size(), shape.padded_width()),
+      y(make_floats(size_t(call.choices()) * shape.padded_hidden())),
+      shape_(shape) {}
+
+int ExpertWork::next_phase(int threads) {
+  phase_ = tasks.empty() ? 0 : (phase_ + 1) % 3;
+  if (!phase_) return 0;
+  const Matrix matrix = shape_.matrix(phase_ == 1 ? kGate : kDown, tasks[0].part[kGate]);
+  cut_ = Cut(int64_t(matrix.rows) * tasks.size(), matrix.row_bytes() * (phase_ == 1 ? 2 : 1), threads);
+  return cut_.pieces();
+}
+
+// The tasks' rows are numbered through, so a piece may span several.
+void ExpertWork::run(const Kernels& kernels, int piece) {
+  const int64_t per_task = shape_.rows(phase_ == 1 ? kGate : kDown), end = cut_.start(piece + 1);
+  for (int64_t at = cut_.start(piece), rows; at < end; at += rows) {
+    rows = std::min({end - at, per_task - at % per_task, phase_ == 1 ? kMostRows : per_task});
+    run_rows(kernels, tasks[at / per_task], at % per_task, rows);
+  }
+}
+
+void ExpertWork::run_rows(const Kernels& kernels, const Task& task, int first, int rows) {
+  const size_t size = shape_.padded_hidden();
+  const char* in[kTokensAtOnce];
+  float* out[kTokensAtOnce];
+  for (uint32_t at = task.first, end = at + task.count; at < end; at += kTokensAtOnce) {
+    const int tokens = std::min<int>(kTokensAtOnce, end - at);
+    const auto project = [&](Part part) {
+      x.project(kernels, shape_.matrix(part, task.part[part]), first, rows, in, out, tokens);
+    };
+    if (phase_ == 2) {
+      for (int t = 0; t < tokens; ++t) in[t] = hidden.row(at + t), out[t] = &y[order[at + t] * size + first];
+      project(kDown);
+      continue;
+    }
+    alignas(64) float sums[2][kTokensAtOnce][kMostRows];
+    for (const Part part : {kGate, kUp}) {
+      for (int t = 0; t < tokens; ++t) in[t] = x.row(order[at + t] / top_k), out[t] = sums[part][t];
+      project(part);
+    }
+    for (int t = 0; t < tokens; ++t) {
+      float values[kMostRows];
+      kernels.activate(shape_.activation, sums[kGate][t], sums[kUp][t], values, rows);
+      round_row(hidden.dtype(), values, rows, hidden.row(at + t), first);
+    }
+  }
+}
+
+}  // namespace jmo

@@ -1,0 +1,39 @@
+// XLA chooses the order of a sum by the array's shape, so its norm of a row would depend on the batch.
+#include "core/exact_mode.h"
+#include "cpu/dense.h"
+
+namespace jmo {
+namespace {
+
+float mean_square(const float* x, int columns) {
+  constexpr int kLanes = 16;
+  float sums[kLanes] = {}, total = 0;
+  int c = 0;
+  for (; c + kLanes <= columns; c += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += x[c + lane] * x[c + lane];
+  }
+  for (; c < columns; ++c) total += x[c] * x[c];
+  for (const float sum : sums) total += sum;
+  return total / columns;
+}
+
+}  // namespace
+
+void run_add_norm_on_cpu(const AddNorm& norm) {
+  const ExactMode exact;
+  const int columns = norm.columns;
+  std::vector<float> x(columns);
+  with_dtype(norm.dtype, [&](auto dtype) {
+    for (size_t start = 0; start < size_t(norm.rows) * columns; start += columns) {
+      for (int c = 0; c < columns; ++c) x[c] = norm.wide ? norm.wide[start + c] : 0;
+      for (int c = 0; norm.narrow && c < columns; ++c) x[c] += read_as_float(dtype, norm.narrow, start + c);
+      for (int c = 0; c < columns; ++c) x[c] = norm.x[start + c] + norm.factor * x[c];
+      if (norm.total) std::copy(x.begin(), x.end(), norm.total + start);
+      const float gain = 1 / sqrtf(mean_square(x.data(), columns) + norm.epsilon);
+      for (int c = 0; c < columns; ++c) x[c] = x[c] * gain * (read_as_float(dtype, norm.scale, c) + norm.offset);
+      round_row(norm.normed_dtype, x.data(), columns, norm.normed, start);
+    }
+  });
+}
+
+}  // namespace jmo

@@ -1,0 +1,62 @@
+#include "cuda/dense.h"
+#include "cuda/warp.cuh"
+
+namespace jmo {
+namespace {
+
+constexpr int kMostColumns = 256;
+
+// A block takes one head of one token, and a thread one column.
+template <DType kType>
+__global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_constant__ QkvToCache qkv) {
+  __shared__ float head[kMostColumns];
+  const int token = blockIdx.x, column = threadIdx.x, size = qkv.size;
+  const int plane = int(blockIdx.y) - qkv.heads;  // negative for a query
+  const bool is_query = plane < 0, is_value = plane >= qkv.kv_heads;
+  const int index = is_query ? blockIdx.y : plane, query_stride = qkv.gates ? 2 * size : size;
+  const int stride = is_query ? query_stride : size, query_columns = qkv.heads * query_stride;
+  const float* first =
+      qkv.projected + size_t(token) * (query_columns + 2 * qkv.kv_heads * size) + (is_query ? 0 : query_columns);
+  const void* norm = is_query ? qkv.query_norm : is_value ? nullptr : qkv.key_norm;
+  const int norm_size = is_query ? qkv.query_norm_size : qkv.key_norm_size;
+
+  float x = first[index * stride + column];
+  const bool rotated = !is_value && column < 2 * qkv.pairs, leads = column < qkv.pairs;
+  const float angle = rotated ? float(qkv.positions[token]) * qkv.frequencies[leads ? column : column - qkv.pairs] : 0;
+  const int slot = qkv.slots[token];
+  if (norm) {
+    const float scale = read_as_float(kType, norm, (index * size + column) % norm_size) + qkv.offset;
+    float squares = norm_size == size ? x * x : 0;
+    for (int other = 0; norm_size != size && other < norm_size / size; ++other) {
+      squares = fmaf(first[other * stride + column], first[other * stride + column], squares);
+    }
+    x = x * rsqrtf(block_sum(squares) / norm_size + qkv.epsilon) * scale;
+  }
+  x = x > qkv.clip ? qkv.clip : x < -qkv.clip ? -qkv.clip : x;  // Not fminf, which would swallow a NaN.
+  head[column] = x;
+  __syncthreads();
+  if (rotated) {
+    float sine, cosine;
+    sincosf(angle, &sine, &cosine);
+    x = (x * cosine + (leads ? -head[column + qkv.pairs] : head[column - qkv.pairs]) * sine) * qkv.magnitude;
+  }
+
+  if (is_query) {
+    const size_t at = (size_t(token) * qkv.heads + index) * size + column;
+    write_rounded(kType, qkv.queries, at, x);
+    if (qkv.gates) qkv.gates[at] = first[index * stride + size + column];
+  } else if (slot >= 0) {
+    const size_t row = (size_t(slot / kPageTokens) * 2 * qkv.kv_heads + plane) * kPageTokens + slot % kPageTokens;
+    write_rounded(kType, qkv.cache, row * size + column, x);
+  }
+}
+
+}  // namespace
+
+void launch_qkv_to_cache(const QkvToCache& qkv, cudaStream_t stream) {
+  if (qkv.size % 32 || qkv.size > kMostColumns) throw Error("RoPE's kernel takes no heads of ", qkv.size, " columns");
+  const Launch launch{dim3(qkv.tokens, qkv.heads + 2 * qkv.kv_heads), qkv.size, stream};
+  with_dtype(qkv.dtype, [&](auto dtype) { launch(qkv_to_cache<dtype()>, qkv); });
+}
+
+}  // namespace jmo

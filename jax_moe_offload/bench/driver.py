@@ -1,0 +1,78 @@
+"""Runs the engine's own loop and programs in the calling thread, so that counters can be read between its steps."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_moe_offload.engine.layout import Layout, decode_size
+from jax_moe_offload.engine.loop import Loop
+from jax_moe_offload.engine.prefill import keys_for
+from jax_moe_offload.engine.prefix_cache import Match
+from jax_moe_offload.engine.programs import Key, Programs
+from jax_moe_offload.engine.sequence import Request, Sequence, Token
+from jax_moe_offload.models import Model, Progress
+from jax_moe_offload.ops.arrays import DECODE_ROWS
+from jax_moe_offload.pool.stepper import Stepper
+
+
+class Run(NamedTuple):
+    """Requests whose prompts have been read."""
+
+    loop: Loop
+    sequences: list[Sequence]
+    prompt_seconds: float
+    tokens: list[list[Token]]  # each sequence's, once `finish` has run
+
+    def finish(self) -> np.ndarray:
+        """Decodes to the end. Returns the seconds of each step of the first request."""
+        started = self.loop.runner.programs.clock()
+        while self.loop.scheduler.sequences():
+            self.loop.step()
+        self.tokens.extend(map(_tokens, self.sequences))
+        return np.diff([started - self.sequences[0].submitted, *(token.seconds for token in self.tokens[0][1:])])
+
+
+class Driver:
+    def __init__(self, model: Model, layout: Layout) -> None:
+        self.programs = Programs(model, layout)
+
+    def compile(self, batches: Iterable[list[Request]], progress: Progress) -> None:
+        keys = []
+        for requests in batches:
+            sizes = {decode_size(len(requests[first:][:DECODE_ROWS])) for first in range(0, len(requests), DECODE_ROWS)}
+            keys += [
+                Key(name, size) for name in ("decode", "argmax") for size in sizes if requests[0].max_new_tokens > 1
+            ]
+            keys += [key for request in requests for key in keys_for(request, Match(), self.programs)]
+        self.programs.compile(keys, progress)
+
+    @contextlib.contextmanager
+    def start(self, requests: list[Request], in_step: bool = True) -> Iterator[Run]:
+        """With `in_step`, decode waits for the last prompt, so that every step has all the requests."""
+        with Stepper(self.programs.model.pool) as stepper:
+            loop, sequences = Loop(self.programs, stepper), [Sequence(request) for request in requests]
+            loop.runner.drain()
+            if in_step:
+                loop.scheduler.decode_share = 0
+            for sequence in sequences:
+                sequence.submitted = self.programs.clock()
+                loop.scheduler.add(sequence)
+            started = time.perf_counter()
+            while loop.scheduler.waiting or loop.scheduler.prefilling:
+                loop.step()
+            yield Run(loop, sequences, time.perf_counter() - started, [])
+
+    def step_seconds(self, requests: list[Request]) -> np.ndarray:
+        with self.start(requests) as run:
+            return run.finish()
+
+
+def _tokens(sequence: Sequence) -> list[Token]:
+    events = [sequence.events.get() for _ in range(sequence.events.qsize())]
+    for event in events:
+        if isinstance(event, BaseException):
+            raise event
+    return [event for event in events if isinstance(event, Token)]

@@ -1,0 +1,114 @@
+"""Compiles programs side by side, and keeps them on disk so that the next start is quick."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+
+from jax_moe_offload.models import Progress
+from jax_moe_offload.native import is_gpu
+from jax_moe_offload.native.machine import usable_cores
+
+# XLA would spend most of its time, and gigabytes, on timing kernels. And each start could choose others, which round
+# differently. cuBLAS picks its own by the shapes alone.
+_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# Independent kernels of a CUDA graph overlap, such as a shared expert and the routed ones.
+_GRAPH_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+# A program that meets other buffers at every call would have its graph updated every time.
+_NO_GRAPH_OPTIONS = {"xla_gpu_graph_min_graph_size": 2**30}
+
+_SHORTEST_KEPT = "jax_persistent_cache_min_compile_time_secs"
+_settings_lock = threading.Lock()
+
+
+class Source(NamedTuple):
+    """A function, and the shapes for which it is compiled."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    donated: tuple[int, ...] = ()
+    weights: Any = None  # If given, its first argument. Only the arrays that it reads are passed.
+    graph: bool = False  # Its buffers stay put, so it can replay as a CUDA graph.
+
+
+def use_disk_cache() -> None:
+    """Gives JAX's compilation cache a folder, unless the user has chosen one or turned the cache off."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jax-moe-offload"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # With no home to write to, every start compiles.
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+class Program(NamedTuple):
+    compiled: jax.stages.Compiled
+    weights: tuple[Any, ...]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compiled(*self.weights, *arguments)
+
+
+def compile_all(sources: Sequence[Source], device: jax.Device, progress: Progress) -> list[Program]:
+    """Tracing holds the GIL and XLA does not, so this thread traces while others compile."""
+    progress("Compiling", 0, len(sources))
+    threads, futures, programs = ThreadPoolExecutor(usable_cores(), "moe-compiler"), [], []
+    try:
+        with _keeping_small_programs():
+            for source in sources:
+                lowered, weights = _lower(source, jax.sharding.SingleDeviceSharding(device))
+                options = _GPU_OPTIONS | (_GRAPH_OPTIONS if source.graph else _NO_GRAPH_OPTIONS)
+                futures.append((threads.submit(lowered.compile, options if is_gpu(device) else None), weights))
+                progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
+            for future, weights in futures:
+                programs.append(Program(future.result(), weights))
+                progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return programs
+
+
+def _lower(source: Source, sharding: jax.sharding.Sharding) -> tuple[jax.stages.Lowered, tuple[Any, ...]]:
+    function, weights = (source.function, ()) if source.weights is None else _without_unread_weights(source)
+    donated = [index + len(weights) for index in source.donated]
+    jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding, donate_argnums=donated, keep_unused=True)
+    return jitted.lower(*weights, *source.arguments), weights
+
+
+def _without_unread_weights(source: Source) -> tuple[Callable[..., Any], tuple[list[jax.Array]]]:
+    """JAX would drop them too, but only after paying for each at every call."""
+    traced, shapes = jax.make_jaxpr(source.function, return_shape=True)(source.weights, *source.arguments)
+    read = {id(variable) for equation in traced.jaxpr.eqns for variable in equation.invars}
+    leaves = jax.tree.leaves(source.weights)
+    kept = [index for index in range(len(leaves)) if id(traced.jaxpr.invars[index]) in read]
+
+    def function(arrays: list[jax.Array], *arguments: Any) -> Any:
+        given, unread = dict(zip(kept, arrays, strict=True)), jnp.zeros(())
+        inputs = [*(given.get(index, unread) for index in range(len(leaves))), *jax.tree.leaves(arguments)]
+        return jax.tree.unflatten(jax.tree.structure(shapes), jax.extend.core.jaxpr_as_fun(traced)(*inputs))
+
+    function.__name__ = source.function.__name__
+    return function, ([leaves[index] for index in kept],)
+
+
+@contextlib.contextmanager
+def _keeping_small_programs() -> Iterator[None]:
+    """By default JAX stores only what took a second to compile, and most of these programs take less."""
+    with _settings_lock:
+        before = jax.config.values[_SHORTEST_KEPT]
+        jax.config.update(_SHORTEST_KEPT, 0)
+        try:
+            yield
+        finally:
+            jax.config.update(_SHORTEST_KEPT, before)

@@ -1,0 +1,151 @@
+"""The thread that owns a model's device, and the way into it from any other.
+
+Clients touch only queues and flags. So they take no lock that Ctrl-C could leave held, and it never lands in the pool.
+"""
+
+import atexit
+import contextlib
+import queue
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jax_moe_offload.engine.layout import Layout
+from jax_moe_offload.engine.loop import Loop
+from jax_moe_offload.engine.prefill import keys_for
+from jax_moe_offload.engine.prefix_cache import Match
+from jax_moe_offload.engine.programs import Key, Programs
+from jax_moe_offload.engine.sequence import Advance, Event, Finished, Request, Sequence, Token
+from jax_moe_offload.errors import PoolError
+from jax_moe_offload.models import Model, Progress
+from jax_moe_offload.pool.stepper import Stepper
+
+_CLOSED = "this model is closed; load it again"
+_LOOK_SECONDS = 0.5  # between a waiting client's looks at whether the thread still lives
+
+
+class _Compilation(NamedTuple):
+    keys: list[Key]
+    events: queue.SimpleQueue[Event]
+
+
+class Engine:
+    """Its thread ends with `close`, or once nothing refers to it."""
+
+    def __init__(self, model: Model, layout: Layout, progress: Progress) -> None:
+        self._pool, self._progress = model.pool, progress
+        self._worker = _Worker(model, layout)
+        self._worker.start()
+        weakref.finalize(self, self._worker.stop).atexit = False
+
+    def warm_up(self) -> None:
+        self._compile(self._programs().every_key())
+
+    def prepare(self, request: Request) -> None:
+        """Compiles what the request takes if it runs alone and finds no prefix."""
+        self._compile(keys_for(request, Match(), self._programs()))
+
+    def submit(self, sequence: Sequence) -> None:
+        """To cancel it, set `sequence.cancelled`."""
+        sequence.submitted = self._programs().clock()
+        self._worker.inbox.put(sequence)
+
+    def next_event(self, events: queue.SimpleQueue[Event]) -> Token | Finished:
+        """Waits for one, and raises it if it is an error. Progress is reported on the way, in the caller's thread."""
+        while True:
+            try:
+                event = events.get(timeout=_LOOK_SECONDS)
+            except queue.Empty:
+                event = None
+            self._programs()
+            if isinstance(event, BaseException):
+                raise event
+            if isinstance(event, Advance):
+                self._progress(*event)
+            elif event is not None:
+                return event
+
+    def close(self) -> None:
+        """Ends every request, and frees the weights and the cache. The pool is its owner's to close."""
+        self._worker.stop()
+        if threading.current_thread() is not self._worker:
+            self._worker.join()
+
+    def _compile(self, keys: Iterable[Key]) -> None:
+        if missing := self._programs().missing(keys):
+            self._worker.inbox.put(compilation := _Compilation(missing, queue.SimpleQueue()))
+            self.next_event(compilation.events)
+
+    def _programs(self) -> Programs:
+        """Raises unless requests can be served."""
+        programs = self._worker.programs
+        if programs is None or self._worker.stopping or not self._worker.is_alive():
+            raise PoolError(_CLOSED)
+        self._pool.check()
+        return programs
+
+
+class _Worker(threading.Thread):
+    def __init__(self, model: Model, layout: Layout) -> None:
+        super().__init__(name="moe-engine", daemon=True)
+        self.inbox: queue.SimpleQueue[Sequence | _Compilation | None] = queue.SimpleQueue()
+        self.programs: Programs | None = Programs(model, layout)
+        self.loop: Loop | None = None  # made for the first request, and again after a failure
+        self.stopping = False
+        _workers.add(self)
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.inbox.put(None)
+
+    def run(self) -> None:
+        assert self.programs is not None
+        try:
+            with Stepper(self.programs.model.pool) as stepper:
+                while not self.stopping:
+                    self._turn(self.programs, stepper)
+                if self.loop is not None:
+                    self.loop.abort(PoolError(_CLOSED))
+                    with contextlib.suppress(Exception):  # A failed pool is reported when it is closed.
+                        self.loop.runner.drain()
+        finally:
+            self.programs = self.loop = None
+
+    def _turn(self, programs: Programs, stepper: Stepper) -> None:
+        busy = self.loop is not None and self.loop.scheduler.sequences()
+        message = self.inbox.get() if not busy or not self.inbox.empty() else None
+        try:
+            if isinstance(message, _Compilation):
+                programs.compile(message.keys, lambda *advance: self._report(message, Advance(*advance)))
+                message.events.put(Finished())
+            elif message is not None:
+                self.loop = self.loop or Loop(programs, stepper)
+                self.loop.scheduler.add(message)
+            elif self.loop is not None and not self.stopping:
+                self.loop.step()
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They would keep the cache alive beside the next one.
+            if message is not None:
+                message.events.put(error)
+            elif self.loop is not None:
+                self.loop.abort(error)
+                self.loop = None
+
+    def _report(self, compilation: _Compilation, advance: Advance) -> None:
+        if self.stopping:
+            raise PoolError(_CLOSED)
+        compilation.events.put(advance)
+
+
+_workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """This was registered after the pools' own handler, so it runs before they are freed."""
+    for worker in list(_workers):
+        worker.stop()
+        if worker.is_alive():
+            worker.join()

@@ -1,0 +1,153 @@
+"""Reads one prompt, a layer at a time, so that other requests can have turns in between.
+
+A prompt is cut into spans, and a span into chunks. Each layer's mixer takes the chunks in order, and then its MLP takes
+the whole span in one call. So an expert without a slot crosses PCIe once for the span.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_moe_offload.engine.layout import HEAD_TOKENS, Chunk, Layout, prefill_size
+from jax_moe_offload.engine.prefix_cache import SHORTEST_PREFIX, Match
+from jax_moe_offload.engine.programs import Key, Programs
+from jax_moe_offload.engine.runner import Runner
+from jax_moe_offload.engine.sequence import Advance, Request, Sequence
+
+MOST_SNAPSHOTS = 4  # of one span: two resume points, where it parts from an earlier prompt, and its end
+
+
+def snapshot_points(request: Request, match: Match, layout: Layout) -> set[int]:
+    """The lengths of the prompt at which its row is saved, besides the ends of its spans."""
+    if not layout.row_bytes or not request.reuse or request.readout:
+        return set()
+    points = {len(request.prompt) - 1} if request.resume_points is None else set(request.resume_points)
+    if match.common - match.tokens >= SHORTEST_PREFIX:  # Two prompts have begun so, and a third may well.
+        points.add(match.common)
+    return {point for point in points if max(match.tokens, SHORTEST_PREFIX - 1) < point <= len(request.prompt)}
+
+
+def keys_for(request: Request, match: Match, programs: Programs) -> list[Key]:
+    """The programs that a request takes if it runs alone."""
+    layout = programs.layout
+    spans = layout.spans(match.tokens, len(request.prompt), snapshot_points(request, match, layout))
+    keys = programs.prefill_keys({chunk.size for span in spans for chunk in span}, {_size(span) for span in spans})
+    if request.readout:
+        return [*keys, Key("head", HEAD_TOKENS), *[Key("score")] * (request.readout == "score")]
+    keys += [Key("head", 1), Key("set_batch"), Key("argmax" if request.sampling.is_argmax else "sample", 1)]
+    keys += [Key("report", 1)] * (request.sampling.logprobs is not None)
+    return [Key("decode", 1)] * (request.max_new_tokens > 1) + keys
+
+
+class Prefill:
+    """Call `advance` until `done`. Then the first token is in flight or, for a readout, `readout` is full."""
+
+    def __init__(self, runner: Runner, sequence: Sequence, match: Match) -> None:
+        self._runner, self._programs, self._sequence, self._request = (
+            runner,
+            runner.programs,
+            sequence,
+            sequence.request,
+        )
+        length, decoder = len(sequence.request.prompt), runner.model.decoder
+        self._layers = len(decoder.layers)
+        self._points = snapshot_points(sequence.request, match, runner.layout)
+        self._spans = runner.layout.spans(match.tokens, length, self._points)
+        if runner.layout.row_bytes and sequence.request.uses_prefix_cache:
+            self._points |= {_end(span) for span in self._spans[:-1]}
+        shapes = {"logits": (length, decoder.vocabulary), "score": (length - 1,), None: (0,)}
+        self.readout = np.empty(shapes[sequence.request.readout], np.float32)
+        self._layer = 0  # the next one of the first span; after the last come the blocks of a readout
+        # These belong to the span under way.
+        self._x: jax.Array
+        self._choices: jax.Array
+        self._count: jax.Array
+        self._chunks: list[jax.Array]
+        self._snapshots: dict[int, list[Any]]
+
+    @property
+    def done(self) -> bool:
+        return not self._spans
+
+    def progress(self) -> Advance | None:
+        """In tokens. A prompt of one chunk is over too soon to need it."""
+        sequence = self._sequence
+        total, done = len(self._request.prompt) - sequence.cached_tokens, sequence.prefilled - sequence.cached_tokens
+        if self._spans:
+            done += _tokens(self._spans[0]) * min(self._layer, self._layers) // self._layers
+        return Advance("Reading the prompt", done, total) if total > self._runner.layout.chunk else None
+
+    def advance(self) -> None:
+        """Runs one layer of one span, or one block of a readout, to its end."""
+        span = self._spans[0]
+        if self._layer == 0:
+            self._start_span(span)
+        if self._layer < self._layers:
+            self._run_layer(span, self._layer)
+        else:
+            self._read_out(span, (self._layer - self._layers) * HEAD_TOKENS)
+        self._layer += 1
+        if self._layer == self._layers + (-(-_tokens(span) // HEAD_TOKENS) if self._request.readout else 0):
+            self._finish_span(self._spans.pop(0))
+
+    def _start_span(self, span: list[Chunk]) -> None:
+        runner, start, tokens = self._runner, span[0].start, _tokens(span)
+        token_ids = np.zeros(runner.layout.buffer_tokens, np.int32)
+        token_ids[:tokens] = self._request.prompt[start : start + tokens]
+        self._x = self._programs[Key("embed")](self._programs.ends(), token_ids)
+        chunks = [np.array([self._sequence.row, c.start - start, c.start, c.count], np.int32) for c in span]
+        replayed = self._request.choices is not None
+        choices = runner.choices(self._sequence, start, runner.layout.span) if replayed else runner.own_choices
+        on_host = chunks, choices, np.int32(tokens)
+        self._chunks, self._choices, self._count = jax.device_put(on_host, runner.model.pool.device)
+        self._snapshots = {point: [] for point in sorted(self._points) if start < point <= _end(span)}
+
+    def _run_layer(self, span: list[Chunk], layer: int) -> None:
+        runner, programs, state = self._runner, self._programs, self._runner.state
+        weights = programs.half(layer, "mixer")
+        for chunk, described in zip(span, self._chunks, strict=True):
+            self._x, state.cache[layer] = programs[Key("attend", chunk.size, programs.mixer_kinds[layer])](
+                weights, programs.handle, self._x, state.cache[layer], state.tables.pages, described
+            )
+            if (end := chunk.start + chunk.count) in self._snapshots:
+                self._snapshots[end].append(runner.read_row(layer, self._sequence.row))
+        self._x = programs[Key("feed_forward", _size(span), programs.mlp_kinds[layer])](
+            programs.half(layer, "mlp"), programs.handle, self._x, self._choices, self._count, runner.pool_layers[layer]
+        )
+        self._x.block_until_ready()
+
+    def _read_out(self, span: list[Chunk], offset: int) -> None:
+        start = span[0].start + offset
+        result = self._head(HEAD_TOKENS, offset, None)
+        if self._request.readout == "score":
+            targets = self._request.prompt[start + 1 :][:HEAD_TOKENS]
+            result = self._programs[Key("score")](result, np.pad(targets, (0, HEAD_TOKENS - len(targets))))
+        block = self.readout[start : min(start + HEAD_TOKENS, _end(span))]
+        block[:] = np.asarray(result)[: len(block)]
+
+    def _finish_span(self, span: list[Chunk]) -> None:
+        if self.done and not self._request.readout:
+            logits = self._runner.state.logits
+            logits[1] = self._head(1, _tokens(span) - 1, logits[1])
+            self._runner.choose([self._sequence])
+        self._sequence.prefilled, self._layer = _end(span), 0
+        self._sequence.snapshots |= {point: self._runner.snapshot(parts) for point, parts in self._snapshots.items()}
+        del self._x, self._choices, self._snapshots
+
+    def _head(self, size: int, offset: int, donated: jax.Array | None) -> jax.Array:
+        programs = self._programs
+        return programs[Key("head", size)](programs.ends(), programs.handle, self._x, np.int32(offset), donated)
+
+
+def _tokens(span: Iterable[Chunk]) -> int:
+    return sum(chunk.count for chunk in span)
+
+
+def _size(span: list[Chunk]) -> int:
+    return prefill_size(_tokens(span))
+
+
+def _end(span: list[Chunk]) -> int:
+    return span[-1].start + span[-1].count

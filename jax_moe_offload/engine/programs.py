@@ -1,0 +1,281 @@
+"""The fixed set of programs that serves every request. Lengths, settings and the placement are data to them.
+
+Prefill has programs for each kind of layer, which take that layer's weights as arguments, so their number and their
+compile time do not grow with the depth. A decode step is one program for the whole model.
+"""
+
+import dataclasses
+import time
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_moe_offload.engine import sampler
+from jax_moe_offload.engine.compiler import Program, Source, compile_all
+from jax_moe_offload.engine.layout import GROWTH_TOKENS, HEAD_TOKENS, Layout
+from jax_moe_offload.engine.state import Cursor, Table, choices_shape, integers, state_shapes
+from jax_moe_offload.layers.custom_call import layer_call_by_handle
+from jax_moe_offload.models import Model, Progress
+from jax_moe_offload.models.blocks.interface import LayerCache, Pass
+from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
+from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.norm import Residual
+
+
+class Key(NamedTuple):
+    name: str  # of the method that gives its source
+    size: int = 0  # in tokens or rows
+    layer: int = 0  # the first of the kind that it serves
+
+
+class Programs:
+    """`programs[key]` is compiled at its first use, unless `compile` has been asked for it."""
+
+    def __init__(self, model: Model, layout: Layout) -> None:
+        self.shapes = state_shapes(model.decoder, model.dtype, layout)
+        self._compile_seconds = 0.0
+        self.model, self._decoder, self.layout, self._binding = model, model.decoder, layout, model.pool.binding()
+        self.handle = self._binding.owner.new_handle(model.pool.device)
+        self._listed = [self._binding.owner.list_weight(array) for array in jax.tree.leaves(model.weights)]
+        self._compiled: dict[Key, Program] = {}
+        self._buffer = jax.ShapeDtypeStruct((layout.buffer_tokens, model.decoder.hidden), np.float32)
+        self.mixer_kinds, self.mlp_kinds = (self._kinds(half) for half in ("mixer", "mlp"))
+
+    def __getitem__(self, key: Key) -> Program:
+        if key not in self._compiled:
+            self.compile([key], lambda *_: None)
+        return self._compiled[key]
+
+    def clock(self) -> float:
+        """Seconds that do not count the time spent compiling."""
+        return time.perf_counter() - self._compile_seconds
+
+    def missing(self, keys: Iterable[Key]) -> list[Key]:
+        return [key for key in dict.fromkeys(keys) if key not in self._compiled]
+
+    def compile(self, keys: Iterable[Key], progress: Progress) -> None:
+        if missing := self.missing(keys):
+            started = time.perf_counter()
+            sources = [getattr(self, f"_{key.name}")(key) for key in missing]
+            self._compiled.update(zip(missing, compile_all(sources, self.model.pool.device, progress), strict=True))
+            self._compile_seconds += time.perf_counter() - started
+
+    def every_key(self) -> list[Key]:
+        """The slowest to compile come first."""
+        layout = self.layout
+        return [
+            *(Key(name, size) for name in ("decode", "sample", "argmax", "report") for size in layout.decode_sizes),
+            *self.prefill_keys(layout.chunk_sizes, layout.span_sizes),
+            *(Key("head", size) for size in (1, HEAD_TOKENS)),
+            *map(Key, ("score", "set_batch", "copy_page", "restore_row")),
+        ]
+
+    def prefill_keys(self, chunk_sizes: Iterable[int], span_sizes: Iterable[int]) -> list[Key]:
+        kinds = sorted(set(self.mixer_kinds))
+        return [
+            *(Key("attend", size, kind) for size in chunk_sizes for kind in kinds),
+            *(Key("feed_forward", size, kind) for size in span_sizes for kind in sorted(set(self.mlp_kinds))),
+            *(Key("read_row", layer=kind) for kind in kinds if self.shapes.cache[kind].rows is not None),
+            *map(Key, ("allocate", "start_row", "set_table", "embed")),
+        ]
+
+    def _kinds(self, half: str) -> list[int]:
+        """For each layer, the first whose mixer, or MLP, differs from its own only in the values of its weights."""
+        first: dict[Hashable, int] = {}
+        kinds = []
+        for index, (layer, weights) in enumerate(zip(self._decoder.layers, self.model.weights["layers"], strict=True)):
+            leaves, structure = jax.tree.flatten(weights[half])
+            blocks = getattr(layer, half), getattr(layer, f"{half}_norm"), layer.residual_scale
+            kinds.append(first.setdefault((blocks, structure, *((a.shape, a.dtype) for a in leaves)), index))
+        return kinds
+
+    def _pass(self, handle: jax.Array, listed: dict[int, int] | None = None, **fields: Any) -> Pass:
+        runtime = Runtime(self._binding.gpu, handle, listed or {})
+        return Pass(runtime, layer_call_by_handle(self._binding, handle), **fields)
+
+    # Decode
+
+    def _decode(self, key: Key) -> Source:
+        def decode(
+            weights: Tree, handle: jax.Array, cache: Tree, _logits: jax.Array, batch: jax.Array, *by_row: Any
+        ) -> tuple[Tree, jax.Array]:
+            rows = batch[: key.size]
+            token, position, live, pages = (array[jnp.maximum(rows, 0)] for array in by_row[:4])
+            live &= rows >= 0
+            current = self._pass(
+                handle,
+                dict(zip(map(id, jax.tree.leaves(weights)), self._listed, strict=True)),
+                decode=True,
+                positions=position[:, None],
+                mask=live[:, None],
+                rows=jnp.where(live, rows, -1),
+                pages=pages,
+                choices=by_row[4][jnp.maximum(rows, 0), position % GROWTH_TOKENS][:, None],
+            )
+            logits, cache = self._decoder(weights, token[:, None], cache, current)
+            return cache, logits[:, 0]
+
+        shapes = self.shapes
+        arguments = (
+            self.handle,
+            shapes.cache,
+            shapes.logits[key.size],
+            shapes.batch,
+            *shapes.cursors[:3],
+            *shapes.tables,
+        )
+        return Source(decode, arguments, donated=(1, 2), weights=self.model.weights, graph=True)
+
+    def _argmax(self, key: Key) -> Source:
+        def argmax(cursors: Cursor, result: jax.Array, batch: jax.Array, logits: jax.Array) -> tuple[Cursor, jax.Array]:
+            return _advance(cursors, result, batch[: key.size], jax.vmap(sampler.argmax)(logits))
+
+        shapes = self.shapes
+        return Source(argmax, (shapes.cursors, shapes.results[0], shapes.batch, shapes.logits[key.size]), (0, 1))
+
+    def _sample(self, key: Key) -> Source:
+        def sample(
+            cursors: Cursor, result: jax.Array, batch: jax.Array, logits: jax.Array, settings: sampler.Settings
+        ) -> tuple[Cursor, jax.Array]:
+            rows = batch[: key.size]
+            own = jax.tree.map(lambda array: array[jnp.maximum(rows, 0)], (settings, cursors.counts, cursors.position))
+            return _advance(cursors, result, rows, jax.vmap(sampler.sample)(logits, *own))
+
+        return Source(sample, (*self._argmax(key).arguments, self.shapes.settings), (0, 1))
+
+    def _report(self, key: Key) -> Source:
+        def report(logits: jax.Array, result: jax.Array) -> tuple[jax.Array, ...]:
+            return jax.vmap(sampler.report)(logits, result[: key.size])
+
+        return Source(report, (self.shapes.logits[key.size], self.shapes.results[0]))
+
+    # Prefill. `x` is the residual stream of a span.
+
+    def _embed(self, key: Key) -> Source:
+        return Source(self._decoder.embed, (self.ends(), integers(self.layout.buffer_tokens)))
+
+    def _attend(self, key: Key) -> Source:
+        def attend(
+            weights: Tree, handle: jax.Array, x: jax.Array, cache: LayerCache, pages: jax.Array, chunk: jax.Array
+        ) -> tuple[jax.Array, LayerCache]:
+            row, offset, start, count = chunk
+            current = self._pass(
+                handle, **_prefill_fields(key.size, start, count), rows=row[None], pages=pages[row][None]
+            )
+            before = jax.lax.dynamic_slice_in_dim(x, offset, key.size)[None]
+            after, cache = self._decoder.layers[key.layer].attend(weights, Residual(before), cache, current)
+            after = jnp.where(current.mask[..., None], after.total(), before)  # The padding is the next chunk's tokens.
+            return jax.lax.dynamic_update_slice_in_dim(x, after[0], offset, axis=0), cache
+
+        arguments = self._buffer, self.shapes.cache[key.layer], self.shapes.tables.pages, integers(4)
+        return Source(attend, (self.half(key.layer, "mixer"), self.handle, *arguments), donated=(2, 3))
+
+    def _feed_forward(self, key: Key) -> Source:
+        def feed_forward(
+            weights: Tree, handle: jax.Array, x: jax.Array, choices: jax.Array, count: jax.Array, pool_layer: jax.Array
+        ) -> jax.Array:
+            layer = self._decoder.layers[key.layer]
+            if isinstance(layer.mlp, SparseMlp):
+                layer = dataclasses.replace(layer, mlp=dataclasses.replace(layer.mlp, layer=pool_layer))
+            fields = _prefill_fields(key.size, np.int32(0), count)
+            current = self._pass(handle, **fields, rows=None, pages=None, choices=choices[None, : key.size])
+            return x.at[: key.size].set(layer.feed_forward(weights, Residual(x[None, : key.size]), current).total()[0])
+
+        arguments = self._buffer, choices_shape(self._decoder, self.layout.span), integers(), integers()
+        return Source(feed_forward, (self.half(key.layer, "mlp"), self.handle, *arguments), donated=(2,))
+
+    def _head(self, key: Key) -> Source:
+        def head(weights: Tree, handle: jax.Array, x: jax.Array, offset: jax.Array, _logits: Any) -> jax.Array:
+            rows = Residual(jax.lax.dynamic_slice_in_dim(x, offset, key.size))
+            return self._decoder.logits(weights, rows, Runtime(self._binding.gpu, handle))
+
+        logits = self.shapes.logits[1] if key.size == 1 else None
+        return Source(head, (self.ends(), self.handle, self._buffer, integers(), logits), donated=(4,))
+
+    def _score(self, key: Key) -> Source:
+        def score(logits: jax.Array, targets: jax.Array) -> jax.Array:
+            return jax.vmap(lambda row, target: sampler.log_probabilities(row)[target])(logits, targets)
+
+        logits = jax.ShapeDtypeStruct((HEAD_TOKENS, self._decoder.vocabulary), np.float32)
+        return Source(score, (logits, integers(HEAD_TOKENS)))
+
+    def ends(self) -> Tree:
+        """The weights before and after the layers."""
+        return {name: weights for name, weights in self.model.weights.items() if name != "layers"}
+
+    def half(self, layer: int, name: str) -> Tree:
+        """The weights of a layer's "mixer" or "mlp", with its norm's."""
+        return {part: self.model.weights["layers"][layer][part] for part in (name, f"{name}_norm")}
+
+    # Rows and pages
+
+    def _allocate(self, key: Key) -> Source:
+        def allocate() -> Any:
+            return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.shapes)
+
+        return Source(allocate, ())
+
+    def _start_row(self, key: Key) -> Source:
+        def start_row(by_row: Any, states: Tree, row: jax.Array, values: Any) -> tuple[Any, Tree]:
+            return _set_row(by_row, row, values), jax.tree.map(lambda array: array.at[row].set(0), states)
+
+        by_row, states = (self.shapes.cursors, self.shapes.settings), [layer.rows for layer in self.shapes.cache]
+        return Source(start_row, (by_row, states, integers(), _one_row(by_row)), donated=(0, 1))
+
+    def _set_table(self, key: Key) -> Source:
+        tables: Table = self.shapes.tables
+        return Source(_set_row, (tables, integers(), _one_row(tables)), donated=(0,))
+
+    def _restore_row(self, key: Key) -> Source:
+        states = [layer.rows for layer in self.shapes.cache]
+        return Source(_set_row, (states, integers(), _one_row(states)), donated=(0,))
+
+    def _read_row(self, key: Key) -> Source:
+        def read_row(states: Tree, row: jax.Array) -> Tree:
+            return jax.tree.map(lambda array: array[row], states)
+
+        return Source(read_row, (self.shapes.cache[key.layer].rows, integers()))
+
+    def _copy_page(self, key: Key) -> Source:
+        def copy_page(paged: Tree, source: jax.Array, target: jax.Array) -> Tree:
+            # Apart from the update, or XLA would copy the whole array to keep the page that it reads.
+            pages = jax.lax.optimization_barrier(jax.tree.map(lambda array: array[source], paged))
+            return _set_row(paged, target, pages)
+
+        return Source(copy_page, ([layer.paged for layer in self.shapes.cache], integers(), integers()), donated=(0,))
+
+    def _set_batch(self, key: Key) -> Source:
+        def set_batch(_batch: jax.Array, rows: jax.Array) -> jax.Array:
+            return jnp.copy(rows)
+
+        return Source(set_batch, (self.shapes.batch, self.shapes.batch), donated=(0,))
+
+
+def _prefill_fields(size: int, start: Any, count: jax.Array) -> dict[str, Any]:
+    offsets = jnp.arange(size, dtype=jnp.int32)[None]
+    return {"decode": False, "positions": start + offsets, "mask": offsets < count}
+
+
+def _advance(cursors: Cursor, result: jax.Array, rows: jax.Array, tokens: jax.Array) -> tuple[Cursor, jax.Array]:
+    """Moves the live rows on by their tokens, which it also puts in `result` for the host."""
+    own = jnp.maximum(rows, 0)
+    moved = jnp.where((rows >= 0) & cursors.live[own], rows, len(cursors.live))  # The others are dropped.
+    cursors = cursors._replace(
+        token=cursors.token.at[moved].set(tokens, mode="drop"),
+        position=cursors.position.at[moved].add(1, mode="drop"),
+        live=cursors.live.at[moved].set((tokens != sampler.NO_TOKEN) & ~cursors.is_stop[own, tokens], mode="drop"),
+        counts=cursors.counts.at[moved, tokens].add(1, mode="drop"),
+    )
+    return cursors, result.at[: len(tokens)].set(tokens)
+
+
+def _set_row(tree: Any, row: jax.Array, values: Any) -> Any:
+    return jax.tree.map(lambda array, value: array.at[row].set(value), tree, values)
+
+
+def _one_row(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tree)

@@ -1,0 +1,138 @@
+"""Holds the state on the device, and dispatches the programs that set up rows and decode. It waits only for results."""
+
+import collections
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_moe_offload.engine.layout import GROWTH_TOKENS, decode_size
+from jax_moe_offload.engine.prefix_cache import Match
+from jax_moe_offload.engine.programs import Key, Programs
+from jax_moe_offload.engine.sampler import Settings
+from jax_moe_offload.engine.sequence import Logprobs, Sequence
+from jax_moe_offload.engine.state import Cursor, State, Table, choices_shape
+from jax_moe_offload.models.blocks.interface import OWN_CHOICE, LayerCache
+from jax_moe_offload.ops.arrays import DECODE_ROWS
+from jax_moe_offload.ops.pages import PAGE_TOKENS
+
+
+class Step(NamedTuple):
+    """One that has been dispatched. Its arrays may not be ready yet."""
+
+    sequences: list[Sequence]
+    tokens: jax.Array
+    report: tuple[jax.Array, ...] | None
+
+    def read(self) -> list[tuple[Sequence, int, Logprobs | None]]:
+        tokens = np.array(self.tokens).tolist()  # A view would keep the buffer from being donated.
+        report = self.report and [np.asarray(array).tolist() for array in self.report]
+        results = []
+        for index, sequence in enumerate(self.sequences):
+            logprobs, wanted = None, sequence.request.sampling.logprobs
+            if report and wanted is not None:
+                own, values, ids = (array[index] for array in report)
+                logprobs = Logprobs(tokens[index], own, dict(itertools.islice(zip(ids, values, strict=True), wanted)))
+            results.append((sequence, tokens[index], logprobs))
+        return results
+
+
+class Runner:
+    def __init__(self, programs: Programs) -> None:
+        self.model, self.layout, self.programs = programs.model, programs.layout, programs
+        self.state: State = programs[Key("allocate")]()
+        self.in_flight: collections.deque[Step] = collections.deque()
+        self._batch: list[int] = []
+
+    def start(self, sequence: Sequence, match: Match) -> None:
+        """Sets up a row. It must follow the admission at once, before anything overwrites the page that it copies."""
+        programs, state, row = self.programs, self.state, np.int32(sequence.row)
+        paged, rows = [layer.paged for layer in state.cache], [layer.rows for layer in state.cache]
+        if match.tokens % PAGE_TOKENS:
+            source, target = match.pages[-1], sequence.lease.pages[len(match.pages) - 1]
+            paged = programs[Key("copy_page")](paged, np.int32(source.index), np.int32(target.index))
+        request, vocabulary = sequence.request, self.model.decoder.vocabulary
+        values = Cursor.of(request, vocabulary), Settings.of(request, vocabulary)
+        (cursors, settings), rows = programs[Key("start_row")]((state.cursors, state.settings), rows, row, values)
+        if match.snapshot is not None:
+            rows = programs[Key("restore_row")](rows, row, match.snapshot)
+        self.state = state._replace(cache=list(map(LayerCache, paged, rows)), cursors=cursors, settings=settings)
+        self.set_table(sequence, len(request.prompt))
+
+    def set_table(self, sequence: Sequence, position: int) -> None:
+        """Tells the device the sequence's pages, and its choices in the `GROWTH_TOKENS` around `position`."""
+        pages = np.zeros(self.layout.sequence_pages, np.int32)
+        pages[: len(sequence.lease.pages)] = [page.index for page in sequence.lease.pages]
+        table = Table(pages, self.choices(sequence, position - position % GROWTH_TOKENS, GROWTH_TOKENS))
+        tables = self.programs[Key("set_table")](self.state.tables, np.int32(sequence.row), table)
+        self.state = self.state._replace(tables=tables)
+
+    def choices(self, sequence: Sequence, start: int, tokens: int) -> np.ndarray:
+        choices = np.full(choices_shape(self.model.decoder, tokens).shape, OWN_CHOICE, np.int32)
+        if sequence.request.choices is not None:
+            given = sequence.request.choices[start : start + tokens]
+            choices[: len(given)] = np.maximum(given.astype(np.int32), -1)
+        return choices
+
+    @functools.cached_property
+    def own_choices(self) -> jax.Array:
+        """For a span whose routers choose for themselves."""
+        shape = choices_shape(self.model.decoder, self.layout.span).shape
+        return jax.device_put(np.full(shape, OWN_CHOICE, np.int32), self.model.pool.device)
+
+    @functools.cached_property
+    def pool_layers(self) -> list[jax.Array]:
+        """Each layer's index in the pool, or zero if it is dense."""
+        indices = [np.int32(getattr(layer.mlp, "layer", 0)) for layer in self.model.decoder.layers]
+        return jax.device_put(indices, self.model.pool.device)
+
+    def decode(self, sequences: list[Sequence]) -> None:
+        """Dispatches a step for up to `DECODE_ROWS` sequences."""
+        self._set_batch(sequences)
+        size, state = decode_size(len(sequences)), self.state
+        state.cache[:], state.logits[size] = self.programs[Key("decode", size)](
+            self.programs.handle, state.cache, state.logits[size], state.batch, *state.cursors[:3], *state.tables
+        )
+        self.choose(sequences)
+
+    def choose(self, sequences: list[Sequence]) -> None:
+        """Dispatches the choice of these sequences' tokens, from the logits of their size of step."""
+        self._set_batch(sequences)
+        size, state = decode_size(len(sequences)), self.state
+        arguments = state.cursors, state.results.pop(0), state.batch, state.logits[size]
+        if all(sequence.request.sampling.is_argmax for sequence in sequences):
+            cursors, tokens = self.programs[Key("argmax", size)](*arguments)
+        else:
+            cursors, tokens = self.programs[Key("sample", size)](*arguments, state.settings)
+        tokens.copy_to_host_async()
+        state.results.append(tokens)
+        self.state = state._replace(cursors=cursors)
+        report = None
+        if any(sequence.request.sampling.logprobs is not None for sequence in sequences):
+            report = self.programs[Key("report", size)](state.logits[size], tokens)
+        self.in_flight.append(Step(sequences, tokens, report))
+        for sequence in sequences:
+            sequence.dispatched += 1
+
+    def read_row(self, layer: int, row: int) -> Any:
+        """Starts to copy one layer's part of a snapshot to the host. `snapshot` takes the parts."""
+        states = self.state.cache[layer].rows
+        if states is None:
+            return None
+        part = self.programs[Key("read_row", layer=self.programs.mixer_kinds[layer])](states, np.int32(row))
+        return jax.copy_to_host_async(part)
+
+    @staticmethod
+    def snapshot(parts: list[Any]) -> Any:
+        return jax.tree.map(np.asarray, parts)
+
+    def drain(self) -> None:
+        jax.block_until_ready(self.state)
+
+    def _set_batch(self, sequences: list[Sequence]) -> None:
+        if (rows := [sequence.row for sequence in sequences]) != self._batch:
+            padded = np.array(rows + [-1] * (DECODE_ROWS - len(rows)), np.int32)
+            self.state = self.state._replace(batch=self.programs[Key("set_batch")](self.state.batch, padded))
+            self._batch = rows

@@ -1,0 +1,99 @@
+"""Decides which sequences run, and whose turn it is. It knows nothing of the model or the device.
+
+A sequence is admitted once it can have a row and all the pages that it may come to need. So none is ever set aside and
+computed again, which would change how it rounds.
+"""
+
+import collections
+from typing import NamedTuple
+
+from jax_moe_offload.engine.prefix_cache import SHORTEST_PREFIX, Match, PrefixCache
+from jax_moe_offload.engine.sequence import Sequence
+
+MOST_PREFILLS = 2
+_SHORTER = 4  # A prompt starts beside another only if it is this many times shorter than what is left of that one.
+
+
+class Admission(NamedTuple):
+    sequence: Sequence
+    match: Match
+
+
+class Scheduler:
+    def __init__(self, rows: int, cache: PrefixCache) -> None:
+        self.waiting: collections.deque[Sequence] = collections.deque()
+        self.prefilling: collections.deque[Sequence] = collections.deque()
+        self.running: list[Sequence] = []
+        self.cache = cache
+        self.decode_share = 0.25  # of the time, while prompts are being read
+        self._free_rows = list(reversed(range(rows)))
+        self._decode_credit = 0.0  # seconds
+        self._may_admit = False  # Nothing that could let a sequence in has happened since the last refusal.
+
+    def sequences(self) -> list[Sequence]:
+        return [*self.running, *self.prefilling, *self.waiting]
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self._may_admit = True
+
+    def admit(self) -> Admission | None:
+        """Prompts are read in their order of arrival, so that each can reuse the last. A short one may pass a long one."""
+        if not (self._may_admit and self.waiting and self._free_rows and len(self.prefilling) < MOST_PREFILLS):
+            return None
+        for sequence in self.waiting if self.prefilling else [self.waiting[0]]:
+            request = sequence.request
+            match = self.cache.match(request.prompt) if request.uses_prefix_cache else Match()
+            unread = len(request.prompt) - match.tokens
+            if any(_SHORTER * unread > len(other.request.prompt) - other.prefilled for other in self.prefilling):
+                continue
+            if (lease := self.cache.acquire(request.prompt, match, request.positions)) is not None:
+                self.cache.grow(lease, len(request.prompt))
+                sequence.lease, sequence.row = lease, self._free_rows.pop()
+                sequence.cached_tokens = sequence.prefilled = match.tokens
+                self.waiting.remove(sequence)
+                self.prefilling.append(sequence)
+                return Admission(sequence, match)
+        self._may_admit = False
+        return None
+
+    def next_prefill(self) -> Sequence | None:
+        """The prompt whose turn it is, or None if it is decode's."""
+        if not self.prefilling or (self._decode_credit > 0 and self.decodable()):
+            return None
+        self.prefilling.rotate()
+        return self.prefilling[0]
+
+    def charge(self, seconds: float, decode: bool) -> None:
+        """Counts a turn's time towards the shares of decode and prefill."""
+        contested = self.prefilling and self.running
+        self._decode_credit = self._decode_credit + seconds * (self.decode_share - decode) if contested else 0.0
+
+    def decodable(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.dispatched < sequence.request.max_new_tokens]
+
+    def start_decoding(self, sequence: Sequence) -> None:
+        self.prefilling.remove(sequence)
+        self.running.append(sequence)
+        self.publish(sequence)
+        self._may_admit = True
+
+    def finish(self, sequence: Sequence, reusable: bool = True) -> None:
+        """Frees what the sequence holds, wherever it has got to."""
+        for group in (self.running, self.prefilling, self.waiting):
+            if sequence in group:
+                group.remove(sequence)
+        sequence.done = self._may_admit = True
+        if sequence.row >= 0:
+            if reusable:
+                self.publish(sequence)
+            self.cache.release(sequence.lease)
+            self._free_rows.append(sequence.row)
+        sequence.snapshots.clear()
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offers the tokens that it has put in the cache so far, and its snapshots, to later requests."""
+        tokens = sequence.cached_ids()
+        if sequence.request.uses_prefix_cache and len(tokens) >= SHORTEST_PREFIX:
+            self.cache.publish(sequence.lease, tokens, sequence.snapshots)
+        sequence.snapshots.clear()

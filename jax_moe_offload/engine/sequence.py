@@ -1,0 +1,105 @@
+"""A request, its state while the engine serves it, and the events that its client reads."""
+
+import dataclasses
+import queue
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jax_moe_offload.engine.prefix_cache import Lease
+from jax_moe_offload.engine.sampling import Sampling
+from jax_moe_offload.engine.text import AnswerText
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """Whoever makes one checks its lengths and ids."""
+
+    prompt: np.ndarray  # int32 [tokens]
+    max_new_tokens: int
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    stop_ids: frozenset[int] = frozenset()
+    index: int = 0  # the prompt's place in its call's list, which keys the draws beside the seed
+    # Instead of new tokens: every position's logits, or the log-probability of every token but the first.
+    readout: Literal["logits", "score"] | None = None
+    choices: np.ndarray | None = None  # [positions, layers, top_k]: ids that replace the routers' own
+    reuse: bool = True  # whether it reads the prefix cache and adds to it
+    # Lengths of the prompt from which a later request may want to go on. By default, all but its last token.
+    resume_points: tuple[int, ...] | None = None
+
+    @property
+    def positions(self) -> int:
+        """The most that it puts in the cache. The last new token never enters it."""
+        return len(self.prompt) + max(self.max_new_tokens - 1, 0)
+
+    @property
+    def uses_prefix_cache(self) -> bool:
+        return self.reuse and self.choices is None and self.readout is None
+
+
+class Logprobs(NamedTuple):
+    """Natural logarithms of the model's own probabilities, before any bias, penalty or temperature."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # by token id, the likeliest first
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # what it lets the answer show, which may be nothing
+    logprobs: Logprobs | None
+    seconds: float  # since the request was submitted, without the time spent compiling
+
+
+class Advance(NamedTuple):
+    """Progress of work that takes long."""
+
+    stage: str
+    done: int
+    total: int
+
+
+class Finished(NamedTuple):
+    stopped: bool = False  # by a stop id or a stop string
+    text: str = ""  # the rest of the answer
+    readout: np.ndarray | None = None
+
+
+Event = Token | Advance | Finished | BaseException
+
+
+@dataclasses.dataclass(eq=False)
+class Sequence:
+    """Once it is submitted, its client only reads `events` and `cached_tokens`, and may set `cancelled`."""
+
+    request: Request
+    text: AnswerText | None = None
+    # A weak reference to whoever reads the events. Once that is gone, the sequence counts as cancelled.
+    reader: Callable[[], object] = lambda: True
+    cancelled: bool = False
+    events: queue.SimpleQueue[Event] = dataclasses.field(default_factory=queue.SimpleQueue)
+    submitted: float = 0.0
+
+    row: int = -1
+    lease: Lease = dataclasses.field(default_factory=Lease)
+    cached_tokens: int = 0
+    prefilled: int = 0  # tokens of the prompt that every layer has seen
+    snapshots: dict[int, Any] = dataclasses.field(default_factory=dict)  # its row after so many tokens
+    dispatched: int = 0  # new tokens that the device has been asked for
+    token_ids: list[int] = dataclasses.field(default_factory=list)  # those that have come back
+    done: bool = False
+
+    @property
+    def abandoned(self) -> bool:
+        return self.cancelled or self.reader() is None
+
+    @property
+    def next_position(self) -> int:
+        """That of the token which the next decode step is fed."""
+        return len(self.request.prompt) + self.dispatched - 1
+
+    def cached_ids(self) -> np.ndarray:
+        """The tokens that are known to be in the cache."""
+        return np.concatenate([self.request.prompt[: self.prefilled], np.array(self.token_ids[:-1], np.int32)])

@@ -1,0 +1,73 @@
+"""What stays on the device between steps.
+
+If a buffer moves between steps, XLA must update the step's CUDA graph, which can take longer than the step. So these
+arrays are donated and updated in place, and a sequence is found in them by its row.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_moe_offload.engine.layout import GROWTH_TOKENS, Layout
+from jax_moe_offload.engine.sampler import Settings
+from jax_moe_offload.engine.sequence import Request
+from jax_moe_offload.models import Decoder
+from jax_moe_offload.models.blocks.interface import LayerCache
+from jax_moe_offload.ops.arrays import DECODE_ROWS
+
+STEPS_AHEAD = 2  # dispatched beyond the one whose tokens the host waits for
+
+
+class Cursor(NamedTuple):
+    """Where each row has got to. Sampling moves it on, so the next step needs nothing from the host."""
+
+    token: Any  # int32: what the next step is fed
+    position: Any  # int32: that token's
+    live: Any  # bool: False after a stop id, so that steps dispatched past it change nothing
+    counts: Any  # int32 [vocabulary]: how often the answer has had each token
+    is_stop: Any  # bool [vocabulary]
+
+    @staticmethod
+    def of(request: Request, vocabulary: int) -> "Cursor":
+        is_stop = np.zeros(vocabulary, bool)
+        is_stop[[token for token in request.stop_ids if 0 <= token < vocabulary]] = True
+        last = np.int32(len(request.prompt) - 1)
+        return Cursor(request.prompt[last], last, np.True_, np.zeros(vocabulary, np.int32), is_stop)
+
+
+class Table(NamedTuple):
+    """What the host renews for a row every `GROWTH_TOKENS` positions."""
+
+    pages: Any  # int32 [pages of max_context]
+    choices: Any  # [GROWTH_TOKENS, layers, top_k]: see `Pass`
+
+
+class State(NamedTuple):
+    cache: list[LayerCache]
+    cursors: Cursor
+    settings: Settings
+    tables: Table
+    batch: Any  # int32 [DECODE_ROWS]: the rows of the next step, and then -1
+    logits: dict[int, Any]  # float32 [size, vocabulary], for each size of decode step
+    results: list[Any]  # int32 [DECODE_ROWS]: the tokens of the steps in flight take turns in these
+
+
+def choices_shape(decoder: Decoder, tokens: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((tokens, len(decoder.sparse_mlps), decoder.sparse_mlps[0].routing.top_k), np.int32)
+
+
+def integers(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def state_shapes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> State:
+    request = Request(np.zeros(1, np.int32), 1)
+    table = Table(integers(layout.sequence_pages), choices_shape(decoder, GROWTH_TOKENS))
+    one_row = Cursor.of(request, decoder.vocabulary), Settings.of(request, decoder.vocabulary), table
+    cursors, settings, tables = jax.tree.map(lambda a: jax.ShapeDtypeStruct((layout.rows, *a.shape), a.dtype), one_row)
+    logits = {size: jax.ShapeDtypeStruct((size, decoder.vocabulary), np.float32) for size in layout.decode_sizes}
+    results = [integers(DECODE_ROWS)] * (STEPS_AHEAD + 1)
+    return State(
+        decoder.cache(layout.cache_size, dtype), cursors, settings, tables, integers(DECODE_ROWS), logits, results
+    )

@@ -1,0 +1,40 @@
+"""Small tools that the operations share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_moe_offload.native import core
+
+DECODE_ROWS = core.EXACT_TOKENS
+
+
+def absent(dtype: DTypeLike = np.float32) -> np.ndarray:
+    """Stands for an operand or a result that a kernel is not given."""
+    return np.zeros(0, dtype)
+
+
+def like(array: Any, dtype: DTypeLike | None = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype if dtype is None else dtype)
+
+
+def precision_for(dtype: DTypeLike) -> str:
+    """True float32 for a float32 model. A 16-bit model's values have fewer bits than TF32 keeps."""
+    return "highest" if dtype == jnp.float32 else "default"
+
+
+def on_fixed_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """Applies a function of arrays `[rows, ...]`, with a decode step's rows padded to one size.
+
+    XLA chooses the order of a sum by the array's shape, so a row's bits would otherwise depend on the batch.
+    """
+    rows = len(arrays[0])
+    if rows > DECODE_ROWS:
+        return function(*arrays)
+    padded = [jnp.pad(array, [(0, DECODE_ROWS - rows)] + [(0, 0)] * (array.ndim - 1)) for array in arrays]
+    results = jax.lax.optimization_barrier(function(*jax.lax.optimization_barrier(padded)))
+    return jax.tree.map(lambda result: result[:rows], results)

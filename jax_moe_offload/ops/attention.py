@@ -1,0 +1,132 @@
+"""Causal attention over the pages of a KV cache. It reads only those that its queries can see.
+
+Axes: t token, s cached token, h KV head, g query of that head, d column.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.arrays import absent, precision_for
+from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
+
+_GPU_SIZES = (64, 64), (128, 128), (256, 256), (576, 512)  # of keys and values
+_GPU_BLOCKS, _GPU_BLOCK_QUERIES, _MOST_SPLITS = 256, 64, 128
+_BLOCK_PAGES = 2  # that the reference takes at a time
+_HIDDEN = -1e30  # Finite, since a query may see nothing in a block.
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax:
+    """A page's first `kv_heads` planes are keys. Values are the first `value_size` columns of its last `kv_heads`."""
+
+    kv_heads: int
+    value_size: int
+    scale: float
+    window: int | None = None  # how many tokens a query sees, its own included
+
+    def scratch_bytes(self, tokens: int, heads: int) -> int:
+        """For one sequence: the reference's scores and sums, or the kernel's splits."""
+        in_reference = tokens * heads * (3 * _BLOCK_PAGES * PAGE_TOKENS + 3 * self.value_size)
+        return 4 * max(in_reference, tokens * heads * _splits(self, tokens, heads) * (self.value_size + 2))
+
+
+def reference(
+    softmax: Softmax,
+    queries: jax.Array,
+    pages: jax.Array,
+    where: PageTable,
+    sinks: jax.Array | None = None,
+    gates: jax.Array | None = None,
+) -> jax.Array:
+    """Blockwise online softmax, one sequence at a time."""
+    attended = jax.lax.map(lambda row: _attend(softmax, pages, sinks, *row), (queries, where))
+    return attended if gates is None else attended * jax.nn.sigmoid(gates)
+
+
+def supports(runtime: Runtime, key_size: int, value_size: int, dtype: np.dtype) -> bool:
+    if runtime.gpu:
+        return (key_size, value_size) in _GPU_SIZES and dtype != jnp.float32
+    return key_size % 16 == value_size % 16 == 0
+
+
+def attention(
+    softmax: Softmax,
+    queries: jax.Array,
+    pages: jax.Array,
+    where: PageTable,
+    sinks: jax.Array | None = None,
+    gates: jax.Array | None = None,
+    *,
+    dtype: DTypeLike,
+    runtime: Runtime,
+) -> jax.Array:
+    """From queries `[batch, tokens, heads, key_size]` to `[batch, tokens, heads, value_size]` in `dtype`.
+
+    The pages already hold the queries' own tokens. `sinks` `[heads]` are logits that take a share of the softmax and
+    add nothing. The sigmoids of `gates` multiply the result.
+    """
+    batch, tokens, heads, key_size = queries.shape
+    if not supports(runtime, key_size, softmax.value_size, queries.dtype):
+        return reference(softmax, queries, pages, where, sinks, gates).astype(dtype)
+    splits = _splits(softmax, tokens, heads) if runtime.gpu else 1
+    output = jax.ShapeDtypeStruct((batch, tokens, heads, softmax.value_size), dtype)
+    partial = jax.ShapeDtypeStruct((batch * tokens * heads * (splits > 1), splits, softmax.value_size + 2), jnp.float32)
+    return runtime.call(
+        "jmo_attention",
+        (output, partial),
+        (queries, pages, where.table, where.positions[:, 0], where.counts(), absent() if gates is None else gates),
+        [sinks],
+        kv_heads=softmax.kv_heads,
+        window=softmax.window or 0,
+        splits=splits,
+        scale=float(softmax.scale),
+    )[0]
+
+
+def _splits(softmax: Softmax, tokens: int, heads: int) -> int:
+    """Enough for one sequence to fill a GPU. The batch has no say, or it would change the sequence's bits."""
+    blocks = softmax.kv_heads * -(-tokens * heads // softmax.kv_heads // _GPU_BLOCK_QUERIES)
+    visible_pages = _MOST_SPLITS if softmax.window is None else softmax.window // PAGE_TOKENS + 1
+    return max(1, min(_GPU_BLOCKS // blocks, visible_pages, _MOST_SPLITS))
+
+
+def _attend(
+    softmax: Softmax, pages: jax.Array, sinks: jax.Array | None, queries: jax.Array, where: PageTable
+) -> jax.Array:
+    tokens, heads, key_size = queries.shape
+    kv_heads, dtype, block = softmax.kv_heads, queries.dtype, _BLOCK_PAGES * PAGE_TOKENS
+    einsum = functools.partial(jnp.einsum, precision=precision_for(dtype))
+    queries = queries.reshape(tokens, kv_heads, -1, key_size).astype(jnp.float32)
+    oldest = jnp.maximum(where.positions - softmax.window + 1, 0) if softmax.window else jnp.zeros_like(where.positions)
+    end = jnp.where(where.mask[0], where.positions[0] + where.mask.sum(dtype=jnp.int32), 0)
+
+    def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        peak, total, sums = carry
+        own = where.table[(index * _BLOCK_PAGES + jnp.arange(_BLOCK_PAGES)) % len(where.table)]
+        entries = jax.lax.bitcast_convert_type(pages[own], dtype).swapaxes(0, 1).reshape(-1, block, key_size)
+        cached = index * block + jnp.arange(block)
+        # A reused page may hold NaN beyond the sequence's end, which no weight of zero would hide.
+        entries = jnp.where(((cached >= oldest[0]) & (cached < end))[None, :, None], entries.astype(jnp.float32), 0)
+        visible = (cached[None] >= oldest[:, None]) & (cached[None] <= where.positions[:, None])
+        scores = einsum("thgd,hsd->thgs", queries, entries[:kv_heads]) * softmax.scale
+        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+        weights, kept = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        sums = sums * kept + einsum("thgs,hsd->thgd", weights, entries[-kv_heads:, :, : softmax.value_size])
+        return new_peak, total * kept + weights.sum(axis=-1, keepdims=True), sums
+
+    # A sink is a key whose value is zero.
+    shape = (*queries.shape[:3], 1)
+    peak = jnp.broadcast_to(np.float32(_HIDDEN) if sinks is None else sinks.reshape(1, *shape[1:]), shape)
+    total, sums = (
+        jnp.full(shape, sinks is not None, jnp.float32),
+        jnp.zeros((*shape[:3], softmax.value_size), jnp.float32),
+    )
+    _, total, sums = jax.lax.fori_loop(oldest[0] // block, (end + block - 1) // block, add_block, (peak, total, sums))
+    return jnp.where(where.mask[:, None, None], (sums / total).reshape(tokens, heads, -1), 0)

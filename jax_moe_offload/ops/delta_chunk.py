@@ -1,0 +1,104 @@
+"""The gated delta rule for a chunk of one prompt.
+
+The reference is the WY form. Within a block of tokens, each correction depends linearly on the earlier ones and on the
+memory at the block's start. One triangular inverse resolves the first dependence for all blocks at once, so only the
+memory goes block by block.
+
+Axes: n block, h head, t and s tokens of a block, k key column, v value column.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.arrays import like, precision_for
+from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaInputs, DeltaState, DeltaWeights
+
+BLOCK = 64
+
+
+def chunk_scratch_bytes(heads: DeltaHeads, tokens: int) -> int:
+    blocks = -(-tokens // BLOCK)
+    rows = BLOCK * (5 * heads.key_size + 5 * heads.value_size + 4 * BLOCK)
+    return 4 * blocks * heads.value_heads * (rows + 2 * heads.key_size * heads.value_size)
+
+
+def reference(inputs: DeltaInputs, memory: jax.Array, mask: jax.Array, precision: str) -> tuple[jax.Array, jax.Array]:
+    """Returns the new memory, and what the queries read."""
+    einsum = functools.partial(jnp.einsum, precision=precision)
+    query, key, value, beta, log_decay = (_in_blocks(term, mask) for term in inputs.for_value_heads())
+
+    elapsed = jnp.cumsum(log_decay, axis=-1)
+    since_start, until_end = jnp.exp(elapsed)[..., None], jnp.exp(elapsed[..., -1:] - elapsed)[..., None]
+    between = jnp.tril(jnp.exp(jnp.minimum(elapsed[..., :, None] - elapsed[..., None, :], 0)))
+    overlap = beta[..., None] * between * einsum("nhtk,nhsk->nhts", key, key)
+    solve = _unit_lower_inverse(overlap, precision) * beta[..., None, :]
+    targets = einsum("nhts,nhsv->nhtv", solve, value)
+    probes = einsum("nhts,nhsk->nhtk", solve, key * since_start)
+
+    def advance(memory: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        target, probe, keys, decay = block
+        correction = target - einsum("htk,hkv->htv", probe, memory)
+        return memory * decay + einsum("htk,htv->hkv", keys, correction), (memory, correction)
+
+    blocks = targets, probes, key * until_end, since_start[..., -1:, :]
+    memory, (starts, corrections) = jax.lax.scan(advance, memory, blocks)
+    read = einsum("nhtk,nhkv->nhtv", query * since_start, starts)
+    read += einsum("nhts,nhsv->nhtv", between * einsum("nhtk,nhsk->nhts", query, key), corrections)
+    return memory, read.swapaxes(1, 2).reshape(-1, *inputs.value.shape[1:])[: len(mask)]
+
+
+def supports(runtime: Runtime, heads: DeltaHeads) -> bool:
+    return runtime.gpu and heads.key_size == heads.value_size == 128
+
+
+def delta_chunk(
+    heads: DeltaHeads,
+    weights: DeltaWeights,
+    projected: jax.Array,
+    states: DeltaState,
+    row: jax.Array,
+    mask: jax.Array,
+    runtime: Runtime,
+) -> tuple[jax.Array, DeltaState]:
+    """From float32 `[tokens, sum(heads.widths)]` to the output projection's input, and `states` with `row` advanced."""
+    count, memory = mask.sum(dtype=jnp.int32), states.memory[row]
+    history = jnp.concatenate([states.window[row], projected[:, : heads.channels]])
+    window = jax.lax.dynamic_slice_in_dim(history, count, heads.taps - 1)
+    inputs = heads.inputs(weights, history, projected)
+    if supports(runtime, heads):
+        results = like(memory), like(inputs.value)
+        memory, read = runtime.call("jmo_delta_scan", results, (memory, count, *inputs), in_place=1)
+    else:
+        memory, read = reference(inputs, memory, mask, precision_for(weights.norm.dtype))
+    states = DeltaState(states.window.at[row].set(window), states.memory.at[row].set(memory))
+    return heads.output(weights, read, projected), states
+
+
+def _in_blocks(term: jax.Array, mask: jax.Array) -> jax.Array:
+    """From `[tokens, h, ...]` to `[n, h, t, ...]`. Padding becomes zeros, which neither decay nor correct."""
+    tokens, *rest = term.shape
+    size = min(tokens, BLOCK)
+    term = jnp.where(mask.reshape(tokens, *[1] * len(rest)), term, 0)
+    term = jnp.pad(term, [(0, -tokens % size), *[(0, 0)] * len(rest)])
+    return term.reshape(-1, size, *rest).swapaxes(1, 2)
+
+
+def _unit_lower_inverse(matrices: jax.Array, precision: str) -> jax.Array:
+    """The inverse of the identity plus the part of `matrices` below the diagonal.
+
+    The inverse of `[[A, 0], [C, B]]` has `-B' C A'` in its corner, so each round doubles the diagonal blocks' size.
+    """
+    matmul = functools.partial(jnp.matmul, precision=precision)
+    row, column = (jax.lax.broadcasted_iota(jnp.int32, matrices.shape, matrices.ndim - axis) for axis in (2, 1))
+
+    def corners(level: int | jax.Array) -> jax.Array:
+        return jnp.where((row > column) & ((row ^ column) >> level == 1), matrices, 0)
+
+    def double(level: jax.Array, inverse: jax.Array) -> jax.Array:
+        return inverse - matmul(inverse, matmul(corners(level), inverse))
+
+    pairs = (row == column).astype(matrices.dtype) - corners(0)
+    return jax.lax.fori_loop(1, (matrices.shape[-1] - 1).bit_length(), double, pairs)

@@ -1,0 +1,91 @@
+"""The heads of a gated delta net: what its decode and prefill forms share.
+
+Each value head keeps a matrix S `[key_size, value_size]`. A token decays it, corrects what it returns for the token's
+key, and reads it with the token's query:
+
+    S *= decay;  S += outer(key, beta * (value - key @ S));  output = query @ S
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload.ops import norm
+
+_L2_EPSILON = 1e-6
+
+
+class DeltaWeights(NamedTuple):
+    convolution: jax.Array  # [channels, 1, taps]
+    norm: jax.Array  # [value_size]
+    log_rate: jax.Array  # float32 [value_heads]
+    step_bias: jax.Array  # float32 [value_heads]
+
+
+class DeltaState(NamedTuple):
+    """One sequence's, or with a leading axis every row's."""
+
+    window: jax.Array  # float32 [taps - 1, channels]: the convolution's latest inputs, oldest first
+    memory: jax.Array  # float32 [value_heads, key_size, value_size]
+
+
+class DeltaInputs(NamedTuple):
+    """The terms of the rule, in float32. All start with the axes `[tokens, heads]`."""
+
+    query: jax.Array  # for each key head
+    key: jax.Array
+    value: jax.Array  # for each value head
+    beta: jax.Array
+    log_decay: jax.Array
+
+    def for_value_heads(self) -> "DeltaInputs":
+        shared = self.value.shape[1] // self.key.shape[1]
+        return self._replace(query=jnp.repeat(self.query, shared, axis=1), key=jnp.repeat(self.key, shared, axis=1))
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaHeads:
+    """Consecutive value heads share a key head's query and key."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+    epsilon: float
+
+    @property
+    def channels(self) -> int:
+        """The convolved columns: all queries, all keys, all values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def widths(self) -> tuple[int, int, int, int]:
+        """The projection's columns for the convolution, the output's gates, the betas and the time steps."""
+        return self.channels, self.value_heads * self.value_size, self.value_heads, self.value_heads
+
+    def inputs(self, weights: DeltaWeights, history: jax.Array, projected: jax.Array) -> DeltaInputs:
+        """`history` is the window followed by the first `channels` columns of `projected` `[tokens, ...]`."""
+        tokens = len(projected)
+        taps = weights.convolution.astype(jnp.float32).reshape(1, self.channels, self.taps)
+        convolved = jax.nn.silu(sum(history[tap : tap + tokens] * taps[..., tap] for tap in range(self.taps)))
+        query_key, value = jnp.split(convolved, [2 * self.key_heads * self.key_size], axis=-1)
+        query_key = query_key.reshape(tokens, -1, self.key_size)
+        query_key *= jax.lax.rsqrt((query_key * query_key).sum(axis=-1, keepdims=True) + _L2_EPSILON)
+        query, key = jnp.split(query_key, 2, axis=1)
+        beta, step = jnp.split(projected[:, -2 * self.value_heads :], 2, axis=-1)
+        return DeltaInputs(
+            query=query * self.key_size**-0.5,
+            key=key,
+            value=value.reshape(tokens, self.value_heads, self.value_size),
+            beta=jax.nn.sigmoid(beta),
+            log_decay=-jnp.exp(weights.log_rate)[None] * jax.nn.softplus(step + weights.step_bias[None]),
+        )
+
+    def output(self, weights: DeltaWeights, read: jax.Array, projected: jax.Array) -> jax.Array:
+        """From what the queries read to `[tokens, value_heads * value_size]` in the model's dtype."""
+        gates = jax.nn.silu(projected[:, self.channels : -2 * self.value_heads])
+        normed = norm.reference(read, weights.norm, self.epsilon)
+        return (normed.reshape(gates.shape) * gates).astype(weights.norm.dtype)

@@ -1,0 +1,97 @@
+"""From the QKV projection of grouped-query attention to its queries and cache entries: the norms, the clip and RoPE."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.arrays import absent, like
+from jax_moe_offload.ops.norm import rms_norm
+from jax_moe_offload.ops.pages import PageTable, write_entries
+from jax_moe_offload.ops.rope import Rope
+
+Norms = tuple[jax.Array | None, jax.Array | None]  # the scales of queries and keys: as long as one head, or as all
+Qkv = tuple[jax.Array, jax.Array, jax.Array | None]  # the pages, and the queries and gates [batch, tokens, heads, size]
+
+
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """A page's planes are each KV head's keys, and then their values."""
+
+    count: int
+    kv_heads: int
+    size: int
+    rope: Rope
+    norm_epsilon: float = 0.0
+    norm_offset: float = 0.0
+    clip: float | None = None  # bounds queries, keys and values, after the norms
+    gated: bool = False  # each head's query is followed by as many logits, whose sigmoids multiply its output
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The projection's columns for queries (with their gates), keys and values."""
+        return (1 + self.gated) * self.count * self.size, self.kv_heads * self.size, self.kv_heads * self.size
+
+
+def reference(
+    heads: Heads,
+    norms: Norms,
+    projected: jax.Array,
+    pages: jax.Array,
+    where: PageTable,
+    dtype: np.dtype,
+    runtime: Runtime,
+) -> Qkv:
+    def normalize(x: jax.Array, scale: jax.Array | None) -> jax.Array:
+        if scale is None:
+            return x
+        rows = x.reshape(-1, len(scale))
+        return rms_norm(rows, scale, heads.norm_epsilon, heads.norm_offset, jnp.float32, runtime).reshape(x.shape)
+
+    rows = projected.reshape(*projected.shape[:2], -1, heads.size)
+    queries, keys, values = jnp.split(
+        rows, [rows.shape[2] - 2 * heads.kv_heads, rows.shape[2] - heads.kv_heads], axis=2
+    )
+    queries, gates = (queries[:, :, 0::2], queries[:, :, 1::2]) if heads.gated else (queries, None)
+    queries, keys = normalize(queries, norms[0]), normalize(keys, norms[1])
+    if heads.clip is not None:
+        queries, keys, values = (jnp.clip(a, -heads.clip, heads.clip) for a in (queries, keys, values))
+    queries, keys = heads.rope(queries, where.positions), heads.rope(keys, where.positions)
+    entries = jnp.concatenate([keys, values], axis=2).astype(dtype)
+    return write_entries(pages, entries, where), queries.astype(dtype), gates
+
+
+def supports(runtime: Runtime, heads: Heads) -> bool:
+    return runtime.gpu and heads.size % 32 == 0 and heads.size <= 256
+
+
+def qkv_to_cache(
+    heads: Heads,
+    norms: Norms,
+    projected: jax.Array,
+    pages: jax.Array,
+    where: PageTable,
+    dtype: np.dtype,
+    runtime: Runtime,
+) -> Qkv:
+    """`projected` is float32 `[batch, tokens, sum(heads.widths)]`. Queries have `dtype`, and gates float32."""
+    if not supports(runtime, heads):
+        return reference(heads, norms, projected, pages, where, dtype, runtime)
+    queries = jax.ShapeDtypeStruct((*projected.shape[:2], heads.count, heads.size), dtype)
+    pages, queries, gates = runtime.call(
+        "jmo_qkv_to_cache",
+        (like(pages), queries, like(queries if heads.gated else absent(), jnp.float32)),
+        (pages, projected, where.positions, where.slots(), np.array(heads.rope.frequencies, np.float32)),
+        norms,
+        in_place=1,
+        query_norm_size=0 if norms[0] is None else len(norms[0]),
+        key_norm_size=0 if norms[1] is None else len(norms[1]),
+        epsilon=float(heads.norm_epsilon),
+        offset=float(heads.norm_offset),
+        clip=math.inf if heads.clip is None else float(heads.clip),
+        magnitude=float(heads.rope.magnitude),
+    )
+    return pages, queries, gates if heads.gated else None
