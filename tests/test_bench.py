@@ -52,6 +52,19 @@ def test_every_row_is_measured_from_one_load(bench, tmp_path, capsys):
     assert "Tokens/s" in (tmp_path / "plot.svg").read_text()
 
 
+def test_the_rows_for_depth_long_prompts_concurrency_and_compiling(bench):
+    results = bench("--resident=0.5", "--parts=depth,long,batch,compile", "--long_tokens=600", "--sequences=2,3")
+    assert [(row["context"], row["added_ms"] == 0) for row in results["depth"]] == [
+        (64, True),
+        (150, False),
+        (600, False),
+    ]
+    assert [row["sequences"] for row in results["batch"]] == [2, 3]
+    ((long,), (compiling,)) = results["long"], results["compile"]
+    assert (long["tokens"], long["missed_experts"]) == (600, long["experts_off_gpu"])
+    assert (compiling["requests"], compiling["later_compilations"]) == (200, 0)
+
+
 def test_a_long_title_wraps_and_keeps_its_dollars(tmp_path):
     title = "a-model-of-some-size: random weights, with routing from the file $x_$.npz"
     plotting.plot_lines(tmp_path / "plot.svg", {"": {"a": ([0, 1], [1, 2])}}, title=title, x_label="x", y_label="y")

@@ -29,7 +29,7 @@ MIXERS = {  # family, layer, changes to its small config
 
 def jitted(mixer, runtime, decode):
     def call(weights, handle, cache, x, *where):
-        return mixer(weights, x, cache, Pass(Runtime(runtime.gpu, handle), None, decode, *where))
+        return mixer(weights, x, cache, Pass(Runtime(runtime.gpu, handle), None, decode, *where, None))
 
     return jax.jit(call, donate_argnums=2)
 

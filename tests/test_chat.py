@@ -1,5 +1,6 @@
 """Conversations, on a model whose state cannot be rewound."""
 
+import concurrent.futures
 import json
 import shutil
 
@@ -7,10 +8,10 @@ import numpy as np
 import pytest
 import transformers
 from checkpoints import small_model, update_json, write_byte_tokenizer
-from jax_moe_offload.generation.sampling import Sampling
 
 from jax_moe_offload import CheckpointError, load
 from jax_moe_offload.checkpoint.folder import Folder
+from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.generation.template import ChatTemplate, sampling_defaults
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }};{% endfor %}<assistant>"
@@ -26,9 +27,23 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def llm(folder):
-    with load(folder, resident=0.5, max_context=256) as llm:
+def loaded(folder):
+    with load(folder, resident=0.5, max_context=512) as llm:
         yield llm
+
+
+@pytest.fixture
+def llm(loaded):
+    loaded._engine._worker.loop = None  # The next request finds an empty cache.
+    return loaded
+
+
+def from_scratch(llm, prompt, count):
+    llm.reuse_prefixes = False
+    try:
+        return llm.generate(prompt, count).token_ids
+    finally:
+        llm.reuse_prefixes = True
 
 
 def template(folder, source, **config):
@@ -40,7 +55,7 @@ def template(folder, source, **config):
 def test_a_turn_continues_the_cache_and_equals_reading_everything_again(llm, monkeypatch, ending):
     encode = llm.tokenizer.encode
     opening = encode("<user>Hi;<assistant>")
-    whole = llm.generate(opening, 12).token_ids
+    whole = from_scratch(llm, opening, 12)
     last = next(i for i in range(2, 8) if whole[i] not in whole[:i]) if ending == "stop" else 11
     if ending == "stop":
         monkeypatch.setattr(llm, "stop_ids", frozenset([whole[last]]))
@@ -54,32 +69,55 @@ def test_a_turn_continues_the_cache_and_equals_reading_everything_again(llm, mon
 
     history = opening + whole[: last + (ending != "stop")] + encode(";<user>Und?;<assistant>")
     assert (second.prompt_tokens, second.cached_tokens) == (len(history), len(opening) + last)
-    assert second.token_ids == llm.generate(history, 12).token_ids
+    assert second.token_ids == from_scratch(llm, history, 12)
     routed = len(history) - second.cached_tokens + len(second.token_ids) - 1
     assert used.usage[0].sum() == routed * llm._decoder.sparse_mlps[0].routing.top_k
     assert [message["content"] for message in chat.messages] == ["Hi", first.text, "Und?", second.text]
 
 
-def expect_from_scratch(llm, chat, text):
+def cached_in_turn(llm, chat, text):
     rendered = "".join(f"<{m['role']}>{m['content']};" for m in chat.messages) + f"<user>{text};<assistant>"
     answer = chat.send(text, 6)
-    assert answer.cached_tokens == 0
-    assert answer.token_ids == llm.generate(rendered, 6).token_ids
+    assert answer.token_ids == from_scratch(llm, rendered, 6)
+    return answer.cached_tokens
 
 
 def test_an_unfinished_answer_is_kept_as_far_as_it_was_read(llm):
     chat = llm.chat("Be brief")
-    stream = chat.stream("Hi", 40)
+    stream = chat.stream("Hi", 400)
     shown = next(stream) + next(stream)
     assert chat.messages[-1] == {"role": "assistant", "content": shown}
-    expect_from_scratch(llm, chat, "Go on")
+    assert cached_in_turn(llm, chat, "Go on") == len("<system>Be brief;<user>Hi;<assistant")
+    assert (list(stream), stream.result().finish_reason) == ([], "cancelled")
 
 
-def test_an_edited_history_is_read_again(llm):
-    chat = llm.chat()
-    chat.send("Hi", 6)
-    chat.messages[0]["content"] = "Ho"
-    expect_from_scratch(llm, chat, "Go on")
+def test_regenerated_and_edited_turns_and_new_chats_read_only_what_is_new(llm):
+    chat, system = llm.chat("Rules. " * 20), len("<system>;<user>") + 140
+    assert cached_in_turn(llm, chat, "Hi") == 0
+    for _ in range(2):
+        del chat.messages[-2:]
+        assert cached_in_turn(llm, chat, "Hi") == system + len("Hi;<assistant")
+    chat.messages[1]["content"] = "Ho"
+    assert cached_in_turn(llm, chat, "Go on") == system
+    assert cached_in_turn(llm, llm.chat("Rules. " * 20), "Another") == system
+
+
+def test_a_template_that_drops_old_reasoning_rereads_only_the_last_answer(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    update_json(tmp_path / "tokenizer_config.json", chat_template=TEMPLATE + "<think></think>")
+    with load(tmp_path, max_context=256) as llm:
+        chat = llm.chat()
+        first, second = chat.send("A question of some length", 4), chat.send("Go on", 4)
+    assert second.cached_tokens == first.prompt_tokens - len("<think></think>")
+
+
+def test_chats_on_several_threads_get_their_own_answers(llm):
+    def talk(name):
+        chat = llm.chat()
+        return [chat.send(text, 8).token_ids for text in (f"{name} here", "Go on")]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(talk, "ABCD")) == list(map(talk, "ABCD"))
 
 
 def test_another_call_between_turns_changes_nothing(llm):
@@ -93,8 +131,8 @@ def test_another_call_between_turns_changes_nothing(llm):
 def test_a_refused_turn_leaves_the_conversation_as_it_was(llm):
     chat = llm.chat()
     chat.send("Hi", 6)
-    with pytest.raises(ValueError, match="max_context is 256"):
-        chat.send("word " * 60)
+    with pytest.raises(ValueError, match="max_context is 512"):
+        chat.send("word " * 120)
     with pytest.raises(TypeError, match="give a string"):
         chat.send(["Hi"])
     assert len(chat.messages) == 2

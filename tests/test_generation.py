@@ -1,7 +1,5 @@
 """The generation loop, on a small random checkpoint."""
 
-import concurrent.futures
-import contextlib
 import re
 import shutil
 import types
@@ -9,7 +7,6 @@ import types
 import jax
 import numpy as np
 import pytest
-import tokenizers
 import torch
 from checkpoints import (
     VOCABULARY,
@@ -20,29 +17,22 @@ from checkpoints import (
     update_json,
     write_byte_tokenizer,
 )
-from jax_moe_offload.generation.sampling import Sampling
-from jax_moe_offload.generation.steps import Program, Steps
-from jax_moe_offload.generation.text import Detokenizer
 
-from jax_moe_offload.checkpoint import Checkpoint, Config, Tokenizer
+from jax_moe_offload.bench.compiling import compilations
+from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.errors import PoolError
 from jax_moe_offload.generation import load
 from jax_moe_offload.generation.limits import device_limit
 from jax_moe_offload.generation.plan import make_plan
-from jax_moe_offload.models import Model, build_decoder
+from jax_moe_offload.models import build_decoder
 from jax_moe_offload.placement import TraceRecorder
-from jax_moe_offload.pool import ExpertPool
 
 LAYERS, EXPERTS, TOP_K = 3, 7, 3
-MAX_CONTEXT = 2100  # Two chunks, the second padded past the cache's end.
+MAX_CONTEXT = 2100  # Several chunks, the last padded past the cache's end.
 
 
 def prompt(length):
     return np.random.default_rng(length).integers(VOCABULARY, size=length)
-
-
-def quiet(stage, done, total):
-    pass
 
 
 @pytest.fixture(scope="module")
@@ -61,26 +51,12 @@ def folder(reference, tmp_path_factory):
 @pytest.fixture(scope="module")
 def llm(folder):
     with load(folder, resident=0.5, max_context=MAX_CONTEXT) as llm:
+        llm.reuse_prefixes = False
         yield llm
 
 
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, seconds, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-
-
 @pytest.mark.parametrize("length", [1, 16, 17, 250, 2070])
-def test_padding_chunks_and_context_buckets_change_nothing(llm, reference, length):
+def test_padding_and_chunks_change_nothing(llm, reference, length):
     assert relative_error(llm.logits(prompt(length)), reference_logits(reference, prompt(length))) < 1e-4
     assert llm.generate(prompt(length), 12).token_ids == reference_tokens(reference, prompt(length), 12)
 
@@ -108,24 +84,17 @@ def test_a_stopped_sequence_of_a_batch_reaches_no_expert_and_the_others_go_on(ll
 
 def test_a_sequence_draws_afresh_after_a_longer_one_has_stopped(llm, monkeypatch):
     prompts = [prompt(30), prompt(5)]
-    monkeypatch.setattr(llm, "stop_ids", frozenset(llm.generate(prompts, 1, 1e6, seed=0)[0].token_ids))
-    stopped, running = llm.generate(prompts, 20, 1e6, seed=0)
+    monkeypatch.setattr(llm, "stop_ids", frozenset(llm.generate(prompts, 1, 1e6, seed=1)[0].token_ids))
+    stopped, running = llm.generate(prompts, 20, 1e6, seed=1)
     assert len(stopped.token_ids) == 1
     assert len(set(running.token_ids)) > 10
 
 
-def test_a_batch_beyond_the_budget_is_refused_and_max_batch_makes_room(folder):
+def test_prompts_that_do_not_fit_the_cache_together_wait_their_turn(folder, reference):
     with load(folder, resident=1, max_context=64) as llm:
-        budget = llm.plan.device_bytes
-    prompts = [prompt(40)] * 128
-    with load(folder, gpu_memory=budget, max_context=64) as llm, pytest.raises(ValueError, match="max_batch=128"):
-        llm.generate(prompts, 2)
-    with load(folder, resident=1, max_context=64, max_batch=128) as llm:
-        roomier = llm.plan.device_bytes
-    with load(folder, gpu_memory=roomier, max_context=64, max_batch=128) as llm:
-        assert len({tuple(answer.token_ids) for answer in llm.generate(prompts, 2)}) == 1
-        with pytest.raises(ValueError, match=r"129 prompts.*up to 128"):
-            llm.generate([[1]] * 129)
+        answers = llm.generate([prompt(40)] * 130, 2)
+    assert {tuple(answer.token_ids) for answer in answers} == {tuple(reference_tokens(reference, prompt(40), 2))}
+    assert [answer.cached_tokens for answer in answers] == [0] + [39] * 129
 
 
 @pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.05), ("int4", 0.5)])
@@ -159,14 +128,6 @@ def test_nothing_compiles_while_decoding_or_for_a_new_length(folder):
         assert llm.pool.stats().swaps > 0
 
 
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_decoding_sends_nothing_to_the_device(llm, temperature):
-    stream = llm.stream(prompt(5), 30, temperature, top_p=0.9, seed=0)
-    next(stream)
-    with jax.transfer_guard_host_to_device("disallow_explicit"):
-        assert len(stream.result().token_ids) == 30
-
-
 def test_an_answer_ends_at_a_stop_and_shows_nothing_after(llm, folder, tmp_path):
     whole = llm.generate("Hello", 12).token_ids
     last = next(i for i in range(3, 9) if whole[i] not in whole[:i])
@@ -192,47 +153,6 @@ def test_a_stream_is_the_answer_in_pieces(llm):
     assert answer.tokens_per_second == 39 / answer.decode_seconds
 
 
-def test_no_character_is_split(llm):
-    text = "né 世界 🌍!"
-    detokenizer = Detokenizer(llm.tokenizer, llm.tokenizer.encode("前面"))
-    assert [piece for piece in map(detokenizer.add, llm.tokenizer.encode(text)) if piece] == list(text)
-
-
-def test_the_space_after_the_prompt_is_kept(tmp_path):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1}, unk_token="▁one"))
-    words.decoder = tokenizers.decoders.Metaspace()
-    words.save(str(tmp_path / "tokenizer.json"))
-    assert list(map(Detokenizer(Tokenizer(tmp_path / "tokenizer.json"), [0]).add, [1, 0])) == [" two", " one"]
-
-
-def test_a_new_call_ends_an_unfinished_stream(llm):
-    expected = llm.generate("one", 8).token_ids
-    stream = llm.stream("two", 40)
-    next(stream)
-    assert llm.generate("one", 8).token_ids == expected
-    with pytest.raises(RuntimeError, match="a later call"):
-        stream.result()
-
-
-def test_a_new_request_clears_the_last_cache_in_place(llm):
-    def addresses():
-        return {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(llm._runner._sequences.state)}
-
-    first = llm.generate([5, 17, 2], 4).token_ids
-    spent, before = llm._runner._sequences, addresses()
-    llm.generate([9, 9, 9, 9, 9], 4)
-    assert spent.lengths.is_deleted() and addresses() == before
-    assert llm.generate([5, 17, 2], 4).token_ids == first
-
-
-def test_threads_take_turns(llm):
-    def answer(length):
-        return llm.generate(prompt(length), 20).token_ids
-
-    with concurrent.futures.ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(answer, range(1, 7))) == list(map(answer, range(1, 7)))
-
-
 def test_choices_replace_the_routing(folder):
     choices = np.random.default_rng(0).random((12, LAYERS, EXPERTS)).argsort()[..., :TOP_K]
     recorder = TraceRecorder(LAYERS, EXPERTS)
@@ -241,32 +161,6 @@ def test_choices_replace_the_routing(folder):
         llm.pool.observers.append(recorder)
         llm.generate(prompt(5), 8, choices=choices)
     np.testing.assert_array_equal(recorder.trace().experts, choices)
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        (dict(temperature=1.0), [0.1, 0.4, 0.2, 0.3]),
-        (dict(temperature=0.5), [1, 16, 4, 9]),
-        (dict(temperature=1e-50), [0, 1, 0, 0]),
-        (dict(temperature=1.0, top_k=2), [0, 4, 0, 3]),
-        (dict(temperature=1.0, top_k=9, top_p=0.75), [0, 4, 2, 3]),
-        (dict(temperature=1.0, top_p=0.0), [0, 1, 0, 0]),
-    ],
-)
-def test_sampling_follows_the_distribution(options, expected):
-    logits = np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (20_000, 1)))
-    lengths = np.zeros(len(logits), np.int32)
-    tokens = Sampling(**options, seed=0).sampler(jax.devices()[0])(logits, lengths, jax.device_put(lengths.copy()))
-    shares = np.bincount(tokens, minlength=4) / len(logits)
-    np.testing.assert_allclose(shares, np.divide(expected, sum(expected)), rtol=0.1)
-
-
-def test_a_seed_repeats_and_each_step_draws_afresh(llm):
-    first, again, other, *unseeded = (llm.generate("a", 20, 1e6, seed=seed).token_ids for seed in (1, 1, 2, None, None))
-    assert first == again != other
-    assert unseeded[0] != unseeded[1]
-    assert len(set(first)) > 10
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
@@ -301,6 +195,8 @@ def test_without_a_tokenizer_only_ids_are_taken(reference, tmp_path):
         assert llm.generate([1], 1).text == ""
         with pytest.raises(ValueError, match="give token ids"):
             llm.generate("Hello")
+        with pytest.raises(ValueError, match="leave stop out"):
+            llm.generate([1], stop="a")
 
 
 @pytest.mark.parametrize(
@@ -318,6 +214,16 @@ def test_without_a_tokenizer_only_ids_are_taken(reference, tmp_path):
         (dict(top_k=0), "top_k=0"),
         (dict(top_p=1.5), "top_p=1.5"),
         (dict(seed=-1), "seed=-1"),
+        (dict(min_p=2), "min_p=2"),
+        (dict(logprobs=21), "logprobs=21.*0 to 20"),
+        (dict(presence_penalty=float("nan")), "presence_penalty=nan"),
+        (dict(repetition_penalty=0), "repetition_penalty=0"),
+        (dict(logit_bias={VOCABULARY: 1}), "token id=256.*0 to 255"),
+        (dict(logit_bias={1: "high"}), r"logit_bias\[1\]='high'"),
+        (dict(logit_bias=dict.fromkeys(range(VOCABULARY), -np.inf)), "forbids every token"),
+        (dict(logit_bias=[1]), "give a dict"),
+        (dict(stop=["", "a"]), "none of them empty"),
+        (dict(stop=["a"] * 65), "up to 64 texts"),
         (dict(max_new_tokens=4, choices=np.zeros((3, LAYERS, TOP_K), int)), r"\[3, 3, 3\].*\[4, 3, 3\]"),
     ],
 )
@@ -359,16 +265,6 @@ def test_the_pool_gets_what_the_budget_leaves(folder):
         assert llm.pool.plan.device_bytes == 10 * record
     with pytest.warns(RuntimeWarning, match="leaves no slots"), load(folder, gpu_memory=rest + 2 * record) as llm:
         assert llm.generate([1], 2).plan.pool.slots == 0
-
-
-def test_the_planned_scratch_covers_the_largest_chunk(folder):
-    checkpoint = Checkpoint.open(folder)
-    decoder, dtype = build_decoder(checkpoint.config), np.dtype(np.float32)
-    with ExpertPool(resident=0.5, layers=LAYERS) as pool:
-        steps, chunk = Steps(Model.load(decoder, checkpoint.tensors, dtype, pool, quiet)), Program(1, 8192, 2048, 8192)
-        steps.compile([chunk], quiet)
-    used = steps[chunk].func.memory_analysis().temp_size_in_bytes
-    assert used <= decoder.scratch_bytes(1, 2048, 8192, dtype) < 2048 * 8192 * 6 * 4  # every score at once
 
 
 def test_a_model_larger_than_ram_is_refused_from_its_config():

@@ -1,5 +1,6 @@
 """Granite 3.1 1B-A400M against transformers: the real weights, and random ones of the same shape for a GPU."""
 
+import concurrent.futures
 import json
 import os
 import subprocess
@@ -62,6 +63,20 @@ def test_greedy_tokens_equal_those_of_transformers(expected, resident):
 
 
 @pytest.mark.checkpoint
+def test_eight_threads_get_the_tokens_of_transformers_with_and_without_a_prefix(expected):
+    with load(GRANITE, dtype="float32", max_context=64, max_batch=8) as llm:
+        llm.stop_ids = frozenset()
+        # Each goes on from some way into a known answer.
+        cases = [(index % 3, 12 + index) for index in range(8)]
+        prompts = [llm.tokenizer.encode(PROMPTS[which]) + expected[which][:given] for which, given in cases]
+        for llm.reuse_prefixes in (False, True):
+            with concurrent.futures.ThreadPoolExecutor(8) as threads:
+                answers = list(threads.map(lambda prompt: llm.generate(prompt, 12), prompts))
+            assert [answer.token_ids for answer in answers] == [expected[which][given:][:12] for which, given in cases]
+            assert any(answer.cached_tokens for answer in answers) == llm.reuse_prefixes
+
+
+@pytest.mark.checkpoint
 def test_a_chat_at_int4_remembers_and_reads_each_token_once():
     question = {"role": "user", "content": "What is the capital of Japan? One sentence."}
     template = transformers.AutoTokenizer.from_pretrained(GRANITE).apply_chat_template
@@ -69,9 +84,13 @@ def test_a_chat_at_int4_remembers_and_reads_each_token_once():
         chat = llm.chat()
         first = chat.send(question["content"], 48)
         second = chat.send("Und welcher Berg ist dort der höchste? Ein Satz.", 48)
+        del chat.messages[2:]
+        again, other = chat.send("Und welcher Berg ist dort der höchste? Ein Satz.", 48), llm.chat().send("Hello", 1)
     assert first.prompt_tokens == len(template([question], add_generation_prompt=True)["input_ids"])
     assert ("Tokyo" in first.text, "Fuji" in second.text, first.finish_reason) == (True, True, "stop")
     assert second.cached_tokens == first.prompt_tokens + len(first.token_ids) - 1
+    assert again.token_ids == second.token_ids and again.cached_tokens == second.prompt_tokens - 1
+    assert other.prompt_tokens - other.cached_tokens < 12 < other.cached_tokens
 
 
 @pytest.mark.checkpoint

@@ -1,14 +1,15 @@
 """Imports point one way, in the order that docs/architecture.md gives."""
 
 import ast
+import re
 from pathlib import Path
 
 import jax_moe_offload
 
 PACKAGE = Path(jax_moe_offload.__file__).parent
 ORDER = (
-    *("cli", "bench", "generation", "models", "linen", "layers", "checkpoint", "pool", "placement", "store", "native"),
-    *("checks", "plotting", "sizes", "errors"),
+    *("cli", "bench", "generation", "engine", "models", "linen", "layers", "ops", "checkpoint", "pool", "placement"),
+    *("store", "native", "checks", "plotting", "sizes", "errors"),
 )
 
 
@@ -29,3 +30,16 @@ def test_no_part_imports_one_above_it():
         if ORDER.index(other) < ORDER.index(part)
     ]
     assert not upward
+
+
+def test_no_native_folder_includes_one_above_it():
+    order = "tests", "python", "handlers", "testing", "cuda", "cpu", "core"
+    includes = {
+        (path.parent.name, other)
+        for path in Path(__file__).parents[1].glob("ffi/*/*.[ch]*")
+        for other in re.findall(r'#include "(\w+)/', path.read_text())
+        if other in order
+    }
+    assert ("cpu", "core") in includes
+    upward = {(folder, other) for folder, other in includes if order.index(other) < order.index(folder)}
+    assert upward <= {("cuda", "handlers")}  # absent.cc stands for the CUDA handlers too

@@ -11,12 +11,13 @@ from checkpoints import relative_error
 from reference import assert_close, assert_same_bits
 
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops import attention, delta_chunk, delta_step, qkv
+from jax_moe_offload.ops import attention, delta_chunk, delta_step, qkv, route
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
 from jax_moe_offload.ops.linear import linear
 from jax_moe_offload.ops.norm import Residual, rms_norm
 from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
 from jax_moe_offload.ops.rope import Rope
+from jax_moe_offload.ops.router import Routing
 
 DTYPES = ["float32", "bfloat16", "float16"]
 on_gpu = pytest.mark.parametrize("device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
@@ -188,6 +189,23 @@ def test_qkv_to_cache(runtime, rng, dtype, size, pairs, norms, options):
     assert relative_error(*(exact(np.asarray(side[0]).view(dtype)) for side in (found, expected))) < tolerance
     assert relative_error(exact(found[1]), exact(expected[1])) < tolerance
     np.testing.assert_array_equal(found[2], expected[2])
+
+
+@on_gpu
+@pytest.mark.parametrize("traced", [False, True])
+def test_route(runtime, rng, traced):
+    routing, projected = Routing(4), normal(rng, 5, 300) + 9 * (np.arange(300) >= 260).astype(np.float32)
+    choices = np.full((5, 3, 4), route.OWN_CHOICE, np.int32)
+    choices[1], choices[3, 2], choices[4, 1] = -1, [7, 0, 3, 9], 5
+    assert route.supports(runtime, routing, 260, None)
+
+    def call(runtime, projected, choices, layer):
+        return route.route(routing, 260, projected, None, choices, layer if traced else 2, runtime)
+
+    ids, weights = run(runtime, call, projected, choices, 2)
+    expected = route.reference(routing, projected[:, :260], None, choices[:, 2])
+    np.testing.assert_array_equal(ids, expected[0])
+    assert_close(weights, exact(expected[1]))
 
 
 def delta_inputs(rng, dtype, tokens):

@@ -33,7 +33,10 @@ def test_swaps_land_during_a_token_and_stop_after_it(layer):
             with stepper.token():
                 assert_same_bits(apply_experts(pool, 0, *call), expected)
                 wait_for(lambda least=5 * token: pool.stats().swaps >= least)
-            wait_for(stepper._stepping.done)
+            stepper.rest()
+            swaps = pool.stats().swaps
+            time.sleep(0.01)
+            assert pool.stats().swaps == swaps
 
 
 @pytest.mark.parametrize("tokens", [1, 1000])
@@ -43,7 +46,7 @@ def test_a_policys_error_reaches_the_loop(layer, tokens):
     with pool_of([layer], slots=4, policy=policy) as pool, pytest.raises(ZeroDivisionError), Stepper(pool) as stepper:
         while done < tokens:
             with stepper.token():
-                wait_for(stepper._stepping.done)
+                wait_for(lambda: stepper._failure)
             done += 1
     assert done == 1
 

@@ -10,7 +10,19 @@ namespace jmo {
 void launch_linear(const Linear& linear, cudaStream_t stream);
 void launch_add_norm(const AddNorm& norm, cudaStream_t stream);
 void launch_attention(const Attention& attention, cudaStream_t stream);
-void launch_top_k(const float* scores, int rows, int columns, int k, int32_t* ids, float* softmax, cudaStream_t stream);
+
+// The k highest of each row's first `columns` scores: their ids, and their softmax.
+struct TopK {
+  static constexpr int32_t kOwnChoice = -2;
+
+  int rows, columns, stride, k;
+  const float* scores;
+  int32_t* ids;
+  float* softmax;
+  const int32_t* choices = nullptr;  // Each that is not kOwnChoice replaces an id.
+  int choices_stride = 0;
+};
+void launch_top_k(const TopK& top, cudaStream_t stream);
 
 // From the QKV projection to queries and cache entries: the norms, the clip and RoPE.
 struct QkvToCache {

@@ -5,7 +5,7 @@
 namespace jmo {
 namespace {
 
-constexpr int kThreads = 128, kPairsPerBlock = kThreads / kThreadsPerRow;
+constexpr int kThreads = kDotThreads, kPairsPerBlock = kThreads / kThreadsPerRow;
 constexpr int kLookAheadChoices = 16;  // The blocks of later ones start after the plan is made.
 
 __device__ __forceinline__ int pair_index() { return blockIdx.x * kPairsPerBlock + threadIdx.x / kThreadsPerRow; }
@@ -99,9 +99,17 @@ __device__ __forceinline__ void down_pair(const Batch& batch, const Matrix& matr
   }
 }
 
+// On each multiprocessor, which bounds the registers. These were the quickest on an H100; zero leaves it to nvcc.
+constexpr int blocks_at_once(Format format, int tokens, Part part) {
+  if (tokens == 1 && is_staged(format)) return part == kDown ? 5 : 2;
+  if (part == kDown) return tokens <= 2 ? 4 : 2;
+  return tokens == 2 ? 4 : 0;
+}
+
 // In a decode batch most experts meet one token, and that form keeps more weights in flight.
 template <Format kFormat, int kTokens>
-__global__ void __launch_bounds__(kThreads, kTokens == 2 ? 4 : 0) gate_up(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads, blocks_at_once(kFormat, kTokens, kGate))
+    gate_up(const __grid_constant__ Batch batch) {
   const Shape shape = batch.shape.known<kFormat>();
   if (kTokens <= 2 && blockIdx.y < kLookAheadChoices) look_ahead(batch.ahead, shape);
   await_previous();
@@ -117,7 +125,8 @@ __global__ void __launch_bounds__(kThreads, kTokens == 2 ? 4 : 0) gate_up(const 
 }
 
 template <Format kFormat, int kTokens>
-__global__ void __launch_bounds__(kThreads, kTokens <= 2 ? 4 : 2) down(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads, blocks_at_once(kFormat, kTokens, kDown))
+    down(const __grid_constant__ Batch batch) {
   release_next();
   const Task task = batch.tasks[blockIdx.y];
   const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;

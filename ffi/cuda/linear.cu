@@ -1,5 +1,5 @@
-// A dense layer for a decode step. Reading the matrix is the limit, so a block asks for a long stretch of its 16 rows
-// at once. Each token is a column of the tensor cores' product, so its bits do not depend on the others.
+// A dense layer for a decode step. Reading the matrix is the limit, so a block asks for a long stretch of its eight
+// rows at once. Each token is a row of the tensor cores' product, so its bits do not depend on the others.
 //
 // As in tensor_cores.cu, a thread loads eight consecutive columns of the matrix and of x, which permutes both alike.
 #include "core/call.h"
@@ -10,7 +10,7 @@
 namespace jmo {
 namespace {
 
-constexpr int kWarps = 8, kRows = 16, kInFlight = 8;
+constexpr int kWarps = 16, kRows = 8, kInFlight = 4;
 
 // A group is eight tokens.
 template <DType kType, int kGroups>
@@ -18,42 +18,32 @@ __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant
   __shared__ float partial[kWarps][8 * kGroups][kRows];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = linear.matrix.rows,
             columns = linear.matrix.columns;
-  const auto row_at = [&](int offset) {
-    return Row{linear.matrix.codes + size_t(min(blockIdx.x * kRows + offset, rows - 1)) * columns * 2, nullptr};
-  };
-  const Row row[2] = {row_at(lane / 4), row_at(lane / 4 + 8)};
-  float sum[kGroups][4] = {};
+  const Row row{linear.matrix.codes + size_t(min(blockIdx.x * kRows + lane / 4, rows - 1)) * columns * 2, nullptr};
+  float sum[4] = {};
   for (int k = warp * 64 + lane % 4 * 8; k < columns; k += kInFlight * kWarps * 32) {
     const auto column = [&](int i) { return k + i / 2 * kWarps * 64 + i % 2 * 32; };
-    Fragment<Format(kType)> weight[kInFlight][2] = {};
+    Fragment<Format(kType)> weight[kInFlight] = {};
+    uint4 x[kInFlight][2] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (column(i) < columns) weight[i][0].load(row[0], column(i));
-      if (column(i) < columns) weight[i][1].load(row[1], column(i));
+      if (column(i) < columns) weight[i].load(row, column(i));
     }
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int token = group * 8 + lane / 4;
-      uint4 x[kInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (token < linear.tokens && column(i) < columns) {
-          x[i] = __ldg(static_cast<const uint4*>(linear.x) + (token * columns + column(i)) / 8);
-        }
+    for (int i = 0; i < kInFlight * kGroups; ++i) {
+      const int token = i / kInFlight * 8 + lane / 4, at = column(i % kInFlight);
+      if (token < linear.tokens && at < columns) {
+        x[i % kInFlight][i / kInFlight] = __ldg(static_cast<const uint4*>(linear.x) + (token * columns + at) / 8);
       }
-      __syncwarp();  // Or the compiler saves registers by loading each fragment just before its product.
+    }
+    __syncwarp();  // Or the compiler saves registers by loading each fragment just before its product.
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t *top = weight[i][0].word, *bottom = weight[i][1].word;
-        mma<kType>(sum[group], top[0], bottom[0], top[1], bottom[1], x[i].x, x[i].y);
-        mma<kType>(sum[group], top[2], bottom[2], top[3], bottom[3], x[i].z, x[i].w);
-      }
+    for (int i = 0; i < kInFlight; ++i) {
+      mma<kType>(sum, x[i][0].x, x[i][1].x, x[i][0].y, x[i][1].y, weight[i].word[0], weight[i].word[1]);
+      mma<kType>(sum, x[i][0].z, x[i][1].z, x[i][0].w, x[i][1].w, weight[i].word[2], weight[i].word[3]);
     }
   }
 #pragma unroll
-  for (int i = 0; i < 4 * kGroups; ++i) {
-    partial[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i % 4 / 2 * 8] = sum[i / 4][i % 4];
-  }
+  for (int i = 0; i < 2 * kGroups; ++i) partial[warp][i / 2 * 8 + lane / 4][lane % 4 * 2 + i % 2] = sum[i];
   __syncthreads();
   const int token = threadIdx.x / kRows, offset = threadIdx.x % kRows, r = blockIdx.x * kRows + offset;
   if (token >= linear.tokens || r >= rows) return;

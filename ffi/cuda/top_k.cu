@@ -15,13 +15,14 @@ __device__ __forceinline__ float from_key(uint32_t key) { return from_bits(key >
 
 // One warp to a row.
 template <int kPerLane>
-__global__ void top_k(const float* scores, int columns, int k, int32_t* ids, float* softmax) {
-  const int lane = threadIdx.x;
+__global__ void top_k(const __grid_constant__ TopK top) {
+  const int lane = threadIdx.x, k = top.k;
   const size_t row = blockIdx.x;
+  const int32_t given = top.choices && lane < k ? top.choices[row * top.choices_stride + lane] : TopK::kOwnChoice;
   uint32_t key[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i)
-    key[i] = i * 32 + lane < columns ? to_key(scores[row * columns + i * 32 + lane]) : 0;
+    key[i] = i * 32 + lane < top.columns ? to_key(top.scores[row * top.stride + i * 32 + lane]) : 0;
   uint32_t my_id = 0, my_key = 0;
   for (int rank = 0; rank < k; ++rank) {
     uint32_t best = 0, id = 0;
@@ -39,15 +40,17 @@ __global__ void top_k(const float* scores, int columns, int k, int32_t* ids, flo
   const float highest = from_key(__shfl_sync(~0u, my_key, 0));
   const float weight = lane < k ? expf(from_key(my_key) - highest) : 0.f;
   const float total = warp_sum(weight);
-  if (lane < k) ids[row * k + lane] = my_id, softmax[row * k + lane] = weight / total;
+  if (lane >= k) return;
+  top.ids[row * k + lane] = given == TopK::kOwnChoice ? my_id : given;
+  top.softmax[row * k + lane] = weight / total;
 }
 
 }  // namespace
 
-void launch_top_k(const float* scores, int rows, int columns, int k, int32_t* ids, float* softmax,
-                  cudaStream_t stream) {
-  if (columns > 1024 || k > 32 || k > columns) throw Error("cannot choose ", k, " of ", columns, " in one warp");
-  Launch{dim3(rows), 32, stream}(columns <= 256 ? top_k<8> : top_k<32>, scores, columns, k, ids, softmax);
+void launch_top_k(const TopK& top, cudaStream_t stream) {
+  if (top.columns > 1024 || top.k > 32 || top.k > top.columns)
+    throw Error("cannot choose ", top.k, " of ", top.columns, " in one warp");
+  Launch{dim3(top.rows), 32, stream}(top.columns <= 256 ? top_k<8> : top_k<32>, top);
 }
 
 }  // namespace jmo

@@ -32,9 +32,22 @@ using Floats32 = ffi::Buffer<ffi::F32>;
 ffi::Error top_k(cudaStream_t stream, Floats32 scores, ffi::ResultBuffer<ffi::S32> ids, ffi::Result<Floats32> softmax) {
   return guarded([&] {
     const int columns = scores.dimensions().back();
-    launch_top_k(scores.typed_data(), scores.element_count() / columns, columns, ids->dimensions().back(),
-                 ids->typed_data(), softmax->typed_data(), stream);
+    const int rows = scores.element_count() / columns, k = ids->dimensions().back();
+    launch_top_k({rows, columns, columns, k, scores.typed_data(), ids->typed_data(), softmax->typed_data()}, stream);
   });
+}
+
+TopK decode_route(const DenseCall& call) {
+  const int k = extent(call.result(0), 1);
+  return {.rows = extent(call.operand(0), 0),
+          .columns = call.integer("experts"),
+          .stride = extent(call.operand(0), 1),
+          .k = k,
+          .scores = call.in<float>(0),
+          .ids = call.out<int32_t>(0),
+          .softmax = call.out<float>(1),
+          .choices = call.in<int32_t>(1) + call.integer("layer") * k,
+          .choices_stride = extent(call.operand(1), 1) * k};
 }
 
 QkvToCache decode_qkv_to_cache(const DenseCall& call) {
@@ -93,7 +106,8 @@ DeltaScan decode_delta_scan(const DenseCall& call) {
 }
 
 template <auto kDecode, auto kLaunch>
-ffi::Error run_dense(cudaStream_t stream, ffi::Dictionary attributes, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+ffi::Error run_dense(cudaStream_t stream, ffi::Dictionary attributes, ffi::RemainingArgs arguments,
+                     ffi::RemainingRets results) {
   return guarded([&] { kLaunch(kDecode({attributes, arguments, results}), stream); });
 }
 
@@ -118,6 +132,7 @@ Handlers cuda_handlers() {
           {"jmo_captured_by_handle", handler<captured<ffi::AnyBuffer>, by_handle, kReplayed>()},
           {"jmo_hosted_by_handle", handler<LayerHandlers<ffi::AnyBuffer, cudaStream_t>::hosted, by_handle>()},
           {"jmo_top_k", handler<top_k, of_scores, kReplayed>()},
+          {"jmo_route", dense<decode_route, launch_top_k>()},
           {"jmo_linear", dense<decode_linear, launch_linear>()},
           {"jmo_add_norm", dense<decode_add_norm, launch_add_norm>()},
           {"jmo_attention", dense<decode_attention, launch_attention>()},

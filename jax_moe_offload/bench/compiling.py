@@ -23,7 +23,7 @@ _LONGEST_GPU_PROMPT, _LONGEST_CPU_PROMPT = 4096, 128
 def time_compiling(model: Model, layout: Layout) -> Row:
     """`warm_up` with an empty folder as the disk cache, and then afresh with what that left there."""
     seconds = []
-    with tempfile.TemporaryDirectory() as folder, _disk_cache(folder):
+    with tempfile.TemporaryDirectory() as folder, disk_cache(folder):
         for _ in range(2):
             jax.clear_caches()
             started, driver = time.perf_counter(), Driver(model, layout)
@@ -38,13 +38,12 @@ def time_compiling(model: Model, layout: Layout) -> Row:
 
 
 def random_requests(count: int, longest: int, vocabulary: int) -> list[Request]:
-    """Of all lengths and settings. Every other one begins like an earlier one."""
+    """Of all lengths and settings. Every other one goes on from the one before."""
     random, requests = np.random.default_rng(0), list[Request]()
     for index in range(count):
         prompt = random.integers(vocabulary, size=round(longest ** random.random()), dtype=np.int32)
         if index % 2:
-            earlier = requests[-1].prompt[: len(prompt)]
-            prompt[: len(earlier)] = earlier
+            prompt = np.concatenate([requests[-1].prompt, prompt])[:longest]
         settings = {
             "temperature": 2 * random.random(),
             "top_k": int(random.integers(1, 100)),
@@ -78,7 +77,7 @@ def compilations() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def _disk_cache(folder: str) -> Iterator[None]:
+def disk_cache(folder: str) -> Iterator[None]:
     before = jax.config.values["jax_compilation_cache_dir"]
     compilation_cache.reset_cache()
     compilation_cache.set_cache_dir(folder)

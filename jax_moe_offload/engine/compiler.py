@@ -68,7 +68,7 @@ def compile_all(sources: Sequence[Source], device: jax.Device, progress: Progres
         with _keeping_small_programs():
             for source in sources:
                 lowered, weights = _lower(source, jax.sharding.SingleDeviceSharding(device))
-                options = _GPU_OPTIONS | (_GRAPH_OPTIONS if source.graph else _NO_GRAPH_OPTIONS)
+                options: dict[str, Any] = _GPU_OPTIONS | (_GRAPH_OPTIONS if source.graph else _NO_GRAPH_OPTIONS)
                 futures.append((threads.submit(lowered.compile, options if is_gpu(device) else None), weights))
                 progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
             for future, weights in futures:

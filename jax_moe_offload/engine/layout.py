@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
     """Tokens of a prompt that go through a mixer at once."""
 
     start: int
-    count: int
+    tokens: int
     size: int  # with its padding
 
 

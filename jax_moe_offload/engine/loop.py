@@ -104,13 +104,13 @@ class Loop:
 
     def _wait(self, ahead: int) -> None:
         if len(self.runner.in_flight) > ahead:
-            self.runner.in_flight[0].tokens.block_until_ready()
+            self.runner.in_flight[0].result.block_until_ready()
 
     def _collect(self, ahead: int) -> None:
         """Hands out the tokens of all steps but the last `ahead`."""
         in_flight = self.runner.in_flight
         while len(in_flight) > max(ahead, 0):
-            if not is_ready(in_flight[0].tokens):
+            if not is_ready(in_flight[0].result):
                 with self._stepper.token():
                     self._wait(0)
             self._model.pool.check()  # No token is given out from a failed pool.

@@ -4,6 +4,7 @@ A prompt is cut into spans, and a span into chunks. Each layer's mixer takes the
 the whole span in one call. So an expert without a slot crosses PCIe once for the span.
 """
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,9 @@ from jax_moe_offload.engine.prefix_cache import SHORTEST_PREFIX, Match
 from jax_moe_offload.engine.programs import Key, Programs
 from jax_moe_offload.engine.runner import Runner
 from jax_moe_offload.engine.sequence import Advance, Request, Sequence
+from jax_moe_offload.native import is_gpu
 
+TURN_SECONDS = 0.02  # after which no further layer is begun
 MOST_SNAPSHOTS = 4  # of one span: two resume points, where it parts from an earlier prompt, and its end
 
 
@@ -80,28 +83,32 @@ class Prefill:
         return Advance("Reading the prompt", done, total) if total > self._runner.layout.chunk else None
 
     def advance(self) -> None:
-        """Runs one layer of one span, or one block of a readout, to its end."""
-        span = self._spans[0]
+        """Takes a turn: some layers of a span, or some blocks of its readout."""
+        span, deadline = self._spans[0], time.perf_counter() + TURN_SECONDS
+        blocks = -(-_tokens(span) // HEAD_TOKENS) if self._request.readout else 0
         if self._layer == 0:
             self._start_span(span)
-        if self._layer < self._layers:
-            self._run_layer(span, self._layer)
-        else:
-            self._read_out(span, (self._layer - self._layers) * HEAD_TOKENS)
-        self._layer += 1
-        if self._layer == self._layers + (-(-_tokens(span) // HEAD_TOKENS) if self._request.readout else 0):
+        while self._layer < self._layers + blocks:
+            if self._layer < self._layers:
+                self._run_layer(span, self._layer)
+            else:
+                self._read_out(span, (self._layer - self._layers) * HEAD_TOKENS)
+            self._layer += 1
+            if time.perf_counter() > deadline:
+                break
+        if self._layer == self._layers + blocks:
             self._finish_span(self._spans.pop(0))
+        else:
+            self._x.block_until_ready()
 
     def _start_span(self, span: list[Chunk]) -> None:
         runner, start, tokens = self._runner, span[0].start, _tokens(span)
         token_ids = np.zeros(runner.layout.buffer_tokens, np.int32)
         token_ids[:tokens] = self._request.prompt[start : start + tokens]
         self._x = self._programs[Key("embed")](self._programs.ends(), token_ids)
-        chunks = [np.array([self._sequence.row, c.start - start, c.start, c.count], np.int32) for c in span]
-        replayed = self._request.choices is not None
-        choices = runner.choices(self._sequence, start, runner.layout.span) if replayed else runner.own_choices
-        on_host = chunks, choices, np.int32(tokens)
-        self._chunks, self._choices, self._count = jax.device_put(on_host, runner.model.pool.device)
+        chunks = [np.array([self._sequence.row, c.start - start, c.start, c.tokens], np.int32) for c in span]
+        self._chunks, self._count = jax.device_put((chunks, np.int32(tokens)), runner.model.pool.device)
+        self._choices = runner.span_choices(self._sequence, start, _size(span))
         self._snapshots = {point: [] for point in sorted(self._points) if start < point <= _end(span)}
 
     def _run_layer(self, span: list[Chunk], layer: int) -> None:
@@ -111,12 +118,13 @@ class Prefill:
             self._x, state.cache[layer] = programs[Key("attend", chunk.size, programs.mixer_kinds[layer])](
                 weights, programs.handle, self._x, state.cache[layer], state.tables.pages, described
             )
-            if (end := chunk.start + chunk.count) in self._snapshots:
+            if (end := chunk.start + chunk.tokens) in self._snapshots:
                 self._snapshots[end].append(runner.read_row(layer, self._sequence.row))
         self._x = programs[Key("feed_forward", _size(span), programs.mlp_kinds[layer])](
             programs.half(layer, "mlp"), programs.handle, self._x, self._choices, self._count, runner.pool_layers[layer]
         )
-        self._x.block_until_ready()
+        if not is_gpu(runner.model.pool.device):  # On a GPU, the expert call waits for the work before it.
+            self._x.block_until_ready()
 
     def _read_out(self, span: list[Chunk], offset: int) -> None:
         start = span[0].start + offset
@@ -142,7 +150,7 @@ class Prefill:
 
 
 def _tokens(span: Iterable[Chunk]) -> int:
-    return sum(chunk.count for chunk in span)
+    return sum(chunk.tokens for chunk in span)
 
 
 def _size(span: list[Chunk]) -> int:
@@ -150,4 +158,4 @@ def _size(span: list[Chunk]) -> int:
 
 
 def _end(span: list[Chunk]) -> int:
-    return span[-1].start + span[-1].count
+    return span[-1].start + span[-1].tokens

@@ -148,10 +148,10 @@ class Programs:
         return Source(sample, (*self._argmax(key).arguments, self.shapes.settings), (0, 1))
 
     def _report(self, key: Key) -> Source:
-        def report(logits: jax.Array, result: jax.Array) -> tuple[jax.Array, ...]:
-            return jax.vmap(sampler.report)(logits, result[: key.size])
+        def report(result: jax.Array, logits: jax.Array) -> jax.Array:
+            return result.at[: key.size].set(jax.vmap(sampler.report)(logits, result[: key.size, 0]))
 
-        return Source(report, (self.shapes.logits[key.size], self.shapes.results[0]))
+        return Source(report, (self.shapes.results[0], self.shapes.logits[key.size]), donated=(0,))
 
     # Prefill. `x` is the residual stream of a span.
 
@@ -164,11 +164,13 @@ class Programs:
         ) -> tuple[jax.Array, LayerCache]:
             row, offset, start, count = chunk
             current = self._pass(
-                handle, **_prefill_fields(key.size, start, count), rows=row[None], pages=pages[row][None]
+                handle, **_prefill_fields(key.size, start, count), rows=row[None], pages=pages[row][None], choices=None
             )
             before = jax.lax.dynamic_slice_in_dim(x, offset, key.size)[None]
-            after, cache = self._decoder.layers[key.layer].attend(weights, Residual(before), cache, current)
-            after = jnp.where(current.mask[..., None], after.total(), before)  # The padding is the next chunk's tokens.
+            stream, cache = self._decoder.layers[key.layer].attend(weights, Residual(before), cache, current)
+            after = jnp.where(
+                current.mask[..., None], stream.total(), before
+            )  # The padding is the next chunk's tokens.
             return jax.lax.dynamic_update_slice_in_dim(x, after[0], offset, axis=0), cache
 
         arguments = self._buffer, self.shapes.cache[key.layer], self.shapes.tables.pages, integers(4)
@@ -182,10 +184,10 @@ class Programs:
             if isinstance(layer.mlp, SparseMlp):
                 layer = dataclasses.replace(layer, mlp=dataclasses.replace(layer.mlp, layer=pool_layer))
             fields = _prefill_fields(key.size, np.int32(0), count)
-            current = self._pass(handle, **fields, rows=None, pages=None, choices=choices[None, : key.size])
+            current = self._pass(handle, **fields, rows=None, pages=None, choices=choices[None])
             return x.at[: key.size].set(layer.feed_forward(weights, Residual(x[None, : key.size]), current).total()[0])
 
-        arguments = self._buffer, choices_shape(self._decoder, self.layout.span), integers(), integers()
+        arguments = self._buffer, choices_shape(self._decoder, key.size), integers(), integers()
         return Source(feed_forward, (self.half(key.layer, "mlp"), self.handle, *arguments), donated=(2,))
 
     def _head(self, key: Key) -> Source:
@@ -270,7 +272,7 @@ def _advance(cursors: Cursor, result: jax.Array, rows: jax.Array, tokens: jax.Ar
         live=cursors.live.at[moved].set((tokens != sampler.NO_TOKEN) & ~cursors.is_stop[own, tokens], mode="drop"),
         counts=cursors.counts.at[moved, tokens].add(1, mode="drop"),
     )
-    return cursors, result.at[: len(tokens)].set(tokens)
+    return cursors, result.at[: len(tokens), 0].set(tokens)
 
 
 def _set_row(tree: Any, row: jax.Array, values: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,32 +10,28 @@ import numpy as np
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, decode_size
 from jax_moe_offload.engine.prefix_cache import Match
 from jax_moe_offload.engine.programs import Key, Programs
-from jax_moe_offload.engine.sampler import Settings
+from jax_moe_offload.engine.sampler import Settings, read_report
 from jax_moe_offload.engine.sequence import Logprobs, Sequence
 from jax_moe_offload.engine.state import Cursor, State, Table, choices_shape
-from jax_moe_offload.models.blocks.interface import OWN_CHOICE, LayerCache
+from jax_moe_offload.models.blocks.interface import LayerCache
+from jax_moe_offload.native import is_gpu
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.pages import PAGE_TOKENS
+from jax_moe_offload.ops.route import OWN_CHOICE
 
 
 class Step(NamedTuple):
-    """One that has been dispatched. Its arrays may not be ready yet."""
+    """One that has been dispatched. Its result may not be ready yet."""
 
     sequences: list[Sequence]
-    tokens: jax.Array
-    report: tuple[jax.Array, ...] | None
+    result: jax.Array
 
     def read(self) -> list[tuple[Sequence, int, Logprobs | None]]:
-        tokens = np.array(self.tokens).tolist()  # A view would keep the buffer from being donated.
-        report = self.report and [np.asarray(array).tolist() for array in self.report]
-        results = []
-        for index, sequence in enumerate(self.sequences):
-            logprobs, wanted = None, sequence.request.sampling.logprobs
-            if report and wanted is not None:
-                own, values, ids = (array[index] for array in report)
-                logprobs = Logprobs(tokens[index], own, dict(itertools.islice(zip(ids, values, strict=True), wanted)))
-            results.append((sequence, tokens[index], logprobs))
-        return results
+        rows = np.array(self.result)  # A view would keep the buffer from being donated.
+        return [
+            (sequence, int(row[0]), read_report(row, sequence.request.sampling.logprobs))
+            for sequence, row in zip(self.sequences, rows, strict=False)
+        ]
 
 
 class Runner:
@@ -45,6 +40,7 @@ class Runner:
         self.state: State = programs[Key("allocate")]()
         self.in_flight: collections.deque[Step] = collections.deque()
         self._batch: list[int] = []
+        self._own_choices: dict[int, jax.Array] = {}
 
     def start(self, sequence: Sequence, match: Match) -> None:
         """Sets up a row. It must follow the admission at once, before anything overwrites the page that it copies."""
@@ -57,7 +53,7 @@ class Runner:
         values = Cursor.of(request, vocabulary), Settings.of(request, vocabulary)
         (cursors, settings), rows = programs[Key("start_row")]((state.cursors, state.settings), rows, row, values)
         if match.snapshot is not None:
-            rows = programs[Key("restore_row")](rows, row, match.snapshot)
+            rows = programs[Key("restore_row")](rows, row, jax.device_put(match.snapshot, self._memory("device")))
         self.state = state._replace(cache=list(map(LayerCache, paged, rows)), cursors=cursors, settings=settings)
         self.set_table(sequence, len(request.prompt))
 
@@ -65,22 +61,24 @@ class Runner:
         """Tells the device the sequence's pages, and its choices in the `GROWTH_TOKENS` around `position`."""
         pages = np.zeros(self.layout.sequence_pages, np.int32)
         pages[: len(sequence.lease.pages)] = [page.index for page in sequence.lease.pages]
-        table = Table(pages, self.choices(sequence, position - position % GROWTH_TOKENS, GROWTH_TOKENS))
+        table = Table(pages, self._choices(sequence, position - position % GROWTH_TOKENS, GROWTH_TOKENS))
         tables = self.programs[Key("set_table")](self.state.tables, np.int32(sequence.row), table)
         self.state = self.state._replace(tables=tables)
 
-    def choices(self, sequence: Sequence, start: int, tokens: int) -> np.ndarray:
+    def _choices(self, sequence: Sequence, start: int, tokens: int) -> np.ndarray:
         choices = np.full(choices_shape(self.model.decoder, tokens).shape, OWN_CHOICE, np.int32)
         if sequence.request.choices is not None:
             given = sequence.request.choices[start : start + tokens]
             choices[: len(given)] = np.maximum(given.astype(np.int32), -1)
         return choices
 
-    @functools.cached_property
-    def own_choices(self) -> jax.Array:
-        """For a span whose routers choose for themselves."""
-        shape = choices_shape(self.model.decoder, self.layout.span).shape
-        return jax.device_put(np.full(shape, OWN_CHOICE, np.int32), self.model.pool.device)
+    def span_choices(self, sequence: Sequence, start: int, size: int) -> jax.Array:
+        """Those of a request whose routers choose for themselves are the same every time, and stay on the device."""
+        own = sequence.request.choices is None
+        if own and size in self._own_choices:
+            return self._own_choices[size]
+        choices = jax.device_put(self._choices(sequence, start, size), self.model.pool.device)
+        return self._own_choices.setdefault(size, choices) if own else choices
 
     @functools.cached_property
     def pool_layers(self) -> list[jax.Array]:
@@ -103,30 +101,31 @@ class Runner:
         size, state = decode_size(len(sequences)), self.state
         arguments = state.cursors, state.results.pop(0), state.batch, state.logits[size]
         if all(sequence.request.sampling.is_argmax for sequence in sequences):
-            cursors, tokens = self.programs[Key("argmax", size)](*arguments)
+            cursors, result = self.programs[Key("argmax", size)](*arguments)
         else:
-            cursors, tokens = self.programs[Key("sample", size)](*arguments, state.settings)
-        tokens.copy_to_host_async()
-        state.results.append(tokens)
-        self.state = state._replace(cursors=cursors)
-        report = None
+            cursors, result = self.programs[Key("sample", size)](*arguments, state.settings)
         if any(sequence.request.sampling.logprobs is not None for sequence in sequences):
-            report = self.programs[Key("report", size)](state.logits[size], tokens)
-        self.in_flight.append(Step(sequences, tokens, report))
+            result = self.programs[Key("report", size)](result, state.logits[size])
+        result.copy_to_host_async()
+        state.results.append(result)
+        self.state = state._replace(cursors=cursors)
+        self.in_flight.append(Step(sequences, result))
         for sequence in sequences:
             sequence.dispatched += 1
 
     def read_row(self, layer: int, row: int) -> Any:
-        """Starts to copy one layer's part of a snapshot to the host. `snapshot` takes the parts."""
+        """Copies one layer's part of a snapshot. `snapshot` takes the parts."""
         states = self.state.cache[layer].rows
         if states is None:
             return None
-        part = self.programs[Key("read_row", layer=self.programs.mixer_kinds[layer])](states, np.int32(row))
-        return jax.copy_to_host_async(part)
+        return self.programs[Key("read_row", layer=self.programs.mixer_kinds[layer])](states, np.int32(row))
 
-    @staticmethod
-    def snapshot(parts: list[Any]) -> Any:
-        return jax.tree.map(np.asarray, parts)
+    def snapshot(self, parts: list[Any]) -> Any:
+        """Starts to move the parts to RAM. It is pinned, since a copy to pageable memory holds this thread up."""
+        return jax.device_put(parts, self._memory("pinned_host")) if is_gpu(self.model.pool.device) else parts
+
+    def _memory(self, kind: str) -> jax.sharding.Sharding:
+        return jax.sharding.SingleDeviceSharding(self.model.pool.device, memory_kind=kind)
 
     def drain(self) -> None:
         jax.block_until_ready(self.state)

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.engine.sampling import MOST_LOGPROBS
-from jax_moe_offload.engine.sequence import Request
+from jax_moe_offload.engine.sequence import Logprobs, Request
 
 # Stands for the token when the logits hold NaN or infinity, which would otherwise sample as a plausible id.
 NO_TOKEN = -1
+RESULT_COLUMNS = 2 * (1 + MOST_LOGPROBS)
 
+_BLOCK = 128
 _SEARCH_BITS = 4  # found in each round
 _LIMBS, _LIMB = 3, 2**11
 _WHOLE = 2**30  # a probability of one
@@ -40,7 +42,7 @@ class Settings(NamedTuple):
     def of(request: Request, vocabulary: int) -> "Settings":
         sampling, bias, in_prompt = request.sampling, np.zeros(vocabulary, np.float32), np.zeros(vocabulary, bool)
         for token, value in (sampling.logit_bias or {}).items():
-            bias[token] = max(value, -1e30)
+            bias[token] = value
         in_prompt[request.prompt] = True
         return Settings(
             seed=np.array([secrets.randbits(32) if sampling.seed is None else sampling.seed, request.index], np.uint32),
@@ -89,10 +91,29 @@ def log_probabilities(logits: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(logits).all(), below_peak - jnp.log(_exact_sum(jnp.exp(below_peak))), jnp.nan)
 
 
-def report(logits: jax.Array, token: jax.Array) -> tuple[jax.Array, ...]:
-    """The token's log-probability, and the likeliest tokens' log-probabilities and ids."""
+def report(logits: jax.Array, token: jax.Array) -> jax.Array:
+    """One row of a step's result: the token and the likeliest ids, and then the bits of their log-probabilities."""
     logprobs = log_probabilities(logits)
-    return logprobs[token], *jax.lax.top_k(logprobs, min(MOST_LOGPROBS, len(logits)))
+    ids = jnp.concatenate([token[None], _likeliest(logprobs)])
+    values = logprobs.at[ids].get(mode="fill", fill_value=-np.inf)
+    return jnp.concatenate([ids, jax.lax.bitcast_convert_type(values, jnp.int32)])
+
+
+def read_report(row: np.ndarray, wanted: int | None) -> Logprobs | None:
+    if wanted is None:
+        return None
+    ids, values = np.split(row, 2)
+    own, *top = zip(ids[: 1 + wanted].tolist(), values.view(np.float32).tolist(), strict=False)
+    return Logprobs(*own, {token: value for token, value in top if value > -np.inf})
+
+
+def _likeliest(logprobs: jax.Array) -> jax.Array:
+    """They all lie in the blocks with the highest peaks, so only those are sorted."""
+    blocks = max(-(-len(logprobs) // _BLOCK), MOST_LOGPROBS)
+    padded = jnp.pad(logprobs, (0, blocks * _BLOCK - len(logprobs)), constant_values=-np.inf).reshape(blocks, _BLOCK)
+    best = jax.lax.top_k(padded.max(axis=1), MOST_LOGPROBS)[1]
+    within = jax.lax.top_k(padded[best].reshape(-1), MOST_LOGPROBS)[1]
+    return best[within // _BLOCK] * _BLOCK + within % _BLOCK
 
 
 def _cut_off(distance: jax.Array, masses: jax.Array, wanted: jax.Array) -> jax.Array:
@@ -104,7 +125,7 @@ def _cut_off(distance: jax.Array, masses: jax.Array, wanted: jax.Array) -> jax.A
         too_little = jnp.where(nearer, masses[None], 0).sum(axis=1, dtype=jnp.int32) < wanted
         return found + (too_little.sum(dtype=jnp.uint32) << shift), None
 
-    return jax.lax.scan(next_digit, np.uint32(0), np.arange(0, 32, _SEARCH_BITS, dtype=np.uint32)[::-1])[0]
+    return jax.lax.scan(next_digit, jnp.uint32(0), jnp.arange(0, 32, _SEARCH_BITS, dtype=jnp.uint32)[::-1])[0]
 
 
 def _exact_sum(values: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ class Scheduler:
         self._may_admit = True
 
     def admit(self) -> Admission | None:
-        """Prompts are read in their order of arrival, so that each can reuse the last. A short one may pass a long one."""
+        """Prompts are read one after another, so that each can reuse the last. A short one may pass a long one."""
         if not (self._may_admit and self.waiting and self._free_rows and len(self.prefilling) < MOST_PREFILLS):
             return None
         for sequence in self.waiting if self.prefilling else [self.waiting[0]]:

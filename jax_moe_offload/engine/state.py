@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, Layout
-from jax_moe_offload.engine.sampler import Settings
+from jax_moe_offload.engine.sampler import RESULT_COLUMNS, Settings
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.models.blocks.interface import LayerCache
@@ -50,7 +50,7 @@ class State(NamedTuple):
     tables: Table
     batch: Any  # int32 [DECODE_ROWS]: the rows of the next step, and then -1
     logits: dict[int, Any]  # float32 [size, vocabulary], for each size of decode step
-    results: list[Any]  # int32 [DECODE_ROWS]: the tokens of the steps in flight take turns in these
+    results: list[Any]  # int32 [DECODE_ROWS, RESULT_COLUMNS]: the steps in flight take turns in these; see `report`
 
 
 def choices_shape(decoder: Decoder, tokens: int) -> jax.ShapeDtypeStruct:
@@ -67,7 +67,7 @@ def state_shapes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> State:
     one_row = Cursor.of(request, decoder.vocabulary), Settings.of(request, decoder.vocabulary), table
     cursors, settings, tables = jax.tree.map(lambda a: jax.ShapeDtypeStruct((layout.rows, *a.shape), a.dtype), one_row)
     logits = {size: jax.ShapeDtypeStruct((size, decoder.vocabulary), np.float32) for size in layout.decode_sizes}
-    results = [integers(DECODE_ROWS)] * (STEPS_AHEAD + 1)
+    results = [integers(DECODE_ROWS, RESULT_COLUMNS)] * (STEPS_AHEAD + 1)
     return State(
         decoder.cache(layout.cache_size, dtype), cursors, settings, tables, integers(DECODE_ROWS), logits, results
     )

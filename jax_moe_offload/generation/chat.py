@@ -46,7 +46,7 @@ class Chat:
         return self.stream(text, max_new_tokens).result()
 
     def stream(self, text: str, max_new_tokens: int = 1024) -> Stream:
-        """`send`, in pieces. An unfinished answer stays in `messages` as far as it was read, and the next turn ends it."""
+        """`send`, in pieces. The next turn ends an unfinished answer, which is kept as far as it was read."""
         question, reply = _message("user", text), _message("assistant", "")
         messages = [*self.messages, question]
         prompt = self._template.render(messages, self._variables)

@@ -47,7 +47,7 @@ class LLM:
         return self._read_out([token_ids], "logits")[0]
 
     def score(self, prompts: Sequence[Prompt]) -> list[np.ndarray]:
-        """For each text or list of token ids, float32 `[tokens - 1]`: the log-probability of each token but the first."""
+        """For each text or list of ids, float32 `[tokens - 1]`: the log-probability of each token but the first."""
         if not is_batch(prompts) and (isinstance(prompts, str) or len(prompts)):
             raise ValueError("score takes a list of prompts; put a single text or list of token ids in a list")
         return self._read_out(prompts, "score")
@@ -141,6 +141,8 @@ class LLM:
         room = self.plan.max_context - len(ids) + 1  # The last token never enters the cache.
         for token in sampling.logit_bias or ():
             check_count("logit_bias's token id", token, 0, self._decoder.vocabulary - 1)
+        if list((sampling.logit_bias or {}).values()).count(-np.inf) == self._decoder.vocabulary:
+            raise ValueError("logit_bias forbids every token; leave at least one above -inf")
         if sampling.stop and self.tokenizer is None:
             raise ValueError("the checkpoint has no tokenizer.json, so it cannot look for stop strings; leave stop out")
         request = requests.Request(
@@ -149,7 +151,7 @@ class LLM:
         if choices is not None:
             request = dataclasses.replace(request, choices=self._checked_choices(choices, request.positions))
         self._engine.prepare(request)
-        text = self.tokenizer and AnswerText(Detokenizer(self.tokenizer, ids.tolist()), sampling.stop or ())
+        text = AnswerText(Detokenizer(self.tokenizer, ids.tolist()), sampling.stop or ()) if self.tokenizer else None
         limit: Literal["max_new_tokens", "max_context"] = "max_new_tokens" if wanted <= room else "max_context"
         return Stream(self._engine, requests.Sequence(request, text), limit, self.plan)
 

@@ -45,7 +45,8 @@ class Plan:
     @property
     def snapshot_bytes(self) -> int:
         """The most RAM that the prefix cache takes, for a model whose state cannot be rewound."""
-        return (self.layout.snapshots or 0) * self.layout.row_bytes
+        size = ((self.layout.snapshots or 0) + MOST_SNAPSHOTS) * self.layout.row_bytes
+        return 1 << (size - 1).bit_length() if self.gpu and size else size  # XLA doubles its pinned memory as it grows.
 
     @property
     def ram_bytes(self) -> int:
@@ -132,4 +133,4 @@ def scratch_bytes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> int:
     held = residual + nbytes(choices_shape(decoder, layout.span)) + MOST_SNAPSHOTS * layout.row_bytes
     logits = 4 * decoder.vocabulary * max(_READOUT_COPIES * HEAD_TOKENS, _SAMPLING_COPIES * layout.decode_sizes[-1])
     largest = max(decoder.scratch_bytes(layout.chunk, layout.span, layout.max_context, dtype), logits)
-    return MOST_PREFILLS * held + nbytes(choices_shape(decoder, layout.span)) + largest
+    return MOST_PREFILLS * held + 2 * nbytes(choices_shape(decoder, layout.span)) + largest

@@ -2,6 +2,6 @@
 
 from jax_moe_offload.layers.experts import apply_experts
 from jax_moe_offload.layers.moe import MoE
-from jax_moe_offload.layers.router import Routing
+from jax_moe_offload.ops.router import Routing
 
 __all__ = ["MoE", "Routing", "apply_experts"]

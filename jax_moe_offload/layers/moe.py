@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_moe_offload.layers.experts import apply_experts, check_input, check_layer
-from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.ops import linear
+from jax_moe_offload.ops.router import Routing
 from jax_moe_offload.pool import Activation, ExpertPool
 from jax_moe_offload.store import Arrays, LayerArrays, Matrices
 from jax_moe_offload.store.shape import float_dtype

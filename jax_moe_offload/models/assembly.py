@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_moe_offload.checkpoint import Config
-from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
 from jax_moe_offload.models.blocks.interface import Mixer
@@ -16,6 +15,7 @@ from jax_moe_offload.models.decoder import MAX_LAYERS, Decoder, Layer
 from jax_moe_offload.models.weights import Weight
 from jax_moe_offload.ops.attention import Softmax
 from jax_moe_offload.ops.qkv import Heads
+from jax_moe_offload.ops.router import Routing
 from jax_moe_offload.store.shape import MOST_EXPERTS
 
 MAX_HEAD_SIZE = 4096

@@ -43,7 +43,7 @@ def reference(inputs: DeltaInputs, memory: jax.Array, mask: jax.Array, precision
         correction = target - einsum("htk,hkv->htv", probe, memory)
         return memory * decay + einsum("htk,htv->hkv", keys, correction), (memory, correction)
 
-    blocks = targets, probes, key * until_end, since_start[..., -1:, :]
+    blocks: tuple[jax.Array, ...] = targets, probes, key * until_end, since_start[..., -1:, :]
     memory, (starts, corrections) = jax.lax.scan(advance, memory, blocks)
     read = einsum("nhtk,nhkv->nhtv", query * since_start, starts)
     read += einsum("nhts,nhsv->nhtv", between * einsum("nhtk,nhsk->nhts", query, key), corrections)

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import like
+from jax_moe_offload.ops.arrays import DECODE_ROWS, like
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
 
 
 def reference(
     heads: DeltaHeads, weights: DeltaWeights, projected: jax.Array, states: DeltaState, rows: jax.Array
 ) -> tuple[jax.Array, DeltaState]:
-    """A loop over the real sequences, so that each gets the same arithmetic in any batch."""
+    """One loop for every size of batch, over its real sequences, so that each gets the same arithmetic in any batch."""
 
     def advance(turn: jax.Array, carry: tuple[jax.Array, DeltaState]) -> tuple[jax.Array, DeltaState]:
         output, states = carry
@@ -27,9 +27,13 @@ def reference(
         states = DeltaState(states.window.at[row].set(history[1:]), states.memory.at[row].set(memory))
         return output.at[real[turn]].set(heads.output(weights, read[None], own)[0]), states
 
+    batch, padding = len(rows), (0, DECODE_ROWS - len(rows))
+    padded = jnp.pad(rows, padding, constant_values=-1), jnp.pad(projected, (padding, (0, 0)))
+    rows, projected = jax.lax.optimization_barrier(padded)
     real = jnp.argsort(rows < 0)
     output = jnp.zeros((len(rows), heads.value_heads * heads.value_size), weights.norm.dtype)
-    return jax.lax.fori_loop(0, (rows >= 0).sum(), advance, (output, states))
+    output, states = jax.lax.fori_loop(0, (rows >= 0).sum(), advance, (output, states))
+    return output[:batch], states
 
 
 def supports(runtime: Runtime, heads: DeltaHeads) -> bool:

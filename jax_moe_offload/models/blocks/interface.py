@@ -11,8 +11,6 @@ from jax.typing import ArrayLike
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
 
-OWN_CHOICE = -2  # in `Pass.choices`: the router's choice stands
-
 Experts = Callable[[ArrayLike, jax.Array, jax.Array, jax.Array], jax.Array]  # (layer, x, ids, weights) -> y
 
 
@@ -27,7 +25,7 @@ class Pass:
     mask: jax.Array  # bool [batch, tokens]: False for padding, which follows a sequence's real tokens
     rows: jax.Array  # int32 [batch]: each sequence's row of the cache, or -1 if it is all padding
     pages: jax.Array  # int32 [batch, pages of max_context]: each sequence's pages, in order
-    choices: jax.Array | None = None  # [batch, tokens, layers, top_k]: ids that replace the routers' own
+    choices: jax.Array  # int32 [batch, tokens, layers, top_k]: see `ops.route`
 
 
 class CacheSize(NamedTuple):

@@ -31,14 +31,18 @@ class Projection:
         matrices = tuple((f"{name}.weight", (n, self.inputs)) for name, n in self.outputs.items())
         weights = {"matrix": Weight(matrices, padding)}
         if self.bias:
-            weights["bias"] = Weight(tuple((f"{name}.bias", (n,)) for name, n in self.outputs.items()))
+            weights["bias"] = Weight(tuple((f"{name}.bias", (n,)) for name, n in self.outputs.items()), padding)
         return weights
 
     def __call__(self, weights: Tree, x: jax.Array, runtime: Runtime) -> jax.Array:
         """Rounds x to the model's dtype. Returns float32, in which RoPE, softmaxes and the residual are computed."""
-        y = linear(x, weights["matrix"], runtime)[..., : self.width]
+        return self.padded(weights, x, runtime)[..., : self.width]
+
+    def padded(self, weights: Tree, x: jax.Array, runtime: Runtime) -> jax.Array:
+        """The result with the columns of the matrix's padding, for a kernel that can skip them and so save a copy."""
+        y = linear(x, weights["matrix"], runtime)
         return y + jnp.broadcast_to(weights["bias"].astype(jnp.float32), y.shape) if self.bias else y
 
     def split(self, y: jax.Array) -> list[jax.Array]:
         """Each layer's columns of a result."""
-        return jnp.split(y, list(itertools.accumulate(self.outputs.values()))[:-1], axis=-1)
+        return jnp.split(y, list(itertools.accumulate(self.outputs.values())), axis=-1)[:-1]

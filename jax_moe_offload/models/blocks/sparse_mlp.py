@@ -8,11 +8,12 @@ import numpy as np
 
 from jax_moe_offload.checkpoint import ExpertTensors, TensorSource
 from jax_moe_offload.errors import CheckpointError
-from jax_moe_offload.layers.router import Routing
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
-from jax_moe_offload.models.blocks.interface import OWN_CHOICE, Pass
+from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.ops.route import route
+from jax_moe_offload.ops.router import Routing
 from jax_moe_offload.pool import Activation, ExpertShape
 
 
@@ -57,27 +58,27 @@ class SparseMlp:
 
     def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
         """Returns the terms of its output: the routed experts', and the shared one's."""
-        logits, *for_shared = self._in.split(self._in(weights["in"], x, current.runtime))
-        y = self.routed(weights, x, *self._route(weights, logits, current), current)
+        projected = self._in.padded(weights["in"], x, current.runtime)
+        ids, scores = self._route(weights, projected, current)
+        y = self.routed(weights, x, ids, scores, current)
         if self.shared is None:
             return (y,)
-        inner = jax.nn.silu(for_shared[0]) * for_shared[1]
+        _, gate, up, *shared_gate = self._in.split(projected)
+        inner = jax.nn.silu(gate) * up
         if self.shared_gate:  # Before the projection, where it costs no kernel.
-            inner *= jax.nn.sigmoid(for_shared[2])
+            inner *= jax.nn.sigmoid(shared_gate[0])
         return y, self.shared.down(weights["shared_down"], inner, current.runtime)
 
     def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, scores: jax.Array, current: Pass) -> jax.Array:
         """The chosen experts' sum. A subclass may keep its experts in `weights` instead of the pool."""
         return current.experts(self.layer, x, ids, scores)
 
-    def _route(self, weights: Tree, logits: jax.Array, current: Pass) -> tuple[jax.Array, jax.Array]:
+    def _route(self, weights: Tree, projected: jax.Array, current: Pass) -> list[jax.Array]:
         """Each token's expert ids, which are -1 for padding, and their weights."""
-        chosen = self.routing.by_row(logits.reshape(-1, self.experts), weights["choice_bias"], current.runtime)
-        ids, scores = (array.reshape(*logits.shape[:2], -1) for array in chosen)
-        if current.choices is not None:
-            given = current.choices[:, :, self.layer]
-            ids = jnp.where(given == OWN_CHOICE, ids, given)
-        return jnp.where(current.mask[..., None], ids, -1), scores
+        choices = jnp.where(current.mask[..., None, None], current.choices, -1)
+        rows, choices = (array.reshape(-1, *array.shape[2:]) for array in (projected, choices))
+        chosen = route(self.routing, self.experts, rows, weights["choice_bias"], choices, self.layer, current.runtime)
+        return [array.reshape(*projected.shape[:2], -1) for array in chosen]
 
     @property
     def _in(self) -> Projection:

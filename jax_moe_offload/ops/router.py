@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.checks import check_count
-from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import top_k
-from jax_moe_offload.ops.arrays import on_fixed_rows
 from jax_moe_offload.store.shape import MOST_EXPERTS
 
 
@@ -56,17 +54,13 @@ class Routing:
             ids, weights = self._choose(logits.astype(jnp.float32), choice_bias)
             return ids, weights if self.scale == 1 else weights * float(self.scale)
 
-    def by_row(self, logits: jax.Array, choice_bias: jax.Array | None, runtime: Runtime) -> tuple[jax.Array, jax.Array]:
-        """The same for `[rows, E]`, where each row's bits must not depend on the number of rows."""
-        if runtime.gpu and self._is_plain(choice_bias) and top_k.supports(logits.shape[-1], self.top_k):
-            return self(logits)
-        return on_fixed_rows(lambda rows: self(rows, choice_bias), logits)
-
-    def _is_plain(self, choice_bias: jax.Array | None) -> bool:
-        return self.scoring == "softmax" and self.renormalize and choice_bias is None and self.groups == self.top_groups
+    @property
+    def is_top_k_softmax(self) -> bool:
+        """Whether the weights are simply the softmax of the top k logits, given no choice bias and before the scale."""
+        return self.scoring == "softmax" and self.renormalize and self.groups == self.top_groups
 
     def _choose(self, logits: jax.Array, choice_bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        if self._is_plain(choice_bias):
+        if self.is_top_k_softmax and choice_bias is None:
             return top_k.top_k_softmax(logits, self.top_k)
         scores = jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
         ranking = scores

@@ -1,0 +1,45 @@
+"""A model's routing in one kernel: from its router's logits to the ids that reach the pool, and their weights."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops import top_k
+from jax_moe_offload.ops.arrays import on_fixed_rows
+from jax_moe_offload.ops.router import Routing
+
+OWN_CHOICE = -2  # among given choices: the router's own stands
+
+
+def reference(
+    routing: Routing, logits: jax.Array, choice_bias: jax.Array | None, choices: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    ids, weights = on_fixed_rows(lambda rows: routing(rows, choice_bias), logits)
+    return jnp.where(choices == OWN_CHOICE, ids, choices), weights
+
+
+def supports(runtime: Runtime, routing: Routing, experts: int, choice_bias: jax.Array | None) -> bool:
+    plain = routing.is_top_k_softmax and routing.scale == 1 and choice_bias is None
+    return runtime.gpu and plain and top_k.supports(experts, routing.top_k)
+
+
+def route(
+    routing: Routing,
+    experts: int,
+    projected: jax.Array,
+    choice_bias: jax.Array | None,
+    choices: jax.Array,
+    layer: int | jax.Array,
+    runtime: Runtime,
+) -> tuple[jax.Array, jax.Array]:
+    """The logits are the first `experts` columns of `projected` `[rows, ...]`. Both results are `[rows, top_k]`.
+
+    `choices` `[rows, layers, top_k]` replace the ids, but not the weights. They are -1 for padding.
+    """
+    if not supports(runtime, routing, experts, choice_bias):
+        return reference(routing, projected[:, :experts], choice_bias, choices[:, layer])
+    if not isinstance(layer, int):
+        choices, layer = choices[:, layer][:, None], 0
+    results = [jax.ShapeDtypeStruct((len(projected), routing.top_k), dtype) for dtype in (jnp.int32, jnp.float32)]
+    ids, weights = runtime.call("jmo_route", results, (projected, choices), experts=experts, layer=layer)
+    return ids, weights
