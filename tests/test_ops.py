@@ -14,7 +14,7 @@ from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import attention, delta_chunk, delta_step, qkv, route
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
 from jax_moe_offload.ops.linear import linear
-from jax_moe_offload.ops.norm import Residual, rms_norm
+from jax_moe_offload.ops.norm import Normed, Residual
 from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
 from jax_moe_offload.ops.rope import Rope
 from jax_moe_offload.ops.router import Routing
@@ -71,7 +71,7 @@ def test_add_norm(runtime, rng, dtype, hidden, kinds):
 
     def call(runtime, x, scale, *terms):
         stream = Residual(x).add(*terms, factor=0.25)
-        return rms_norm(stream, scale, 0.5, 1.0, dtype, runtime), stream.total()
+        return Normed(stream, scale, 0.5, 1.0, dtype, runtime).array(), stream.total()
 
     x, scale = normal(rng, 3, 1, hidden), normal(rng, hidden, dtype=dtype)
     terms = [normal(rng, *x.shape, dtype={"w": "float32", "n": dtype}[kind]) for kind in kinds]
@@ -80,6 +80,24 @@ def test_add_norm(runtime, rng, dtype, hidden, kinds):
     assert (total.dtype, normed.dtype) == (np.float32, dtype)
     assert_close(total, expected)
     assert_close(normed, expected / np.sqrt((expected**2).mean(axis=-1, keepdims=True) + 0.5) * (exact(scale) + 1))
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_norm_made_in_a_dense_layers_call_has_the_same_bits(runtime, rng, tokens):
+    def call(runtime, x, term, scale, matrix, early):
+        stream = Residual(x).add(term)
+        normed = Normed(stream, scale, 1e-6, 0.0, scale.dtype, runtime)
+        return linear(normed if early else normed.array(), matrix, runtime), normed.array(), stream.total()
+
+    inputs = (
+        *normal(rng, 2, tokens, 1, 2880),
+        normal(rng, 2880, dtype="bfloat16"),
+        normal(rng, 5000, 2880, dtype="bfloat16"),
+    )
+    for found, expected in zip(
+        *(run(runtime, functools.partial(call, early=e), *inputs) for e in (True, False)), strict=True
+    ):
+        assert_same_bits(found, expected)
 
 
 ATTENTIONS = {  # heads, KV heads, key size, value size, window, sinks, gates

@@ -32,8 +32,8 @@ MODELS = {
     "gpt_oss": dict(head_dim=64, num_local_experts=4, intermediate_size=64, sliding_window=128),
     "deepseek_v3": LATENT | dict(n_routed_experts=4, n_group=1, topk_group=1, moe_intermediate_size=64),
 }
-GPU_KERNELS = {"linear", "add_norm", "attention", "captured_by_handle"}
-OWN_KERNELS = {"qwen3_5_moe": {"qkv_to_cache", "route", "delta_step"}, "deepseek_v3": {"top_k"}}
+GPU_KERNELS = {"linear", "norm_linear", "attention", "captured_by_handle"}
+OWN_KERNELS = {"qwen3_5_moe": {"qkv_to_cache", "route", "delta_step"}, "deepseek_v3": {"top_k", "add_norm"}}
 
 
 @torch.no_grad()

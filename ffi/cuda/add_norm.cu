@@ -10,6 +10,7 @@ constexpr int kPerThread = 8, kMostWarps = 32;
 // One block to a row, which it holds in registers. Every load is asked for before the first is used.
 template <DType kDType>
 __global__ void __launch_bounds__(32 * kMostWarps) add_norm(const __grid_constant__ AddNorm norm) {
+  release_next();
   const size_t row = size_t(blockIdx.x) * norm.columns;
   float x[kPerThread], wide[kPerThread], narrow[kPerThread], scale[kPerThread];
 #pragma unroll

@@ -1,6 +1,8 @@
 // The launchers of the kernels around the experts. jax_moe_offload/ops holds their references.
 #pragma once
 
+#include <utility>
+
 #include "core/dense.h"
 #include "cuda/device.h"
 
@@ -9,6 +11,8 @@ namespace jmo {
 // Up to kExactTokens tokens, in the matrix's 16-bit dtype.
 void launch_linear(const Linear& linear, cudaStream_t stream);
 void launch_add_norm(const AddNorm& norm, cudaStream_t stream);
+// The layer takes the norm's result. Its first weights load while the norm runs.
+void launch_norm_linear(const std::pair<AddNorm, Linear>& both, cudaStream_t stream);
 void launch_attention(const Attention& attention, cudaStream_t stream);
 
 // The k highest of each row's first `columns` scores: their ids, and their softmax.

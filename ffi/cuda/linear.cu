@@ -28,11 +28,12 @@ __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant
     for (int i = 0; i < kInFlight; ++i) {
       if (column(i) < columns) weight[i].load(row, column(i));
     }
+    await_previous();
 #pragma unroll
     for (int i = 0; i < kInFlight * kGroups; ++i) {
       const int token = i / kInFlight * 8 + lane / 4, at = column(i % kInFlight);
       if (token < linear.tokens && at < columns) {
-        x[i % kInFlight][i / kInFlight] = __ldg(static_cast<const uint4*>(linear.x) + (token * columns + at) / 8);
+        x[i % kInFlight][i / kInFlight] = __ldca(static_cast<const uint4*>(linear.x) + (token * columns + at) / 8);
       }
     }
     __syncwarp();  // Or the compiler saves registers by loading each fragment just before its product.
@@ -53,17 +54,24 @@ __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant
   write_rounded(linear.y_dtype, linear.y, size_t(token) * rows + r, total);
 }
 
-}  // namespace
-
-void launch_linear(const Linear& linear, cudaStream_t stream) {
+void launch(const Linear& linear, bool early, cudaStream_t stream) {
   if (linear.tokens > kExactTokens || size_of(linear.x_dtype) != 2) {
     throw Error("the dense kernel takes up to ", kExactTokens, " tokens in a 16-bit dtype");
   }
-  const Launch launch{dim3((linear.matrix.rows + kRows - 1) / kRows), 32 * kWarps, stream};
+  const Launch launch{dim3((linear.matrix.rows + kRows - 1) / kRows), 32 * kWarps, stream, early};
   with_dtype(linear.x_dtype, [&](auto dtype) {
     if constexpr (dtype() != DType::kFloat32)
       launch(linear.tokens <= 8 ? multiply<dtype(), 1> : multiply<dtype(), 2>, linear);
   });
+}
+
+}  // namespace
+
+void launch_linear(const Linear& linear, cudaStream_t stream) { launch(linear, false, stream); }
+
+void launch_norm_linear(const std::pair<AddNorm, Linear>& both, cudaStream_t stream) {
+  launch_add_norm(both.first, stream);
+  launch(both.second, true, stream);
 }
 
 }  // namespace jmo

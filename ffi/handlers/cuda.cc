@@ -37,6 +37,10 @@ ffi::Error top_k(cudaStream_t stream, Floats32 scores, ffi::ResultBuffer<ffi::S3
   });
 }
 
+std::pair<AddNorm, Linear> decode_norm_linear(const DenseCall& call) {
+  return {decode_add_norm(call), make_linear(call.result(1), call.weight<char>(1), call.result(2))};
+}
+
 TopK decode_route(const DenseCall& call) {
   const int k = extent(call.result(0), 1);
   return {.rows = extent(call.operand(0), 0),
@@ -135,6 +139,7 @@ Handlers cuda_handlers() {
           {"jmo_route", dense<decode_route, launch_top_k>()},
           {"jmo_linear", dense<decode_linear, launch_linear>()},
           {"jmo_add_norm", dense<decode_add_norm, launch_add_norm>()},
+          {"jmo_norm_linear", dense<decode_norm_linear, launch_norm_linear>()},
           {"jmo_attention", dense<decode_attention, launch_attention>()},
           {"jmo_qkv_to_cache", dense<decode_qkv_to_cache, launch_qkv_to_cache>()},
           {"jmo_delta_step", dense<decode_delta_step, launch_delta_step>()},

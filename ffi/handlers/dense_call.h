@@ -75,15 +75,18 @@ class DenseCall {
 
 inline int extent(const ffi::AnyBuffer& buffer, int axis) { return buffer.dimensions()[axis]; }
 
-inline Linear decode_linear(const DenseCall& call) {
-  const ffi::AnyBuffer x = call.operand(0), y = call.result(0);
+inline Linear make_linear(const ffi::AnyBuffer& x, const char* matrix, const ffi::AnyBuffer& y) {
   if (extent(x, 1) % kSums) throw Error("a dense layer's ", extent(x, 1), " columns are not a multiple of ", kSums);
-  return {.matrix = {Format(dtype_of(x)), extent(y, 1), extent(x, 1), call.weight<char>(0)},
+  return {.matrix = {Format(dtype_of(x)), extent(y, 1), extent(x, 1), matrix},
           .tokens = extent(x, 0),
           .x_dtype = dtype_of(x),
           .y_dtype = dtype_of(y),
           .x = x.untyped_data(),
           .y = y.untyped_data()};
+}
+
+inline Linear decode_linear(const DenseCall& call) {
+  return make_linear(call.operand(0), call.weight<char>(0), call.result(0));
 }
 
 inline AddNorm decode_add_norm(const DenseCall& call) {

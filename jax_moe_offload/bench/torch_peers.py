@@ -31,7 +31,7 @@ def time_transformers(settings: Settings, names: Sequence[str]) -> list[Row]:
             if "prompt" in settings.parts and not gpu:
                 prompts = work.prompts(settings.prompt_tokens or CPU_PROMPT, 1 + TIMED_PROMPTS)
                 times = [_run(model, prompt.prompt, 0)[0] for prompt in prompts]
-                rows[-1] |= {"prompt_tokens": prompts[0].longest, "prompt_ms": 1e3 * statistics.median(times[1:])}
+                rows[-1] |= {"prompt_tokens": len(prompts[0].prompt), "prompt_ms": 1e3 * statistics.median(times[1:])}
         if "accelerate" in names and gpu:
             resident = _offload(model, settings.resident or GPU_SHARES)
             rows.append({"peer": "transformers + accelerate", "resident": resident, **_time_decode(model, request)})

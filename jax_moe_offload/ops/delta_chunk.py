@@ -8,6 +8,7 @@ Axes: n block, h head, t and s tokens of a block, k key column, v value column.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,12 +39,12 @@ def reference(inputs: DeltaInputs, memory: jax.Array, mask: jax.Array, precision
     targets = einsum("nhts,nhsv->nhtv", solve, value)
     probes = einsum("nhts,nhsk->nhtk", solve, key * since_start)
 
-    def advance(memory: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def advance(memory: jax.Array, block: Any) -> tuple[jax.Array, Any]:
         target, probe, keys, decay = block
         correction = target - einsum("htk,hkv->htv", probe, memory)
         return memory * decay + einsum("htk,htv->hkv", keys, correction), (memory, correction)
 
-    blocks: tuple[jax.Array, ...] = targets, probes, key * until_end, since_start[..., -1:, :]
+    blocks = targets, probes, key * until_end, since_start[..., -1:, :]
     memory, (starts, corrections) = jax.lax.scan(advance, memory, blocks)
     read = einsum("nhtk,nhkv->nhtv", query * since_start, starts)
     read += einsum("nhts,nhsv->nhtv", between * einsum("nhtk,nhsk->nhts", query, key), corrections)

@@ -1,6 +1,7 @@
 """A dense layer: x `[..., in]` times a matrix `[out, in]`, summed and returned in float32."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 
 from jax_moe_offload.native import core
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops import norm
 from jax_moe_offload.ops.arrays import DECODE_ROWS, on_fixed_rows, precision_for
 
 
@@ -22,13 +24,23 @@ def supports(runtime: Runtime, rows: int, dtype: np.dtype) -> bool:
     return not runtime.gpu or (rows <= DECODE_ROWS and dtype != jnp.float32)
 
 
-def linear(x: jax.Array, matrix: jax.Array, runtime: Runtime) -> jax.Array:
+def linear(x: norm.Input, matrix: jax.Array, runtime: Runtime) -> jax.Array:
     """Rounds x to the matrix's dtype first."""
-    rows = x.reshape(-1, x.shape[-1]).astype(matrix.dtype)
-    if supports(runtime, len(rows), matrix.dtype):
-        if missing := -matrix.shape[1] % core.ROW_MULTIPLE:  # No published model has such a size.
+    count = math.prod(x.shape[:-1])
+    result, missing = jax.ShapeDtypeStruct((count, len(matrix)), jnp.float32), -matrix.shape[1] % core.ROW_MULTIPLE
+    in_kernel = supports(runtime, count, matrix.dtype)
+    if in_kernel and not missing and isinstance(x, norm.Normed) and _follows_in_one_call(x, matrix):
+        return x.run_kernel("jmo_norm_linear", [matrix], [result])[0].reshape(*x.shape[:-1], -1)
+    rows = norm.as_array(x).reshape(count, -1).astype(matrix.dtype)
+    if in_kernel:
+        if missing:  # No published model has such a size.
             rows, matrix = (jnp.pad(array, ((0, 0), (0, missing))) for array in (rows, matrix))
-        y = runtime.call("jmo_linear", jax.ShapeDtypeStruct((len(rows), len(matrix)), jnp.float32), [rows], [matrix])
+        y = runtime.call("jmo_linear", result, [rows], [matrix])
     else:
         y = on_fixed_rows(functools.partial(reference, matrix=matrix), rows)
     return y.reshape(*x.shape[:-1], -1)
+
+
+def _follows_in_one_call(x: norm.Normed, matrix: jax.Array) -> bool:
+    """XLA lets no custom call start before the last has ended, so kernels overlap only within one."""
+    return x.runtime.gpu and x.result is None and x.dtype == matrix.dtype and norm.supports(x.runtime, x.shape[-1])

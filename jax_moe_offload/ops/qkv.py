@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.arrays import absent, like
-from jax_moe_offload.ops.norm import rms_norm
+from jax_moe_offload.ops.norm import Normed, Residual
 from jax_moe_offload.ops.pages import PageTable, write_entries
 from jax_moe_offload.ops.rope import Rope
 
@@ -48,8 +48,8 @@ def reference(
     def normalize(x: jax.Array, scale: jax.Array | None) -> jax.Array:
         if scale is None:
             return x
-        rows = x.reshape(-1, len(scale))
-        return rms_norm(rows, scale, heads.norm_epsilon, heads.norm_offset, jnp.float32, runtime).reshape(x.shape)
+        rows = Residual(x.reshape(-1, len(scale)))
+        return Normed(rows, scale, heads.norm_epsilon, heads.norm_offset, x.dtype, runtime).array().reshape(x.shape)
 
     rows = projected.reshape(*projected.shape[:2], -1, heads.size)
     queries, keys, values = jnp.split(
