@@ -120,9 +120,9 @@ def test_a_reused_prefix_is_read_once_and_gives_the_tokens_of_transformers(model
     assert cached(opening, 30) == 0  # Its answer crosses a renewal of the page table.
     assert cached(opening) == 239
     assert cached(opening + reference_tokens(reference, opening, 30) + prompt(9)) == 269
-    # A model that cannot be rewound goes back to the end of a span, and then remembers where prompts part.
+    # A model that cannot be rewound goes back to the end of a span, and then keeps the last chunk that was shared.
     assert cached(opening[:200] + prompt(20, 1)) == (200 if rewinds else 128)
-    assert cached(opening[:200] + prompt(20, 2)) == 200
+    assert cached(opening[:200] + prompt(20, 2)) == (200 if rewinds else 192)
     assert cached(opening[:15] + prompt(20, 3)) == 0
 
 
@@ -200,13 +200,16 @@ def test_a_nan_stays_in_its_request_and_out_of_the_pages_that_it_leaves(family, 
     poison = next(token for token in range(VOCABULARY) if token not in clean + expected)
     reference.model.embed_tokens.weight.data[poison] = float("nan")
     reference.save_pretrained(tmp_path)
-    with load(tmp_path, max_context=128, max_batch=2) as llm:
+    with load(tmp_path, max_context=192, max_batch=2) as llm:
         healthy, midway = llm.stream(clean, 20), llm.stream(clean[:5], 20, logit_bias={poison: 100})
         healthy.start()
         for failing in (midway.result, lambda: llm.generate(clean + [poison] * 80), lambda: llm.score([[poison, 1]])):
             with pytest.raises(FloatingPointError, match="check its weights"):
                 failing()
         assert healthy.result().token_ids == expected
+        with pytest.raises(FloatingPointError):  # in the first of two spans
+            llm.generate(clean[::-1] + [poison] + clean * 3)
+        assert llm.generate(clean[::-1], 1).cached_tokens == 0
         llm.reuse_prefixes = False
         assert [answer.token_ids for answer in llm.generate([clean] * 3, 20)] == [expected] * 3
 
@@ -242,7 +245,7 @@ llm = load(sys.argv[1], resident=0.5, max_context=512)
 expected, interrupts = llm.generate([1, 2, 3], 4).token_ids, 0
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 with concurrent.futures.ThreadPoolExecutor(1) as other:
-    while interrupts < 150:
+    while interrupts < 600:
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 0.01))
             llm.generate([[4, 5], [6]], 500)
@@ -252,6 +255,27 @@ with concurrent.futures.ThreadPoolExecutor(1) as other:
 stream = llm.stream([1], 500)
 stream.start()  # The process must end with a request under way.
 """
+
+
+LATE = """
+import os, sys, threading
+from jax_moe_offload import PoolError, load
+llm = load(sys.argv[1], max_context=16)
+if os.fork() == 0:
+    try:
+        llm.generate([1], 1)
+    except PoolError as error:
+        llm.close()
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+threading.Thread(target=lambda: (threading.main_thread().join(), print(len(llm.generate([1], 2).token_ids)))).start()
+"""
+
+
+def test_a_forked_child_is_refused_and_a_thread_may_outlive_the_main_one(models):
+    output = subprocess.check_output([sys.executable, "-c", LATE, models("granitemoe")[0]], text=True, timeout=300)
+    assert "forked process" in output and output.endswith("2\n")
 
 
 def test_after_ctrl_c_at_any_moment_another_thread_generates(models):

@@ -153,6 +153,16 @@ def test_a_stream_is_the_answer_in_pieces(llm):
     assert answer.tokens_per_second == 39 / answer.decode_seconds
 
 
+def test_a_recorded_trace_has_whole_prompts(folder):
+    recorder = TraceRecorder(LAYERS, EXPERTS)
+    with load(folder, max_context=64) as llm:
+        llm.pool.observers.append(recorder)
+        for _ in range(2):
+            recorder.begin_request(40)
+            llm.generate(prompt(40), 3)
+    assert recorder.trace().decode.tolist() == ([False] * 40 + [True] * 2) * 2
+
+
 def test_choices_replace_the_routing(folder):
     choices = np.random.default_rng(0).random((12, LAYERS, EXPERTS)).argsort()[..., :TOP_K]
     recorder = TraceRecorder(LAYERS, EXPERTS)
@@ -271,6 +281,15 @@ def test_a_model_larger_than_ram_is_refused_from_its_config():
     config = Config({"model_type": "granitemoe", "num_local_experts": 4096, "dtype": "bfloat16"})
     with pytest.raises(ValueError, match=r'needs [\d.]+TiB of RAM.*host="disk"'):
         load(Checkpoint(config, tensors=None), device=jax.devices("cpu")[0])
+
+
+def test_snapshots_are_given_up_before_a_model_is_refused(tmp_path, monkeypatch):
+    small_model("qwen3_5_moe").save_pretrained(tmp_path)
+    with load(tmp_path, max_context=32) as llm:
+        monkeypatch.setattr("jax_moe_offload.generation.plan.usable_memory", lambda: llm.plan.ram_bytes - 1)
+    with pytest.warns(RuntimeWarning, match="no prefix will be reused"), load(tmp_path, max_context=32) as tight:
+        first, second = tight.generate([prompt(20)] * 2, 2)
+    assert (second.token_ids, second.cached_tokens, tight.plan.snapshot_bytes) == (first.token_ids, 0, 0)
 
 
 def test_a_short_allocator_names_the_variable(folder):

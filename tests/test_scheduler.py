@@ -126,8 +126,8 @@ BUGS = {  # module, right code, wrong code, what the machine says
     "a reservation outlives its lease": (prefix_cache, "self._reserved -= lease.reserved", "pass", "leak"),
     "snapshots pile up": (
         prefix_cache,
-        "while len(self._snapshots) > (self._most_snapshots or 0)",
-        "while False",
+        "self._snapshots.popitem(last=False)",
+        "pass",
         "leak",
     ),
     "a reused page can still be evicted": (prefix_cache, "self._idle.pop(page, None)", "pass", "shared wrongly"),
@@ -186,9 +186,21 @@ def test_the_longest_unused_prefix_goes_first_and_from_its_end():
         prompt = np.arange(first, first + tokens, dtype=np.int32)
         lease = cache.acquire(prompt, match := cache.match(prompt), tokens)
         cache.grow(lease, tokens)
-        cache.publish(lease, prompt, {})
+        cache.publish(lease, prompt)
         cache.release(lease)
         return match.tokens
 
     assert [use(0, 32), use(100, 24), use(200, 16), use(100, 24)] == [0, 0, 0, 23]
     assert use(0, 32) == 2 * PAGE == SHORTEST_PREFIX
+
+
+def test_the_spans_of_a_long_prompt_do_not_push_out_the_system_prompt():
+    schedule = Scheduler(ROWS, PrefixCache(1000, PAGE, 3))
+    schedule.add(sequence := sequence_of(2000))
+    schedule.admit()
+    sequence.snapshots[30] = "system"
+    for sequence.prefilled in range(100, 2000, 100):
+        sequence.snapshots[sequence.prefilled] = "span"
+        schedule.publish(sequence)
+    prompt = sequence.request.prompt
+    assert (schedule.cache.match(prompt[:50]).snapshot, schedule.cache.match(prompt).tokens) == ("system", 1900)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ def compile_all(sources: Sequence[Source], device: jax.Device, progress: Progres
             for source in sources:
                 lowered, weights = _lower(source, jax.sharding.SingleDeviceSharding(device))
                 options: dict[str, Any] = _GPU_OPTIONS | (_GRAPH_OPTIONS if source.graph else _NO_GRAPH_OPTIONS)
-                futures.append((threads.submit(lowered.compile, options if is_gpu(device) else None), weights))
+                futures.append((_submit(threads, lowered.compile, options if is_gpu(device) else None), weights))
                 progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
             for future, weights in futures:
                 programs.append(Program(future.result(), weights))
@@ -77,6 +77,17 @@ def compile_all(sources: Sequence[Source], device: jax.Device, progress: Progres
     finally:
         threads.shutdown(cancel_futures=True)
     return programs
+
+
+def _submit(threads: ThreadPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Future:
+    try:
+        return threads.submit(function, *arguments)
+    except (
+        RuntimeError
+    ):  # Once the main thread has ended, executors take no work, but other threads may still generate.
+        future: Future = Future()
+        future.set_result(function(*arguments))
+        return future
 
 
 def _lower(source: Source, sharding: jax.sharding.Sharding) -> tuple[jax.stages.Lowered, tuple[Any, ...]]:

@@ -5,8 +5,10 @@ Clients touch only queues and flags. So they take no lock that Ctrl-C could leav
 
 import atexit
 import contextlib
+import os
 import queue
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Iterable
@@ -16,14 +18,15 @@ from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.engine.loop import Loop
 from jax_moe_offload.engine.prefill import keys_for
 from jax_moe_offload.engine.prefix_cache import Match
-from jax_moe_offload.engine.programs import Key, Programs
+from jax_moe_offload.engine.programs import Key, Programs, sampling_keys
+from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.sequence import Advance, Event, Finished, Request, Sequence, Token
 from jax_moe_offload.errors import PoolError
 from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.pool.stepper import Stepper
 
 _CLOSED = "this model is closed; load it again"
-_LOOK_SECONDS = 0.5  # between a waiting client's looks at whether the thread still lives
+_LOOK_SECONDS = 0.5  # between a waiting client's looks at whether it can still be served
 
 
 class _Compilation(NamedTuple):
@@ -47,6 +50,11 @@ class Engine:
         """Compiles what the request takes if it runs alone and finds no prefix."""
         self._compile(keys_for(request, Match(), self._programs()))
 
+    def prepare_batch(self, sampling: Sampling, sequences: int) -> None:
+        """Compiles the steps that so many requests can take together."""
+        sizes = [size for size in self._programs().layout.decode_sizes if size < 2 * sequences]
+        self._compile(key for size in sizes for key in (Key("decode", size), *sampling_keys(sampling, size)))
+
     def submit(self, sequence: Sequence) -> None:
         """To cancel it, set `sequence.cancelled`."""
         sequence.submitted = self._programs().clock()
@@ -69,9 +77,7 @@ class Engine:
 
     def close(self) -> None:
         """Ends every request, and frees the weights and the cache. The pool is its owner's to close."""
-        self._worker.stop()
-        if threading.current_thread() is not self._worker:
-            self._worker.join()
+        self._worker.stop_and_wait()
 
     def _compile(self, keys: Iterable[Key]) -> None:
         if missing := self._programs().missing(keys):
@@ -81,7 +87,9 @@ class Engine:
     def _programs(self) -> Programs:
         """Raises unless requests can be served."""
         programs = self._worker.programs
-        if programs is None or self._worker.stopping or not self._worker.is_alive():
+        if os.getpid() != self._worker.process:
+            raise PoolError("a forked process cannot use its parent's model; load one there, or use threads")
+        if programs is None or self._worker.stopping:
             raise PoolError(_CLOSED)
         self._pool.check()
         return programs
@@ -94,11 +102,20 @@ class _Worker(threading.Thread):
         self.programs: Programs | None = Programs(model, layout)
         self.loop: Loop | None = None  # made for the first request, and again after a failure
         self.stopping = False
+        self.process = os.getpid()
         _workers.add(self)
 
     def stop(self) -> None:
         self.stopping = True
         self.inbox.put(None)
+
+    def stop_and_wait(self) -> None:
+        self.stop()
+        if os.getpid() == self.process and threading.current_thread() is not self:
+            # Ctrl-C inside `join` or `is_alive` can mark a live thread as ended, so neither is trusted with this.
+            while self.programs is not None:
+                time.sleep(0.001)
+            self.join()
 
     def run(self) -> None:
         assert self.programs is not None
@@ -146,6 +163,4 @@ _workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
 def _stop_all() -> None:
     """This was registered after the pools' own handler, so it runs before they are freed."""
     for worker in list(_workers):
-        worker.stop()
-        if worker.is_alive():
-            worker.join()
+        worker.stop_and_wait()

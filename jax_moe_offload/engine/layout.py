@@ -22,7 +22,7 @@ GPU_CHUNK, GPU_SPAN = 2048, _PREFILL_SIZES[-1]
 CPU_CHUNK, CPU_SPAN = 512, 2048  # Here padding costs more, and a layer's turn holds decode up for longer.
 _SPAN_SCRATCH_BYTES = 7 << 28
 _SPARE_ROW_BYTES = 256 << 20
-_SNAPSHOT_BYTES, _FEWEST_SNAPSHOTS = 2 << 30, 3
+_SNAPSHOT_BYTES, _FEWEST_SNAPSHOTS = 3 << 29, 3
 
 
 class Chunk(NamedTuple):
@@ -39,6 +39,7 @@ class Layout:
     pages: int
     rows: int  # how many sequences can run at once
     row_bytes: int  # of one sequence's state that is not paged
+    snapshots: int | None  # how many of those the prefix cache keeps; None if every layer can be rewound
     chunk: int  # the most tokens that a mixer takes at once
     span: int  # the most that an MLP does: a missing expert is uploaded once for them all
 
@@ -52,7 +53,9 @@ class Layout:
         ):
             span //= 2
         whole = prefill_size(min(max_context, span))
-        return cls(max_context, max_batch * -(-max_context // PAGE_TOKENS), rows, row_bytes, min(chunk, whole), whole)
+        snapshots = min(8 + 2 * rows, max(_FEWEST_SNAPSHOTS, _SNAPSHOT_BYTES // row_bytes)) if row_bytes else None
+        pages = max_batch * -(-max_context // PAGE_TOKENS)
+        return cls(max_context, pages, rows, row_bytes, snapshots, min(chunk, whole), whole)
 
     @property
     def cache_size(self) -> CacheSize:
@@ -66,13 +69,6 @@ class Layout:
     def buffer_tokens(self) -> int:
         """Of a prompt's residual stream: a span, and room for the padding of its last chunk."""
         return self.span + max(self.chunk, HEAD_TOKENS)
-
-    @property
-    def snapshots(self) -> int | None:
-        """How many the prefix cache keeps, or None if every layer can be rewound."""
-        if not self.row_bytes:
-            return None
-        return min(8 + 2 * self.rows, max(_FEWEST_SNAPSHOTS, _SNAPSHOT_BYTES // self.row_bytes))
 
     @property
     def decode_sizes(self) -> list[int]:

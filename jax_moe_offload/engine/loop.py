@@ -68,7 +68,9 @@ class Loop:
             prefill.advance()
         if (advance := prefill.progress()) is not None:
             sequence.events.put(advance)
-        if not prefill.done:
+        if not prefill.finite:
+            self._finish(sequence, self._not_finite())
+        elif not prefill.done:
             if sequence.prefilled > before:  # A client that gives up and tries again goes on from this span.
                 self.scheduler.publish(sequence)
         elif sequence.request.readout is None:
@@ -137,9 +139,9 @@ class Loop:
 
     def _snapshot_end(self, sequence: Sequence) -> None:
         length = len(sequence.request.prompt) + len(sequence.token_ids) - 1
-        if self._layout.row_bytes and sequence.request.uses_prefix_cache and length >= SHORTEST_PREFIX:
-            parts = [self.runner.read_row(layer, sequence.row) for layer in range(len(self._model.decoder.layers))]
-            sequence.snapshots[length] = self.runner.snapshot(parts)
+        if self._layout.snapshots and sequence.request.uses_prefix_cache and length >= SHORTEST_PREFIX:
+            layers = range(len(self._model.decoder.layers))
+            sequence.snapshots[length] = [self.runner.read_row(layer, sequence.row) for layer in layers]
 
     def _finish(self, sequence: Sequence, ending: Event) -> None:
         self._prefills.pop(sequence, None)

@@ -13,22 +13,23 @@ import numpy as np
 
 from jax_moe_offload.engine.layout import HEAD_TOKENS, Chunk, Layout, prefill_size
 from jax_moe_offload.engine.prefix_cache import SHORTEST_PREFIX, Match
-from jax_moe_offload.engine.programs import Key, Programs
+from jax_moe_offload.engine.programs import Key, Programs, sampling_keys
 from jax_moe_offload.engine.runner import Runner
 from jax_moe_offload.engine.sequence import Advance, Request, Sequence
 from jax_moe_offload.native import is_gpu
 
 TURN_SECONDS = 0.02  # after which no further layer is begun
-MOST_SNAPSHOTS = 4  # of one span: two resume points, where it parts from an earlier prompt, and its end
+MOST_SNAPSHOTS = 4  # of one span: two resume points, before it parts from an earlier prompt, and its end
 
 
 def snapshot_points(request: Request, match: Match, layout: Layout) -> set[int]:
     """The lengths of the prompt at which its row is saved, besides the ends of its spans."""
-    if not layout.row_bytes or not request.reuse or request.readout:
+    if not layout.snapshots or not request.reuse or request.readout:
         return set()
     points = {len(request.prompt) - 1} if request.resume_points is None else set(request.resume_points)
-    if match.common - match.tokens >= SHORTEST_PREFIX:  # Two prompts have begun so, and a third may well.
-        points.add(match.common)
+    # Two prompts have begun alike, and a third may well. Only at a chunk's end, since a new cut would let the other
+    # prompt change how this one rounds.
+    points.add(match.common - (match.common - match.tokens) % layout.chunk)
     return {point for point in points if max(match.tokens, SHORTEST_PREFIX - 1) < point <= len(request.prompt)}
 
 
@@ -39,8 +40,12 @@ def keys_for(request: Request, match: Match, programs: Programs) -> list[Key]:
     keys = programs.prefill_keys({chunk.size for span in spans for chunk in span}, {_size(span) for span in spans})
     if request.readout:
         return [*keys, Key("head", HEAD_TOKENS), *[Key("score")] * (request.readout == "score")]
-    keys += [Key("head", 1), Key("set_batch"), Key("argmax" if request.sampling.is_argmax else "sample", 1)]
-    keys += [Key("report", 1)] * (request.sampling.logprobs is not None)
+    keys += [
+        Key("head", 1),
+        Key("set_batch"),
+        *sampling_keys(request.sampling, 1),
+        *[Key("is_finite")] * (len(spans) > 1),
+    ]
     return [Key("decode", 1)] * (request.max_new_tokens > 1) + keys
 
 
@@ -58,10 +63,11 @@ class Prefill:
         self._layers = len(decoder.layers)
         self._points = snapshot_points(sequence.request, match, runner.layout)
         self._spans = runner.layout.spans(match.tokens, length, self._points)
-        if runner.layout.row_bytes and sequence.request.uses_prefix_cache:
+        if runner.layout.snapshots and sequence.request.uses_prefix_cache:
             self._points |= {_end(span) for span in self._spans[:-1]}
         shapes = {"logits": (length, decoder.vocabulary), "score": (length - 1,), None: (0,)}
         self.readout = np.empty(shapes[sequence.request.readout], np.float32)
+        self.finite = True  # NaN spreads to earlier tokens of its chunk, so a span that has any must not be reused.
         self._layer = 0  # the next one of the first span; after the last come the blocks of a readout
         # These belong to the span under way.
         self._x: jax.Array
@@ -140,8 +146,10 @@ class Prefill:
             logits = self._runner.state.logits
             logits[1] = self._head(1, _tokens(span) - 1, logits[1])
             self._runner.choose([self._sequence])
+        elif not self._request.readout:
+            self.finite = bool(self._programs[Key("is_finite")](self._x, self._count))
         self._sequence.prefilled, self._layer = _end(span), 0
-        self._sequence.snapshots |= {point: self._runner.snapshot(parts) for point, parts in self._snapshots.items()}
+        self._sequence.snapshots |= self._snapshots
         del self._x, self._choices, self._snapshots
 
     def _head(self, size: int, offset: int, donated: jax.Array | None) -> jax.Array:

@@ -86,8 +86,8 @@ class PrefixCache:
             lease.reserved -= 1
             self._reserved -= 1
 
-    def publish(self, lease: Lease, tokens: np.ndarray, snapshots: dict[int, Any]) -> None:
-        """Lets others reuse the lease's first `tokens`. The snapshots are keyed by how many of those they follow."""
+    def publish(self, lease: Lease, tokens: np.ndarray) -> None:
+        """Lets others reuse the lease's first `tokens`."""
         parent = self._root
         for page, start in zip(lease.pages, range(0, len(tokens), self._page_tokens), strict=False):
             if len(page.tokens) < self._page_tokens:
@@ -96,12 +96,14 @@ class PrefixCache:
                 page.parent = parent
                 parent.children.append(page)
             parent = page
-        for length, snapshot in snapshots.items():
-            key = tokens[:length].tobytes()
-            self._snapshots[key] = snapshot
-            self._snapshots.move_to_end(key)
-        while len(self._snapshots) > (self._most_snapshots or 0):
+
+    def keep_snapshot(self, tokens: np.ndarray, snapshot: Any, first_to_go: bool) -> None:
+        """A long prompt leaves one after every span. Those go first, or they would push out all the others."""
+        key = tokens.tobytes()
+        if key not in self._snapshots and len(self._snapshots) == self._most_snapshots:
             self._snapshots.popitem(last=False)
+        self._snapshots[key] = snapshot
+        self._snapshots.move_to_end(key, last=not first_to_go)
 
     def release(self, lease: Lease) -> None:
         self._reserved -= lease.reserved

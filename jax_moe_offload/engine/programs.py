@@ -16,6 +16,7 @@ import numpy as np
 from jax_moe_offload.engine import sampler
 from jax_moe_offload.engine.compiler import Program, Source, compile_all
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, HEAD_TOKENS, Layout
+from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.state import Cursor, Table, choices_shape, integers, state_shapes
 from jax_moe_offload.layers.custom_call import layer_call_by_handle
 from jax_moe_offload.models import Model, Progress
@@ -32,12 +33,19 @@ class Key(NamedTuple):
     layer: int = 0  # the first of the kind that it serves
 
 
+def sampling_keys(sampling: Sampling, size: int) -> list[Key]:
+    return [
+        Key("argmax" if sampling.is_argmax else "sample", size),
+        *[Key("report", size)] * (sampling.logprobs is not None),
+    ]
+
+
 class Programs:
     """`programs[key]` is compiled at its first use, unless `compile` has been asked for it."""
 
     def __init__(self, model: Model, layout: Layout) -> None:
         self.shapes = state_shapes(model.decoder, model.dtype, layout)
-        self._compile_seconds = 0.0
+        self._paused: tuple[float, float | None] = 0.0, None  # the clock: for how long so far, and since when
         self.model, self._decoder, self.layout, self._binding = model, model.decoder, layout, model.pool.binding()
         self.handle = self._binding.owner.new_handle(model.pool.device)
         self._listed = [self._binding.owner.list_weight(array) for array in jax.tree.leaves(model.weights)]
@@ -52,17 +60,21 @@ class Programs:
 
     def clock(self) -> float:
         """Seconds that do not count the time spent compiling."""
-        return time.perf_counter() - self._compile_seconds
+        seconds, since = self._paused
+        return (since or time.perf_counter()) - seconds
 
     def missing(self, keys: Iterable[Key]) -> list[Key]:
         return [key for key in dict.fromkeys(keys) if key not in self._compiled]
 
     def compile(self, keys: Iterable[Key], progress: Progress) -> None:
-        if missing := self.missing(keys):
-            started = time.perf_counter()
+        if not (missing := self.missing(keys)):
+            return
+        seconds, started = self._paused = self._paused[0], time.perf_counter()
+        try:
             sources = [getattr(self, f"_{key.name}")(key) for key in missing]
             self._compiled.update(zip(missing, compile_all(sources, self.model.pool.device, progress), strict=True))
-            self._compile_seconds += time.perf_counter() - started
+        finally:
+            self._paused = seconds + time.perf_counter() - started, None
 
     def every_key(self) -> list[Key]:
         """The slowest to compile come first."""
@@ -71,7 +83,7 @@ class Programs:
             *(Key(name, size) for name in ("decode", "sample", "argmax", "report") for size in layout.decode_sizes),
             *self.prefill_keys(layout.chunk_sizes, layout.span_sizes),
             *(Key("head", size) for size in (1, HEAD_TOKENS)),
-            *map(Key, ("score", "set_batch", "copy_page", "restore_row")),
+            *map(Key, ("score", "is_finite", "set_batch", "copy_page", "restore_row")),
         ]
 
     def prefill_keys(self, chunk_sizes: Iterable[int], span_sizes: Iterable[int]) -> list[Key]:
@@ -197,6 +209,12 @@ class Programs:
 
         logits = self.shapes.logits[1] if key.size == 1 else None
         return Source(head, (self.ends(), self.handle, self._buffer, integers(), logits), donated=(4,))
+
+    def _is_finite(self, key: Key) -> Source:
+        def is_finite(x: jax.Array, count: jax.Array) -> jax.Array:
+            return (jnp.isfinite(x).all(axis=1) | (jnp.arange(len(x)) >= count)).all()
+
+        return Source(is_finite, (self._buffer, integers()))
 
     def _score(self, key: Key) -> Source:
         def score(logits: jax.Array, targets: jax.Array) -> jax.Array:

@@ -114,15 +114,13 @@ class Runner:
             sequence.dispatched += 1
 
     def read_row(self, layer: int, row: int) -> Any:
-        """Copies one layer's part of a snapshot. `snapshot` takes the parts."""
+        """Starts to copy one layer's part of a snapshot to RAM."""
         states = self.state.cache[layer].rows
         if states is None:
             return None
-        return self.programs[Key("read_row", layer=self.programs.mixer_kinds[layer])](states, np.int32(row))
-
-    def snapshot(self, parts: list[Any]) -> Any:
-        """Starts to move the parts to RAM. It is pinned, since a copy to pageable memory holds this thread up."""
-        return jax.device_put(parts, self._memory("pinned_host")) if is_gpu(self.model.pool.device) else parts
+        part = self.programs[Key("read_row", layer=self.programs.mixer_kinds[layer])](states, np.int32(row))
+        # Pinned, since a copy to pageable memory would hold this thread up for a millisecond.
+        return jax.device_put(part, self._memory("pinned_host")) if is_gpu(self.model.pool.device) else part
 
     def _memory(self, kind: str) -> jax.sharding.Sharding:
         return jax.sharding.SingleDeviceSharding(self.model.pool.device, memory_kind=kind)

@@ -5,12 +5,14 @@ computed again, which would change how it rounds.
 """
 
 import collections
+import itertools
 from typing import NamedTuple
 
 from jax_moe_offload.engine.prefix_cache import SHORTEST_PREFIX, Match, PrefixCache
 from jax_moe_offload.engine.sequence import Sequence
 
 MOST_PREFILLS = 2
+_LOOK_AHEAD = 16  # waiting prompts, among which one may be short
 _SHORTER = 4  # A prompt starts beside another only if it is this many times shorter than what is left of that one.
 
 
@@ -41,7 +43,7 @@ class Scheduler:
         """Prompts are read one after another, so that each can reuse the last. A short one may pass a long one."""
         if not (self._may_admit and self.waiting and self._free_rows and len(self.prefilling) < MOST_PREFILLS):
             return None
-        for sequence in self.waiting if self.prefilling else [self.waiting[0]]:
+        for sequence in list(itertools.islice(self.waiting, _LOOK_AHEAD if self.prefilling else 1)):
             request = sequence.request
             match = self.cache.match(request.prompt) if request.uses_prefix_cache else Match()
             unread = len(request.prompt) - match.tokens
@@ -95,5 +97,8 @@ class Scheduler:
         """Offers the tokens that it has put in the cache so far, and its snapshots, to later requests."""
         tokens = sequence.cached_ids()
         if sequence.request.uses_prefix_cache and len(tokens) >= SHORTEST_PREFIX:
-            self.cache.publish(sequence.lease, tokens, sequence.snapshots)
+            self.cache.publish(sequence.lease, tokens)
+            for length, snapshot in sequence.snapshots.items():
+                midway = length == sequence.prefilled < len(sequence.request.prompt)
+                self.cache.keep_snapshot(tokens[:length], snapshot, first_to_go=midway)
         sequence.snapshots.clear()

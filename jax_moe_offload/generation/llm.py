@@ -20,13 +20,14 @@ from jax_moe_offload.generation.plan import Plan
 from jax_moe_offload.generation.prompts import Prompt, TokenIds, is_batch, prompt_ids
 from jax_moe_offload.generation.stream import Generation, Stream
 from jax_moe_offload.models import Model, Progress
+from jax_moe_offload.placement import TraceRecorder
 
 
 class LLM:
     """What `load` returns. Any number of threads may use it: their requests run side by side.
 
     Attributes:
-        reuse_prefixes: set it to False to read every prompt whole, as a trace or a timing of prefill needs.
+        reuse_prefixes: set it to False to read every prompt whole, so that no answer depends on an earlier request.
     """
 
     def __init__(self, model: Model, checkpoint: Checkpoint, plan: Plan, progress: Progress) -> None:
@@ -82,6 +83,8 @@ class LLM:
                 )
                 for i, one in enumerate(prompt)
             ]
+            if max_new_tokens > 1:
+                self._engine.prepare_batch(sampling, len(streams))
             for stream in streams:
                 stream.start()
             return [stream.result() for stream in streams]
@@ -145,9 +148,9 @@ class LLM:
             raise ValueError("logit_bias forbids every token; leave at least one above -inf")
         if sampling.stop and self.tokenizer is None:
             raise ValueError("the checkpoint has no tokenizer.json, so it cannot look for stop strings; leave stop out")
-        request = requests.Request(
-            ids, min(wanted, room), sampling, frozenset(self.stop_ids), reuse=self.reuse_prefixes, **fields
-        )
+        # A trace holds whole prompts.
+        reuse = self.reuse_prefixes and not any(isinstance(observer, TraceRecorder) for observer in self.pool.observers)
+        request = requests.Request(ids, min(wanted, room), sampling, frozenset(self.stop_ids), reuse=reuse, **fields)
         if choices is not None:
             request = dataclasses.replace(request, choices=self._checked_choices(choices, request.positions))
         self._engine.prepare(request)

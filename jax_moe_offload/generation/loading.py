@@ -12,7 +12,7 @@ from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.engine.compiler import use_disk_cache
 from jax_moe_offload.generation.limits import device_limit
 from jax_moe_offload.generation.llm import LLM
-from jax_moe_offload.generation.plan import Plan, check_ram, make_plan
+from jax_moe_offload.generation.plan import Plan, fit_ram, make_plan
 from jax_moe_offload.models import Decoder, Model, Progress, build_decoder
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.pool import ExpertPool
@@ -94,8 +94,7 @@ class Setup:
             limit=limit,
             pool_options=options,
         )
-        check_ram(plan)
-        return cls(checkpoint, decoder, quantize, plan, options | budget)
+        return cls(checkpoint, decoder, quantize, fit_ram(plan), options | budget)
 
     def load(self, progress: Progress) -> Model:
         use_disk_cache()

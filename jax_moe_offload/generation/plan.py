@@ -1,6 +1,7 @@
 """Shares a memory budget between dense weights, cache, scratch and the pool, from the config alone."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -45,8 +46,10 @@ class Plan:
     @property
     def snapshot_bytes(self) -> int:
         """The most RAM that the prefix cache takes, for a model whose state cannot be rewound."""
-        size = ((self.layout.snapshots or 0) + MOST_SNAPSHOTS) * self.layout.row_bytes
-        return 1 << (size - 1).bit_length() if self.gpu and size else size  # XLA doubles its pinned memory as it grows.
+        if not self.layout.snapshots:
+            return 0
+        size = (self.layout.snapshots + MOST_PREFILLS * MOST_SNAPSHOTS) * self.layout.row_bytes
+        return 1 << (size - 1).bit_length() if self.gpu else size  # XLA doubles its pinned memory as it grows.
 
     @property
     def ram_bytes(self) -> int:
@@ -118,19 +121,29 @@ def make_plan(
     return plan, budget
 
 
-def check_ram(plan: Plan) -> None:
+def fit_ram(plan: Plan) -> Plan:
+    """Gives up the snapshots of the prefix cache before it refuses."""
+    if plan.ram_bytes > usable_memory() >= plan.ram_bytes - plan.snapshot_bytes:
+        warnings.warn(
+            f"RAM has no room for {format_size(plan.snapshot_bytes)} of snapshots, so no prefix will be reused;"
+            ' host="offloaded" or quantize would make room',
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        return dataclasses.replace(plan, layout=dataclasses.replace(plan.layout, snapshots=0))
     if plan.ram_bytes > usable_memory():
         raise ValueError(
             f"this plan needs {format_size(plan.ram_bytes)} of RAM, and the machine allows "
             f"{format_size(usable_memory())}: {plan}."
             ' Use host="offloaded", host="disk" or quantize, or lower max_context'
         )
+    return plan
 
 
 def scratch_bytes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> int:
-    """What the prompts under way hold, and the temporaries of the largest program."""
+    """What the prompts under way hold, a snapshot on its way to RAM, and the temporaries of the largest program."""
     residual = 4 * layout.buffer_tokens * decoder.hidden
-    held = residual + nbytes(choices_shape(decoder, layout.span)) + MOST_SNAPSHOTS * layout.row_bytes
+    held = residual + nbytes(choices_shape(decoder, layout.span))
     logits = 4 * decoder.vocabulary * max(_READOUT_COPIES * HEAD_TOKENS, _SAMPLING_COPIES * layout.decode_sizes[-1])
     largest = max(decoder.scratch_bytes(layout.chunk, layout.span, layout.max_context, dtype), logits)
-    return MOST_PREFILLS * held + 2 * nbytes(choices_shape(decoder, layout.span)) + largest
+    return MOST_PREFILLS * held + 2 * nbytes(choices_shape(decoder, layout.span)) + layout.row_bytes + largest
