@@ -24,9 +24,9 @@ class Checkpoint:
     stop_ids: frozenset[int] = frozenset()
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str]) -> Self:
+    def open(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
         """Opens a folder or a Hub id. The weights are neither fetched nor opened until a tensor is asked for."""
-        folder = Folder.find(model)
+        folder = Folder.find(model, revision)
         config = Config.read(folder)
         tokenizer = Tokenizer(folder.path / "tokenizer.json") if folder.has("tokenizer.json") else None
         return cls(config, Shards(folder, read_packing(config)), tokenizer, read_stop_ids(folder, config, tokenizer))

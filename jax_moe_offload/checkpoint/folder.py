@@ -35,16 +35,21 @@ class Folder:
     hub_id: str | None = None
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str]) -> Self:
+    def find(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
+        """`revision` is a branch, a tag or a commit on the Hub."""
         if not isinstance(model, str | os.PathLike):
             raise TypeError(f"model={model!r} is not a path or a string; give a checkpoint's folder or its Hub id")
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise ValueError(f"revision={revision!r} is not valid; give the name of a branch, a tag or a commit")
         path = Path(model).expanduser()
         if model and path.is_dir():
+            if revision is not None:
+                raise ValueError(f"revision={revision!r} is for a Hub id, and {path} is a folder; leave it out")
             return cls(path)
         if path.is_file():
             raise CheckpointError(f"model={str(model)!r} is a file; give the folder that holds config.json")
         if isinstance(model, str) and _HUB_ID.fullmatch(model):
-            return cls(_download(model, _SMALL_FILES, revision=None, quiet=True), model)
+            return cls(_download(model, _SMALL_FILES, revision=revision, quiet=True), model)
         raise CheckpointError(f"model={str(model)!r} is neither a folder nor a Hub id; give a path or 'owner/name'")
 
     def has(self, name: str) -> bool:

@@ -53,6 +53,7 @@ def decoder(
         layers.append(Layer(mixer_norm, mixer, mlp_norm, mlp, residual_scale))
     if not pool_layers:
         raise config.error("num_hidden_layers", "enough to include a layer with experts, and these are all dense")
+    options["trained_context"] = _trained_context(config)
     tied = config.flag("tie_word_embeddings")
     return Decoder(config.integer("vocab_size"), hidden, tuple(layers), norm("model.norm"), tied, **options)
 
@@ -144,6 +145,15 @@ def deepseek_mlp(config: Config, index: int, layer: str) -> SparseMlp | DenseMlp
     count = config.optional_integer("n_shared_experts")
     shared = dense_mlp(config, f"{name}.shared_experts", count * width) if count else None
     return sparse_mlp(config, name, width, grouped, choice_bias=choice_bias, shared=shared)
+
+
+def _trained_context(config: Config) -> int:
+    """People switch YaRN on without raising `max_position_embeddings`, so its factor counts too."""
+    stated = config.integer("max_position_embeddings", most=2**31)
+    if config.choice("rope_type", ("default", "yarn"), "default") == "default":
+        return stated
+    original = config.integer("original_max_position_embeddings", stated)
+    return max(stated, round(min(original * config.number("factor", 1), 2**31)))
 
 
 def _experts(config: Config) -> int:

@@ -57,6 +57,7 @@ class Decoder:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     packing: str | None = None  # how the checkpoint's experts are packed
+    trained_context: int | None = None  # the most positions that the model was made for, with any RoPE scaling
 
     @property
     def sparse_mlps(self) -> list[SparseMlp]:
