@@ -161,6 +161,22 @@ def test_refused_pinning_warns_once_and_changes_no_bit(faults, layer, host, pins
 
 
 @pytest.mark.parametrize("host", ["all", "offloaded"])
+@pytest.mark.parametrize("misses", ["auto", "cpu", "upload"])
+def test_a_device_that_sees_host_memory_at_other_addresses_keeps_the_fast_path(faults, layer, host, misses):
+    """As under WSL2."""
+    call = every_expert(layer, 1)
+    with pool_of([layer], resident=1.0) as pool:
+        expected = np.asarray(jmo.apply_experts(pool, 0, *call))
+    faults.shift_addresses = True
+    with pool_of([layer] * 3, slots=6, host=host, misses=misses, policy=Churn()) as pool:
+        for step in range(30):
+            assert_same_bits(np.asarray(jmo.apply_experts(pool, step % 3, *call)), expected)
+            pool.step()
+        pool.wait()
+    assert pool.stats().hosted_calls == 0 < min(pool.stats().swaps, pool.stats().misses)
+
+
+@pytest.mark.parametrize("host", ["all", "offloaded"])
 def test_a_pool_with_nothing_to_pin_still_captures(device, layer, host, recwarn):
     with pool_of([layer], resident=1.0, host=host) as pool:
         assert_right(pool, layer)

@@ -82,9 +82,11 @@ class Backend {
   // The CPU workers' arithmetic. An empty name gives the best tier.
   virtual const Kernels& kernels(const std::string& tier) = 0;
 
+  // Of a GPU: what no process has taken.
+  virtual size_t free_bytes() = 0;
   // Zeroed memory of the device.
   virtual Memory allocate(size_t bytes) = 0;
-  // Lets the device reach host memory at the same address. Returns null if the system refuses.
+  // Lets the device reach host memory, at the address that the result points to. Returns null if the system refuses.
   virtual Memory pin(char* start, size_t bytes) = 0;
 
   virtual std::unique_ptr<Stream> new_stream() = 0;

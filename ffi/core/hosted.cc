@@ -1,5 +1,6 @@
 #include "core/hosted.h"
 
+#include "core/memory.h"
 #include "core/workers.h"
 
 namespace jmo {
@@ -53,13 +54,19 @@ int HostedCalls::staging_slots() {
 void HostedCalls::run(const Call& call) {
   const Shape& shape = view_.shape;
   const std::unique_ptr<Stream> compute = backend_.stream_of(view_, call);
-  int32_t layer;
-  std::vector<int32_t> ids(call.choices());
-  std::vector<float> weights(call.choices());
-  // To pageable memory, so each copy blocks until the work before this call is done, and none can outlive its target.
+  struct Routing {
+    int32_t layer;
+    std::vector<int32_t> ids;
+    std::vector<float> weights;
+  };
+  const auto routing = std::make_shared<Routing>();
+  auto& [layer, ids, weights] = *routing;
+  ids.resize(call.choices());
+  weights.resize(call.choices());
   compute->copy(&layer, call.layer, sizeof layer);
   compute->copy(ids.data(), call.ids, ids.size() * sizeof(int32_t));
   compute->copy(weights.data(), call.weights, weights.size() * sizeof(float));
+  await_copies(*compute, timeout_, "reading a call's routing", routing);
   if (layer < 0 || layer >= view_.layers) throw Error("a call named layer ", layer, " of a pool with ", view_.layers);
 
   std::vector<uint32_t> order;

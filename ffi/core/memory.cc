@@ -25,6 +25,22 @@ Memory map_pages(size_t bytes) {
   return Memory(start, [=](char*) { munmap(base, length); });
 }
 
+void keep_for_ever(std::shared_ptr<const void> memory) {
+  static std::mutex mutex;
+  static auto* kept = new std::vector<std::shared_ptr<const void>>;
+  std::lock_guard lock(mutex);
+  kept->push_back(std::move(memory));
+}
+
+void await_copies(Stream& stream, Seconds limit, const char* what, std::shared_ptr<const void> buffers) {
+  try {
+    stream.record()->wait(limit, what);
+  } catch (...) {
+    keep_for_ever(std::move(buffers));
+    throw;
+  }
+}
+
 RecordHeap::RecordHeap(size_t record_bytes, int most_per_chunk)
     : record_bytes_(record_bytes), per_chunk_(std::clamp<size_t>(kChunkBytes / record_bytes, 1, most_per_chunk)) {}
 
@@ -55,6 +71,15 @@ bool RecordHeap::seal(Backend& backend, int spare) {
     return false;
   }
   return true;
+}
+
+std::vector<Mapping> RecordHeap::mappings() const {
+  std::lock_guard lock(mutex_);
+  std::vector<Mapping> mappings;
+  for (const Chunk& chunk : chunks_) {
+    if (chunk.pin) mappings.push_back({chunk.pages.get(), chunk.pin.get() - chunk.pages.get()});
+  }
+  return mappings;
 }
 
 void RecordHeap::grow(int records) {

@@ -9,13 +9,11 @@ size_t board_bytes(const Shape& shape) {
   return sizeof(Board) + sizeof(float) * kMailboxes * View::kMailRows * shape.padded_hidden();
 }
 
-// For what a graph may read after close(). It is listed so that leak checkers know.
+// For what a graph may read after close().
 char* allocate_for_ever(Backend& backend, size_t bytes) {
-  static std::mutex mutex;
-  static auto* kept = new std::vector<Memory>;
   const Memory memory = backend.allocate(bytes);
-  std::lock_guard lock(mutex);
-  return kept->emplace_back(memory).get();
+  keep_for_ever(memory);
+  return memory.get();
 }
 
 View make_view(Backend& backend, const Shape& shape, const PoolOptions& options, char* board) {
@@ -105,6 +103,7 @@ void Pool::start() {
     if (capturable()) {
       view_.map = reinterpret_cast<Place*>(allocate_for_ever(*backend_, places.size() * sizeof(Place)));
       copy_now(view_.map, places.data(), places.size() * sizeof(Place), kToDevice);
+      share_mappings();
       // A first guess, in which a worker reads 6 GB/s and the bus carries 40.
       const auto cost = [&](double gb_per_s) {
         return uint32_t(std::clamp(shape().record_bytes() / gb_per_s, 1e3, 1e9));
@@ -115,6 +114,18 @@ void Pool::start() {
     }
     started_ = true;
   });
+}
+
+void Pool::share_mappings() {
+  view_.board_shift = board_pin_.get() - board_.get();
+  std::vector<Mapping> mappings = store_->mappings();
+  if (std::ranges::none_of(mappings, &Mapping::shift)) return;
+  std::ranges::sort(mappings, {}, &Mapping::start);
+  const size_t bytes = mappings.size() * sizeof(Mapping);
+  mappings_ = backend_->allocate(bytes);
+  copy_now(mappings_.get(), mappings.data(), bytes, kToDevice);
+  view_.mappings = reinterpret_cast<const Mapping*>(mappings_.get());
+  view_.mapping_count = mappings.size();
 }
 
 void Pool::add_slots(char* memory, int count) {

@@ -67,13 +67,14 @@ class Pool {
   bool capturable() const { return pinned_ && options_.store.host != Host::kDisk; }
   template <class Body>
   auto failing_on_error(Body body);
+  void share_mappings();
   enum Direction { kToDevice, kToHost };
   void copy_now(void* to, const void* from, size_t bytes, Direction direction);
 
   // Members are destroyed from the bottom up, so threads stop before the memory that they read goes.
   const std::shared_ptr<Backend> backend_;
   const PoolOptions options_;
-  Memory board_, board_pin_;
+  Memory board_, board_pin_, mappings_;
   std::vector<Memory> slot_memory_;
   View view_;
   std::mutex bounce_mutex_;

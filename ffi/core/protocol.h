@@ -90,6 +90,12 @@ struct Board {
   LogEntry log[kLogEntries];
 };
 
+// Pinned host memory that the device sees at another address, as under WSL2.
+struct Mapping {
+  const char* start;
+  ptrdiff_t shift;  // from the host's addresses to the device's
+};
+
 // All that a captured call knows of its pool. It is baked into graphs, so it never changes once the pool has started.
 struct View {
   Shape shape;
@@ -100,6 +106,33 @@ struct View {
   Place* map;  // [layers, experts], in the device's memory; null if every call is hosted
   Board* board;
   float* mail;  // next to the board: for each mailbox, its x and then its y
+  ptrdiff_t board_shift = 0;
+  const Mapping* mappings =
+      nullptr;  // of the store, by rising start, in the device's memory; none if no shift is needed
+  int mapping_count = 0;
+
+  // Backends run the protocol on this, and the host on the original.
+  View for_device() const {
+    View view = *this;
+    view.board = in_board_for_device(board);
+    view.mail = in_board_for_device(mail);
+    return view;
+  }
+  template <class T>
+  T* in_board_for_device(T* host) const {
+    return host ? reinterpret_cast<T*>(reinterpret_cast<char*>(host) + board_shift) : nullptr;
+  }
+
+  // Where the device reads a record. Places hold the host's address, which the workers and the copies use.
+  JMO_SHARED const char* record_for_device(Place place) const {
+    if (is_resident(place) || !mapping_count) return address(place);
+    int low = 0;
+    for (int high = mapping_count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (mappings[middle].start <= address(place) ? low : high) = middle;
+    }
+    return address(place) + mappings[low].shift;
+  }
 
   Seconds timeout() const { return Seconds(timeout_ns * 1e-9); }
 

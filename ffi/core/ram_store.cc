@@ -37,6 +37,8 @@ class RamStore final : public Store {
 
   bool seal(int records) override { return heap_.seal(backend_, records); }
 
+  std::vector<Mapping> mappings() override { return heap_.mappings(); }
+
   Place place(int expert) override {
     std::lock_guard lock(mutex_);
     return in_store(records_.at(expert).get());

@@ -59,6 +59,8 @@ class Store {
   // Forgets the copy of an expert that has a slot, unless the store keeps all. The memory lasts while the result does.
   virtual Memory drop(int expert) = 0;
 
+  // After seal(): where the device sees the records that captured calls may read.
+  virtual std::vector<Mapping> mappings() { return {}; }
   virtual uint64_t bytes_read() { return 0; }
 };
 

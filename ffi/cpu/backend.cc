@@ -112,6 +112,7 @@ class CpuBackend final : public Backend {
  public:
   bool is_gpu() const override { return false; }
   const Kernels& kernels(const std::string& tier) override { return find_kernels(tier); }
+  size_t free_bytes() override { throw Error("the CPU backend has no memory of its own"); }
   Memory allocate(size_t bytes) override { return map_pages(bytes); }
   Memory pin(char* start, size_t) override {
     return Memory(start, [](char*) {});
@@ -124,7 +125,7 @@ class CpuBackend final : public Backend {
 
   std::shared_ptr<Event> edit(const View& view, const Edit& edit, Receipt* receipt) override {
     uint32_t refused;
-    apply_edit(OneThread{}, view, edit, receipt, refused);
+    apply_edit(OneThread{}, view.for_device(), edit, view.in_board_for_device(receipt), refused);
     return finished_event();
   }
 
@@ -134,7 +135,8 @@ class CpuBackend final : public Backend {
             atomic::load(c.cpu_wait_ns)};
   }
 
-  void run_captured(const View& view, const Call& call, Workers& workers) override {
+  void run_captured(const View& on_host, const Call& call, Workers& workers) override {
+    const View view = on_host.for_device();
     Planning planning;
     Plan plan;
     plan_call(OneThread{}, view, call, planning, plan);

@@ -1,6 +1,7 @@
 // The CUDA backend: streams, events and memory.
 #include "core/backend.h"
 
+#include "core/memory.h"
 #include "cpu/tiers.h"
 #include "cuda/evaluation.h"
 #include "cuda/kernels.h"
@@ -90,6 +91,13 @@ class CudaBackend final : public Backend {
   bool is_gpu() const override { return true; }
   const Kernels& kernels(const std::string& tier) override { return find_kernels(tier); }
 
+  size_t free_bytes() override {
+    const OnDevice current(device_);
+    size_t free, total;
+    check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
+    return free;
+  }
+
   Memory allocate(size_t bytes) override {
     const OnDevice current(device_);
     void* start;
@@ -102,11 +110,10 @@ class CudaBackend final : public Backend {
 
   Memory pin(char* start, size_t bytes) override {
     const OnDevice current(device_);
-    Memory pinned;
-    void* seen_as = nullptr;
     if (cudaHostRegister(start, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable) == cudaSuccess) {
-      pinned = Memory(start, cudaHostUnregister);
-      if (cudaHostGetDevicePointer(&seen_as, start, 0) == cudaSuccess && seen_as == start) return pinned;
+      const Memory pinned(start, cudaHostUnregister);
+      void* seen_as;
+      if (cudaHostGetDevicePointer(&seen_as, start, 0) == cudaSuccess) return {pinned, static_cast<char*>(seen_as)};
     }
     cudaGetLastError();  // A refusal is not an error of whatever CUDA call comes next.
     return nullptr;
@@ -120,21 +127,22 @@ class CudaBackend final : public Backend {
 
   std::shared_ptr<Event> edit(const View& view, const Edit& edit, Receipt* receipt) override {
     const OnDevice current(device_);
-    launch_edit(view, edit, receipt, control_.get());
+    launch_edit(view.for_device(), edit, view.in_board_for_device(receipt), control_.get());
     return control_.record();
   }
 
   Counters counters(const View& view) override {
-    Counters counters;
-    control_.copy(&counters, &view.control->counters, sizeof counters);  // Pageable, so done on return.
-    return counters;
+    const auto counters = std::make_shared<Counters>();
+    control_.copy(counters.get(), &view.control->counters, sizeof(Counters));
+    await_copies(control_, view.timeout(), "reading the counters", counters);
+    return *counters;
   }
 
-  void run_captured(const View& view, const Call& call, Workers&) override { launch_captured(view, call); }
+  void run_captured(const View& view, const Call& call, Workers&) override { launch_captured(view.for_device(), call); }
 
   std::unique_ptr<Evaluation> evaluate(const View& view, const Call& call, std::span<const uint32_t> order,
                                        std::span<const Route> routes, Workers& workers) override {
-    return make_cuda_evaluation(view, call, order, routes, workers);
+    return make_cuda_evaluation(view, call, stream_of(view, call), order, routes, workers);
   }
 
   void poison(const Shape& shape, const Call& call) override {

@@ -69,9 +69,9 @@ struct Launch {
 
   template <class... Parameters, class... Arguments>
   void operator()(void (*kernel)(Parameters...), const Arguments&... arguments) const {
-    int device, major = 0;
-    check(cudaGetDevice(&device), "finding the current device");
-    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "asking about the device");
+    // The device does not tell: code built for an older one has its waits compiled out, and runs on a newer one too.
+    cudaFuncAttributes built{};
+    if (early) check(cudaFuncGetAttributes(&built, kernel), "asking about a kernel");
     if (shared_bytes) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
             "asking for shared memory");
@@ -79,7 +79,7 @@ struct Launch {
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream, &overlap, early && major >= 9};
+    const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream, &overlap, built.ptxVersion >= 90};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 };

@@ -1,5 +1,6 @@
 #include "cuda/evaluation.h"
 
+#include "core/memory.h"
 #include "core/workers.h"
 #include "cuda/kernels.h"
 
@@ -10,11 +11,13 @@ constexpr size_t kMostTasksPerLaunch = 65535;
 
 class CudaEvaluation final : public Evaluation {
  public:
-  CudaEvaluation(const View& view, const Call& call, std::span<const uint32_t> order, std::span<const Route> routes,
-                 Workers& workers)
+  CudaEvaluation(const View& view, const Call& call, std::unique_ptr<Stream> copies, std::span<const uint32_t> order,
+                 std::span<const Route> routes, Workers& workers)
       : shape_(view.shape),
         call_(call),
         stream_(static_cast<cudaStream_t>(call.stream)),
+        copies_(std::move(copies)),
+        timeout_(view.timeout()),
         scratch_(shape_, call.tokens, call.top_k, call.dy, call.scratch),
         order_(order),
         workers_(workers),
@@ -23,6 +26,7 @@ class CudaEvaluation final : public Evaluation {
                       call.x_dtype == tensor_core_dtype(shape_.format) && view.misses != Misses::kCpu && !call.dy) {
     copy(scratch_.order, order.data(), order.size_bytes());
     copy(call.routes, routes.data(), routes.size_bytes());
+    await_copies(*copies_, timeout_, "writing a call's routes", nullptr);
     launch_pad_rows(shape_, call, call.x, tensor_cores_ ? call.x_dtype : DType::kFloat32, scratch_.x);
     if (!call.dy) return;
     launch_pad_rows(shape_, call, call.dy, DType::kFloat32, scratch_.dy);
@@ -50,6 +54,7 @@ class CudaEvaluation final : public Evaluation {
     if (!work_) {
       work_ = std::make_shared<ExpertWork>(shape_, call_, order_);
       copy(work_->x.row(0), scratch_.x, call_.tokens * row * sizeof(float));
+      await_copies(*copies_, timeout_, "reading a call's input", work_);
     }
     work_->tasks.assign(tasks.begin(), tasks.end());
     workers_.run(work_);
@@ -58,19 +63,21 @@ class CudaEvaluation final : public Evaluation {
         copy(scratch_.y + choice * row, &work_->y[choice * row], row * sizeof(float));
       }
     }
+    await_copies(*copies_, timeout_, "writing the workers' results", work_);
   }
 
   void combine() override { launch_combine(shape_, call_, scratch_.y); }
 
  private:
-  // The host's side is pageable, so CUDA is done with it when this returns.
   void copy(void* to, const void* from, size_t bytes) {
-    if (bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "a copy");
+    if (bytes) copies_->copy(to, from, bytes);
   }
 
   const Shape& shape_;
   const Call& call_;
   const cudaStream_t stream_;
+  const std::unique_ptr<Stream> copies_;  // the same stream
+  const Seconds timeout_;
   const Scratch scratch_;
   const std::span<const uint32_t> order_;
   Workers& workers_;
@@ -80,9 +87,10 @@ class CudaEvaluation final : public Evaluation {
 
 }  // namespace
 
-std::unique_ptr<Evaluation> make_cuda_evaluation(const View& view, const Call& call, std::span<const uint32_t> order,
-                                                 std::span<const Route> routes, Workers& workers) {
-  return std::make_unique<CudaEvaluation>(view, call, order, routes, workers);
+std::unique_ptr<Evaluation> make_cuda_evaluation(const View& view, const Call& call, std::unique_ptr<Stream> copies,
+                                                 std::span<const uint32_t> order, std::span<const Route> routes,
+                                                 Workers& workers) {
+  return std::make_unique<CudaEvaluation>(view, call, std::move(copies), order, routes, workers);
 }
 
 }  // namespace jmo

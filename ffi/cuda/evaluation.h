@@ -5,7 +5,8 @@
 
 namespace jmo {
 
-std::unique_ptr<Evaluation> make_cuda_evaluation(const View& view, const Call& call, std::span<const uint32_t> order,
-                                                 std::span<const Route> routes, Workers& workers);
+std::unique_ptr<Evaluation> make_cuda_evaluation(const View& view, const Call& call, std::unique_ptr<Stream> copies,
+                                                 std::span<const uint32_t> order, std::span<const Route> routes,
+                                                 Workers& workers);
 
 }  // namespace jmo

@@ -120,6 +120,7 @@ void bind_backends(nb::module_& m) {
   nb::class_<Shared<Backend>>(m, "Backend");
   m.def("cpu_backend", [] { return Shared<Backend>{make_cpu_backend()}; });
   m.def("cuda_backend", [](int device) { return Shared<Backend>{make_cuda_backend(device)}; }, NoGil());
+  m.def("free_device_bytes", [](const Shared<Backend>& backend) { return backend.pointer->free_bytes(); }, NoGil());
   m.def("cpu_tiers", available_tiers);
   m.def(
       "measure_bandwidths",
@@ -143,6 +144,7 @@ void bind_backends(nb::module_& m) {
   field("hold_copies", &Faults::hold_copies);
   field("copies_until_failure", &Faults::copies_until_failure);
   field("pins_until_refusal", &Faults::pins_until_refusal);
+  field("shift_addresses", &Faults::shift_addresses);
   field("hold_workers", &Faults::hold_workers);
   field("workers_throw", &Faults::workers_throw);
   field("piece_delay_us", &Faults::piece_delay_us);

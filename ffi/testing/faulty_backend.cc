@@ -1,9 +1,12 @@
 #include "testing/faulty_backend.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <random>
+#include <utility>
 
 namespace jmo {
 namespace {
@@ -49,6 +52,36 @@ class FaultyStream final : public Stream {
   std::minstd_rand random_;
   JobQueue queue_{1};
 };
+
+// A caller's stream whose copies do not block: they happen only once it is asked for an event.
+class DeferringStream final : public Stream {
+ public:
+  explicit DeferringStream(std::unique_ptr<Stream> real) : real_(std::move(real)) {}
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    deferred_.push_back([=, this] { real_->copy(to, from, bytes); });
+  }
+  std::shared_ptr<Event> record() override {
+    for (const auto& copy : std::exchange(deferred_, {})) copy();
+    return real_->record();
+  }
+  void wait_for(const std::shared_ptr<Event>& event) override { real_->wait_for(event); }
+
+ private:
+  const std::unique_ptr<Stream> real_;
+  std::vector<std::function<void()>> deferred_;
+};
+
+// Maps the same pages at a second address.
+Memory alias_of(char* start, size_t bytes) {
+  const int file = memfd_create("alias", 0), access = PROT_READ | PROT_WRITE;
+  void* alias = file < 0 || ftruncate(file, bytes) ? MAP_FAILED : mmap(nullptr, bytes, access, MAP_SHARED, file, 0);
+  if (alias != MAP_FAILED) memcpy(alias, start, bytes);
+  const bool mapped = alias != MAP_FAILED && mmap(start, bytes, access, MAP_SHARED | MAP_FIXED, file, 0) == start;
+  close(file);
+  if (!mapped) throw Error("cannot map ", bytes, " bytes twice");
+  return Memory(static_cast<char*>(alias), [=](char* at) { munmap(at, bytes); });
+}
 
 class FaultyKernels final : public Kernels {
  public:
@@ -102,7 +135,11 @@ class FaultyBackend final : public Backend {
   Memory pin(char* start, size_t bytes) override {
     if (faults_->pins_until_refusal == 0) return nullptr;
     if (faults_->pins_until_refusal > 0) --faults_->pins_until_refusal;
-    return real_->pin(start, bytes);
+    if (!faults_->shift_addresses) return real_->pin(start, bytes);
+    shifted_.emplace_back(start, bytes);
+    const Memory alias = alias_of(start, bytes);
+    const auto both = std::make_shared<std::pair<Memory, Memory>>(alias, real_->pin(alias.get(), bytes));
+    return {both, both->second.get()};
   }
 
   std::unique_ptr<Stream> new_stream() override {
@@ -110,16 +147,22 @@ class FaultyBackend final : public Backend {
   }
 
   bool is_gpu() const override { return real_->is_gpu(); }
+  size_t free_bytes() override { return real_->free_bytes(); }
   Memory allocate(size_t bytes) override { return real_->allocate(bytes); }
   std::unique_ptr<Stream> stream_of(const View& view, const Call& call) override {
-    return real_->stream_of(view, call);
+    return std::make_unique<DeferringStream>(real_->stream_of(view, call));
   }
   std::shared_ptr<Event> edit(const View& view, const Edit& edit, Receipt* receipt) override {
     return real_->edit(view, edit, receipt);
   }
   Counters counters(const View& view) override { return real_->counters(view); }
   void run_captured(const View& view, const Call& call, Workers& workers) override {
+    const auto protect = [&](int access) {
+      for (const auto& [start, bytes] : shifted_) mprotect(start, bytes, access);
+    };
+    if (faults_->hide_host_addresses) protect(PROT_NONE);
     real_->run_captured(view, call, workers);
+    if (faults_->hide_host_addresses) protect(PROT_READ | PROT_WRITE);
   }
   std::unique_ptr<Evaluation> evaluate(const View& view, const Call& call, std::span<const uint32_t> order,
                                        std::span<const Route> routes, Workers& workers) override {
@@ -131,6 +174,7 @@ class FaultyBackend final : public Backend {
   const std::shared_ptr<Backend> real_;
   const std::shared_ptr<Faults> faults_;
   std::deque<FaultyKernels> kernels_;
+  std::vector<std::pair<char*, size_t>> shifted_;
 };
 
 }  // namespace

@@ -16,6 +16,10 @@ struct Faults {
   std::atomic<int> copies_until_failure = -1;
   // All pins fail once this reaches zero.
   std::atomic<int> pins_until_refusal = -1;
+  // The device sees memory that is pinned from now on at other addresses than the host does, as under WSL2.
+  std::atomic<bool> shift_addresses = false;
+  // During a captured call, touching such memory at the host's address is a segmentation fault.
+  std::atomic<bool> hide_host_addresses = false;
   // These two strike the workers' own threads, not callers who help them.
   std::atomic<bool> hold_workers = false, workers_throw = false;
   // Each piece of CPU work waits for this long, on any thread.

@@ -1,4 +1,5 @@
 // Captured and hosted calls, on every route and store.
+#include "cpu/tiers.h"
 #include "tests/fixture.h"
 
 namespace jmo::test {
@@ -107,9 +108,9 @@ TEST(a_refused_pin_leaves_the_hosted_handler) {
 TEST(dense_weights_are_found_by_their_index) {
   Rig rig;
   const char weights[2] = {};
-  const int first = rig.pool->add_address(weights), second = rig.pool->add_address(weights + 1);
-  CHECK(rig.pool->address_at(first) == weights && rig.pool->address_at(second) == weights + 1);
-  for (const int index : {-1, 2}) CHECK_THROWS(rig.pool->address_at(index), "lists no dense weight");
+  const int first = rig.pool->runtime().add_weight(weights), second = rig.pool->runtime().add_weight(weights + 1);
+  CHECK(rig.pool->runtime().weight(first) == weights && rig.pool->runtime().weight(second) == weights + 1);
+  for (const int index : {-1, 2}) CHECK_THROWS(rig.pool->runtime().weight(index), "lists no dense weight");
 }
 
 }  // namespace

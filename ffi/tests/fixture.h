@@ -43,6 +43,7 @@ struct Setup {
   std::string tier = "";
   Seconds timeout = kTimeLimit;
   int pins = -1;  // that succeed; -1 for all
+  bool shift_addresses = false;
 };
 
 // A started pool on the CPU backend, with faults that are all off.
@@ -54,6 +55,7 @@ struct Rig {
     options.misses = setup.misses;
     options.store.host = setup.host, options.store.timeout = setup.timeout;
     faults->pins_until_refusal = setup.pins;
+    faults->shift_addresses = setup.shift_addresses;
     const auto backend = make_faulty_backend(make_cpu_backend(), faults);
     pool = std::make_shared<Pool>(std::make_unique<Runtime>(backend, setup.threads, setup.tier, setup.timeout), shape,
                                   options);

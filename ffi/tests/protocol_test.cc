@@ -1,4 +1,6 @@
 // Lanes, edits and mailboxes, with the test in the place of the GPU.
+#include <numeric>
+
 #include "tests/fixture.h"
 
 namespace jmo::test {
@@ -64,6 +66,49 @@ TEST(a_call_that_finds_no_lane_fails_within_the_limit) {
   Bare bare(kAWhile);
   for (int lane = 0; lane < kLanes; ++lane) CHECK(enter_lane(RemoteThreads{}, bare.view).lane == lane);
   CHECK(enter_lane(RemoteThreads{}, bare.view).status == kLanesStalled && bare.view.board->status == kLanesStalled);
+}
+
+TEST(auto_shares_misses_so_that_both_routes_end_soonest) {
+  for (const auto [cpu, bus] : {Costs{100, 100}, {100, 300}, {500, 100}, {1, 900}, {900, 1}}) {
+    for (int missed = 1; missed <= kExperts; ++missed) {
+      Bare bare;
+      bare.view.misses = Misses::kAuto, bare.control.costs = {cpu, bus};
+      std::vector<int32_t> ids(missed);
+      std::iota(ids.begin(), ids.end(), 0);
+      Batch batch(bare.view.shape, ids);
+      const Ticket ticket = bare.plan(batch);
+      const auto time = [&, cpu = cpu, bus = bus](uint32_t on_cpu) {
+        return std::max(on_cpu * cpu, (missed - on_cpu) * bus);
+      };
+      for (int other = 0; other <= missed; ++other)
+        CHECK(time(ticket.cpu_experts) <= time(other), cpu, " ", bus, " ", missed);
+      CHECK(std::ranges::count(batch.routes, Route::kCpu) == ticket.cpu_experts);
+      CHECK(std::ranges::count(batch.routes, Route::kUpload) == missed - ticket.cpu_experts);
+    }
+  }
+}
+
+TEST(a_routes_cost_follows_its_times_and_neither_a_stall_nor_disuse_closes_it) {
+  uint32_t cost = 100'000;
+  for (int call = 0; call < 50; ++call) learn_cost(cost, 80'000, 4);
+  CHECK(cost > 19'900 && cost < 20'200, cost);
+  learn_cost(cost, 5'000'000'000, 1);
+  CHECK(cost > 24'000 && cost < 26'000, cost);
+  for (int call = 0; call < 1000; ++call) learn_cost(cost, 0, 0);
+  CHECK(cost < 10'000, cost);
+}
+
+TEST(a_device_that_sees_host_memory_elsewhere_uses_only_its_own_addresses) {
+  for (const int swaps : {1, 4}) {  // From four on, uploads go through lent slots.
+    Rig rig({.misses = Misses::kUpload, .swaps = swaps, .shift_addresses = true});
+    CHECK(rig.can_capture);
+    rig.faults->hide_host_addresses = true;
+    rig.pool->advance();
+    rig.check_whole();
+    rig.queue(4, 0);
+    CHECK(rig.pool->finish().at(0).failure.empty() && rig.resident(4));
+    rig.check_whole();
+  }
 }
 
 TEST(mailboxes_answer_overlapping_calls_and_further_lanes_upload) {

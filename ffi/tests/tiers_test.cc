@@ -1,8 +1,11 @@
 // Every tier that this processor runs, against a scalar statement of the order in core/arithmetic.h.
+#include "cpu/tiers.h"
+
 #include <cfenv>
 #include <cmath>
 #include <random>
 
+#include "core/exact_mode.h"
 #include "tests/fixture.h"
 
 namespace jmo::test {
