@@ -3,6 +3,8 @@
 import concurrent.futures
 import json
 import shutil
+import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -147,7 +149,12 @@ def test_sampling_follows_the_checkpoint_unless_told_otherwise(folder, tmp_path)
         assert llm.chat(top_k=3, seed=1).sampling == Sampling(0.7, 3, 0.8, 1)
     update_json(tmp_path / "generation_config.json", do_sample=False, top_k=0)
     assert sampling_defaults(Folder(tmp_path)) == Sampling(0.0, None, 0.8)
-    update_json(tmp_path / "generation_config.json", top_p=7)
+    update_json(tmp_path / "generation_config.json", do_sample=True, top_k=-1)
+    assert sampling_defaults(Folder(tmp_path)) == Sampling(0.7, None, 0.8)
+    update_json(tmp_path / "generation_config.json", do_sample="false")
+    with pytest.raises(CheckpointError, match=r"generation_config\.json.*do_sample='false'"):
+        sampling_defaults(Folder(tmp_path))
+    update_json(tmp_path / "generation_config.json", do_sample=False, top_p=7)
     with pytest.raises(CheckpointError, match=r"generation_config\.json.*top_p=7"):
         sampling_defaults(Folder(tmp_path))
 
@@ -192,3 +199,57 @@ def test_a_template_is_found_in_each_of_its_places(tmp_path):
 def test_a_template_stays_in_its_sandbox_and_fails_by_name(tmp_path, source, message):
     with pytest.raises(ValueError, match=message):
         template(tmp_path, source).render([{"role": "user", "content": "Hi"}], {})
+
+
+def doubling(start, step):
+    return f"{{% set n = namespace(x={start}) %}}{{% for _ in range(28) %}}{{% set n.x = {step} %}}{{% endfor %}}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set r = range(99999) %}{% for i in r %}{% for j in r if false %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{% set _ = f(n - 1) ~ f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% for i in range(99999) %}" + "x" * 999 + "{% endfor %}",
+        "{% set s %}{% for i in range(99999) %}" + "x" * 999 + "{% endfor %}{% endset %}",
+        "{{ 'x' * 10**8 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'x'.ljust(10**8) }}",
+        "{{ 'x' | center(100000000) }}",
+        "{{ '%100000000s' % 'x' }}",
+        "{{ '{:>100000000}'.format('x') }}",
+        "{{ ('x' * 9999).replace('x', 'y' * 9999) }}",
+        "{{ range(9999) | map('string') | join('y' * 9999) }}",
+        "{{ range(9999) | list | tojson(indent=9999) }}",
+        doubling("'x'", "n.x ~ n.x"),
+        doubling("'x'", "n.x + n.x"),
+        doubling("[1]", "[n.x, n.x]"),
+        doubling(3, "n.x * n.x"),
+        "{{ x }}" * 20_000,
+    ],
+    ids=lambda source: source[-48:],
+)
+def test_a_template_that_runs_away_is_stopped_at_a_stated_limit(tmp_path, source):
+    start = time.thread_time()
+    tracemalloc.start()
+    try:
+        with pytest.raises(CheckpointError, match="the limit"):
+            template(tmp_path, source).render([{"role": "user", "content": "Hi"}], {})
+        assert tracemalloc.get_traced_memory()[1] < 20 * 2**20
+    finally:
+        tracemalloc.stop()
+    assert time.thread_time() - start < 3
+
+
+def test_a_long_conversation_is_within_a_templates_limits(tmp_path):
+    messages = [{"role": "user", "content": "word " * 400}] * 1000
+    assert template(tmp_path, TEMPLATE).render(messages, {}) == f"<user>{'word ' * 400};" * 1000 + "<assistant>"
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(llm, monkeypatch):
+    encode, lengths = llm.tokenizer.encode, []
+    monkeypatch.setattr(llm.tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
+    for ask in (llm.generate, llm.chat().send):
+        with pytest.raises(ValueError, match=r"about 99\d{5} tokens, and max_context is 512"):
+            ask("word " * 2_000_000)
+    assert sum(lengths) < 200_000

@@ -57,7 +57,21 @@ def configure(**changes):
 
 
 def index(weight_map):
-    return lambda folder: update_json(folder / INDEX, weight_map=weight_map)
+    def shard(folder):
+        drop(LAST_NORM)(folder)
+        (folder / WEIGHTS).rename(folder / "rest.safetensors")
+        update_json(folder / INDEX, weight_map=weight_map and {"model.norm.weight": "rest.safetensors"} | weight_map)
+
+    return shard
+
+
+def only(name):
+    def leave(folder):
+        shutil.rmtree(folder)
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).touch()
+
+    return leave
 
 
 def truncate(name, size):
@@ -92,7 +106,7 @@ DAMAGE = {
     "index leads up": (index({LAST_NORM: f"../my model/{WEIGHTS}"}), "outside its folder"),
     "index is absolute": (index({LAST_NORM: f"/{WEIGHTS}"}), "outside its folder"),
     "index names no file": (index({LAST_NORM: "gone.safetensors"}), "gone.safetensors is missing"),
-    "index names no tensor": (index({"other": WEIGHTS}), "lacks other"),
+    "index names no tensor": (index({LAST_NORM: "rest.safetensors"}), f"rest.safetensors.*lacks {LAST_NORM}"),
     "index has no map": (index([]), "no weight_map"),
     "no config": (lambda folder: (folder / "config.json").unlink(), "config.json is missing"),
     "half a config": (truncate("config.json", 50), "config.json.*not JSON"),
@@ -105,6 +119,13 @@ DAMAGE = {
     "size as text": (configure(hidden_size="48"), "hidden_size='48'.*whole number"),
     "top-k above experts": (configure(num_experts_per_tok=8), "num_experts_per_tok=8.*1 to 7"),
     "uneven heads": (configure(num_key_value_heads=4), "must divide"),
+    "only a GGUF": (only("q4.gguf"), "holds q4.gguf; GGUF files are not read"),
+    "a GGUF beside the config": (lambda folder: (folder / WEIGHTS).rename(folder / "q4.gguf"), "holds q4.gguf, config"),
+    "the parent folder": (only("step-9/config.json"), "holds step-9/config.json; give the subfolder"),
+    "an adapter": (write("adapter_config.json", b"{}"), "adapter_config.json.*merge_and_unload"),
+    "NVFP4": (write("hf_quant_config.json", b'{"quantization": {"quant_algo": "NVFP4"}}'), "NVFP4 weights are not"),
+    "weights elsewhere": (configure(transformers_weights="../model.safetensors"), "outside its folder"),
+    "huge stop id": (configure(eos_token_id=[1, 2**31]), r"config.json has eos_token_id=\[1, 2147483648\]"),
     "bad tokenizer": (write("tokenizer.json", b"{}"), "tokenizer.json.*not a tokenizer"),
 }
 
@@ -116,6 +137,29 @@ def test_damage_is_named_before_loading_starts(folder, damage, message):
     with pytest.raises(CheckpointError, match=message):
         load(folder, resident=0.5, progress=lambda *stage: stages.append(stage))
     assert not stages
+
+
+@pytest.mark.parametrize("stage", ["Loading dense weights", "Loading experts"])
+@pytest.mark.parametrize("how", ["renamed over", "copied over with its mtime", "removed"])
+def test_a_shard_that_changes_during_load_is_an_error(folder, stage, how):
+    path, other = folder / WEIGHTS, folder / "other"
+    safetensors.numpy.save_file({name: -array for name, array in safetensors.numpy.load_file(path).items()}, other)
+    shutil.copystat(path, other)
+    change = {"renamed over": os.replace, "removed": lambda _, path: path.unlink()}.get(how, shutil.copy2)
+
+    def progress(current, done, total):
+        if (current, done) == (stage, 1):
+            change(other, path)
+
+    with pytest.raises(CheckpointError, match=f"{WEIGHTS} changed after the checkpoint was opened"):
+        load(folder, resident=0.5, progress=progress)
+
+
+def test_weights_are_not_read_under_an_earlier_config(folder):
+    checkpoint = Checkpoint.open(folder)
+    configure(residual_multiplier=0.1)(folder)
+    with pytest.raises(CheckpointError, match=r"config\.json changed"):
+        load(checkpoint, resident=0.5)
 
 
 def test_a_wrong_path_is_named(folder):

@@ -59,6 +59,11 @@ SPELLINGS = {
         {"layer_types": ["linear_attention", "full_attention"] * 20},
         {"text_config": {"model_type": "qwen3_5_moe_text", "full_attention_interval": 2}},
     ),
+    "keys outside text_config": (
+        "qwen3_5_moe",
+        {"rms_norm_eps": 0.5},
+        {"rms_norm_eps": 0.1, "rope_theta": 9.0, "text_config": {"rms_norm_eps": 0.5}},
+    ),
     "nested null": ("deepseek_v3", {"q_lora_rank": None}, {"text_config": {"q_lora_rank": None}}),
 }
 
@@ -83,6 +88,19 @@ def test_settings_that_change_nothing_are_accepted(family, values):
     assert build(family, **values) == build(family)
 
 
+@pytest.mark.parametrize(
+    ("values", "tokens"),
+    [
+        ({}, 1000),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, 4000),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 800}}, 3200),
+        ({"rope_scaling": {"type": "yarn", "original_max_position_embeddings": 100}}, 1000),
+    ],
+)
+def test_the_trained_context_counts_rope_scaling(values, tokens):
+    assert build("qwen3_moe", max_position_embeddings=1000, **values).trained_context == tokens
+
+
 def test_the_clamped_activation_follows_the_config():
     assert build("gpt_oss").expert_shape(BFLOAT16).activation == Activation.named("clamped_silu")
     changed = build("gpt_oss", swiglu_alpha=1.5, swiglu_limit=3.0)
@@ -105,6 +123,7 @@ def test_the_clamped_activation_follows_the_config():
         ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types.*list of 36"),
         ("mixtral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("mixtral", {"rope_scaling": {"rope_type": "llama3"}}, "rope_type='llama3'.*yarn"),
+        ("olmoe", {"rope_parameters": {"rope_theta": 9.0}, "rope_scaling": YARN}, "merged into rope_parameters"),
         ("olmoe", {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "rope_parameters=.*all layers"),
         ("qwen2_moe", {"mlp_only_layers": "0"}, "mlp_only_layers='0'"),
         ("qwen3_5_moe", {"attn_output_gate": False}, "attn_output_gate=False"),

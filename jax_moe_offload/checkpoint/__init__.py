@@ -4,12 +4,15 @@ import dataclasses
 import os
 from typing import Self
 
+import ml_dtypes
+import numpy as np
+
 from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.experts import ExpertTensors
 from jax_moe_offload.checkpoint.folder import Folder
 from jax_moe_offload.checkpoint.quantization import read_packing
-from jax_moe_offload.checkpoint.tensors import Shards, TensorSource
-from jax_moe_offload.checkpoint.tokenizer import Tokenizer, read_stop_ids
+from jax_moe_offload.checkpoint.tensors import EMBEDDING, Shards, TensorSource
+from jax_moe_offload.checkpoint.tokenizer import Tokenizer, read_stop_ids, read_tokenizer
 
 __all__ = ["Checkpoint", "Config", "ExpertTensors", "TensorSource", "Tokenizer"]
 
@@ -28,5 +31,14 @@ class Checkpoint:
         """Opens a folder or a Hub id. The weights are neither fetched nor opened until a tensor is asked for."""
         folder = Folder.find(model, revision)
         config = Config.read(folder)
-        tokenizer = Tokenizer(folder.path / "tokenizer.json") if folder.has("tokenizer.json") else None
-        return cls(config, Shards(folder, read_packing(config)), tokenizer, read_stop_ids(folder, config, tokenizer))
+        tied, weights_file = config.flag("tie_word_embeddings"), config.text("transformers_weights")
+        shards = Shards(folder, read_packing(config), tied=tied, weights_file=weights_file)
+        tokenizer = read_tokenizer(folder)
+        return cls(config, shards, tokenizer, read_stop_ids(folder, config, tokenizer))
+
+    def stored_dtype(self, embedding_shape: tuple[int, ...]) -> np.dtype:
+        """For a config that names no dtype. It fetches no shard, and assumes bfloat16 if no header is in reach."""
+        if not isinstance(self.tensors, Shards):
+            return self.tensors.check(EMBEDDING, embedding_shape)
+        stored = self.tensors.stored_dtype()
+        return np.dtype(ml_dtypes.bfloat16) if stored is None else stored

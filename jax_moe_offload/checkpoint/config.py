@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jax_moe_offload.checkpoint.folder import Folder
+from jax_moe_offload.checkpoint.folder import ADAPTER_CONFIG, CONFIG, QUANTIZATION_CONFIG, Folder
 from jax_moe_offload.errors import CheckpointError
 
 # The name that families use, and the others that checkpoints have for it.
@@ -15,6 +15,9 @@ _SPELLINGS = {
     "dtype": ("torch_dtype",),
     "rope_type": ("type",),
 }
+_MULTIMODAL = ("qwen3_5_moe",)
+# What transformers reads at the top of a multimodal config. The text model's other keys mean nothing there.
+_OUTER_KEYS = ("model_type", "dtype", "torch_dtype", "quantization_config", "transformers_weights")
 
 
 class Config:
@@ -24,12 +27,22 @@ class Config:
         self._origin = origin
         self._values = dict(values)
         self._defaults: Mapping[str, Any] = {}
-        for section in ("text_config", "rope_parameters", "rope_scaling"):
-            self._flatten(self.section(section))
+        self._stop_ids = [self._values.get("eos_token_id"), self.section("text_config").get("eos_token_id")]
+        self._enter_text_config()
+        outer_length = self._values.get("original_max_position_embeddings")
+        self._flatten(self.section("rope_scaling") or self.section("rope_parameters"))
+        if outer_length is not None:  # The one key of RoPE whose outer value counts.
+            self._flatten({"original_max_position_embeddings": outer_length})
 
     @classmethod
-    def read(cls, folder: Folder, name: str = "config.json") -> Self:
-        return cls(folder.read_json(name), str(folder.path / name))
+    def read(cls, folder: Folder, name: str = CONFIG) -> Self:
+        """Refuses a folder whose other files say that the weights are not what the config describes."""
+        if not folder.has(name):
+            raise folder.lacks(name, "give the folder that transformers saved the model in")
+        config = cls(folder.read_json(name), str(folder.path / name))
+        if name == CONFIG:
+            _refuse_side_files(folder, config)
+        return config
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """The same config, with a family's values for the keys that it lacks. They come before a reader's `default`."""
@@ -88,13 +101,23 @@ class Config:
         if key in self and self._get(key, None) != value:
             raise self.error(key, f"{json.dumps(value)} or absent, as this family runs with nothing else")
 
-    def token_ids(self, key: str) -> list[int]:
-        """Reads a key that holds one id, a list of them, or nothing."""
-        value = self._get(key, [])
-        ids = value if isinstance(value, list) else [value]
-        if any(type(token) is not int for token in ids):
-            raise self.error(key, "a token id or a list of them")
+    def stop_ids(self) -> list[int]:
+        """Those of `eos_token_id`, at the top and in `text_config`. Each has one id, a list of them, or nothing."""
+        ids = []
+        for value in self._stop_ids:
+            listed = [] if value is None else value if isinstance(value, list) else [value]
+            if any(type(token) is not int or abs(token) >= 2**31 for token in listed):
+                raise CheckpointError(
+                    f"{self._origin} has eos_token_id={value!r:.100}; it must be a token id below 2**31, or a list"
+                )
+            ids += listed
         return ids
+
+    def text(self, key: str) -> str | None:
+        value = self._get(key, None)
+        if not isinstance(value, str | None):
+            raise self.error(key, "a string")
+        return value
 
     def section(self, key: str) -> dict[str, Any]:
         value = self._get(key, {})
@@ -111,6 +134,20 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return self._spelling(key) is not None
 
+    def _enter_text_config(self) -> None:
+        outer, nested = self._values, self.section("text_config")
+        if not nested:
+            return
+        if outer.get("model_type") in _MULTIMODAL:
+            self._values = dict(nested)
+            self._flatten({key: outer[key] for key in _OUTER_KEYS if outer.get(key) is not None})
+            self._values["model_type"] = outer["model_type"]
+            # The whole model goes by the outer flag, and the text model alone by the nested one.
+            if outer.get("tie_word_embeddings") not in (None, False):
+                self._values["tie_word_embeddings"] = outer["tie_word_embeddings"]
+        elif "hidden_size" not in outer:  # Otherwise the top describes the model, and transformers reads only that.
+            self._flatten(nested)
+
     def _flatten(self, section: Mapping[str, Any]) -> None:
         """A section's values replace those outside it, however each is spelt."""
         given = {key: value for key, value in section.items() if value is not None and key != "model_type"}
@@ -125,3 +162,19 @@ class Config:
     def _get(self, key: str, default: object) -> Any:
         spelling = self._spelling(key)
         return self._values[spelling] if spelling else self._defaults.get(key, default)
+
+
+def _refuse_side_files(folder: Folder, config: Config) -> None:
+    if folder.has(ADAPTER_CONFIG):
+        raise CheckpointError(
+            f"{folder.path / ADAPTER_CONFIG} describes an adapter, and adapters are not applied; merge it into the"
+            " model with PEFT's merge_and_unload, or remove the file to run the model without it"
+        )
+    match folder.read_optional_json(QUANTIZATION_CONFIG):
+        case {"quantization": {"quant_algo": str(method)}} | {"quant_algo": str(method)}:
+            if config.section("quantization_config").get("quant_method") not in ("fp8", "mxfp4"):
+                raise CheckpointError(
+                    f"{folder.path / QUANTIZATION_CONFIG} has quant_algo={method!r:.40}, and ModelOpt's {method:.40}"
+                    ' weights are not supported; load the unquantised checkpoint, with quantize="int8" or "int4" to'
+                    " make it smaller"
+                )

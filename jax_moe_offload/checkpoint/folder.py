@@ -8,21 +8,37 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from jax_moe_offload.checkpoint import hub
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.sizes import format_size
 
 MAX_JSON_BYTES = 64 * 2**20
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+QUANTIZATION_CONFIG = "hf_quant_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
 _SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
+    CONFIG,
+    GENERATION_CONFIG,
+    QUANTIZATION_CONFIG,
+    ADAPTER_CONFIG,
     "tokenizer.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     CHAT_TEMPLATE,
     INDEX,
 )
+_OTHER_FORMATS = {
+    ".gguf": "GGUF files are not read, so give the safetensors checkpoint that they were made from",
+    "adapter_model.safetensors": "an adapter is not read, so merge it into its model with PEFT's merge_and_unload",
+    "/" + CONFIG: "give the subfolder that has the model",
+}
+_FILES_SHOWN = 8
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -47,18 +63,36 @@ class Folder:
                 raise ValueError(f"revision={revision!r} is for a Hub id, and {path} is a folder; leave it out")
             return cls(path)
         if path.is_file():
-            raise CheckpointError(f"model={str(model)!r} is a file; give the folder that holds config.json")
+            advice = _OTHER_FORMATS.get(path.suffix, "give the folder that holds config.json")
+            raise CheckpointError(f"model={str(model)!r} is a file; {advice}")
         if isinstance(model, str) and _HUB_ID.fullmatch(model):
-            return cls(_download(model, _SMALL_FILES, revision=revision, quiet=True), model)
+            return cls(hub.download(model, _SMALL_FILES, revision=revision, quiet=True), model)
         raise CheckpointError(f"model={str(model)!r} is neither a folder nor a Hub id; give a path or 'owner/name'")
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
 
-    def fetch(self, names: Sequence[str]) -> None:
+    def fetch(self, names: Sequence[str], *, quiet: bool = False) -> None:
         """Downloads those of the files that a snapshot lacks, from the commit that its other files came from."""
         if self.hub_id is not None and not all(map(self.has, names)):
-            _download(self.hub_id, names, revision=self.path.name, quiet=False)
+            # The Hub's client complains when no name matches, and the config always does.
+            hub.download(self.hub_id, [CONFIG, *names], revision=self.path.name, quiet=quiet)
+
+    def lacks(self, name: str, advice: str) -> CheckpointError:
+        """The error for a file that is not there. It says what is, and `advice` unless those files suggest better."""
+        if self.hub_id is None:
+            paths = [*self.path.glob("*"), *self.path.glob(f"*/{CONFIG}"), *self.path.glob("*/*.gguf")]
+            files = [path.relative_to(self.path).as_posix() for path in paths if path.is_file()]
+        else:
+            files = hub.files_instead_of(self.hub_id, name, self.path.name)
+        files = sorted(file for file in files if not file.startswith("."))
+        for ending, better in _OTHER_FORMATS.items():
+            if telltales := [file for file in files if file.endswith(ending)]:
+                files, advice = list(dict.fromkeys(telltales + files)), better
+                break
+        rest = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
+        held = ", ".join(files[:_FILES_SHOWN]) or "no files"
+        return CheckpointError(f"{name} is missing from {self.hub_id or self.path}, which holds {held}{rest}; {advice}")
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.path / name
@@ -97,24 +131,9 @@ def parse_object(text: str | bytes, origin: str) -> dict[str, Any]:
     return value
 
 
+def changed(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} changed after the checkpoint was opened; load again once it has been written")
+
+
 def damaged(origin: str | Path, reason: str) -> CheckpointError:
     return CheckpointError(f"{origin} is damaged: {reason}; download it again")
-
-
-def _download(hub_id: str, names: Sequence[str], *, revision: str | None, quiet: bool) -> Path:
-    import huggingface_hub.utils  # Slow to import, and a folder does not need it.
-
-    class Bar(huggingface_hub.utils.tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | ({"disable": True} if quiet else {}))
-
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=list(names), tqdm_class=Bar)
-        )
-    except Exception as error:  # The Hub's client raises its own errors and those of whichever HTTP library it uses.
-        reason = str(error).strip().partition("\n")[0]
-        raise CheckpointError(
-            f"model={hub_id!r} is not a folder, and fetching it from the Hub failed ({type(error).__name__}: {reason});"
-            " check the spelling and the network, and run `hf auth login` if the model is gated"
-        ) from error

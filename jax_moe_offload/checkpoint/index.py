@@ -1,16 +1,19 @@
 """A checkpoint's tensors by name, whichever shard they are in and however they are spelt."""
 
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
 import numpy as np
 
-from jax_moe_offload.checkpoint.folder import INDEX, Folder, damaged
+from jax_moe_offload.checkpoint import hub
+from jax_moe_offload.checkpoint.folder import CONFIG, INDEX, Folder, changed, damaged
 from jax_moe_offload.checkpoint.safetensors import FLOATS, Shard
 from jax_moe_offload.errors import CheckpointError
 
 _SINGLE_FILE = "model.safetensors"
+_FETCH_SHARDS = "download every file that the index lists"
 
 # Part of a name as it is asked for, and as it may be in a file.
 _SPELLINGS = (
@@ -19,16 +22,52 @@ _SPELLINGS = (
     (".experts.down_proj", ".output_linear.weight"),
     (".router.weight", ".router.layer.weight"),
 )
+# A multimodal model adds a prefix, and a model that was saved without its head has none.
+_PREFIX = re.compile(r"^(model\.)?(language_model\.)?(?=embed_tokens\.|layers\.|norm\.)")
 
 
 class Index:
-    """Fetches and opens the shards when it is first asked about a tensor."""
+    """Fetches and opens the shards when it is first asked about a tensor.
 
-    def __init__(self, folder: Folder) -> None:
+    As in transformers, a whole file comes before an index, which may be left from an earlier save, and an index only
+    tells which files to open. `weights_file` names another whole file or index.
+    """
+
+    def __init__(self, folder: Folder, weights_file: str | None = None) -> None:
         self._folder = folder
+        self._config = folder.read_optional_json(CONFIG)
+        self._candidates = [weights_file] if weights_file else [_SINGLE_FILE, INDEX]
+        self._check_inside(self._candidates, CONFIG)
 
     def __contains__(self, name: str) -> bool:
-        return any(spelling in self._tensors for spelling in _spellings(name))
+        """A tensor whose shard is missing counts, so that asking for it names the shard."""
+        return any(
+            spelling in self._tensors or (spelling in self._listed and self._listed[spelling] not in self._shards)
+            for spelling in _spellings(name)
+        )
+
+    @property
+    def is_fetched(self) -> bool:
+        if self._folder.hub_id is None:
+            return True
+        entry = self._entry()
+        return entry is not None and all(map(self._folder.has, self._files(entry)))
+
+    def peek(self, name: str) -> str | None:
+        """The tensor's dtype, or None if there is no such tensor. It reads headers, and fetches no shard."""
+        if self._folder.hub_id is None or self.is_fetched:
+            shard, stored_name = self._tensors.get(name, (None, name))
+            return shard.entries[stored_name].dtype if shard else None
+        for entry in self._candidates:
+            if _is_index(entry):
+                self._folder.fetch([entry])
+            listed = self._weight_map(entry).get(name)
+            for file in sorted(self._files(entry), key=lambda file: file != listed):
+                dtypes = hub.tensor_dtypes(self._folder.hub_id, file, self._folder.path.name)
+                found = {_usual(stored): dtype for stored, dtype in (dtypes or {}).items()}.get(name)
+                if found or (dtypes is not None and file == entry):
+                    return found
+        return None
 
     def view(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str] = FLOATS) -> np.ndarray:
         """The tensor as a read-only view of its file, once sure of its shape and that it has one of `dtypes`."""
@@ -40,16 +79,36 @@ class Index:
         shard, stored_name = self._find(name, shape, dtypes)
         return shard.read(stored_name)
 
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether two tensors have the same dtype, shape and bytes."""
+        (one, one_name), (other, other_name) = self._locate(first), self._locate(second)
+        if one.entries[one_name][:2] != other.entries[other_name][:2]:
+            return False
+        return all(map(np.array_equal, one.pieces(one_name), other.pieces(other_name)))
+
+    def check_unchanged(self) -> None:
+        """Raises if a shard was written, replaced or removed since it was opened."""
+        for shard in self._shards.values():
+            shard.check_unchanged()
+
     def missing(self, *names: str) -> CheckpointError:
         """The error for a checkpoint that has none of `names`."""
         spellings = [spelling for name in names for spelling in _spellings(name)]
+        for spelling in spellings:
+            if (file := self._listed.get(spelling)) in self._shards:
+                return damaged(self._folder.path / file, f"it lacks {spelling}, which the index places there")
+            if file is not None:
+                return self._folder.lacks(file, _FETCH_SHARDS)
         return damaged(self._folder.path, f"it has no tensor {' or '.join(spellings)}")
 
+    def _locate(self, name: str) -> tuple[Shard, str]:
+        for spelling in _spellings(name):
+            if spelling in self._tensors:
+                return self._tensors[spelling]
+        raise self.missing(name)
+
     def _find(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> tuple[Shard, str]:
-        found = next((self._tensors[spelling] for spelling in _spellings(name) if spelling in self._tensors), None)
-        if found is None:
-            raise self.missing(name)
-        shard, stored_name = found
+        shard, stored_name = self._locate(name)
         entry = shard.entries[stored_name]
         for aspect, stored, fits, implied in (
             ("dtype", entry.dtype, entry.dtype in dtypes, " or ".join(dtypes)),
@@ -60,39 +119,67 @@ class Index:
                     f"{stored_name} in {shard.path} has {aspect} {stored}, but the config implies {implied};"
                     " use the config.json that came with these weights"
                 )
-        return found
+        return shard, stored_name
 
     @functools.cached_property
     def _tensors(self) -> dict[str, tuple[Shard, str]]:
-        """Each tensor's shard and its name there, by its name without a multimodal model's prefix."""
-        shards = _open_indexed(self._folder) if self._folder.has(INDEX) else _open_single(self._folder)
-        return {name.replace("model.language_model.", "model.", 1): (shard, name) for name, shard in shards.items()}
+        """Each tensor's shard and its name there. Of two shards that have it, the later one counts."""
+        return {_usual(name): (shard, name) for shard in self._shards.values() for name in shard.entries}
+
+    @functools.cached_property
+    def _listed(self) -> dict[str, str]:
+        return self._weight_map(self._fetched_entry)
+
+    @functools.cached_property
+    def _shards(self) -> dict[str, Shard]:
+        """A listed file may be absent, as long as none of its tensors is asked for: people delete those of `mtp.*`."""
+        files = self._files(self._fetched_entry)
+        self._folder.fetch(files)
+        shards = {file: Shard(self._folder.path / file) for file in files if self._folder.has(file)}
+        if not shards:
+            raise self._folder.lacks(files[0], _FETCH_SHARDS)
+        if repr(self._folder.read_optional_json(CONFIG)) != repr(self._config):
+            raise changed(self._folder.path / CONFIG)
+        return shards
+
+    @functools.cached_property
+    def _fetched_entry(self) -> str:
+        if not self.is_fetched:
+            self._folder.fetch(self._candidates)
+        if (entry := self._entry()) is None:
+            raise self._folder.lacks(self._candidates[0], "use a checkpoint saved as safetensors")
+        return entry
+
+    def _entry(self) -> str | None:
+        """The whole file, or the index, that the weights are found by."""
+        return next(filter(self._folder.has, self._candidates), None)
+
+    def _files(self, entry: str) -> list[str]:
+        return sorted(set(self._weight_map(entry).values())) if _is_index(entry) else [entry]
+
+    def _weight_map(self, entry: str) -> dict[str, str]:
+        if not _is_index(entry):
+            return {}
+        weight_map = self._folder.read_json(entry).get("weight_map")
+        if not (weight_map and isinstance(weight_map, dict) and all(isinstance(f, str) for f in weight_map.values())):
+            raise damaged(self._folder.path / entry, "it has no weight_map from tensors to files")
+        self._check_inside(sorted(set(weight_map.values())), entry)
+        return {_usual(name): file for name, file in weight_map.items()}
+
+    def _check_inside(self, files: Sequence[str], origin: str) -> None:
+        for file in files:
+            # Judged by name, since the Hub's cache rightly holds links that lead out of the folder.
+            if PurePath(file).is_absolute() or ".." in PurePath(file).parts:
+                raise damaged(self._folder.path / origin, f"it points to {file!r}, outside its folder")
+
+
+def _is_index(file: str) -> bool:
+    return file.endswith(".json")
+
+
+def _usual(name: str) -> str:
+    return _PREFIX.sub("model.", name)
 
 
 def _spellings(name: str) -> list[str]:
     return [name, *(name.replace(ours, theirs) for ours, theirs in _SPELLINGS if ours in name)]
-
-
-def _open_single(folder: Folder) -> dict[str, Shard]:
-    folder.fetch([_SINGLE_FILE])
-    if not folder.has(_SINGLE_FILE):
-        raise CheckpointError(f"{folder.path} has no {_SINGLE_FILE} or {INDEX}; use a checkpoint saved as safetensors")
-    shard = Shard(folder.path / _SINGLE_FILE)
-    return dict.fromkeys(shard.entries, shard)
-
-
-def _open_indexed(folder: Folder) -> dict[str, Shard]:
-    weight_map = folder.read_json(INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
-        raise damaged(folder.path / INDEX, "it has no weight_map from tensors to files")
-    files = sorted(set(weight_map.values()))
-    for file in files:
-        # Judged by name, since the Hub's cache rightly holds links that lead out of the folder.
-        if PurePath(file).is_absolute() or ".." in PurePath(file).parts:
-            raise damaged(folder.path / INDEX, f"it points to {file!r}, outside its folder")
-    folder.fetch(files)
-    shards = {file: Shard(folder.path / file) for file in files}
-    for name, file in weight_map.items():
-        if name not in shards[file].entries:
-            raise damaged(shards[file].path, f"it lacks {name}, which the index places there")
-    return {name: shards[file] for name, file in weight_map.items()}

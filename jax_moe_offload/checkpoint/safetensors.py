@@ -5,13 +5,14 @@ The `safetensors` package copies each tensor and hides its offset, while a pool 
 
 import itertools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, check_file, damaged, parse_object
+from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, changed, check_file, damaged, parse_object
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.sizes import format_size
 
@@ -19,7 +20,8 @@ FLOATS = ("BF16", "F16", "F32")
 
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 8
-_DTYPES = {
+_PIECE_BYTES = 16 * 2**20
+DTYPES = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -41,25 +43,49 @@ class Shard:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._version = _version(path)
         self.entries = _read_header(path)
         self._mapping = np.memmap(path, np.uint8, mode="r")
+        self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        if _version(self.path) != self._version:
+            raise changed(self.path)
 
     def view(self, name: str) -> np.ndarray:
         """The tensor as a read-only view of the file. Nothing is read until it is touched."""
         entry = self.entries[name]
-        if entry.dtype not in _DTYPES:
+        if entry.dtype not in DTYPES:
             raise CheckpointError(
-                f"{name} in {self.path} has dtype {entry.dtype}; use a checkpoint in one of {', '.join(_DTYPES)}"
+                f"{name} in {self.path} has dtype {entry.dtype}; use a checkpoint in one of {', '.join(DTYPES)}"
             )
-        return self._mapping[entry.begin : entry.end].view(_DTYPES[entry.dtype]).reshape(entry.shape)
+        return self._mapping[entry.begin : entry.end].view(DTYPES[entry.dtype]).reshape(entry.shape)
 
     def read(self, name: str) -> np.ndarray:
         """A copy of the tensor. It bypasses the mapping, whose pages would count as the process's memory for good."""
         view = self.view(name)
-        data = np.fromfile(self.path, np.uint8, count=view.nbytes, offset=self.entries[name].begin)
-        if data.size != view.nbytes:
-            raise damaged(self.path, f"it was truncated while {name} was being read")
-        return data.view(view.dtype).reshape(view.shape)
+        return self._read_bytes(self.entries[name].begin, view.nbytes).view(view.dtype).reshape(view.shape)
+
+    def pieces(self, name: str) -> Iterator[np.ndarray]:
+        """The tensor's bytes, a few MiB at a time."""
+        entry = self.entries[name]
+        for begin in range(entry.begin, entry.end, _PIECE_BYTES):
+            yield self._read_bytes(begin, min(_PIECE_BYTES, entry.end - begin))
+
+    def _read_bytes(self, begin: int, count: int) -> np.ndarray:
+        try:
+            return np.fromfile(self.path, np.uint8, count=count, offset=begin)
+        finally:
+            self.check_unchanged()
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    """It differs once the file is written, replaced or removed. A copy can keep the mtime, but not the ctime."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:
@@ -91,7 +117,7 @@ def _parse_entry(path: Path, name: str, fields: Any, data_begin: int) -> _Entry:
             and all(type(count) is int and 0 <= count < 2**63 for count in (*shape, begin, end))
             and begin <= end
         ):
-            if dtype in _DTYPES and math.prod(shape) * _DTYPES[dtype].itemsize != end - begin:
+            if dtype in DTYPES and math.prod(shape) * DTYPES[dtype].itemsize != end - begin:
                 raise damaged(path, f"{name} has {end - begin} bytes, which is not the size of {dtype} {shape}")
             return _Entry(dtype, tuple(shape), data_begin + begin, data_begin + end)
     raise damaged(path, f"{name} has no valid dtype, shape and offsets")

@@ -2,16 +2,33 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from jax_moe_offload.checkpoint.config import Config
-from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, Folder, damaged, read_text
+from jax_moe_offload.checkpoint.folder import (
+    ADDED_TOKENS,
+    CONFIG,
+    GENERATION_CONFIG,
+    MAX_JSON_BYTES,
+    SPECIAL_TOKENS_MAP,
+    TOKENIZER_CONFIG,
+    Folder,
+    damaged,
+    read_text,
+)
+from jax_moe_offload.checkpoint.special_tokens import DeclaredTokens
+from jax_moe_offload.checkpoint.tokenizer_classes import tokenizer_class
 
 
 class Tokenizer:
-    """Text to token ids and back, from a `tokenizer.json`."""
+    """Text to token ids and back, from a `tokenizer.json` and the files beside it.
+
+    Attributes:
+        named_tokens: the text of `eos_token`, `bos_token` and their like.
+        eos_id: the id of `eos_token`.
+        special_ids: those that `decode` leaves out.
+    """
 
     def __init__(self, path: Path) -> None:
         self.folder = Folder(path.parent)
@@ -23,6 +40,25 @@ class Tokenizer:
         # Settings left from training would silently cut or pad a prompt.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+
+        settings = self.folder.read_optional_json(TOKENIZER_CONFIG)
+        kind = tokenizer_class(self.folder.read_optional_json(CONFIG), settings)
+        defaults = {}
+        if kind is not None and isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
+            kind.apply(self._tokenizer, bool(settings.get("add_prefix_space")))
+            defaults = dict(kind.tokens)
+        in_file = self._tokenizer.get_added_tokens_decoder()
+        declared = DeclaredTokens.read(self.folder, defaults, in_file)
+        self.named_tokens = {name: token.content for name, token in declared.named.items()}
+        vocabulary_lacks = {text for text in defaults.values() if self.token_id(text) is None}
+        made_up = vocabulary_lacks - {token.content for token in declared.numbered.values()}
+        self._tokenizer.add_tokens(declared.to_add(in_file))
+        self._tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        eos = self.named_tokens.get("eos_token")
+        # A class's default that the vocabulary lacks gets an id, but no model was trained to stop with it.
+        self.eos_id = None if eos is None or (eos in made_up and "eos_token" not in settings) else self.token_id(eos)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` allows those that the tokenizer puts around any text, such as a start token."""
@@ -40,23 +76,19 @@ class Tokenizer:
         return self._tokenizer.token_to_id(token)
 
 
+def read_tokenizer(folder: Folder) -> Tokenizer | None:
+    if not folder.has("tokenizer.json"):
+        return None
+    if "added_tokens_decoder" not in folder.read_optional_json(TOKENIZER_CONFIG):  # That key replaced these files.
+        folder.fetch([SPECIAL_TOKENS_MAP, ADDED_TOKENS], quiet=True)
+    return Tokenizer(folder.path / "tokenizer.json")
+
+
 def read_stop_ids(folder: Folder, config: Config, tokenizer: Tokenizer | None) -> frozenset[int]:
     """Joins the stop ids of the config, the generation config and the tokenizer, which often disagree."""
-    ids = config.token_ids("eos_token_id")
-    if folder.has(name := "generation_config.json"):
-        ids = ids + Config.read(folder, name).token_ids("eos_token_id")
-    if tokenizer is not None:
-        token = special_tokens(folder.read_optional_json("tokenizer_config.json")).get("eos_token")
-        if token is not None and (token_id := tokenizer.token_id(token)) is not None:
-            ids = [*ids, token_id]
+    ids = config.stop_ids()
+    if folder.has(GENERATION_CONFIG):
+        ids += Config.read(folder, GENERATION_CONFIG).stop_ids()
+    if tokenizer is not None and tokenizer.eos_id is not None:
+        ids.append(tokenizer.eos_id)
     return frozenset(ids)
-
-
-def special_tokens(tokenizer_config: dict[str, Any]) -> dict[str, str]:
-    """The text of `eos_token`, `bos_token` and their like."""
-    tokens = {}
-    for name, value in tokenizer_config.items():
-        match value:
-            case str(token) | {"content": str(token)} if name.endswith("_token"):
-                tokens[name] = token
-    return tokens

@@ -17,7 +17,7 @@ class Sampling:
 
     Attributes:
         temperature: 0 is greedy.
-        top_k: sample among this many of the likeliest tokens.
+        top_k: sample among this many of the likeliest tokens. 0 and -1 mean no limit, as None does.
         top_p: sample among the fewest tokens whose probabilities add up to this.
         seed: makes sampling repeatable.
         min_p: sample among the tokens that are at least this likely, as a share of the likeliest.
@@ -47,12 +47,14 @@ class Sampling:
         for name in ("top_p", "min_p"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0, 1)
-        for name, least, most in (("top_k", 1, math.inf), ("seed", 0, 2**32 - 1), ("logprobs", 0, MOST_LOGPROBS)):
+        for name, least, most in (("top_k", -1, math.inf), ("seed", 0, 2**32 - 1), ("logprobs", 0, MOST_LOGPROBS)):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least, most)
         for name in ("presence_penalty", "frequency_penalty"):
             check_number(name, getattr(self, name), -_MOST_PENALTY, _MOST_PENALTY)
         check_number("repetition_penalty", self.repetition_penalty, 1 / _MOST_PENALTY, _MOST_PENALTY)
+        if self.top_k is not None and self.top_k < 1:
+            object.__setattr__(self, "top_k", None)
         # Copies, since the engine reads them later and in another thread.
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         object.__setattr__(self, "stop", _checked_stops(self.stop))

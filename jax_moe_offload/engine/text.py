@@ -1,11 +1,13 @@
 """Turns tokens into text as they arrive."""
 
+import itertools
 from collections.abc import Sequence
 
 from jax_moe_offload.checkpoint import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_PROMPT_TOKENS = 4
+_PROMPT_TOKENS = 16  # the most that are looked back on
+_UNFINISHED_TOKENS = 3  # the most that an unfinished character has, in UTF-8
 
 
 class Detokenizer:
@@ -16,7 +18,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._shown = list(prompt[-_PROMPT_TOKENS:])
+        self._shown = self._context(prompt)
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
@@ -32,8 +34,26 @@ class Detokenizer:
         """The text not yet given out, for when no more tokens will come."""
         before = self._tokenizer.decode(self._shown)
         after = self._tokenizer.decode(self._shown + self._held)
+        if after.startswith(before):
+            return after[len(before) :]
         # A prompt given as ids may end inside a character, which the new tokens then complete.
-        return after[len(before if after.startswith(before) else before.rstrip(_UNFINISHED)) :]
+        cuts = (self._shown[: len(self._shown) - cut] for cut in range(min(_UNFINISHED_TOKENS, len(self._shown)) + 1))
+        whole = max((self._tokenizer.decode(tokens).rstrip(_UNFINISHED) for tokens in cuts), key=len)
+        if before.endswith(_UNFINISHED) and after.startswith(whole):
+            return after[len(whole) :]
+        # With byte fallback, one bad byte spoils its whole run of byte tokens, even those that were shown.
+        return self._tokenizer.decode(self._held)
+
+    def _context(self, prompt: Sequence[int]) -> list[int]:
+        """The prompt's last whole character and what follows it. To start inside a character would spoil its run."""
+        visible = (token for token in reversed(prompt) if token not in self._tokenizer.special_ids)
+        tail = list(itertools.islice(visible, _PROMPT_TOKENS))[::-1]
+        for end in range(len(tail), len(tail) - _UNFINISHED_TOKENS - 1, -1):
+            for start in reversed(range(end)):
+                text = self._tokenizer.decode(tail[start:end])
+                if text and not text.endswith(_UNFINISHED):
+                    return tail[start:]
+        return tail
 
 
 class AnswerText:

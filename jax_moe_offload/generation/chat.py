@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.engine.prefix_cache import common_length
+from jax_moe_offload.engine.text import Detokenizer
+from jax_moe_offload.generation.prompts import check_text_length
 from jax_moe_offload.generation.stream import Generation, Stream
 from jax_moe_offload.generation.template import ChatTemplate, sampling_defaults
 
@@ -30,6 +32,7 @@ class Chat:
         self,
         answer: Callable[..., Stream],
         tokenizer: Tokenizer,
+        max_context: int,
         system: str | None,
         sampling: Mapping[str, Any],
         variables: Mapping[str, Any],
@@ -37,7 +40,7 @@ class Chat:
         self.messages: list[Message] = [] if system is None else [_message("system", system)]
         self.sampling = dataclasses.replace(sampling_defaults(tokenizer.folder), **sampling)
         self._answer, self._tokenizer, self._variables = answer, tokenizer, variables
-        self._template = ChatTemplate(tokenizer.folder)
+        self._template, self._max_context = ChatTemplate(tokenizer.folder, tokenizer.named_tokens), max_context
         self._spellings: collections.deque[_Spelling] = collections.deque(maxlen=_SPELLINGS)
         self._open: Callable[[], Stream | None] = lambda: None  # weak, so that dropping a stream cancels it
 
@@ -50,10 +53,11 @@ class Chat:
         question, reply = _message("user", text), _message("assistant", "")
         messages = [*self.messages, question]
         prompt = self._template.render(messages, self._variables)
+        check_text_length(prompt, self._tokenizer, self._max_context)
         usual = self._encode(prompt)
         ids = self._as_spelled(prompt, usual)
         points = self._after_system(messages, ids), len(ids) - self._opening_tokens(messages, usual)
-        stream = self._answer(ids, max_new_tokens, self.sampling, resume_points=points)
+        stream = self._answer(ids, max_new_tokens, self.sampling, continues=False, resume_points=points)
         if (unfinished := self._open()) is not None:
             unfinished.close()
         self._open = weakref.ref(stream)
@@ -71,13 +75,19 @@ class Chat:
         seen = max(candidates, key=lambda spelling: len(spelling.text), default=None)
         if seen is None or common_length(usual, seen.ids) == len(seen.ids):
             return usual
-        return seen.ids + self._encode(prompt.removeprefix(seen.text))
+        start = self._encode(seen.text)
+        is_clean_cut = common_length(usual, start) == len(start)
+        ids = seen.ids + (usual[len(start) :] if is_clean_cut else self._encode(prompt.removeprefix(seen.text)))
+        # Some tokenizers put a space before any text that they encode alone.
+        return ids if is_clean_cut or self._tokenizer.decode(ids) == self._tokenizer.decode(usual) else usual
 
     def _remember(self, prompt: str, ids: list[int], answer: Generation) -> None:
         # Otherwise the text has been cut somewhere inside the tokens.
         if answer.finish_reason != "cancelled" and answer.stop_string is None:
             written = answer.token_ids[: -1 if answer.finish_reason == "stop" else None]
-            self._spellings.append(_Spelling(prompt + answer.text, ids + written))
+            behind_prompt = Detokenizer(self._tokenizer, ids)  # It keeps the leading space that the answer drops.
+            text = "".join(map(behind_prompt.add, written)) + behind_prompt.held_text()
+            self._spellings.append(_Spelling(prompt + text, ids + written))
 
     def _after_system(self, messages: list[Message], ids: list[int]) -> int:
         """How many tokens any chat with this system prompt begins with. Some templates refuse to render it alone."""

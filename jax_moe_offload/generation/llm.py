@@ -121,7 +121,7 @@ class LLM:
         if self.tokenizer is None:
             raise CheckpointError("the checkpoint has no tokenizer.json, so it cannot chat; generate from token ids")
         given = {name: value for name, value in sampling.items() if value is not None}
-        return Chat(self._stream, self.tokenizer, system, given, dict(template_variables or {}))
+        return Chat(self._stream, self.tokenizer, self.plan.max_context, system, given, dict(template_variables or {}))
 
     def close(self) -> None:
         """Ends any open request, and frees the pool, the weights and the cache."""
@@ -136,9 +136,16 @@ class LLM:
         self.pool.__exit__(kind)  # A failed pool does not hide the exception that is under way.
 
     def _stream(
-        self, prompt: Prompt, max_new_tokens: int, sampling: Sampling, choices: Any = None, **fields: Any
+        self,
+        prompt: Prompt,
+        max_new_tokens: int,
+        sampling: Sampling,
+        choices: Any = None,
+        *,
+        continues: bool = True,
+        **fields: Any,
     ) -> Stream:
-        """`fields` are those of `Request`."""
+        """An answer that `continues` the prompt's text keeps its leading space. `fields` are those of `Request`."""
         wanted = check_count("max_new_tokens", max_new_tokens, 1)
         ids = self._prompt_ids(prompt, wanted)
         room = self.plan.max_context - len(ids) + 1  # The last token never enters the cache.
@@ -154,7 +161,8 @@ class LLM:
         if choices is not None:
             request = dataclasses.replace(request, choices=self._checked_choices(choices, request.positions))
         self._engine.prepare(request)
-        text = AnswerText(Detokenizer(self.tokenizer, ids.tolist()), sampling.stop or ()) if self.tokenizer else None
+        context = ids.tolist() if continues else []
+        text = AnswerText(Detokenizer(self.tokenizer, context), sampling.stop or ()) if self.tokenizer else None
         limit: Literal["max_new_tokens", "max_context"] = "max_new_tokens" if wanted <= room else "max_context"
         return Stream(self._engine, requests.Sequence(request, text), limit, self.plan)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -9,13 +10,16 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_moe_offload.checkpoint import Checkpoint, Config
-from jax_moe_offload.engine.compiler import use_disk_cache
-from jax_moe_offload.generation.limits import device_limit
+from jax_moe_offload.checkpoint.tensors import Shards
+from jax_moe_offload.engine.disk_cache import use_disk_cache
+from jax_moe_offload.generation.fitting import Planner
+from jax_moe_offload.generation.limits import device_limit, ram_limit
 from jax_moe_offload.generation.llm import LLM
-from jax_moe_offload.generation.plan import Plan, fit_ram, make_plan
-from jax_moe_offload.models import Decoder, Model, Progress, build_decoder
+from jax_moe_offload.generation.plan import Plan
+from jax_moe_offload.models import Decoder, Model, Progress, checkpoint_decoder
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.pool import ExpertPool
+from jax_moe_offload.pool.device_memory import reserving
 from jax_moe_offload.store.packed import check_quantize
 
 MAX_CONTEXT = 4096
@@ -26,10 +30,11 @@ def load(
     model: str | os.PathLike[str] | Checkpoint,
     gpu_memory: int | str | None = None,
     dtype: DTypeLike | None = None,
-    max_context: int = MAX_CONTEXT,
+    max_context: int | None = None,
     quantize: str | None = None,
     *,
     max_batch: int = 1,
+    revision: str | None = None,
     progress: Progress | None = None,
     **pool_options: Any,
 ) -> LLM:
@@ -38,16 +43,21 @@ def load(
     Args:
         model: a Hugging Face id, a folder, or a `Checkpoint`.
         gpu_memory: a bound on dense weights, cache, scratch and the pool together, such as "20GiB". By default, what
-            the card has.
+            is free on the card.
         dtype: "bfloat16", "float16" or "float32". By default, the checkpoint's.
-        max_context: the most tokens that a prompt and its answer may have.
+        max_context: the most tokens that a prompt and its answer may have. By default, 4096.
         quantize: "int8" or "int4" packs the experts as they load.
         max_batch: how many sequences of `max_context` tokens the cache has room for. All requests share it.
+        revision: a branch, tag or commit of a model on the Hub.
         progress: called with `(stage, done, total)` while loading, and later while compiling or reading a long prompt.
         **pool_options: the options of `ExpertPool`. The pool takes the rest of `gpu_memory`, unless `expert_memory`,
-            `slots` or `resident` sizes it.
+            `slots` or `resident` sizes it. Unless `host` is given, it is the fastest that fits the free RAM, and a
+            warning names any but "all".
     """
-    setup = Setup.of(model, gpu_memory, dtype, max_context, quantize, max_batch, pool_options)
+    tokens = MAX_CONTEXT if max_context is None else max_context
+    setup = Setup.of(model, gpu_memory, dtype, tokens, quantize, max_batch, pool_options, revision)
+    if max_context is not None:
+        warn_past_training(setup.decoder, max_context)
     progress = progress or (lambda stage, done, total: None)
     return LLM(setup.load(progress), setup.checkpoint, setup.plan, progress)
 
@@ -72,38 +82,46 @@ class Setup:
         quantize: str | None,
         max_batch: int,
         pool_options: dict[str, Any],
+        revision: str | None = None,
     ) -> Self:
         """Takes the arguments of `load`."""
         check_quantize(quantize)
+        if revision is not None and isinstance(model, Checkpoint):
+            raise ValueError(f"revision={revision!r} cannot apply to an open Checkpoint; give it to Checkpoint.open")
         options = {name: value for name, value in pool_options.items() if value is not None}
         device = ExpertPool(**options).device  # An empty pool costs nothing, and refuses bad options before a download.
         limit = device_limit(device, gpu_memory)
 
-        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model)
-        decoder = build_decoder(checkpoint.config)
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, revision)
+        decoder = checkpoint_decoder(checkpoint)
         resolved = config_dtype(checkpoint.config) if dtype is None else parse_dtype(dtype)
         if resolved is None:
-            resolved = decoder.weights()["embedding"].check(checkpoint.tensors)
-        plan, budget = make_plan(
-            decoder,
-            resolved,
-            max_context,
-            max_batch=max_batch,
-            quantize=quantize,
-            gpu=is_gpu(device),
-            limit=limit,
-            pool_options=options,
-        )
-        return cls(checkpoint, decoder, quantize, fit_ram(plan), options | budget)
+            resolved = checkpoint.stored_dtype((decoder.vocabulary, decoder.hidden))
+        arguments = decoder, resolved, max_context, max_batch, quantize, options
+        fit = Planner(*arguments, is_gpu(device), limit, ram_limit, isinstance(checkpoint.tensors, Shards)).fit()
+        fit.warn(stacklevel=3)
+        return cls(checkpoint, decoder, quantize, fit.plan, fit.pool_options)
 
     def load(self, progress: Progress) -> Model:
         use_disk_cache()
+        plan, record_bytes = self.plan, self.plan.pool.record_bytes
         pool = ExpertPool(**self.pool_options, layers=len(self.decoder.sparse_mlps))
         try:
-            return Model.load(self.decoder, self.checkpoint.tensors, self.plan.dtype, pool, progress, self.quantize)
+            with reserving(pool.device, plan.scratch_bytes, plan.cache_bytes, plan.device_bytes, record_bytes):
+                return Model.load(self.decoder, self.checkpoint.tensors, plan.dtype, pool, progress, self.quantize)
         except BaseException:
             pool.close()
             raise
+
+
+def warn_past_training(decoder: Decoder, max_context: int) -> None:
+    if decoder.trained_context is not None and max_context > decoder.trained_context:
+        warnings.warn(
+            f"max_context={max_context} is past the {decoder.trained_context} tokens that this model was trained for,"
+            " so its answers may fall apart beyond that length; lower it",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def parse_dtype(dtype: DTypeLike) -> np.dtype:

@@ -10,6 +10,9 @@ from jax_moe_offload.checkpoint import Tokenizer
 TokenIds = Sequence[int] | np.ndarray | jax.Array
 Prompt = str | TokenIds
 
+_PIECE_CHARACTERS = 2**16
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two adds
+
 
 def is_batch(prompt: object) -> bool:
     """Tells a list of prompts from a list of token ids."""
@@ -18,12 +21,25 @@ def is_batch(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(p, Sequence) or np.ndim(p) for p in prompt[:1])
 
 
+def check_text_length(text: str, tokenizer: Tokenizer, max_context: int) -> None:
+    """Refuses a text that is far too long without tokenizing all of it, which takes seconds for each megabyte."""
+    tokens = 0
+    for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+        tokens += len(tokenizer.encode(text[end - _PIECE_CHARACTERS : end], add_special_tokens=False)) - _TOKENS_PER_CUT
+        if tokens > max_context:
+            raise ValueError(
+                f"the prompt has about {tokens * len(text) // end} tokens, and max_context is {max_context};"
+                " shorten it, or load with a larger max_context"
+            )
+
+
 def prompt_ids(
     prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int, max_context: int, max_new_tokens: int
 ) -> np.ndarray:
     if isinstance(prompt, str):
         if tokenizer is None:
             raise ValueError("the checkpoint has no tokenizer.json, so it cannot take text; give token ids")
+        check_text_length(prompt, tokenizer, max_context)
         prompt = tokenizer.encode(prompt)
     ids = np.asarray(prompt)
     if ids.size == 0:

@@ -9,38 +9,63 @@ from typing import Any, ClassVar, NoReturn
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 
-from jax_moe_offload.checkpoint.folder import CHAT_TEMPLATE, MAX_JSON_BYTES, Folder, damaged, read_text
-from jax_moe_offload.checkpoint.tokenizer import special_tokens
+from jax_moe_offload.checkpoint.folder import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    MAX_JSON_BYTES,
+    TOKENIZER_CONFIG,
+    Folder,
+    damaged,
+    read_text,
+)
+from jax_moe_offload.checkpoint.special_tokens import DeclaredTokens
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.generation import sandbox
+
+MOST_SOURCE_CHARACTERS = 2**17
 
 
 class ChatTemplate:
-    """A template is a stranger's code, so it runs in Jinja's sandbox. Its dialect is that of transformers."""
+    """A template is a stranger's code, so it runs in a sandbox. Its dialect is that of transformers."""
 
-    def __init__(self, folder: Folder) -> None:
-        config = folder.read_optional_json("tokenizer_config.json")
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    def __init__(self, folder: Folder, named_tokens: Mapping[str, str] | None = None) -> None:
+        """`named_tokens` are the tokenizer's. By default they are those that the folder's files declare."""
+        if named_tokens is None:
+            named_tokens = {name: token.content for name, token in DeclaredTokens.read(folder, {}, {}).named.items()}
+        environment = sandbox.Sandbox(
+            {"tojson": _to_json},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[jinja2.ext.loopcontrols, _GenerationTag],
         )
-        environment.filters["tojson"] = _to_json
         # The clock stands still, or a conversation would stop being a continuation of its cache.
         functions = {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
-        self._variables = {"tools": None, "documents": None} | special_tokens(config) | functions
+        self._variables = {"tools": None, "documents": None} | dict(named_tokens) | functions
         self._origin = f"the chat template in {folder.path}"
+        source = _source(folder, folder.read_optional_json(TOKENIZER_CONFIG))
+        if len(source) > MOST_SOURCE_CHARACTERS:
+            raise CheckpointError(
+                f"{self._origin} has {len(source):,} characters, and the limit is {MOST_SOURCE_CHARACTERS:,};"
+                " correct it, or use generate"
+            )
         try:
-            self._template = environment.from_string(_source(folder, config))
-        except (jinja2.TemplateError, RecursionError) as error:
+            with sandbox.limited(source):
+                self._template = environment.load(source)
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise damaged(self._origin, f"it is not a Jinja template ({error})") from error
 
     def render(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any]) -> str:
         """The conversation so far, and the opening of the assistant's next turn."""
         try:
-            return self._template.render(
-                {**self._variables, **variables}, messages=messages, add_generation_prompt=True
-            )
+            with sandbox.limited([messages, variables]):
+                return self._template.render(
+                    {**self._variables, **variables}, messages=messages, add_generation_prompt=True
+                )
+        except sandbox.LimitError as error:
+            raise CheckpointError(f"{self._origin} was stopped: {error}; correct it, or use generate") from None
         except _Refusal as refusal:
             raise ValueError(f"the chat template refuses this conversation: {refusal}") from None
         except Exception as error:  # A template can raise whatever Python's operators do.
@@ -51,15 +76,18 @@ class ChatTemplate:
 
 def sampling_defaults(folder: Folder) -> Sampling:
     """As transformers reads `generation_config.json`: greedy without `do_sample`, and a top-k of 50 unless given."""
-    config = folder.read_optional_json("generation_config.json")
+    name = GENERATION_CONFIG if folder.has(GENERATION_CONFIG) else CONFIG  # Older checkpoints keep them there.
+    config = folder.read_optional_json(name)
     try:
+        if config.get("do_sample") not in (None, False, True):
+            raise ValueError(f"do_sample={config['do_sample']!r:.40} is not valid; give true or false, without quotes")
         sampling = Sampling(
             1.0 if config.get("temperature") is None else config["temperature"],
-            config.get("top_k", 50) or None,
+            config.get("top_k", 50),
             config.get("top_p"),
         )
     except ValueError as error:
-        raise CheckpointError(f"{folder.path / 'generation_config.json'} cannot be used: {error}") from error
+        raise CheckpointError(f"{folder.path / name} cannot be used: {error}") from error
     return sampling if config.get("do_sample") else dataclasses.replace(sampling, temperature=0.0)
 
 
@@ -69,7 +97,7 @@ def _source(folder: Folder, config: dict[str, Any]) -> str:
     found = config.get("chat_template")
     for candidate in found if isinstance(found, list) else [found]:
         match candidate:
-            case str(source) | {"name": "default", "template": str(source)}:
+            case str(source) | {"name": "default", "template": str(source)} | {"default": str(source)}:
                 return source
     raise CheckpointError(f"{folder.path} has no chat template; use an instruct model, or generate instead of chat")
 

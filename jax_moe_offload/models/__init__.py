@@ -5,7 +5,7 @@ A family (`families/`) turns a config into a `Decoder`, which is made of shared 
 """
 
 from jax_moe_offload.models.decoder import Decoder
-from jax_moe_offload.models.families import build_decoder
+from jax_moe_offload.models.families import build_decoder, checkpoint_decoder
 from jax_moe_offload.models.model import Model, Progress
 
-__all__ = ["Decoder", "Model", "Progress", "build_decoder"]
+__all__ = ["Decoder", "Model", "Progress", "build_decoder", "checkpoint_decoder"]

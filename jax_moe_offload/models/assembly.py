@@ -37,6 +37,7 @@ def decoder(
 ) -> Decoder:
     """`blocks` gets a layer's index and the prefix of its tensors. `options` are those of `Decoder`."""
     config.choice("hidden_act", ("silu",), "silu")
+    _check_rope_sections(config)
     hidden = config.integer("hidden_size")
 
     def norm(name: str) -> RmsNorm:
@@ -145,6 +146,14 @@ def deepseek_mlp(config: Config, index: int, layer: str) -> SparseMlp | DenseMlp
     count = config.optional_integer("n_shared_experts")
     shared = dense_mlp(config, f"{name}.shared_experts", count * width) if count else None
     return sparse_mlp(config, name, width, grouped, choice_bias=choice_bias, shared=shared)
+
+
+def _check_rope_sections(config: Config) -> None:
+    """transformers drops all of `rope_parameters` for a `rope_scaling`, which is never meant if that changes these."""
+    scaling, dropped = config.section("rope_scaling"), config.section("rope_parameters")
+    for key, usual in (("rope_theta", 10_000), ("partial_rotary_factor", 1)):
+        if scaling and key not in scaling and dropped.get(key) not in (None, config.number(key, usual)):
+            raise config.error("rope_scaling", f"merged into rope_parameters, whose {key} it would discard")
 
 
 def _trained_context(config: Config) -> int:

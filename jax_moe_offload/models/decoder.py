@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_moe_offload.checkpoint.tensors import EMBEDDING, HEAD
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
 from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Mixer, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
@@ -75,12 +76,12 @@ class Decoder:
 
     def weights(self) -> Tree:
         weights = {
-            "embedding": Weight.named("model.embed_tokens.weight", self.vocabulary, self.hidden),
+            "embedding": Weight.named(EMBEDDING, self.vocabulary, self.hidden),
             "layers": [layer.weights() for layer in self.layers],
             "norm": self.norm.weights(),
         }
         if not self.tied:
-            weights["head"] = Weight.named("lm_head.weight", self.vocabulary, self.hidden)
+            weights["head"] = Weight.named(HEAD, self.vocabulary, self.hidden)
         return weights
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> list[LayerCache]:

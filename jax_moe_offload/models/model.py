@@ -1,6 +1,7 @@
 """Loads a decoder's weights: the dense ones onto the device, and the experts into a pool."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.checkpoint import TensorSource
+from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.models.decoder import Decoder
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.pool import ExpertPool
@@ -42,6 +44,8 @@ class Model:
         dense, structure = jax.tree.flatten(decoder.weights())
         for weight in dense:
             weight.check(source)
+        if decoder.tied and isinstance(source, Shards):
+            source.check_tied()
         experts = [mlp.expert_tensors(source) for mlp in decoder.sparse_mlps]
 
         # Dense weights go first, so that their host copies are gone before the store fills the RAM.
@@ -52,10 +56,27 @@ class Model:
 
         for done, tensors in enumerate(experts):
             progress("Loading experts", done, len(experts))
-            pool.add_layer(**tensors._asdict(), layout="out_in", activation=activation, dtype=dtype, quantize=quantize)
-        pool.start()
+            with _unchanged(source):
+                pool.add_layer(
+                    **tensors._asdict(), layout="out_in", activation=activation, dtype=dtype, quantize=quantize
+                )
+        with _unchanged(source):
+            pool.start()
         progress("Loading experts", len(experts), len(experts))
         return cls(decoder, dtype, jax.tree.unflatten(structure, arrays), pool)
+
+
+@contextlib.contextmanager
+def _unchanged(source: TensorSource) -> Iterator[None]:
+    """A shard that is written meanwhile would give a mixture of two models, or an error that hides the cause."""
+    check = source.check_unchanged if isinstance(source, Shards) else lambda: None
+    check()
+    try:
+        yield
+    except Exception:
+        check()
+        raise
+    check()
 
 
 def _read_dense(

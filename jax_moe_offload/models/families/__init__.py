@@ -4,8 +4,9 @@ import dataclasses
 import importlib
 import pkgutil
 
-from jax_moe_offload.checkpoint import Config
+from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.checkpoint.quantization import read_packing
+from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.models.decoder import Decoder
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
@@ -18,3 +19,11 @@ def build_decoder(config: Config) -> Decoder:
     module = importlib.import_module(f"{__name__}.{family}")
     decoder = module.build(config.with_defaults(module.DEFAULTS))
     return dataclasses.replace(decoder, packing=read_packing(config))
+
+
+def checkpoint_decoder(checkpoint: Checkpoint) -> Decoder:
+    """As in transformers, a head that differs from the embedding is used even if the config ties the two."""
+    decoder = build_decoder(checkpoint.config)
+    if decoder.tied and isinstance(checkpoint.tensors, Shards) and checkpoint.tensors.has_own_head():
+        return dataclasses.replace(decoder, tied=False)
+    return decoder
