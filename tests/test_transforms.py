@@ -218,3 +218,44 @@ def test_orbax_saves_the_state_and_the_experts_travel_beside_it(device, tmp_path
         nnx.update(blank, loader.restore(tmp_path / "state", nnx.state(blank)))
         assert_same_bits(jax.jit(blank.__call__)(X), before)
     assert_close(before, expected(X, 2))
+
+
+@pytest.mark.parametrize("name", ["once", "twice", "around jit", "around vmap", "around scan", "with a policy"])
+def test_checkpoint_runs_and_counts_the_experts_once(pool, moe, name):
+    def loss(x):
+        return (moe(x) ** 2).sum()
+
+    checkpointed = {
+        "once": jax.checkpoint(loss),
+        "twice": jax.checkpoint(jax.checkpoint(loss)),
+        "around jit": jax.checkpoint(jax.jit(loss)),
+        "around vmap": jax.checkpoint(lambda x: jax.vmap(loss)(x).sum()),
+        "around scan": jax.checkpoint(lambda x: jax.lax.map(loss, x).sum()),
+        "with a policy": jax.checkpoint(loss, policy=jax.checkpoint_policies.dots_saveable),
+    }[name]
+    _, gradient = jax.block_until_ready(jax.jit(jax.value_and_grad(checkpointed))(X))
+    pool.wait()
+    assert chosen(pool) == pool.stats().usage.sum() == 6 * 2
+    assert_close(gradient, np.asarray(jax.jit(jax.grad(loss))(X), np.float64))
+
+
+INITS = {"eager": lambda init: init(), "abstract": nnx.eval_shape, "jit": lambda init: nnx.jit(init)()}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("abstract", "eager"), ("abstract", "jit"), ("eager", "abstract"), ("jit", "abstract")]
+)
+def test_an_abstract_init_and_a_real_one_never_both_add_layers(first, second):
+    def init():
+        return [
+            jmo.MoE.from_arrays(router, layer.gate, layer.up, layer.down, layout="out_in", top_k=2, pool=pool)
+            for router, layer in zip(ROUTERS, LAYERS[:2], strict=False)
+        ]
+
+    with jmo.ExpertPool(slots=0) as pool:
+        model = INITS[first](init)
+        with pytest.raises(ValueError, match=r"eval_shape.*MoE\(pool, layer"):
+            INITS[second](init)
+        assert pool.layers == 2
+        moe = INITS[second](lambda: jmo.MoE(pool, 1, top_k=2, router=ROUTERS[1])) if first == "abstract" else model[1]
+        assert_close(moe(X), expected(X, 1))

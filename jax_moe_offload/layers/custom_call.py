@@ -1,4 +1,4 @@
-"""The XLA custom calls of a layer, and how `vmap` and `grad` treat them."""
+"""The XLA custom calls of a layer, and how `vmap`, `grad`, `checkpoint` and a mesh treat them."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,9 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from jax_moe_offload.layers.keep_alive import keep_alive
+from jax_moe_offload.layers.saved import saved
 from jax_moe_offload.native import core
+from jax_moe_offload.ops.mesh import batched_like, sharded_like, unsharded, varying_together
 from jax_moe_offload.pool.pool import Binding
 
 
@@ -26,8 +28,9 @@ def layer_call(binding: Binding) -> Callable[..., jax.Array]:
         dx, weight_grads = backward(*operands, dy)
         return None, dx, None, weight_grads
 
-    experts.defvjp(lambda *operands: (experts(*operands), operands), gradients)
-    return experts
+    # A second forward call would move every missed expert again, and the policy would count its choices twice.
+    experts.defvjp(lambda *operands: (saved(experts(*operands)), operands), gradients)
+    return lambda *operands: experts(*varying_together(*operands))
 
 
 def layer_call_by_handle(binding: Binding, handle: jax.Array) -> Callable[..., jax.Array]:
@@ -49,10 +52,12 @@ def _batchable(call: Callable[..., Any]) -> Callable[..., Any]:
             for operand, has_axis in zip(operands, batched[1:], strict=True)
         ]
         if batched[0]:  # A call has one layer.
-            results = jax.lax.map(lambda row: batchable(*row), (layer, *stacked))
+            layers = unsharded(layer)
+            results = jax.lax.map(lambda row: batchable(*row), [batched_like(a, layers) for a in (layers, *stacked)])
         else:
             results = batchable(layer, *stacked)
-        return results, jax.tree.map(lambda _: True, results)
+        batch = (layer, *operands)[batched.index(True)]
+        return jax.tree.map(lambda array: batched_like(array, batch), results), jax.tree.map(lambda _: True, results)
 
     return batchable
 
@@ -77,7 +82,7 @@ def _forward(
             missed, result = routes == core.ROUTE_CALLBACK, jax.ShapeDtypeStruct(y.shape, dtype)
             on_host = functools.partial(jax.pure_callback, binding.callback, result, *operands, missed, layer)
             y = jax.lax.cond(missed.any(), lambda y: y + on_host(), lambda y: y, y)
-    return y.astype(x.dtype).reshape(x.shape)
+    return sharded_like(y.astype(x.dtype).reshape(x.shape), x)
 
 
 def _backward(
@@ -86,11 +91,11 @@ def _backward(
     if ids.size == 0:
         return jnp.zeros_like(x), jnp.zeros_like(weights)
     dx, _, _, weight_grads = _call(binding, "jmo_backward", x.dtype, layer, *_by_token(x, ids, weights, dy))
-    return dx.reshape(x.shape), weight_grads.reshape(weights.shape)
+    return sharded_like(dx.reshape(x.shape), x), sharded_like(weight_grads.reshape(weights.shape), weights)
 
 
 def _by_token(*arrays: jax.Array) -> list[jax.Array]:
-    return [array.reshape(-1, array.shape[-1]) for array in arrays]
+    return [unsharded(array).reshape(-1, array.shape[-1]) for array in arrays]
 
 
 def _call(

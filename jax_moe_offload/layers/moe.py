@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_moe_offload.layers.experts import apply_experts, check_input, check_layer
 from jax_moe_offload.ops import linear
+from jax_moe_offload.ops.mesh import unsharded
 from jax_moe_offload.ops.router import Routing
 from jax_moe_offload.pool import Activation, ExpertPool
 from jax_moe_offload.store import Arrays, LayerArrays, Matrices
@@ -136,9 +137,10 @@ def run_router(
             f"router has shape {list(router.shape)}, and this pool needs {list(needed)}; "
             "if it is a stack of layers, call it under scan or vmap"
         )
-    logits = linear.reference(check_input(pool, x), router)
+    x = check_input(pool, x)
+    logits = linear.reference(unsharded(x, x.ndim - 1), unsharded(router))
     if router_bias is not None:
-        logits += jnp.broadcast_to(router_bias.astype(jnp.float32), logits.shape)
+        logits += jnp.broadcast_to(unsharded(router_bias).astype(jnp.float32), logits.shape)
     return routing(logits, choice_bias)
 
 

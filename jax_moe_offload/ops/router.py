@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jax_moe_offload.checks import check_count
 from jax_moe_offload.ops import top_k
+from jax_moe_offload.ops.mesh import unsharded
 from jax_moe_offload.store.shape import MOST_EXPERTS
 
 
@@ -51,7 +52,8 @@ class Routing:
         """Returns ids and float32 weights, both [..., top_k]. `choice_bias` [E] sways the choice, not the weights."""
         self.check(logits.shape[-1])
         with jax.named_scope("router"):
-            ids, weights = self._choose(logits.astype(jnp.float32), choice_bias)
+            logits = unsharded(logits.astype(jnp.float32), logits.ndim - 1)
+            ids, weights = self._choose(logits, None if choice_bias is None else unsharded(choice_bias))
             return ids, weights if self.scale == 1 else weights * float(self.scale)
 
     @property

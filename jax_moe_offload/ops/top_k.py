@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload import native
+from jax_moe_offload.ops.mesh import sharded_like
 
 
 def reference(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
@@ -23,7 +24,7 @@ def top_k_softmax(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     def kernel(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
         results = [jax.ShapeDtypeStruct((*scores.shape[:-1], k), dtype) for dtype in (jnp.int32, jnp.float32)]
         ids, weights = jax.ffi.ffi_call("jmo_top_k", results, vmap_method="expand_dims")(scores)
-        return ids, weights
+        return sharded_like(ids, scores), sharded_like(weights, scores)
 
     if not (scores.size and supports(scores.shape[-1], k)):
         return reference(scores, k)

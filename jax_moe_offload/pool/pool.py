@@ -90,6 +90,7 @@ class ExpertPool:
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._loader: Loader | None = None
+        self._added_in = _EAGER  # the trace in which the layers were added
         self._manager: Manager | None = None
         self._final_stats: Stats | None = None
         # These two are set with the manager, at the start.
@@ -122,12 +123,21 @@ class ExpertPool:
 
     def add_arrays(self, arrays: LayerArrays) -> int:
         """`add_layer`, for arrays that have been checked."""
+        trace = jax.extend.core.get_opaque_trace_state()
         with self._lock, jax.core.eval_context():
             self.check()
             if self._manager is not None:
                 raise ValueError(
                     "this pool has started, so no layer can join it; add every layer before the first call"
                 )
+            # An abstract init cannot be told from one under jit, so its layers are real. A second init would add more.
+            if self.layers and trace != self._added_in:
+                raise ValueError(
+                    f"this pool got its {self.layers} layers in one init and is now given more in another, and one of "
+                    "the two is traced, as by eval_shape or jit; call add_layer once for each layer, outside any "
+                    "transformation, and build the model with MoE(pool, layer, ...)"
+                )
+            self._added_in = trace
             self._loader = self._loader or Loader(arrays.shape, self._budget, self.options, self._profile)
             return self._loader.add_layer(arrays)
 
