@@ -30,29 +30,32 @@ def plot_lines(
     x_label: str,
     y_label: str,
     floor: float | None = 0,
+    rows: int = 1,
 ) -> None:
-    """Draws `{panel's title: {label: (x, y)}}` side by side on shared axes. A label has one colour throughout.
+    """Draws `{panel's title: {label: (x, y)}}` in `rows` equal rows, above one legend. A row shares its y axis.
 
     The y axis starts at `floor`, or with None just under the lowest point.
     """
     check_plot(path)
     from matplotlib.figure import Figure  # Not pyplot, which has global state and looks for a display.
 
-    labels = list(dict.fromkeys(label for lines in panels.values() for label in lines))
-    figure = Figure(figsize=(1.5 + 4.5 * len(panels), 4.2), layout="constrained")
-    row = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
-    for axes, (name, lines) in zip(row, panels.items(), strict=True):
+    labels, columns = list(dict.fromkeys(label for lines in panels.values() for label in lines)), len(panels) // rows
+    figure = Figure(figsize=(1.5 + 4.5 * columns, 1.2 + 3.4 * rows), layout="constrained")
+    grid, drawn = figure.subplots(rows, columns, sharex=True, sharey="row", squeeze=False), {}
+    for axes, (name, lines) in zip(grid.flat, panels.items(), strict=True):
         for label, (x, y) in lines.items():
             index = labels.index(label)
             marker = "os^Dv"[index % 5] if len(x) <= 32 else ""
-            axes.plot(x, y, label=label, color=f"C{index}", marker=marker, markersize=4)
-        axes.set(title=name, xlabel=x_label)
+            (drawn[label],) = axes.plot(x, y, color=f"C{index}", marker=marker, markersize=4)
+        axes.set_title(name, parse_math=False)
+        axes.set(xlabel=x_label)
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
-    row[0].set(ylabel=y_label, ylim=(floor, None))
+    for axes in grid[:, 0]:
+        axes.set(ylabel=y_label, ylim=(floor, None))
+    figure.legend(list(drawn.values()), list(drawn), loc="outside lower center", ncols=1 + 2 * columns, frameon=False)
     # Not matplotlib's `wrap`, which takes the dollars in a file's name for mathematics, and raises.
-    figure.suptitle(textwrap.fill(title, 60 * len(panels), break_on_hyphens=False), parse_math=False)
+    figure.suptitle(textwrap.fill(title, 60 * columns, break_on_hyphens=False), parse_math=False)
     figure.savefig(Path(path).expanduser(), dpi=130)
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import jax_moe_offload as jmo
 from jax_moe_offload.cli import main
+from jax_moe_offload.engine.layout import GPU_SPAN
 from jax_moe_offload.placement import (
     POLICIES,
     Profile,
@@ -29,6 +30,7 @@ TRACE = synthesize(3, 16, 4, requests=2, prompt=8, decode=40)
 @pytest.fixture
 def command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
     TRACE.save("trace.npz")
     return lambda *flags: main(["simulate", "--trace=trace.npz", *flags])
 
@@ -64,10 +66,12 @@ def test_belady_equals_a_search_of_every_placement(slots, seed):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("slots", [5, 24])
-def test_a_live_pool_has_the_simulators_counts_and_records_the_same_trace(device, monkeypatch, policy, slots):
+@pytest.mark.parametrize(("slots", "prompt_calls"), [(5, [1] * 8), (24, [3, 3, 2]), (24, [8])])
+def test_a_live_pool_has_the_simulators_counts_and_records_the_same_trace(
+    device, monkeypatch, policy, slots, prompt_calls
+):
     monkeypatch.setattr(manager, "FEWEST_SWAPS", slots)  # The bus limits nothing, however busy the machine is.
-    matrices, x, weights = np.zeros((3, 16, 8, 8), np.float32), np.ones((1, 8), np.float32), np.ones((1, 4), np.float32)
+    matrices, ends = np.zeros((3, 16, 8, 8), np.float32), np.cumsum([*prompt_calls, *[1] * 40] * 2)
     recorder, counts = TraceRecorder(3, 16), []
     with jmo.ExpertPool(slots=slots, policy=policy, threads=1) as pool:
         for _ in range(3):
@@ -76,21 +80,29 @@ def test_a_live_pool_has_the_simulators_counts_and_records_the_same_trace(device
 
         @jax.jit
         def run(ids):
-            y = x
+            y, weights = np.ones((ids.shape[1], 8), np.float32), np.ones(ids.shape[1:], np.float32)
             for layer in range(3):  # Each output feeds the next call, which fixes their order.
                 y = jmo.apply_experts(pool, layer, y, ids[layer], weights)
             return y
 
-        for token, ids in enumerate(TRACE.experts):
-            if token % 48 == 0:
+        for start, stop in itertools.pairwise([0, *ends]):
+            if start % 48 == 0:
                 recorder.begin_request(8)
-            jax.block_until_ready(run(ids[:, None]))
+            jax.block_until_ready(run(TRACE.experts[start:stop].swapaxes(0, 1)))
             pool.step()
             pool.wait()
             counts.append((pool.stats().misses, pool.stats().swaps))
-    replay = simulate(TRACE, policy, slots)
-    np.testing.assert_array_equal(counts, np.cumsum([replay.misses, replay.swaps], axis=1).T)
+    replay = simulate(TRACE, policy, slots, span=prompt_calls[0])
+    np.testing.assert_array_equal(counts, np.cumsum([replay.misses, replay.swaps], axis=1).T[ends - 1])
     np.testing.assert_equal(vars(recorder.trace()), vars(TRACE))
+
+
+def test_a_prompt_comes_in_the_engines_spans_and_never_joins_the_next():
+    request = np.repeat([0, 1], [GPU_SPAN + 2, 3])
+    experts = np.repeat([1, 0, 1], [GPU_SPAN, 2, 3]).reshape(-1, 1, 1)
+    replay = simulate(Trace(experts, request, np.zeros_like(request), 2), "lru", 1)
+    assert replay.misses.all()
+    assert np.flatnonzero(replay.swaps).tolist() == [GPU_SPAN - 1, GPU_SPAN + 1, GPU_SPAN + 4]
 
 
 def test_the_command_prints_and_writes_the_simulators_counts(command, capsys, tmp_path):
@@ -108,6 +120,48 @@ def test_the_command_prints_and_writes_the_simulators_counts(command, capsys, tm
         assert (row["misses_per_token"], row["swaps_per_token"]) == (replay.misses_per_token, replay.swaps_per_token)
         assert row["hit_rate"] == pytest.approx(1 - replay.misses_per_token / 12)
         assert line.split()[4:6] == [f"{replay.misses_per_token:.1f}", f"{replay.swaps_per_token:.1f}"]
+
+
+@pytest.mark.parametrize("flags", [["--trace=a/trace.npz", "--trace=b,c.npz"], ["--trace=a/trace.npz,b.npz"]])
+def test_the_command_replays_each_of_several_traces(command, capsys, tmp_path, flags):
+    (tmp_path / "a").mkdir()
+    traces = {"trace.npz": TRACE, "a/trace.npz": synthesize(2, 8, 2, 1, 8, 9)}
+    traces["b,c.npz" if len(flags) > 1 else "b.npz"] = synthesize(4, 8, 3, 1, 8, 9)
+    for name, trace in traces.items():
+        trace.save(name)
+    assert command(*flags, "--policy=lru", "--resident=0.5", "--lag=0", "--span=3", "--json=out.json") == 0
+    saved, printed = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
+    assert [(row["trace"], row["layers"]) for row in saved["traces"]] == [(n, t.layers) for n, t in traces.items()]
+    for row, (name, trace) in zip(saved["results"][::2], traces.items(), strict=True):
+        replay = simulate(trace, "lru", trace.layers * trace.num_experts // 2, span=3)
+        assert (row["trace"], row["misses_per_token"]) == (name, replay.misses_per_token)
+        assert f"{name}: {trace.layers} layers" in printed
+
+
+def test_the_command_takes_a_policy_from_the_current_folder(command, tmp_path):
+    (tmp_path / "own_policy.py").write_text(
+        "from jax_moe_offload.placement import Threshold\n"
+        "class Slow(Threshold):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(max_in_flight=1)\n"
+    )
+    assert command("--policy=own_policy:Slow,threshold", "--resident=0.5", "--lag=0", "--json=out.json") == 0
+    own, usual, _ = json.loads((tmp_path / "out.json").read_text())["results"]
+    misses = simulate(TRACE, jmo.Threshold(max_in_flight=1), 24).misses_per_token
+    assert own["policy"] == "own_policy:Slow" and own["misses_per_token"] == misses != usual["misses_per_token"]
+
+
+def test_the_legend_covers_no_panel_of_any_trace(command, monkeypatch):
+    figure_class, figures = pytest.importorskip("matplotlib.figure").Figure, []
+    monkeypatch.setattr(figure_class, "savefig", lambda figure, *_, **__: figures.append(figure))
+    TRACE.save("$x_$.npz")
+    assert command("--trace=$x_$.npz", "--resident=0.5", "--plot=misses.png") == 0
+    (figure,) = figures
+    figure.draw_without_rendering()
+    (legend,) = figure.legends
+    assert [axes.get_title().split()[0] for axes in figure.axes] == ["trace.npz"] * 2 + ["$x_$.npz"] * 2
+    assert len(legend.texts) == len(POLICIES) + 1
+    assert not any(axes.get_legend() or legend.get_window_extent().overlaps(axes.bbox) for axes in figure.axes)
 
 
 def test_the_command_starts_from_a_profile(command, tmp_path):
@@ -132,6 +186,11 @@ def test_the_command_plots(command, tmp_path):
         ("--trace=absent.npz", "cannot read the trace absent.npz"),
         ("--trace=prompts.npz", "holds only prompts"),
         ("--policy=lru,best", "policy='best' is unknown"),
+        ("--policy=absent:Mine", "No module named 'absent'"),
+        ("--policy=json:Mine", "has no attribute 'Mine'"),
+        ("--policy=mine.py::", "give module:Class"),
+        ("--policy=jax_moe_offload.placement:Trace", "cannot be called with no arguments"),
+        ("--policy=json:JSONDecoder", "lacks the methods reset, observe"),
         ("--resident=50", "--resident=50 is not valid; give shares from 0 to 1"),
         ("--resident=nan", "--resident=nan"),
         ("--lag=0.5", "--lag=0.5 is not valid"),

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from jax_moe_offload.placement.ranking import Applicants
 from jax_moe_offload.placement.registry import make_policy
 from jax_moe_offload.placement.trace import Trace
 
+PREFILL_SPAN = 16384  # The most tokens of a prompt that generation on a GPU gives a layer's experts in one call.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Replay:
@@ -18,7 +22,7 @@ class Replay:
 
     Attributes:
         misses: int [tokens], the token's choices that had no slot.
-        swaps: int [tokens], the swaps started after it.
+        swaps: int [tokens], the swaps started after it. In a prompt, they follow the last token of a span.
         decode: bool [tokens], as in the trace. The means below are over these tokens.
     """
 
@@ -43,14 +47,18 @@ def simulate(
     lag: int = 0,
     limit: int | None = None,
     scores: np.ndarray | None = None,
+    span: int = PREFILL_SPAN,
 ) -> Replay:
-    """Replays `trace` token by token, and asks the policy for moves after each, as a pool's manager does.
+    """Replays `trace` in the steps that generation takes, and asks the policy for moves after each, as a pool does.
+
+    A step is one decode token, or one span of a prompt.
 
     Args:
         slots: how many experts are resident, over all layers.
-        lag: the tokens that still see the old placement after a swap starts. With 0 the next token sees the new one.
-        limit: the most swaps started after one token; by default the bus takes any number.
+        lag: the steps that still see the old placement after a swap starts. With 0 the next step sees the new one.
+        limit: the most swaps started after one step; by default there is no limit.
         scores: a profile's scores, for a warm start.
+        span: the most tokens of a prompt in one step. With 1, a prompt is replayed like decode.
     """
     policy, lag = make_policy(policy), check_count("lag", lag, 0)
     limit = slots if limit is None else check_count("limit", limit, 0)
@@ -59,12 +67,12 @@ def simulate(
     policy.reset(trace.layers, trace.num_experts, scores)
     misses, swaps = np.zeros((2, trace.tokens), np.int64)
     in_flight: collections.deque[np.ndarray] = collections.deque()
-    for token in range(trace.tokens):
-        usage = trace.usage(token, token + 1)
-        misses[token] = np.count_nonzero(~resident.take(usage.expert))
+    for start, stop in _steps(trace, check_count("span", span, 1)):
+        usage = trace.usage(start, stop)
+        misses[start:stop] = np.bincount(usage.token[~resident.take(usage.expert)], minlength=stop - start)
         policy.observe(usage)
         moves = check_moves(policy.propose(resident, busy, limit), resident, busy, limit)
-        swaps[token] = len(moves)
+        swaps[stop - 1] = len(moves)
         busy.put(moves, True)
         in_flight.append(moves.copy())  # A policy may reuse its array.
         if len(in_flight) > lag:
@@ -75,11 +83,18 @@ def simulate(
     return Replay(misses, swaps, trace.decode)
 
 
+def _steps(trace: Trace, span: int) -> Iterator[tuple[int, int]]:
+    """The first token of each step, and the one after its last."""
+    in_one_prompt = ~trace.decode[1:] & ~trace.decode[:-1] & (trace.request[1:] == trace.request[:-1])
+    for start, stop in itertools.pairwise([0, *(np.flatnonzero(~in_one_prompt) + 1).tolist(), trace.tokens]):
+        yield from itertools.pairwise([*range(start, stop, span), stop])
+
+
 def simulate_belady(trace: Trace, slots: int, *, scores: np.ndarray | None = None) -> Replay:
     """Belady's optimum: after each token, of the experts resident or just used, keeps those needed soonest.
 
-    It knows the future, and its swaps land at once. No policy that brings in only the experts just missed has fewer
-    misses over the whole trace.
+    It knows the future, its swaps land at once, and it takes prompts token by token too. On those terms, no policy that
+    brings in only the experts just missed has fewer misses over the whole trace.
     """
     resident = initial_placement(trace.layers, trace.num_experts, slots, scores).reshape(-1)
     offsets = np.arange(trace.layers, dtype=np.int32)[:, None] * trace.num_experts
