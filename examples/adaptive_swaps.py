@@ -8,13 +8,13 @@ stack has the 60 GiB of experts of Qwen3.5-35B-A3B, and needs as much RAM; --lay
 
 from typing import Any
 
-import jax
 from absl import flags
 from experiment import Experiment
+from repeats import Rewindable, median_run
 
 import jax_moe_offload as jmo
 from jax_moe_offload import plotting
-from jax_moe_offload.bench.stack import HIT_RATE_TOKENS, Stack, random_pool
+from jax_moe_offload.bench.stack import HIT_RATE_TOKENS, random_pool
 from jax_moe_offload.cli import output
 from jax_moe_offload.cli.options import claim_gpu_memory
 from jax_moe_offload.placement import Trace
@@ -37,9 +37,9 @@ FLAGS = flags.FLAGS
 def measure(dtype: str, trace: Trace, **options: Any) -> dict[str, Any]:
     shape = ExpertShape(trace.num_experts, EXPERIMENT.size("hidden"), EXPERIMENT.size("width"), dtype)
     with random_pool(shape, trace.layers, host=FLAGS.host, **options) as pool:
-        run = Stack(pool).replay(trace)
+        run, times = median_run(pool, trace, FLAGS.repeats)
     summary = {"tokens": run.tokens, "ms_per_token": run.ms_per_token, "hit_rate": run.stats.hit_rate}
-    return {**summary, **run.stats.counters(), "sha256": run.sha256, "hit_rates": run.hit_rates}
+    return {**summary, **run.stats.counters(), "sha256": run.sha256, "hit_rates": run.hit_rates, "runs_ms": times}
 
 
 def compare(trace: Trace) -> list[dict[str, Any]]:
@@ -54,7 +54,7 @@ def compare(trace: Trace) -> list[dict[str, Any]]:
         for dtype in FLAGS.dtype:
             for name, (share, policy) in placements.items():
                 progress("Replaying", len(results), len(FLAGS.dtype) * len(placements))
-                measured = measure(dtype, trace, resident=share, policy=policy)
+                measured = measure(dtype, trace, resident=share, policy=Rewindable(policy))
                 results.append({"placement": name, "dtype": dtype, "resident": share, **measured})
     return results
 
@@ -90,7 +90,7 @@ def plot_results(results: list[dict[str, Any]], title: str) -> None:
 
 def run(trace: Trace) -> None:
     results, title = compare(trace), EXPERIMENT.title(trace)
-    print(f"{title}, on {jax.devices()[0].device_kind}; totals over {results[0]['tokens']} scored tokens\n")
+    print(f"{title}; totals over {results[0]['tokens']} scored tokens\n")
     print_results(results)
     EXPERIMENT.save(trace, results, host=FLAGS.host, alpha=FLAGS.alpha, epsilon=FLAGS.epsilon)
     if FLAGS.plot:

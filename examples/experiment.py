@@ -1,6 +1,7 @@
 """What the two experiments share: their flags, their routing, and how they start and save."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,6 +31,7 @@ class Experiment:
         for name, (on_gpu, on_cpu) in sizes.items():
             meaning = f"{MEANINGS[name]} By default {on_gpu} on a GPU, else {on_cpu}."
             flags.DEFINE_integer(name, None, meaning, lower_bound=1, module_name="__main__")
+        flags.DEFINE_integer("repeats", 3, "Runs of each row. The median is shown.", 1, module_name="__main__")
         for name, meaning in (
             ("trace", "Recorded routing, which sets --layers, --experts, --top_k and --tokens."),
             ("json", "Also write the results to this JSON file."),
@@ -42,12 +44,14 @@ class Experiment:
         return int(FLAGS[name].value or (on_gpu if jax.default_backend() == "gpu" else on_cpu))
 
     def title(self, trace: Trace) -> str:
-        return "{layers} layers, {top_k} of {experts} experts, {hidden} x {width}".format(**self._stack(trace))
+        stack = "{layers} layers, {top_k} of {experts} experts, {hidden} x {width}".format(**self._stack(trace))
+        routing = f"routing from {output.printable(Path(FLAGS.trace).name)}" if FLAGS.trace else "synthetic routing"
+        return f"{stack}, {routing}, on {jax.devices()[0].device_kind}, median of {FLAGS.repeats} runs"
 
     def save(self, trace: Trace, results: list[dict[str, Any]], **settings: Any) -> None:
         if FLAGS.json:
             machine = {"hardware": describe_hardware(jax.devices()[0]), "versions": versions()}
-            run = {**self._stack(trace), "trace": FLAGS.trace, **settings, **machine}
+            run = {**self._stack(trace), "trace": FLAGS.trace, "repeats": FLAGS.repeats, **settings, **machine}
             output.write_json(FLAGS.json, {**run, "results": results})
 
     def start(self, run: Callable[[Trace], None]) -> None:

@@ -10,14 +10,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from absl import flags
 from experiment import Experiment
+from repeats import Rewindable, median_run
 
 import jax_moe_offload as jmo
 from jax_moe_offload import plotting
-from jax_moe_offload.bench.stack import Stack, random_layers
+from jax_moe_offload.bench.stack import random_layers
 from jax_moe_offload.cli import output
 from jax_moe_offload.placement import Trace
 from jax_moe_offload.pool import ExpertShape
@@ -46,10 +46,10 @@ def write_checkpoint(path: Path, shape: ExpertShape, layers: int) -> Layers:
 
 def measure(layers: Layers, trace: Trace, **options: Any) -> dict[str, Any]:
     # With a static placement, every method misses the same experts.
-    with jmo.ExpertPool(misses="upload", policy="static", **options) as pool:
+    with jmo.ExpertPool(misses="upload", policy=Rewindable("static"), **options) as pool:
         for layer in layers:
             pool.add_layer(*layer, layout="out_in")
-        run = Stack(pool).replay(trace)
+        run, times = median_run(pool, trace, FLAGS.repeats)
     speeds = {"tokens_per_second": run.tokens / run.seconds, "bytes_per_second": run.stats.bytes_uploaded / run.seconds}
     return {
         "tokens": run.tokens,
@@ -57,6 +57,7 @@ def measure(layers: Layers, trace: Trace, **options: Any) -> dict[str, Any]:
         "hit_rate": run.stats.hit_rate,
         **run.stats.counters(),
         "sha256": run.sha256,
+        "runs_ms": times,
     }
 
 
@@ -110,7 +111,7 @@ def plot_results(results: list[dict[str, Any]], title: str) -> None:
 def run(trace: Trace) -> None:
     shape = ExpertShape(trace.num_experts, EXPERIMENT.size("hidden"), EXPERIMENT.size("width"), "bfloat16")
     results, title = compare(shape, trace), EXPERIMENT.title(trace)
-    print(f"{title}, bfloat16, on {jax.devices()[0].device_kind}\n")
+    print(f"{title}; bfloat16\n")
     print_results(results)
     EXPERIMENT.save(trace, results)
     if FLAGS.plot:

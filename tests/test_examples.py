@@ -2,12 +2,18 @@
 
 import importlib.util
 import json
+import re
+import runpy
+import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 from probes import finish, start_python
 
+from jax_moe_offload.bench.stack import Stack, random_pool
 from jax_moe_offload.placement import synthesize
+from jax_moe_offload.pool import ExpertShape
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SMALL = "--hidden=128", "--width=64"
@@ -17,12 +23,18 @@ SMALL = "--hidden=128", "--width=64"
 def experiment(device, tmp_path):
     """Runs one, checks that its table has a row for each result and that it plots, and returns the results."""
 
-    def run(name, *flags):
-        plot = [f"--plot={tmp_path / 'plot.png'}"] if importlib.util.find_spec("matplotlib") else []
+    def run(name, routing, *flags):
+        plot = [f"--plot={tmp_path / 'plot.svg'}"] if importlib.util.find_spec("matplotlib") else []
         table = finish(start_python(device, EXAMPLES / name, *SMALL, *flags, f"--json={tmp_path / 'out.json'}", *plot))
         results = json.loads((tmp_path / "out.json").read_text())["results"]
         assert [line.split()[-1] for line in table.splitlines()[4:]] == [row["sha256"][:16] for row in results]
-        assert not plot or (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+        title = f"{routing}, on {device.device_kind}, median of 3 runs"
+        assert title in table
+        # The drawing has each line of its title in a comment.
+        assert not plot or title in " ".join(re.findall("<!-- (.*) -->", (tmp_path / "plot.svg").read_text()))
+        for row in results:
+            shown = row["ms_per_token"] if "ms_per_token" in row else 1e3 / row["tokens_per_second"]
+            assert len(set(row["runs_ms"])) == 3 and shown == pytest.approx(statistics.median(row["runs_ms"]))
         return results
 
     return run
@@ -33,7 +45,9 @@ def test_flax_module(device):
 
 
 def test_grouped_uploads(experiment):
-    results = experiment("grouped_uploads.py", "--layers=2", "--experts=16", "--top_k=4", "--tokens=8")
+    results = experiment(
+        "grouped_uploads.py", "synthetic routing", "--layers=2", "--experts=16", "--top_k=4", "--tokens=8"
+    )
     assert len(results) == 6 and len({row["sha256"] for row in results}) == 1
     for single, grouped, whole in (results[:3], results[3:]):
         assert single["copies"] == grouped["copies"] == 3 * grouped["uploads"] == 3 * whole["uploads"] > 0
@@ -44,7 +58,9 @@ def test_grouped_uploads(experiment):
 
 def test_adaptive_swaps_on_a_trace(experiment, tmp_path):
     synthesize(2, 32, 4, prompt=8, decode=64).save(tmp_path / "trace.npz")
-    results = experiment("adaptive_swaps.py", f"--trace={tmp_path / 'trace.npz'}", "--resident=0.5")
+    results = experiment(
+        "adaptive_swaps.py", "routing from trace.npz", f"--trace={tmp_path / 'trace.npz'}", "--resident=0.5"
+    )
     assert [row["dtype"] for row in results] == ["float16"] * 4 + ["bfloat16"] * 4
     assert len({row["sha256"] for row in results}) == 2
     for resident, static, *following in (results[:4], results[4:]):
@@ -57,3 +73,18 @@ def test_adaptive_swaps_on_a_trace(experiment, tmp_path):
             )
             assert row["swaps"] > 0
             assert (row["tokens"], len(row["hit_rates"])) == (3 * 64, 5 * 4)
+
+
+def test_each_repeat_starts_from_the_first_placement_with_nothing_learnt(device, monkeypatch):
+    repeats, starts, replay = runpy.run_path(str(EXAMPLES / "repeats.py")), [], Stack.replay
+
+    def watched(stack, trace):
+        starts.append((pool.placement(), pool.policy.scores()))
+        run = replay(stack, trace)
+        assert (pool.placement() != starts[0][0]).any() and pool.policy.scores().any()
+        return run
+
+    monkeypatch.setattr(Stack, "replay", watched)
+    with random_pool(ExpertShape(32, 64, 64, "float32"), 2, resident=0.5, policy=repeats["Rewindable"]("lru")) as pool:
+        repeats["median_run"](pool, synthesize(2, 32, 4, requests=1, prompt=0, decode=32), 2)
+    np.testing.assert_equal(*starts)
