@@ -1,5 +1,6 @@
 """The `bench` command, on tiny models. Timings vary, so these hold it to what it counts and what it says."""
 
+import concurrent.futures
 import json
 import os
 import subprocess
@@ -8,10 +9,11 @@ import sys
 import numpy as np
 import pytest
 import torch
-from checkpoints import SMALL_CONFIGS, small_model, write_byte_tokenizer
+from checkpoints import SMALL_CONFIGS, reference_logits, small_model, write_byte_tokenizer
 
 from jax_moe_offload import load, plotting
 from jax_moe_offload.bench import perplexity
+from jax_moe_offload.bench.driver import Run
 from jax_moe_offload.bench.rows import Meter
 from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.cli import main
@@ -127,10 +129,27 @@ def test_the_expert_blocks_give_the_same_bits_at_any_share(bench):
     assert min(half["misses_per_token"], callback["misses_per_token"]) > 0
 
 
-def test_peers_run_the_same_model(bench):
+def test_peers_run_on_random_weights_in_processes_of_their_own(bench):
     results = bench("--parts=", "--resident=1,0.667", "--peers=transformers,jax,static")
     assert [row["peer"] for row in results["peers"]] == ["transformers", "plain JAX experts", "static whole layers"]
     assert results["peers"][-1]["misses_per_token"] == TOP_K  # exactly one whole layer
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])  # The second has biases and an activation of its own.
+def test_peers_run_the_same_model(bench, tmp_path, monkeypatch, family):
+    model, sequences, finish = small_model(family, vocab_size=256, intermediate_size=32), [], Run.finish
+    model.save_pretrained(tmp_path / "model")
+    write_byte_tokenizer(tmp_path / "model")
+    # In this process, where the tokens of the peers that use this library's own loop can be seen.
+    monkeypatch.setattr(concurrent.futures, "ProcessPoolExecutor", lambda *_: concurrent.futures.ThreadPoolExecutor(1))
+    monkeypatch.setattr(Run, "finish", lambda run: sequences.extend(run.sequences) or finish(run))
+    flags = f"--model={tmp_path}/model", "--dtype=float32", "--parts=", "--resident=0.667", "--requests=1"
+    *others, static = bench(*flags, "--peers=transformers,jax,static")["peers"]
+    assert [row["peer"] for row in (*others, static)] == ["transformers", "plain JAX experts", "static whole layers"]
+    outputs = [(row["prompt_ids"], row["token_ids"]) for row in others]
+    for prompt, tokens in [*outputs, (sequences[-1].request.prompt, sequences[-1].token_ids)]:
+        assert tokens == reference_logits(model, [*prompt, *tokens])[len(prompt) - 1 : -1].argmax(axis=-1).tolist()
+        assert len(tokens) > 8 and len(set(tokens)) > 2, "a model that repeats itself would hide a wrong expert"
 
 
 def test_perplexity_is_that_of_transformers_across_windows(tmp_path, monkeypatch):

@@ -12,12 +12,14 @@ from jax_moe_offload.bench.rows import Row
 from jax_moe_offload.bench.settings import Settings
 from jax_moe_offload.bench.stack import random_pool
 from jax_moe_offload.bench.weights import RandomTensors
+from jax_moe_offload.checkpoint import TensorSource
 from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.models import Model
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree
-from jax_moe_offload.pool import ExpertShape
+from jax_moe_offload.pool import Activation, ExpertShape
+from jax_moe_offload.store import Packed
 
 _TOKENS = 64
 _PROMPT = 16  # A gather copies each token's experts, so a long prompt would not fit.
@@ -27,22 +29,29 @@ class GatheredMlp(SparseMlp):
     """A gather, since `ragged_dot` runs dense and is several times slower at one token."""
 
     def routed(self, weights: Tree, x: jax.Array, ids: jax.Array, scores: jax.Array, current: Pass) -> jax.Array:
-        gate, up, down = (matrices[ids] for matrices in weights["experts"])
-        inner = jax.nn.silu(jnp.einsum("btkih,bth->btki", gate, x)) * jnp.einsum("btkih,bth->btki", up, x)
-        return (jnp.einsum("btkhi,btki->btkh", down, inner) * scores[..., None]).sum(axis=-2).astype(x.dtype)
+        def project(part: int, subscripts: str, rows: jax.Array) -> jax.Array:
+            y = jnp.einsum(subscripts, weights["experts"][part][ids], rows)
+            return y + weights["experts"][3 + part][ids] if self.biases else y
+
+        form = Activation.named(self.activation)
+        gate = jnp.minimum(project(0, "btkih,bth->btki", x), form.limit)
+        up = jnp.clip(project(1, "btkih,bth->btki", x), -form.limit, form.limit)
+        bent = gate + form.cubic * gate**3 if form.cubic else gate
+        inner = gate * jax.nn.sigmoid(form.slope * bent) * (up + form.offset)
+        return (project(2, "btkhi,btki->btkh", inner) * scores[..., None]).sum(axis=-2).astype(x.dtype)
 
 
 def time_plain_jax(settings: Settings) -> list[Row]:
-    """Its weights are random and never packed. Their values do not change its speed."""
-    work, dtype = settings.workload(), jnp.dtype(settings.dtype or "bfloat16")
-    weights = jax.tree.map(lambda weight: jnp.asarray(weight.read(RandomTensors(None), dtype)), work.decoder.weights())
+    """Its experts are never packed. A checkpoint's own are used if they are plain floats, and otherwise random ones."""
+    work, checkpoint = settings.workload(), settings.open_checkpoint()
+    source, dtype = checkpoint.tensors, jnp.dtype(settings.dtype or "bfloat16")
+    weights = jax.tree.map(lambda weight: jnp.asarray(weight.read(source, dtype)), work.decoder.weights())
     layers = list(work.decoder.layers)
     for index, layer in enumerate(layers):
         if isinstance(mlp := layer.mlp, SparseMlp):
             fields = {field.name: getattr(mlp, field.name) for field in dataclasses.fields(mlp)}
             layers[index] = dataclasses.replace(layer, mlp=GatheredMlp(**fields))
-            shapes = [(mlp.experts, mlp.width, mlp.hidden)] * 2 + [(mlp.experts, mlp.hidden, mlp.width)]
-            weights["layers"][index]["mlp"]["experts"] = [_noise(index, shape, dtype) for shape in shapes]
+            weights["layers"][index]["mlp"]["experts"] = _experts(mlp, source, dtype)
 
     request = work.decode()[-1]
     request = dataclasses.replace(
@@ -52,8 +61,22 @@ def time_plain_jax(settings: Settings) -> list[Row]:
         model = Model(dataclasses.replace(work.decoder, layers=tuple(layers)), dtype, weights, pool)
         driver = Driver(model, Layout.of(model.decoder, dtype, request.positions, 1, pool.binding().gpu))
         driver.step_seconds([dataclasses.replace(request, max_new_tokens=2)])
-        times = driver.step_seconds([request])
-    return [{"peer": "plain JAX experts", "resident": 1.0, "ms_per_token": 1e3 * times.mean(), "tokens": len(times)}]
+        with driver.start([request]) as run:
+            times = run.finish()
+    speed = {"ms_per_token": 1e3 * times.mean(), "tokens": len(times)}
+    output = {"prompt_ids": request.prompt.tolist(), "token_ids": run.sequences[0].token_ids}
+    return [{"peer": "plain JAX experts", "resident": 1.0, **speed, **output}]
+
+
+def _experts(mlp: SparseMlp, source: TensorSource, dtype: np.dtype) -> list[jax.Array]:
+    """Gate, up and down, and then any biases. Random ones are made on the device, which saves uploading them."""
+    gate, up, down, *biases = mlp.expert_tensors(source)
+    if isinstance(source, RandomTensors) or isinstance(gate, Packed):
+        shapes = [(mlp.experts, mlp.width, mlp.hidden)] * 2 + [(mlp.experts, mlp.hidden, mlp.width)]
+        matrices = [_noise(mlp.layer, shape, dtype) for shape in shapes]
+    else:
+        matrices = [jnp.asarray(np.asarray(part), dtype) for part in (gate, up, down)]
+    return matrices + [jnp.asarray(bias, dtype) for bias in biases if bias is not None]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -30,7 +30,7 @@ def time_transformers(settings: Settings, names: Sequence[str]) -> list[Row]:
             rows.append({"peer": "transformers", "resident": float(gpu), **_time_decode(model, request)})
             if "prompt" in settings.parts and not gpu:
                 prompts = work.prompts(settings.prompt_tokens or CPU_PROMPT, 1 + TIMED_PROMPTS)
-                times = [_run(model, prompt.prompt, 0)[0] for prompt in prompts]
+                times = [_run(model, prompt.prompt, 0)[0][0] for prompt in prompts]
                 rows[-1] |= {"prompt_tokens": len(prompts[0].prompt), "prompt_ms": 1e3 * statistics.median(times[1:])}
         if "accelerate" in names and gpu:
             resident = _offload(model, settings.resident or GPU_SHARES)
@@ -70,19 +70,21 @@ def _offload(model: Any, shares: Sequence[float]) -> float:
 
 def _time_decode(model: Any, request: Request) -> Row:
     """The first step only warms up."""
-    times = _run(model, request.prompt[:_WARM_UP_PROMPT], 1 + min(request.max_new_tokens - 1, SLOW_TOKENS))[2:]
-    return {"ms_per_token": 1e3 * statistics.mean(times), "tokens": len(times)}
+    prompt = request.prompt[:_WARM_UP_PROMPT]
+    times, token_ids = _run(model, prompt, 1 + min(request.max_new_tokens - 1, SLOW_TOKENS))
+    speed = {"ms_per_token": 1e3 * statistics.mean(times[2:]), "tokens": len(times[2:])}
+    return speed | {"prompt_ids": prompt.tolist(), "token_ids": token_ids}
 
 
-def _run(model: Any, prompt: Any, steps: int) -> list[float]:
-    """The seconds of the prompt, and of each decode step."""
+def _run(model: Any, prompt: Any, steps: int) -> tuple[list[float], list[int]]:
+    """The seconds of the prompt and of each decode step, and the token that each gave."""
     import torch
 
-    tokens, cache, times = torch.tensor([prompt.tolist()], device=model.device), None, []
+    tokens, cache, times, token_ids = torch.tensor([prompt.tolist()], device=model.device), None, [], []
     for _ in range(1 + steps):
         start = time.perf_counter()
         output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
         tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
-        tokens.item()
+        token_ids.append(tokens.item())
         times.append(time.perf_counter() - start)
-    return times
+    return times, token_ids
