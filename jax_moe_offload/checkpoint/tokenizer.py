@@ -43,16 +43,19 @@ class Tokenizer:
 
         settings = self.folder.read_optional_json(TOKENIZER_CONFIG)
         kind = tokenizer_class(self.folder.read_optional_json(CONFIG), settings)
-        defaults = {}
-        if kind is not None and isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
+        if not isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
+            kind = None  # Those classes cannot spell a text in any other vocabulary.
+        if kind:
             kind.apply(self._tokenizer, bool(settings.get("add_prefix_space")))
-            defaults = dict(kind.tokens)
+        defaults = kind.tokens if kind else {}
         in_file = self._tokenizer.get_added_tokens_decoder()
         declared = DeclaredTokens.read(self.folder, defaults, in_file)
         self.named_tokens = {name: token.content for name, token in declared.named.items()}
         vocabulary_lacks = {text for text in defaults.values() if self.token_id(text) is None}
         made_up = vocabulary_lacks - {token.content for token in declared.numbered.values()}
         self._tokenizer.add_tokens(declared.to_add(in_file))
+        if kind and not kind.keeps_flags:
+            self._tokenizer.add_special_tokens([token.content for token in (*declared.named.values(), *declared.extra)])
         self._tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)

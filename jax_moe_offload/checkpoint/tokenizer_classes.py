@@ -24,6 +24,7 @@ class TokenizerClass(NamedTuple):
     words: str | None  # the pattern that splits text, or None for GPT-2's
     tokens: Mapping[str, str]  # named tokens, where `tokenizer_config.json` has none
     keeps_start_token: bool = True
+    keeps_flags: bool = True  # such as `lstrip`, of the named and the extra tokens
 
     def apply(self, tokenizer: tokenizers.Tokenizer, add_prefix_space: bool) -> None:
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=self.words is None)
@@ -35,9 +36,11 @@ class TokenizerClass(NamedTuple):
 
 
 _CLASSES = {
-    "Qwen2Tokenizer": TokenizerClass(_qwen_words(r"\p{L}"), _QWEN_TOKENS),
+    "Qwen2Tokenizer": TokenizerClass(_qwen_words(r"\p{L}"), _QWEN_TOKENS, keeps_flags=False),
     "Qwen3_5Tokenizer": TokenizerClass(_qwen_words(r"\p{L}\p{M}"), _QWEN_TOKENS),
-    "GPTNeoXTokenizer": TokenizerClass(None, _QWEN_TOKENS | {"bos_token": _END, "pad_token": "<|padding|>"}, False),
+    "GPTNeoXTokenizer": TokenizerClass(
+        None, _QWEN_TOKENS | {"bos_token": _END, "pad_token": "<|padding|>"}, keeps_start_token=False
+    ),
 }
 _USUAL = {"qwen2_moe": "Qwen2Tokenizer", "qwen3_moe": "Qwen2Tokenizer", "olmoe": "GPTNeoXTokenizer"}
 

@@ -27,7 +27,7 @@ class Detokenizer:
         text = self.held_text()
         if not text or text.endswith(_UNFINISHED):
             return ""
-        self._shown, self._held = self._held, []
+        self._shown, self._held = self._context(self._shown + self._held), []
         return text
 
     def held_text(self) -> str:
@@ -44,9 +44,9 @@ class Detokenizer:
         # With byte fallback, one bad byte spoils its whole run of byte tokens, even those that were shown.
         return self._tokenizer.decode(self._held)
 
-    def _context(self, prompt: Sequence[int]) -> list[int]:
-        """The prompt's last whole character and what follows it. To start inside a character would spoil its run."""
-        visible = (token for token in reversed(prompt) if token not in self._tokenizer.special_ids)
+    def _context(self, tokens: Sequence[int]) -> list[int]:
+        """The last whole character and what follows it. To start inside a character would spoil its run."""
+        visible = (token for token in reversed(tokens) if token not in self._tokenizer.special_ids)
         tail = list(itertools.islice(visible, _PROMPT_TOKENS))[::-1]
         for end in range(len(tail), len(tail) - _UNFINISHED_TOKENS - 1, -1):
             for start in reversed(range(end)):

@@ -1,0 +1,145 @@
+"""The Hub's real client, against a server that stands in for the Hub."""
+
+import hashlib
+import http.server
+import json
+import threading
+import types
+
+import huggingface_hub.constants
+import pytest
+from checkpoints import small_model, update_json, write_byte_tokenizer
+
+from jax_moe_offload import CheckpointError, load
+from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.models import checkpoint_decoder
+
+MODEL, COMMIT = "owner/name", "a" * 40
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server.hub, self.path.partition("?")[0]
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        name = path.rpartition("/")[2]
+        if hub.gated and (hub.gated == "all" or "/resolve/" in path):
+            return self.reply(403, X_Error_Code="GatedRepo", X_Error_Message="You are not in the authorized list.")
+        if "/tree/" in path:
+            tree = [dict(type="file", path=name, size=len(data), oid=digest(data)) for name, data in files.items()]
+            return self.reply(200, json.dumps(tree).encode())
+        if path.startswith("/api/"):
+            if "/revision/" in path and name not in ("main", "v2", COMMIT):
+                return self.reply(404, X_Error_Code="RevisionNotFound")
+            hub.revisions.append(name)
+            return self.reply(200, json.dumps({"id": MODEL, "sha": COMMIT}).encode())
+        if name not in files:
+            return self.reply(404, X_Error_Code="EntryNotFound")
+        if self.command == "GET" and "range" not in self.headers:
+            hub.fetched.append(name)
+        return self.reply(200, files[name], ETag=digest(files[name]), X_Repo_Commit=COMMIT)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.hub = types.SimpleNamespace(folder=tmp_path / "repository", gated=None, fetched=[], revisions=[])
+        server.hub.folder.mkdir()
+        address = f"http://127.0.0.1:{server.server_port}"
+        for name, value in dict(
+            ENDPOINT=address,
+            HUGGINGFACE_CO_URL_TEMPLATE=address + "/{repo_id}/resolve/{revision}/{filename}",
+            HF_HUB_CACHE=str(tmp_path / "cache"),
+            HF_HUB_OFFLINE=False,
+            HF_HUB_DISABLE_IMPLICIT_TOKEN=True,
+            HF_HUB_DISABLE_TELEMETRY=True,
+        ).items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server.hub
+        server.shutdown()
+
+
+def publish(hub, shard_size="1GB", **config):
+    small_model("mixtral", num_hidden_layers=1).save_pretrained(hub.folder, max_shard_size=shard_size)
+    update_json(hub.folder / "config.json", **config)
+
+
+def fetched_shards(hub):
+    return [name for name in hub.fetched if name.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "60KB"])
+def test_the_dtype_and_the_head_are_known_before_a_shard_is_fetched(hub, shard_size):
+    publish(hub, shard_size, dtype=None, tie_word_embeddings=True)
+    with pytest.raises(ValueError, match=r"gpu_memory.*in float32"):
+        load(MODEL, gpu_memory="1KiB")
+    assert not checkpoint_decoder(Checkpoint.open(MODEL)).tied
+    assert not fetched_shards(hub)
+    load(MODEL, resident=0).close()
+    assert sorted(fetched_shards(hub)) == sorted(path.name for path in hub.folder.glob("*.safetensors"))
+
+
+def test_a_whole_file_comes_before_an_old_index(hub):
+    publish(hub, "60KB")
+    publish(hub)
+    load(MODEL, resident=0).close()
+    assert fetched_shards(hub) == ["model.safetensors"]
+
+
+def test_nvfp4_is_refused_before_a_shard_is_fetched(hub):
+    publish(hub)
+    update_json(hub.folder / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
+    with pytest.raises(CheckpointError, match=r"hf_quant_config\.json.*NVFP4"):
+        load(MODEL)
+    assert not fetched_shards(hub)
+
+
+def test_the_older_files_of_a_tokenizer_are_fetched(hub):
+    publish(hub)
+    write_byte_tokenizer(hub.folder)
+    update_json(hub.folder / "special_tokens_map.json", eos_token="<done>")
+    assert Checkpoint.open(MODEL).stop_ids == {256}
+
+
+@pytest.mark.parametrize("gated", ["files", "all"])
+def test_a_gated_repository_gives_the_hubs_advice(hub, gated):
+    (hub.folder / "README.md").write_text("Anyone may read this.")
+    huggingface_hub.hf_hub_download(MODEL, "README.md")
+    publish(hub)
+    hub.gated = gated
+    with pytest.raises(CheckpointError, match=r"gated; ask for access.*hf auth login.*not in the authorized list"):
+        Checkpoint.open(MODEL)
+
+
+def test_a_repository_of_ggufs_is_named_as_one(hub):
+    (hub.folder / "q4.gguf").write_bytes(b"GGUF")
+    with pytest.raises(CheckpointError, match=r"owner/name, which holds q4\.gguf; GGUF files are not read"):
+        Checkpoint.open(MODEL)
+    assert not hub.fetched
+
+
+def test_a_revision_is_asked_of_the_hub_and_refused_for_a_folder(hub):
+    publish(hub)
+    Checkpoint.open(MODEL, revision="v2")
+    assert hub.revisions[0] == "v2"
+    with pytest.raises(CheckpointError, match="RevisionNotFound"):
+        Checkpoint.open(MODEL, revision="v3")
+    with pytest.raises(ValueError, match="revision='v2' is for a Hub id"):
+        Checkpoint.open(hub.folder, revision="v2")

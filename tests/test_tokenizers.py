@@ -1,0 +1,143 @@
+"""Token ids against transformers, wherever the special tokens are declared, and text from tokens that are bytes."""
+
+import itertools
+
+import pytest
+import tokenizers
+import transformers
+from checkpoints import small_model, update_json
+from tokenizers import decoders, pre_tokenizers
+
+from jax_moe_offload import CheckpointError, load
+from jax_moe_offload.checkpoint import Checkpoint, Tokenizer
+from jax_moe_offload.engine.text import Detokenizer
+from jax_moe_offload.generation.template import ChatTemplate
+
+TEXT = "<s>a <turn> b12 12<done>e\u0301 <extra>x<image> <|endoftext|><plain> ab"
+TEMPLATE = "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}|{{ image_token }}"
+CONFIG, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+
+
+def token(content, **flags):
+    usual = dict(lstrip=False, rstrip=False, normalized=False, single_word=False, special=True)
+    return {"content": content, **usual, **flags}
+
+
+def numbered(*tokens):
+    return {"added_tokens_decoder": dict(enumerate(tokens, 258))}
+
+
+def write_byte_level(folder):
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "12", "ab"]
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("1", "2"), ("a", "b")])
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "<|endoftext|>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 258)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+IN_FILE = token("<s>"), token("<|endoftext|>")
+DECLARATIONS = {
+    "nothing": {},
+    "added_tokens_decoder": {
+        CONFIG: numbered(*IN_FILE, token("<turn>", lstrip=True, rstrip=True), token("<done>"))
+        | {"eos_token": "<done>", "bos_token": "<s>"}
+    },
+    "a token that is not special": {CONFIG: numbered(*IN_FILE, token("<plain>", special=False))},
+    "other flags than the file's": {CONFIG: numbered(token("<s>"), token("<|endoftext|>", lstrip=True))},
+    "names only": {CONFIG: {"pad_token": "<turn>", "image_token": "<image>", "eos_token": "<done>"}},
+    "a name for a plain token": {CONFIG: {"eos_token": "ab"}},
+    "a typed token": {CONFIG: {"eos_token": token("<done>", rstrip=True) | {"__type": "AddedToken"}}},
+    "additional_special_tokens": {CONFIG: {"additional_special_tokens": ["<extra>", "<turn>"], "eos_token": "<done>"}},
+    "extra_special_tokens": {CONFIG: {"extra_special_tokens": ["<extra>"]}},
+    "named extra tokens": {CONFIG: {"extra_special_tokens": {"image_token": "<image>"}}},
+    "special_tokens_map": {
+        CONFIG: {"eos_token": "<s>"},
+        MAP: {"eos_token": token("<done>"), "bos_token": "<s>", "additional_special_tokens": ["<turn>"]},
+    },
+    "an outdated special_tokens_map": {CONFIG: numbered(*IN_FILE) | {"eos_token": "<s>"}, MAP: {"eos_token": "<done>"}},
+    "added_tokens": {ADDED: {"<plain>": 261, "<done>": 260}, MAP: {"eos_token": "<done>"}},
+    "split_special_tokens": {CONFIG: {"split_special_tokens": True}},
+    "add_bos_token": {CONFIG: {"add_bos_token": False, "add_eos_token": True, "eos_token": "<done>"}},
+    "add_prefix_space": {CONFIG: {"add_prefix_space": True}},
+}
+CLASSES = [
+    ("granitemoe", "GPT2Tokenizer"),
+    ("deepseek_v3", "LlamaTokenizerFast"),
+    ("olmoe", None),
+    ("qwen3_moe", "PreTrainedTokenizerFast"),
+    ("qwen3_moe", "Qwen2Tokenizer"),
+    ("qwen3_5_moe", "Qwen2Tokenizer"),
+]
+
+
+@pytest.mark.parametrize(("family", "kind"), CLASSES)
+@pytest.mark.parametrize("files", DECLARATIONS.values(), ids=DECLARATIONS)
+def test_ids_text_and_stop_ids_are_those_of_transformers(tmp_path, files, family, kind):
+    write_byte_level(tmp_path)
+    update_json(tmp_path / "config.json", model_type=family)
+    update_json(tmp_path / CONFIG, chat_template=TEMPLATE, **{"tokenizer_class": kind} if kind else {})
+    for name, values in files.items():
+        update_json(tmp_path / name, **values)
+    theirs, checkpoint = transformers.AutoTokenizer.from_pretrained(tmp_path), Checkpoint.open(tmp_path)
+    ours, ids = checkpoint.tokenizer, theirs.encode(TEXT)
+    assert ours.encode(TEXT) == ids
+    assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    assert checkpoint.stop_ids == {theirs.eos_token_id} - {None}
+    expected = theirs.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+    assert ChatTemplate(ours.folder, ours.named_tokens).render([], {}) == expected
+
+
+@pytest.mark.parametrize("values", [{"added_tokens_decoder": []}, numbered({"lstrip": True}), {"eos_token": 2}])
+def test_a_wrongly_declared_token_is_refused(tmp_path, values):
+    write_byte_level(tmp_path)
+    update_json(tmp_path / CONFIG, **values)
+    with pytest.raises(CheckpointError, match=f"{CONFIG}.*declares a token wrongly"):
+        Tokenizer(tmp_path / "tokenizer.json")
+
+
+def write_byte_fallback(folder):
+    """Mixtral's kind: pieces for letters, a space before any text, and a token for each byte of anything else."""
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁a", *"▁abc[]"]
+    model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(pieces[:2])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("write", [write_byte_fallback, write_byte_level])
+def test_each_character_comes_with_its_last_token_wherever_the_prompt_ends(tmp_path, write):
+    write(tmp_path)
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    text = f"b c🌞\n\n猫猫猫猫猫猫é🌞{'<s>' * 20} c\n"
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    decoded = (tokenizer.decode(ids[:end]).rstrip("\ufffd") for end in range(len(ids) + 1))
+    whole = list(itertools.accumulate(decoded, lambda *texts: max(texts, key=len)))
+    pieces = [after.removeprefix(before) for before, after in itertools.pairwise(whole)]
+    assert "".join(pieces) == text.replace("<s>", "")
+    for cut in range(len(ids)):
+        assert list(map(Detokenizer(tokenizer, ids[:cut]).add, ids[cut:])) == pieces[cut:]
+
+
+def test_a_stray_byte_does_not_repeat_what_was_shown(tmp_path):
+    write_byte_fallback(tmp_path)
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode("b猫"))
+    assert "".join(map(detokenizer.add, map(tokenizer.token_id, ["<0xFF>", "c"]))) == "\ufffdc"
+
+
+def test_a_chat_does_not_double_the_space_that_its_template_writes(tmp_path):
+    small_model("mixtral", num_hidden_layers=1, vocab_size=272).save_pretrained(tmp_path)
+    write_byte_fallback(tmp_path)
+    source = "{% for m in messages %}{{ '[' + m.content + ']' if m.role == 'user' else ' ' + m.content }}{% endfor %}"
+    update_json(tmp_path / CONFIG, chat_template=source)
+    with load(tmp_path, resident=0, max_context=32) as llm:
+        only_a = {llm.tokenizer.token_id("▁a"): 100}
+        assert llm.generate("[b]", 2, logit_bias=only_a).text == " a a"
+        chat = llm.chat(logit_bias=only_a)
+        assert chat.send("b", 2).text == chat.messages[-1]["content"] == "a a"
+        assert chat.send("c", 2).prompt_tokens == len(llm.tokenizer.encode("[b] a a[c]"))
