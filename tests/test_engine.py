@@ -229,7 +229,7 @@ def test_closing_a_model_ends_its_open_requests_and_dropping_one_ends_its_thread
     threads, streams = [llm._engine._worker for llm in (closed, dropped)], [closed.stream("a", 3900) for _ in range(3)]
     with concurrent.futures.ThreadPoolExecutor(3) as readers:
         results = [readers.submit(stream.result) for stream in streams]
-        wait_for(lambda: closed.pool.stats().misses)
+        wait_for(lambda: closed.pool.stats().usage.any())
         closed.close()
         assert all(isinstance(result.exception(), PoolError) for result in results)
     dropped.generate("a", 1)
