@@ -1,5 +1,6 @@
 """The `jax-moe-offload` command and the decode example, as a user runs them."""
 
+import contextlib
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,7 @@ from jax_moe_offload import native
 from jax_moe_offload.cli import COMMANDS, main
 from jax_moe_offload.cli.output import printable
 from jax_moe_offload.generation import load
-from jax_moe_offload.placement import Trace
+from jax_moe_offload.placement import Profile, Trace
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +88,17 @@ def test_ids_in_ids_out_and_a_trace(folder, tmp_path, capsys):
         ("generate --model={folder} --prompt=a --gpu_memory=1KiB", "raise gpu_memory to"),
         ("generate --model={folder} --prompt=a --record_trace={folder}/absent/t.npz", "cannot be written"),
         ("generate --model={folder} --prompt=a --quantize=int3", "int8|int4"),
+        ("generate --model={folder} --prompt=a --prompt_file=-", "give one of --prompt"),
+        ("generate --model={folder} --prompt_file={folder}/absent.txt", "absent.txt cannot be read"),
+        ("generate --model={folder} --prompt_file={folder}/model.safetensors", "give a UTF-8 text file"),
+        ("generate --model={folder} --prompt_file=/dev/null", "the prompt is empty"),
+        ("generate --model={folder} --prompt_file=/dev/zero", "which is the limit"),
+        ("generate --model={folder} --prompt=a --save_profile={folder}", "cannot be written"),
+        ("generate --model={folder} --prompt=a --revision=v2", "revision='v2'"),
+        ("chat --model={folder} --revision=v2", "revision='v2'"),
+        ("plan --model={folder} --revision=v2", "revision='v2'"),
+        ("plan --model={folder} --ram=much", "ram='much'"),
+        ("plan --model={folder} --ram=1KiB", "of RAM"),
         ("chat", "--model is missing"),
         ("chat --model={folder} --temperature=-1", "temperature=-1"),
         ("plan --model={folder} --gpu_memory=1KiB", "raise gpu_memory to"),
@@ -123,10 +136,10 @@ def test_plan_needs_only_a_config_and_neither_the_card_nor_the_ram(tmp_path, cap
 
     plain, packed, offloaded = plan(), plan("--quantize=int4"), plan("--host=offloaded")
     assert 0 <= 200 * 2**30 - plain["device_bytes"] < plain["pool"]["record_bytes"] == 6 * 2**20
-    assert plain["ram_bytes"] == 960 * 2**30 > offloaded["ram_bytes"]
+    assert plain["ram_bytes"] - plain["snapshot_bytes"] == 960 * 2**30 > offloaded["ram_bytes"]
     assert packed["pool"]["slots"] > 3.4 * plain["pool"]["slots"]
     assert re.search(
-        r"dense weights.*cache.*scratch.*staging.*slots.*RAM in all +960GiB", capsys.readouterr().out, re.S
+        r"dense weights.*cache.*scratch.*staging.*slots.*RAM in all +962GiB", capsys.readouterr().out, re.S
     )
 
 
@@ -137,6 +150,94 @@ def test_chat_answers_each_line_and_can_start_afresh(folder, capsys, monkeypatch
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n\nGrüße\n/reset\nHi\n"))
     assert main(["chat", f"--model={folder}", "--system=Be brief", "--max_new_tokens=9"]) == 0
     assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def stream_of(data, encoding="utf-8", errors="strict"):
+    return io.TextIOWrapper(io.BytesIO(data), encoding, errors, write_through=True)
+
+
+@pytest.fixture
+def shared_model(folder, monkeypatch):
+    """Lets several commands use one load, and so one compilation."""
+    with load(folder, resident=0.5) as llm:
+        llm.reuse_prefixes = False
+        for command in ("generate", "chat"):
+            monkeypatch.setattr(f"jax_moe_offload.cli.{command}.load", lambda *_, **__: contextlib.nullcontext(llm))
+        yield llm
+
+
+def test_a_prompt_is_the_same_from_a_flag_a_file_or_stdin(folder, shared_model, tmp_path, capsys, monkeypatch):
+    text = "Grüße\naus Köln\n"
+    expected = printable(shared_model.generate(text, 9).text) + "\n"
+    (tmp_path / "prompt.txt").write_text(text, "utf-8-sig")
+    for flags in ([f"--prompt={text}"], [f"--prompt_file={tmp_path}/prompt.txt"], ["--prompt_file=-"], []):
+        monkeypatch.setattr(sys, "stdin", stream_of(text.encode("utf-8-sig")))
+        saving = f"--save_profile={tmp_path}/profile.json"
+        assert main(["generate", f"--model={folder}", "--max_new_tokens=9", saving, *flags]) == 0
+        out, err = capsys.readouterr()
+        assert out == expected and f"prompt of {len(text.encode())} tokens" in err
+    assert Profile.load(tmp_path / "profile.json").scores == pytest.approx(shared_model.pool.policy.scores(), abs=1e-4)
+
+
+def test_a_chat_is_the_same_in_any_encoding(folder, tmp_path, capsys, monkeypatch):
+    def chat(stdin, encoding):
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(sys, "stdout", stream_of(b"", encoding))
+        flags = "--max_new_tokens=40", "--temperature=1", "--seed=0", f"--save_profile={tmp_path}/profile.json"
+        return main(["chat", f"--model={folder}", *flags]), sys.stdout.buffer.getvalue()
+
+    status, answer = chat(stream_of("Grüße\n".encode("utf-8-sig")), "utf-8")
+    assert status == 0 and max(answer.decode()) > "\xff"
+    assert f"({len('<user>Grüße<assistant>'.encode())} tokens read" in capsys.readouterr().err
+    assert Profile.load(tmp_path / "profile.json").scores.any()
+    latin = "Grüße\n".encode("latin-1")
+    assert chat(stream_of(latin, "latin-1"), "latin-1") == (0, answer.decode().encode("latin-1", "replace"))
+    assert chat(stream_of(latin, errors="surrogateescape"), "utf-8") == (1, b"")
+    assert "the input is not utf-8 text" in capsys.readouterr().err
+
+
+def test_ctrl_c_while_jax_is_imported():
+    with start_python("-X", "importtime", "-m", "jax_moe_offload", "plan", "--model=gpt-oss-20b") as process:
+        assert any(b" jax" in line and b"jax_moe" not in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate(timeout=60)
+    assert (process.returncode, out) == (130, b"")
+    assert err.endswith(b"interrupted\n") and b"Traceback" not in err
+
+
+def test_ctrl_c_that_lands_in_a_finalizer_is_not_lost():
+    script = """
+import signal, time, weakref
+from jax_moe_offload.cli import doctor, main
+def run(flags):
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+    time.sleep(30)
+doctor.run = run
+main()
+"""
+    with start_python("-c", script, "doctor") as process:
+        assert process.communicate(timeout=60)[1] == b"jax-moe-offload: interrupted\n"
+    assert process.returncode == 130
+
+
+@pytest.mark.parametrize("caller", ["command", "script"])
+def test_ctrl_c_again_and_again_while_compiling(folder, caller):
+    """XLA never finishes here, so only a later interrupt can end the process."""
+    call = {"command": "jmo.cli.main()", "script": f"jmo.load({str(folder)!r}).generate('a')"}[caller]
+    script = f"""
+import os, time, jax, jax_moe_offload as jmo
+jax.stages.Lowered.compile = lambda *_: (os.write(1, b"compiling"), time.sleep(600))
+{call}
+"""
+    with start_python("-c", script, "generate", f"--model={folder}", "--prompt=a") as process:
+        try:
+            assert process.stdout.read(9) == b"compiling"
+            for _ in range(2 if caller == "command" else 20):
+                process.send_signal(signal.SIGINT)
+                time.sleep(0.3)
+            assert process.wait(timeout=30) == 130
+        finally:
+            process.kill()
 
 
 def test_ctrl_c_ends_a_chats_answer_and_not_the_chat(folder):
@@ -163,11 +264,15 @@ def test_compiled_programs_are_kept_for_a_second_start_where_the_user_says(folde
         with start_python(*arguments, env=environment) as process:
             process.communicate()
         assert process.returncode == 0
-        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/jit_chunk*-cache")}
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/jit_attend*-cache")}
 
     first = programs_after(ours)
     assert [path.parent.name for path in first] == ["jax-moe-offload"]
     assert programs_after(ours) == first
+    (entry,) = first
+    entry.write_bytes(entry.read_bytes()[:100])  # as a full disk leaves it
+    first = programs_after(ours)
+    assert entry.stat().st_size > 100
     added = programs_after(ours | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "theirs")}).keys() - first
     assert [path.parent.name for path in added] == ["theirs"]
 

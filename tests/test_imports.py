@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax_moe_offload
@@ -9,7 +11,7 @@ import jax_moe_offload
 PACKAGE = Path(jax_moe_offload.__file__).parent
 ORDER = (
     *("cli", "bench", "generation", "engine", "models", "linen", "layers", "ops", "checkpoint", "pool", "placement"),
-    *("store", "native", "checks", "plotting", "sizes", "errors"),
+    *("store", "native", "checks", "plotting", "sizes", "errors", "interrupts"),
 )
 
 
@@ -30,6 +32,15 @@ def test_no_part_imports_one_above_it():
         if ORDER.index(other) < ORDER.index(part)
     ]
     assert not upward
+
+
+def test_the_package_imports_jax_only_once_a_name_is_used():
+    script = (
+        "import sys, jax_moe_offload.cli, jax_moe_offload as jmo; assert 'jax' not in sys.modules;"
+        "assert jmo.placement.Trace and jmo.linen.MoE is not jmo.MoE and not hasattr(jmo, 'Pool');"
+        "from jax_moe_offload import *; assert load is jmo.generation.load and 'Chat' in dir(jmo)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_no_native_folder_includes_one_above_it():

@@ -57,6 +57,41 @@ def test_memory_follows_the_lowest_limit(limit, name):
     assert machine.usable_memory() == 123456789
 
 
+@pytest.mark.parametrize(
+    ("files", "available"),
+    [
+        ({}, 900 * 1024),
+        ({"pod/memory.max": "500000", "pod/memory.current": "450000"}, 50000),
+        (
+            {
+                "pod/job/memory.max": "500000",
+                "pod/job/memory.current": "450000",
+                "pod/job/memory.stat": "anon 100000\nfile 350000\nshmem 50000\nactive_file 1000\ninactive_file 299000",
+            },
+            350000,
+        ),
+        (
+            {
+                "memory/pod/memory.limit_in_bytes": "500000",
+                "memory/pod/memory.usage_in_bytes": "450000",
+                "memory/pod/memory.stat": "inactive_file 7\ntotal_inactive_file 20000",
+            },
+            70000,
+        ),
+    ],
+)
+def test_available_memory_counts_cached_files_and_not_other_programs(limit, tmp_path, monkeypatch, files, available):
+    monkeypatch.setattr(machine, "MEMINFO", tmp_path / "meminfo")
+    limit({"meminfo": "MemTotal: 4000 kB\nMemFree: 10 kB\nMemAvailable: 900 kB\nHugePages_Total: 0", **files})
+    assert machine.available_memory() == available
+
+
+def test_a_folder_is_in_ram_if_its_nearest_mount_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "MOUNTS", tmp_path / "mounts")
+    machine.MOUNTS.write_text(f"/dev/a / ext4 rw 0 0\ntmpfs {tmp_path} tmpfs rw 0 0\n/dev/b {tmp_path}/b xfs rw 0 0\n")
+    assert [machine.is_in_ram(tmp_path / name) for name in ("..", "a/deep", "b/deep")] == [False, True, False]
+
+
 def test_a_chosen_cpu_tier_is_the_one_used_and_reported(monkeypatch):
     monkeypatch.setenv("JMO_CPU_TIER", "portable")
     pool = jmo.ExpertPool()

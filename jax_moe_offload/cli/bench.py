@@ -99,7 +99,8 @@ def _settings(flags: FlagValues) -> Settings:
         gpu_memory=flags.gpu_memory,
         dtype=flags.dtype,
         quantize=flags.quantize,
-        pool_options=options.pool_options(flags),
+        # A timing must not depend on what RAM happens to be free, and one load serves many shares only with "all".
+        pool_options=({} if flags.perplexity else {"host": "all"}) | options.pool_options(flags),
     )
 
 

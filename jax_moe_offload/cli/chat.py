@@ -8,7 +8,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from jax_moe_offload.checkpoint import Checkpoint
-from jax_moe_offload.cli import options, output
+from jax_moe_offload.cli import options, output, reading
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.generation import Chat, load
 from jax_moe_offload.generation.template import ChatTemplate
@@ -19,6 +19,7 @@ _RESET = "/reset"
 def define_flags(flags: FlagValues) -> None:
     options.define_load_flags(flags)
     absl_flags.DEFINE_string("system", None, "The system message. By default, the template's.", flag_values=flags)
+    options.define_save_profile_flag(flags)
     options.define_sampling_flags(flags, 1024, "0 is greedy. By default, sampling follows the checkpoint.")
 
 
@@ -26,7 +27,8 @@ def run(flags: FlagValues) -> None:
     # Whatever can be refused without the weights is refused before they load.
     options.claim_gpu_memory()
     Sampling(**options.sampling_options(flags))
-    checkpoint = Checkpoint.open(options.model(flags))
+    profile_path = output.output_path("save_profile", flags.save_profile) if flags.save_profile else None
+    checkpoint = Checkpoint.open(options.model(flags), flags.revision)
     if checkpoint.tokenizer is None:
         raise ValueError(f"--model={flags.model} has no tokenizer.json, so it cannot chat; use generate --token_ids")
     ChatTemplate(checkpoint.tokenizer.folder)
@@ -50,6 +52,8 @@ def run(flags: FlagValues) -> None:
                 if not sys.stdin.isatty():
                     raise
                 _note(f"{error}; {_RESET} starts afresh")
+        if profile_path:
+            llm.pool.save_profile(profile_path)
 
 
 def _lines() -> Iterator[str]:
@@ -59,7 +63,7 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401  (It gives `input` editing and a history.)
     while True:
         try:
-            line = input("> " if terminal else "").strip()
+            line = reading.read_line("> " if terminal else "")
         except EOFError:
             print(end="\n" * terminal)
             return

@@ -30,7 +30,7 @@ def run(flags: FlagValues) -> None:
         "processor": hardware["cpu"],
         "CPU tier": hardware["cpu_tier"],
         "workers": f"{threads} on {hardware['cores']} cores",
-        "RAM": format_size(machine.usable_memory()),
+        "RAM": f"{format_size(machine.usable_memory())}, of which {format_size(machine.available_memory())} is free",
     }
     for name, value in lines.items():
         print(f"{name:<17}{value}")

@@ -14,7 +14,8 @@ def define_load_flags(flags: FlagValues) -> None:
     """Defines the arguments of `load`."""
     string, integer = absl_flags.DEFINE_string, absl_flags.DEFINE_integer
     string("model", None, "A Hugging Face id or a folder. Required.", flag_values=flags)
-    integer("max_context", MAX_CONTEXT, "The most tokens of prompt and answer together.", flag_values=flags)
+    string("revision", None, "A branch, tag or commit of a model on the Hub.", flag_values=flags)
+    integer("max_context", None, f"The most tokens of prompt and answer. By default, {MAX_CONTEXT}.", flag_values=flags)
     integer("max_batch", 1, "How many sequences of that length the cache has room for.", flag_values=flags)
     define_precision_flags(flags)
     define_budget_flags(flags)
@@ -28,7 +29,7 @@ def model(flags: FlagValues) -> str:
 
 
 def load_options(flags: FlagValues) -> dict[str, Any]:
-    """The flags of `define_load_flags` that were given, but for the model, as keyword arguments."""
+    """The flags of `define_load_flags` that were given, but for the model and its revision, as keyword arguments."""
     return _given(flags, "max_context", "max_batch", "dtype", "quantize") | budget_options(flags) | pool_options(flags)
 
 
@@ -56,7 +57,7 @@ def define_pool_flags(flags: FlagValues) -> None:
     for name, description in (
         ("misses", "Route for experts without a slot: auto (the default), cpu, upload or numpy."),
         ("policy", "Which experts get the slots: adaptive (the default), threshold, lru or static."),
-        ("host", "Where experts live off the GPU: all (the default), offloaded or disk."),
+        ("host", "Where experts live off the GPU: all, offloaded or disk. By default, the first that fits the RAM."),
         ("host_memory", "RAM for cached experts with --host=disk, such as 16GiB."),
         ("profile", "A saved profile to start the placement from."),
     ):
@@ -73,7 +74,7 @@ def pool_options(flags: FlagValues) -> dict[str, Any]:
 def define_budget_flags(flags: FlagValues) -> None:
     """Defines the ways to tell `load` how much of the GPU to use."""
     for name, description in (
-        ("gpu_memory", "GPU memory for everything, such as 20GiB. By default, what the card has."),
+        ("gpu_memory", "GPU memory for everything, such as 20GiB. By default, what is free on the card."),
         ("expert_memory", "GPU memory for slots and staging alone."),
     ):
         absl_flags.DEFINE_string(name, None, description, flag_values=flags)
@@ -93,7 +94,10 @@ def define_precision_flags(flags: FlagValues) -> None:
 
 
 def claim_gpu_memory() -> None:
-    """Call it before JAX's backend starts. A command has the card to itself, and JAX would leave a quarter unused."""
+    """Call it before JAX's backend starts. JAX would leave a quarter of the card unused.
+
+    This is only a ceiling: where other programs hold some of the card, a plan counts what they leave.
+    """
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to see both of its names.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
 
@@ -112,6 +116,11 @@ def numbers(flags: FlagValues, name: str, kind: type, most: float, wanted: str, 
     if not values or not all(least <= value <= most for value in values):
         raise ValueError(f"--{name}={','.join(texts)} is not valid; give {wanted}")
     return values
+
+
+def define_save_profile_flag(flags: FlagValues) -> None:
+    description = "At the end, write what the policy has learnt to this file, for --profile."
+    absl_flags.DEFINE_string("save_profile", None, description, flag_values=flags)
 
 
 def define_json_flag(flags: FlagValues) -> None:

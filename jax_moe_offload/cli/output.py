@@ -47,7 +47,10 @@ def output_path(flag: str, value: str) -> Path:
 def write_json(path: str | Path, results: object) -> None:
     """Writes results, which may hold NumPy scalars and arrays."""
     text = json.dumps(results, indent=2, default=lambda value: value.tolist())
-    output_path("json", str(path)).write_text(text + "\n", encoding="utf-8")
+    try:
+        output_path("json", str(path)).write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise ValueError(f"--json={path} cannot be written ({error.strerror}); make room, or name another") from error
 
 
 class ProgressLines:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from jax_moe_offload import native
@@ -9,48 +10,73 @@ from jax_moe_offload.bench.settings import bare_config
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.checkpoint.folder import Folder
 from jax_moe_offload.cli import options, output
-from jax_moe_offload.generation.limits import budget_limit, device_limit
-from jax_moe_offload.generation.loading import config_dtype, parse_dtype
-from jax_moe_offload.generation.plan import Plan, make_plan
+from jax_moe_offload.generation.fitting import Fit, Planner
+from jax_moe_offload.generation.limits import budget_limit, device_limit, ram_limit, target_ram_limit
+from jax_moe_offload.generation.loading import MAX_CONTEXT, config_dtype, parse_dtype, warn_past_training
+from jax_moe_offload.generation.plan import NoRoomError, Plan
 from jax_moe_offload.models import build_decoder
-from jax_moe_offload.native.machine import usable_memory
 from jax_moe_offload.pool import ExpertPool
 from jax_moe_offload.sizes import format_size
 
 
 def define_flags(flags: FlagValues) -> None:
     options.define_load_flags(flags)
+    description = "The RAM of the machine to plan for, such as 64GiB. By default, what is free on this one."
+    absl_flags.DEFINE_string("ram", None, description, flag_values=flags)
     options.define_json_flag(flags)
 
 
 def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     json_path = flags.json and output.output_path("json", flags.json)
-    config = _config(options.model(flags))
+    config = _config(options.model(flags), flags.revision)
     decoder, pool_options = build_decoder(config), options.pool_options(flags) | options.budget_options(flags)
     gpu_memory = pool_options.pop("gpu_memory", None)
     # A budget may be for a card in another machine, so this one's is not asked.
     device = ExpertPool(**pool_options, device=None if gpu_memory is None else jax.devices("cpu")[0]).device
     dtype = parse_dtype(flags.dtype) if flags.dtype else config_dtype(config)
-    plan, _ = make_plan(
+    planner = Planner(
         decoder,
         jnp.dtype("bfloat16") if dtype is None else dtype,
-        flags.max_context,
-        max_batch=flags.max_batch,
-        quantize=flags.quantize,
+        MAX_CONTEXT if flags.max_context is None else flags.max_context,
+        flags.max_batch,
+        flags.quantize,
+        pool_options,
         gpu=gpu_memory is not None or native.is_gpu(device),
-        limit=device_limit(device, None) if gpu_memory is None else budget_limit(gpu_memory),
-        pool_options=pool_options,
+        device_limit=device_limit(device, None) if gpu_memory is None else budget_limit(gpu_memory),
+        ram_limit=ram_limit if flags.ram is None else lambda _: target_ram_limit(flags.ram),
+        local=flags.ram is None,
     )
+    plan, _, notes = planner.fit() if flags.ram is not None else _without_target(planner, gpu_memory is not None)
+    if flags.max_context is not None:
+        warn_past_training(decoder, flags.max_context)
     _print(plan)
+    for note in notes:
+        print(f"\n{note}.")
     if json_path:
         output.write_json(json_path, plan.as_json())
 
 
-def _config(model: str) -> Config:
+def _without_target(planner: Planner, for_any_card: bool) -> Fit:
+    """The plan may be meant for another machine, so this one's RAM is no reason to refuse it."""
+    try:
+        here = planner.fit()
+    except NoRoomError as error:
+        try:
+            return planner.plan()._replace(notes=[f"On this machine, {error}"])
+        except NoRoomError:
+            raise error from None
+    if for_any_card and here.notes:
+        return planner.plan()._replace(notes=[f"On this machine, {'; '.join(here.notes)}. Give --ram for another"])
+    return here
+
+
+def _config(model: str, revision: str | None) -> Config:
     if (values := bare_config(model)) is not None:
+        if revision is not None:
+            raise ValueError(f"--revision={revision} needs a model on the Hub, and {model} is not one; leave it out")
         return Config(values, model)
-    return Config.read(Folder.find(model))
+    return Config.read(Folder.find(model, revision))
 
 
 def _print(plan: Plan) -> None:
@@ -72,5 +98,3 @@ def _print(plan: Plan) -> None:
     output.print_table(("part", "size"), [(name, format_size(size)) for name, size in sizes.items()])
     if not plan.gpu:
         print("\nThis is for a machine without a GPU, like this one. Give --gpu_memory to plan for a card.")
-    if plan.ram_bytes > (ram := usable_memory()):
-        print(f"\nThis machine has {format_size(ram)} of RAM. --host=offloaded or disk, and --quantize, need less.")

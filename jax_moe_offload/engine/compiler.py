@@ -1,11 +1,9 @@
-"""Compiles programs side by side, and keeps them on disk so that the next start is quick."""
+"""Compiles programs side by side."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -38,20 +36,6 @@ class Source(NamedTuple):
     graph: bool = False  # Its buffers stay put, so it can replay as a CUDA graph.
 
 
-def use_disk_cache() -> None:
-    """Gives JAX's compilation cache a folder, unless the user has chosen one or turned the cache off."""
-    settings = jax.config.values
-    if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
-        return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jax-moe-offload"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except (OSError, RuntimeError):  # With no home to write to, every start compiles.
-        return
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-
-
 class Program(NamedTuple):
     compiled: jax.stages.Compiled
     weights: tuple[Any, ...]
@@ -82,9 +66,7 @@ def compile_all(sources: Sequence[Source], device: jax.Device, progress: Progres
 def _submit(threads: ThreadPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Future:
     try:
         return threads.submit(function, *arguments)
-    except (
-        RuntimeError
-    ):  # Once the main thread has ended, executors take no work, but other threads may still generate.
+    except RuntimeError:  # Once the main thread has ended, executors take no work, but others may still generate.
         future: Future = Future()
         future.set_result(function(*arguments))
         return future

@@ -22,6 +22,7 @@ from jax_moe_offload.engine.programs import Key, Programs, sampling_keys
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.sequence import Advance, Event, Finished, Request, Sequence, Token
 from jax_moe_offload.errors import PoolError
+from jax_moe_offload.interrupts import exiting_if_interrupted
 from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.pool.stepper import Stepper
 
@@ -160,6 +161,7 @@ _workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
 
 
 @atexit.register
+@exiting_if_interrupted()
 def _stop_all() -> None:
     """This was registered after the pools' own handler, so it runs before they are freed."""
     for worker in list(_workers):

@@ -1,7 +1,6 @@
 """Shares a memory budget between dense weights, cache, scratch and the pool, from the config alone."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
@@ -23,6 +22,14 @@ _GPU_WORKSPACE_BYTES = 64 * 2**20  # for cuBLAS, and the allocator's rounding
 _SAMPLING_COPIES, _READOUT_COPIES = 10, 3  # of the logits
 
 
+class NoRoomError(ValueError):
+    """A model does not fit. `changes` are the arguments of `load` with which it would, if any were found."""
+
+    def __init__(self, message: str, changes: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.changes = changes or {}
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """Where a model's memory goes. Without a GPU, the device's memory is RAM."""
@@ -38,6 +45,7 @@ class Plan:
     pool: PoolPlan
     limit_bytes: int | None  # what the device's part had to fit in
     layout: Layout
+    host: str
 
     @property
     def device_bytes(self) -> int:
@@ -79,6 +87,7 @@ class Plan:
             f" device {format_size(self.device_bytes)}"
             f" ({', '.join(f'{name} {format_size(size)}' for name, size in sizes.items())});"
             f" host {format_size(self.pool.host_bytes + self.snapshot_bytes)}"
+            f' (host="{self.host}")'
         )
 
 
@@ -92,8 +101,12 @@ def make_plan(
     gpu: bool,
     limit: Limit | None,
     pool_options: dict[str, Any],
+    ram: int | None = None,
 ) -> tuple[Plan, dict[str, Any]]:
-    """Returns a plan that fits the device, and the budget that gives `ExpertPool` its part of it."""
+    """Returns a plan that fits the device, and the budget that gives `ExpertPool` its part of it.
+
+    Without a GPU, slots that duplicate nothing take half of the `ram` that is left. By default that is the machine's.
+    """
     max_context = check_count("max_context", max_context, 1, 2**24)
     max_batch = check_count("max_batch", max_batch, 1, MOST_SEQUENCES)
     sizes = [weight.nbytes(dtype) for weight in jax.tree.leaves(decoder.weights())]
@@ -105,39 +118,21 @@ def make_plan(
     shape = decoder.expert_shape(dtype, quantize)
     given = {name: value for name, value in pool_options.items() if name in ("expert_memory", "slots", "resident")}
     hosting = {name: value for name, value in pool_options.items() if name in ("host", "host_memory")}
-    budget = given
+    budget, host, rest = given, hosting.get("host", "all"), sum(sizes) + cache + scratch
     if not given and limit is not None:
-        budget = {"expert_memory": max(limit.size - sum(sizes) - cache - scratch, minimum_memory(shape))}
-    elif not given and not gpu and hosting.get("host", "all") != "all" and "host_memory" not in hosting:
-        budget = {"expert_memory": usable_memory() // 2}  # These slots duplicate nothing in RAM.
+        left = limit.size - rest - limit.lost_records * shape.record_bytes
+        budget = {"expert_memory": max(left, minimum_memory(shape))}
+    elif not given and not gpu and host != "all" and "host_memory" not in hosting:
+        left = (usable_memory() if ram is None else ram) - rest
+        budget = {"expert_memory": max(left // 2, minimum_memory(shape))}
 
     pool = plan_pool(shape, len(mlps), gpu=gpu, **budget, **hosting)
-    plan = Plan(
-        gpu, dtype, shape.format, max_context, max_batch, sum(sizes), cache, scratch, pool, limit and limit.size, layout
-    )
+    parts = sum(sizes), cache, scratch, pool
+    plan = Plan(gpu, dtype, shape.format, max_context, max_batch, *parts, limit and limit.size, layout, host)
     if limit is not None and plan.device_bytes > limit.size:
         smaller, remedy = " or ".join(["max_context", *given]), limit.remedy.format(format_size(plan.device_bytes))
-        raise ValueError(f"{limit.subject} is too little for this plan: {plan}. Lower {smaller}, or {remedy}")
+        raise NoRoomError(f"{limit.subject} is too little for this plan: {plan}. Lower {smaller}, or {remedy}")
     return plan, budget
-
-
-def fit_ram(plan: Plan) -> Plan:
-    """Gives up the snapshots of the prefix cache before it refuses."""
-    if plan.ram_bytes > usable_memory() >= plan.ram_bytes - plan.snapshot_bytes:
-        warnings.warn(
-            f"RAM has no room for {format_size(plan.snapshot_bytes)} of snapshots, so no prefix will be reused;"
-            ' host="offloaded" or quantize would make room',
-            RuntimeWarning,
-            stacklevel=4,
-        )
-        return dataclasses.replace(plan, layout=dataclasses.replace(plan.layout, snapshots=0))
-    if plan.ram_bytes > usable_memory():
-        raise ValueError(
-            f"this plan needs {format_size(plan.ram_bytes)} of RAM, and the machine allows "
-            f"{format_size(usable_memory())}: {plan}."
-            ' Use host="offloaded", host="disk" or quantize, or lower max_context'
-        )
-    return plan
 
 
 def scratch_bytes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> int:

@@ -1,6 +1,8 @@
 """Frees native pools: on request, after garbage collection, and at exit."""
 
 import atexit
+import dataclasses
+import gc
 import os
 import queue
 import threading
@@ -12,6 +14,7 @@ import jax
 import jax.extend
 import numpy as np
 
+from jax_moe_offload.interrupts import exiting_if_interrupted
 from jax_moe_offload.native import core
 
 # How long a collected pool waits for the calls that were dispatched before it was dropped.
@@ -20,19 +23,29 @@ GRACE_SECONDS = 30.0
 _lock = threading.Lock()
 # The arrays that native code reads by address: of each open pool, and for good of any that could not be drained.
 _arrays: dict[int, list[jax.Array]] = {}
+_claims: dict[int, "RamClaim"] = {}  # of each open pool
+_owned: weakref.WeakValueDictionary[int, "Owner"] = weakref.WeakValueDictionary()
 _collected: queue.SimpleQueue[int] = queue.SimpleQueue()
 _reaper: threading.Thread | None = None
+
+
+@dataclasses.dataclass
+class RamClaim:
+    """The bytes of RAM that a pool will take, and how many of them it has written to."""
+
+    planned: int = 0
+    filled: int = 0
 
 
 class Owner:
     """Keeps a native pool open. The `ExpertPool` holds it, and so does every program compiled against that."""
 
-    def __init__(self, pool: core.Pool) -> None:
+    def __init__(self, pool: core.Pool, claim: RamClaim) -> None:
         global _reaper
         self.pool = pool
         self.arrays: list[jax.Array] = []
         with _lock:
-            _arrays[pool.id] = self.arrays
+            _arrays[pool.id], _claims[pool.id], _owned[pool.id] = self.arrays, claim, self
             if _reaper is None:
                 _reaper = threading.Thread(target=_reap, name="moe-reaper", daemon=True)
                 _reaper.start()
@@ -56,6 +69,21 @@ class Owner:
 
     def close(self) -> None:
         _close(self.pool.id)
+
+
+def ram_claims() -> list[RamClaim]:
+    with _lock:
+        return list(_claims.values())
+
+
+def close_unreachable() -> None:
+    """Closes the pools that nothing refers to, without waiting for the garbage collector or the reaper."""
+    gc.collect()
+    with _lock:
+        dropped = [pool_id for pool_id in _claims if pool_id not in _owned]
+    for pool_id in dropped:
+        _await_dispatched(pool_id, GRACE_SECONDS)
+        _close(pool_id)
 
 
 def is_ready(array: Any) -> bool:
@@ -82,6 +110,7 @@ def _await_dispatched(pool_id: int, seconds: float) -> None:
 def _close(pool_id: int) -> None:
     with _lock:
         arrays = _arrays.pop(pool_id, None)
+        _claims.pop(pool_id, None)
         if arrays is None:
             return
         if core.close_pool(pool_id):
@@ -98,6 +127,7 @@ def _reap() -> None:
 
 
 @atexit.register
+@exiting_if_interrupted()
 def _close_all() -> None:
     for pool_id in [pool_id for pool_id in list(_arrays) if pool_id > 0]:
         _close(pool_id)
@@ -109,6 +139,7 @@ def _forget_after_fork() -> None:
     """A child has none of the pools' threads, so it could not close them."""
     global _lock, _reaper
     _lock, _reaper = threading.Lock(), None
+    _claims.clear()
     for pool_id in list(_arrays):
         _arrays[-abs(pool_id)] = _arrays.pop(pool_id)
 

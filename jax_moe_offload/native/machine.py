@@ -9,6 +9,14 @@ from jax_moe_offload.native import core
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+MEMINFO = Path("/proc/meminfo")
+MOUNTS = Path("/proc/self/mounts")
+
+# For each version of control groups: the controller, the files of its limit and its use, and the prefix in memory.stat.
+_MEMORY_FILES = (
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 
 
 def usable_cores() -> int:
@@ -32,10 +40,36 @@ def cpu_tier() -> str:
 
 
 def usable_memory() -> int:
-    limits = [_read(group / "memory.max") for group in _groups("")]
-    limits += [_read(group / "memory.limit_in_bytes") for group in _groups("memory")]
+    """All the RAM that the machine or the container has."""
+    limits = [_read(group / name) for controller, name, *_ in _MEMORY_FILES for group in _groups(controller)]
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def available_memory() -> int:
+    """The RAM that can be taken now without swapping. Cached files count as free, since the kernel drops them."""
+    sizes = [usable_memory()]
+    if (kibibytes := _figures(MEMINFO).get("MemAvailable:")) is not None:
+        sizes.append(1024 * kibibytes)
+    for controller, limit_name, used_name, prefix in _MEMORY_FILES:
+        for group in _groups(controller):
+            limit, used = _read(group / limit_name), _read(group / used_name)
+            if limit.isdigit() and used.isdigit():
+                figures = _figures(group / "memory.stat")
+                cached = figures.get(f"{prefix}active_file", 0) + figures.get(f"{prefix}inactive_file", 0)
+                sizes.append(int(limit) - int(used) + cached)
+    return max(0, min(sizes))
+
+
+def is_in_ram(folder: Path) -> bool:
+    """Whether files in this folder take RAM, and not room on a disk."""
+    kinds = {Path(point): kind for _, point, kind, *_ in map(str.split, _read(MOUNTS).splitlines())}
+    folder = folder.resolve()
+    return next((kinds[path] for path in (folder, *folder.parents) if path in kinds), "") in ("tmpfs", "ramfs")
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
 
 
 def _groups(controller: str) -> Iterator[Path]:
@@ -48,6 +82,6 @@ def _groups(controller: str) -> Iterator[Path]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""

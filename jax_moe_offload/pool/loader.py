@@ -4,27 +4,21 @@ import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload import native
 from jax_moe_offload.native import core, machine
-from jax_moe_offload.native.lifetime import Owner
+from jax_moe_offload.native.lifetime import Owner, RamClaim
 from jax_moe_offload.placement import Profile, initial_placement
 from jax_moe_offload.pool.budget import Budget, PoolPlan, plan_pool
+from jax_moe_offload.pool.device_memory import allocate_slots, device_memory
+from jax_moe_offload.pool.host_memory import free_ram
 from jax_moe_offload.pool.options import Options
 from jax_moe_offload.sizes import format_size
 from jax_moe_offload.store import ExpertShape, LayerArrays, Sources
 
 # Of the GPU's free memory, what a pool with no budget takes. The rest is for the model around it.
 DEFAULT_SHARE = 0.8
-
-
-def free_device_memory(device: jax.Device) -> int | None:
-    """What JAX's allocator can still hand out, where it says."""
-    stats = device.memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if native.is_gpu(device) and "bytes_limit" in stats else None
 
 
 class Loader:
@@ -36,11 +30,12 @@ class Loader:
         self._options = options
         self._profile = profile
         self._gpu = native.is_gpu(options.device)
-        if budget == Budget() and (free := free_device_memory(options.device)) is not None:
-            budget = Budget(expert_memory=int(DEFAULT_SHARE * free))
+        if budget == Budget() and (memory := device_memory(options.device)) is not None:
+            budget = Budget(expert_memory=int(DEFAULT_SHARE * memory.free))
         self._budget = budget
         self._sources = Sources(shape, needs_files=options.host == "disk")
         self._allocated = 0
+        self._ram = RamClaim()
         self.check_fit(self._expected_layers(1))
         native.register_handlers()
         self._pool = core.Pool(
@@ -53,7 +48,7 @@ class Loader:
             options.threads,
             options.cpu_tier,
         )
-        self.owner = Owner(self._pool)
+        self.owner = Owner(self._pool, self._ram)
 
     def plan(self, layers: int, budget: Budget | None = None) -> PoolPlan:
         host, memory, limits = self._options.host, self._options.host_memory, vars(budget or self._budget)
@@ -86,6 +81,8 @@ class Loader:
             self._pool.set_layers(layer)
             raise
         self.layers += 1
+        if self._options.host != "disk":
+            self._ram.filled += (self.shape.experts - self._gpu * int(resident[layer].sum())) * self.shape.record_bytes
         return layer
 
     def start(self) -> tuple[PoolPlan, np.ndarray, bool]:
@@ -108,6 +105,7 @@ class Loader:
         self._settle(resident, total)
         self.reserve(plan)
         self._pool.start()
+        self._ram.filled = self._ram.planned
         if not pinned:
             warnings.warn(
                 f"the system refused to pin {format_size(plan.host_bytes)} of host memory, so every call waits "
@@ -128,20 +126,26 @@ class Loader:
         if self._profile:
             self._profile.check(layers, self.shape.experts, self.shape.hidden, self.shape.width)
         plan = self.plan(layers)
-        needed, usable = plan.host_bytes + (0 if self._gpu else plan.slot_bytes), machine.usable_memory()
-        if needed > usable:
-            raise ValueError(
-                f"the experts need {format_size(needed)} of RAM with host={self._options.host!r}, and this machine "
-                f'allows {format_size(usable)}; use host="offloaded" or host="disk", with a budget that fits'
-            )
+        self._claim_ram(plan.host_bytes + (0 if self._gpu else plan.slot_bytes))
         missing = plan.device_bytes - self._allocated * plan.record_bytes
-        free = free_device_memory(self._options.device)
-        if free is not None and missing > free:
+        memory = device_memory(self._options.device)
+        if memory is not None and missing > memory.free:
+            remedy = "raise XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default) before JAX starts"
             raise ValueError(
-                f"slots and staging need {format_size(missing)}, and JAX has {format_size(free)} free on the GPU; "
-                "lower the budget, or raise XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default) before JAX starts"
+                f"slots and staging need {format_size(missing)}, and JAX has {format_size(memory.free)} free on the "
+                f"GPU; lower the budget, or {'close other programs that use the GPU' if memory.crowded else remedy}"
             )
         return plan
+
+    def _claim_ram(self, needed: int) -> None:
+        free = free_ram(needed, self._ram)
+        if needed > free:
+            raise ValueError(
+                f"the experts need {format_size(needed)} of RAM with host={self._options.host!r}, and this machine "
+                f"allows {format_size(machine.usable_memory())}, of which other programs and pools leave "
+                f'{format_size(free)}; use host="offloaded" or host="disk", with a budget that fits, or quantize'
+            )
+        self._ram.planned = needed
 
     def _first_placement(self, layers: int) -> np.ndarray:
         scores = self._profile.scores if self._profile else None
@@ -158,16 +162,16 @@ class Loader:
         self._in_parallel(self._pool.admit, np.flatnonzero(wanted & ~resident))
 
     def _allocate(self, total: int) -> None:
-        """On a GPU, slots come from JAX's allocator. Their array stays private, so nothing donates or frees it."""
-        count, address = total - self._allocated, 0
+        """On a GPU, slots come from JAX's allocator. Their arrays stay private, so nothing donates or frees them."""
+        count, record = total - self._allocated, self.shape.record_bytes
         if count <= 0:
             return
         if self._gpu:
-            with jax.default_device(self._options.device):
-                slots = jnp.zeros((count, self.shape.record_bytes // 4), jnp.uint32).block_until_ready()
-            self.owner.arrays.append(slots)
-            address = slots.unsafe_buffer_pointer()
-        self._pool.add_slots(address, count)
+            for slots in allocate_slots(self._options.device, count, record):
+                self.owner.arrays.append(slots)
+                self._pool.add_slots(slots.unsafe_buffer_pointer(), slots.nbytes // record)
+        else:
+            self._pool.add_slots(0, count)
         self._allocated = total
 
     def _in_parallel(self, job: Callable[[int], None], items: Iterable[int]) -> None:

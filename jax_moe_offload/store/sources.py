@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from jax_moe_offload.native import core
 from jax_moe_offload.store.layer import Part
 from jax_moe_offload.store.packed import quantize_matrix
 from jax_moe_offload.store.shape import ExpertShape
+from jax_moe_offload.store.spill import Spill
 
 
 class Sources:
@@ -23,7 +23,7 @@ class Sources:
         self._packing = shape.packing
         self._needs_files = needs_files
         self._files: dict[int, tuple[np.memmap, core.File | None]] = {}
-        self._spill: _Spill | None = None
+        self._spill: Spill | None = None
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -52,7 +52,7 @@ class Sources:
         """Leaves the files to the native store, which closes them with the pool."""
         self._files.clear()
         if self._spill is not None:
-            self._spill.writer.close()
+            self._spill.close()
         self._spill = None
 
     def _locate(self, array: np.ndarray) -> tuple[core.File | None, int]:
@@ -68,24 +68,8 @@ class Sources:
 
     def _write(self, array: np.ndarray) -> tuple[core.File, int]:
         with self._lock:
-            spill = self._spill = self._spill or _Spill()
-            spill.writer.write(bytes(-spill.writer.tell() % 4))
-            start = spill.writer.tell()
-            spill.writer.write(array.reshape(-1).view(np.uint8).data)
-            spill.writer.flush()
-            return spill.file, start
-
-
-class _Spill:
-    """A file for the arrays that a disk store was given in memory. It has no name, so it cannot be left behind."""
-
-    def __init__(self) -> None:
-        descriptor, path = tempfile.mkstemp(prefix="jax-moe-offload-")
-        self.writer = os.fdopen(descriptor, "wb")
-        try:
-            self.file = core.File(path)
-        finally:
-            os.unlink(path)
+            spill = self._spill = self._spill or Spill()
+            return spill.file, spill.append(array)
 
 
 @functools.cache

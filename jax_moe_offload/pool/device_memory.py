@@ -1,0 +1,133 @@
+"""Takes GPU memory from XLA's allocator, on a card that other programs may share.
+
+The allocator's `bytes_limit` is a share of the whole card, whatever is free. It gets memory from the driver in regions,
+which it never gives back, and no array spans two. With preallocation, the first array takes one region of the whole
+limit. Without it, each region is twice the last. A region that the driver refuses is asked for again, 10% smaller. So
+on a shared card the allocator can take the last byte, and leave none for cuBLAS, kernels and CUDA graphs.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload import native
+from jax_moe_offload.native import core, machine
+from jax_moe_offload.store import ExpertShape
+
+HEADROOM = 768 << 20  # stays outside the allocator, for the CUDA context to grow into
+PIECE = 32 << 20  # Slots come in arrays of about this size, so that little is lost at the end of a region.
+SLACK = 256 << 20  # for those losses
+_MOST_REGIONS = 5  # of those large enough to matter
+_BACKOFF = 0.9
+_CACHE_PIECE = 2 << 30
+
+
+class DeviceMemory(NamedTuple):
+    held: int  # free in the regions that the allocator has
+    growth: int  # what it can still take from the driver, leaving the headroom
+    crowded: bool = False  # The card runs out before the allocator's limit does.
+    regions: int = 0  # how many ends of regions may each be too short for one more expert
+
+    @property
+    def free(self) -> int:
+        return self.held + self.growth
+
+
+def device_memory(device: jax.Device) -> DeviceMemory | None:
+    """What JAX can still allocate on a GPU. It allocates nothing."""
+    if not native.is_gpu(device):
+        return None
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:  # XLA_PYTHON_CLIENT_ALLOCATOR=platform asks the driver for each array.
+        return DeviceMemory(0, max(0, _driver_free(device) - HEADROOM))
+    limit, used = stats["bytes_limit"], stats["bytes_in_use"]
+    if "pool_bytes" not in stats:  # cuda_async does not say how much of the card it holds.
+        return DeviceMemory(limit - used, 0)
+    taken, room = stats["pool_bytes"], max(0, _driver_free(device) - HEADROOM)
+    if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
+        return DeviceMemory(taken - used, min(limit - taken, room), limit - taken > room, _MOST_REGIONS)
+    # A second region is not counted on: newer versions of XLA abort if a preallocating allocator has two with room.
+    if taken:
+        return DeviceMemory(taken - used, 0, taken < limit - PIECE)
+    region = limit
+    while region > room:
+        region = int(region * _BACKOFF)
+    return DeviceMemory(0, region, region < limit)
+
+
+def allocate_slots(device: jax.Device, count: int, record_bytes: int) -> list[jax.Array]:
+    """Arrays that each hold a whole number of records, and `count` together."""
+    each = max(1, PIECE // record_bytes)
+    counts = [count % each] * (count % each > 0) + [each] * (count // each)
+    with _keeping_headroom(device, count * record_bytes + SLACK):
+        return _zeros(device, [records * record_bytes for records in counts])
+
+
+@contextlib.contextmanager
+def reserving(device: jax.Device, scratch: int, cache: int, total: int, record_bytes: int) -> Iterator[None]:
+    """For loading a model of `total` bytes. Keeps the place of its scratch and KV cache, which are allocated last.
+
+    Otherwise the weights and the slots could leave enough bytes for them, but in pieces.
+    """
+    if (memory := device_memory(device)) is None:
+        yield
+        return
+    wanted = total + SLACK + memory.regions * record_bytes
+    with _keeping_headroom(device, wanted) as guarded:
+        places = _zeros(device, [scratch + cache % _CACHE_PIECE, *[_CACHE_PIECE] * (cache // _CACHE_PIECE)])
+        if guarded and memory.regions:
+            _grow(device, wanted - scratch - cache)
+    try:
+        yield
+    finally:
+        for place in places:
+            place.delete()
+
+
+def _grow(device: jax.Device, size: int) -> None:
+    """Has the allocator take its regions now, until `size` is free in them or the card is full."""
+    stats = device.memory_stats()
+    target, fillers = stats["bytes_in_use"] + size, []
+    while stats["pool_bytes"] < min(target, stats["bytes_limit"] - 2 * PIECE) and _driver_free(device) > 2 * PIECE:
+        fillers += _zeros(device, [PIECE])
+        stats = device.memory_stats()
+    for filler in fillers:
+        filler.delete()
+
+
+@contextlib.contextmanager
+def _keeping_headroom(device: jax.Device, size: int) -> Iterator[bool]:
+    """Hides the headroom from the allocator, if taking `size` could make it grow into that. Yields whether it did."""
+    memory = device_memory(device)
+    if memory is None or not memory.crowded or memory.held >= size:
+        yield False
+        return
+    # A little less than is counted, since the driver rounds up.
+    with _holding(device, min(HEADROOM, _driver_free(device)) - 4 * PIECE):
+        yield True
+
+
+@contextlib.contextmanager
+def _holding(device: jax.Device, size: int) -> Iterator[None]:
+    """Holds memory outside the allocator, as the slots of an empty native pool, which come from the driver."""
+    shape, backend = ExpertShape(1, 512, 512, jnp.float32), native.backend_for(device)
+    pool = core.Pool(backend, shape.native, core.Misses.cpu, core.Host.all, True, 30.0, 1, machine.cpu_tier())
+    try:
+        if size >= shape.record_bytes:
+            pool.add_slots(0, size // shape.record_bytes)
+        yield
+    finally:
+        core.close_pool(pool.id)
+
+
+def _zeros(device: jax.Device, sizes: Sequence[int]) -> list[jax.Array]:
+    with jax.default_device(device), jax.core.eval_context():
+        return jax.block_until_ready([jnp.zeros(size // 4, jnp.uint32) for size in sizes])
+
+
+def _driver_free(device: jax.Device) -> int:
+    return core.free_device_bytes(native.backend_for(device))

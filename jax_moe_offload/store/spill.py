@@ -1,0 +1,60 @@
+"""A temporary file for the arrays that a disk store was given in memory."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from jax_moe_offload.native import core, machine
+
+
+def spill_folder() -> Path:
+    return Path(tempfile.gettempdir())
+
+
+def spill_room() -> int:
+    """How much could be moved out of RAM. Many systems keep /tmp in RAM."""
+    return 0 if machine.is_in_ram(spill_folder()) else shutil.disk_usage(spill_folder()).free
+
+
+class Spill:
+    """The file has no name, so it cannot be left behind."""
+
+    def __init__(self) -> None:
+        self._folder, self._size = spill_folder(), 0
+        with self._naming_folder():
+            descriptor, path = tempfile.mkstemp(prefix="jax-moe-offload-", dir=self._folder)
+        self._writer = os.fdopen(descriptor, "wb", buffering=0)  # A buffer would fail again when it is closed.
+        try:
+            self.file = core.File(path)
+        finally:
+            os.unlink(path)
+
+    def append(self, array: np.ndarray) -> int:
+        """Writes a contiguous array, and returns where it starts."""
+        start = end = self._size + -self._size % 4
+        data = array.reshape(-1).view(np.uint8).data
+        with self._naming_folder():
+            while end - start < len(data):
+                end += os.pwrite(self._writer.fileno(), data[end - start :], end)
+        self._size = end
+        return start
+
+    def close(self) -> None:
+        """Ends the writing. `file` stays readable."""
+        self._writer.close()
+
+    @contextlib.contextmanager
+    def _naming_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f'host="disk" cannot write its experts to a temporary file in {self._folder}: {error.strerror};'
+                " make room there, or set TMPDIR to a folder on a larger disk",
+            ) from error
