@@ -9,7 +9,8 @@ COPTS = [
     "-Wno-sign-compare",
 ]
 
-# Each tier is a library of its own, so that only it is compiled for its instructions.
+# Each tier is a library of its own, so that only it is compiled for its instructions. The tiers are always optimised,
+# so that the kernels are tested as they ship.
 TIERS = {
     "avx2": [
         "-mavx2",
@@ -41,7 +42,7 @@ cc_library(
 [cc_library(
     name = "tier_" + tier,
     srcs = ["ffi/cpu/tier_%s.cc" % tier],
-    copts = COPTS + select({
+    copts = COPTS + ["-O3"] + select({
         ":x86_64": flags,
         "//conditions:default": [],
     }),

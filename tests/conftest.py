@@ -1,5 +1,7 @@
 import os
+import shutil
 import signal
+import tempfile
 
 # Set before JAX starts: subprocesses and torch share the card with these tests, and two CPU devices allow sharding.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -7,6 +9,13 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 # The references are small, and on a busy machine BLAS threads make them many times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# Compiled programs last for one run, in which the tests and their subprocesses share them. Each of pytest's workers has
+# a folder of its own, since JAX may read an entry that another process is still writing. Downloads stay where they are.
+os.environ.setdefault("HF_HOME", os.path.expanduser(f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"))
+CACHE = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="jax-moe-offload-tests-")
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 import jax
 import numpy as np
@@ -17,6 +26,10 @@ from jax_moe_offload.native.runtime import Runtime
 
 # A shell starts background jobs with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
 
 
 def pytest_runtest_setup(item):

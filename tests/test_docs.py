@@ -7,7 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import transformers
 from absl.flags import FlagValues
+from checkpoints import GRANITE, small_model
 
 from jax_moe_offload import native
 from jax_moe_offload.cli import COMMANDS, main
@@ -40,6 +42,16 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.fixture(scope="module")
+def small_granite(tmp_path_factory):
+    """Granite's tokenizer and chat template, on small random weights. test_granite.py runs the real ones."""
+    folder, config = tmp_path_factory.mktemp("granite"), transformers.AutoConfig.from_pretrained(GRANITE)
+    kept = "vocab_size", "max_position_embeddings", "bos_token_id", "eos_token_id"
+    small_model(**{key: getattr(config, key) for key in kept}).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(GRANITE).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -48,10 +60,12 @@ def anchors(page):
         if (code := "".join(blocks(page, "python")))
     ],
 )
-def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch):
+def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for code in blocks(page, "python"):
+        if GRANITE in code:
+            code = code.replace(GRANITE, str(request.getfixturevalue("small_granite")))
         exec(compile(code, page, "exec"), names)
 
 

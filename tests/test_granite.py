@@ -51,21 +51,28 @@ def expected():
 
 
 @pytest.mark.checkpoint
-@pytest.mark.parametrize("resident", [0, 0.5, 1])
-def test_greedy_tokens_equal_those_of_transformers(expected, resident):
-    with load(GRANITE, dtype="float32", resident=resident, max_context=64) as llm:
-        llm.stop_ids = frozenset()
-        answers = [llm.generate(prompt, 32) for prompt in PROMPTS]
-        stats = llm.pool.stats()
-    assert [answer.token_ids for answer in answers] == expected
-    assert "Paris" in answers[0].text
-    assert (stats.hits > 0, stats.misses > 0, stats.swaps > 0) == (resident > 0, resident < 1, resident == 0.5)
+class TestInFloat32:
+    """These share one load, which is freed before the next test."""
 
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, expected):  # After the reference, which has freed its weights by then.
+        with load(GRANITE, dtype="float32", resident=1, max_context=64, max_batch=8) as llm:
+            llm.stop_ids = frozenset()
+            yield llm
 
-@pytest.mark.checkpoint
-def test_eight_threads_get_the_tokens_of_transformers_with_and_without_a_prefix(expected):
-    with load(GRANITE, dtype="float32", max_context=64, max_batch=8) as llm:
-        llm.stop_ids = frozenset()
+    def test_greedy_tokens_equal_those_of_transformers_at_any_share(self, llm, expected):
+        llm.reuse_prefixes = False
+        for resident in (1, 0.5, 0):
+            llm.pool.shrink(resident)
+            before = llm.pool.stats()
+            answers = [llm.generate(prompt, 32) for prompt in PROMPTS]
+            stats = llm.pool.stats() - before
+            assert [answer.token_ids for answer in answers] == expected, resident
+            assert "Paris" in answers[0].text
+            assert (stats.hits > 0, stats.misses > 0, stats.swaps > 0) == (resident > 0, resident < 1, resident == 0.5)
+
+    def test_eight_threads_get_the_tokens_of_transformers_with_and_without_a_prefix(self, llm, expected):
         # Each goes on from some way into a known answer.
         cases = [(index % 3, 12 + index) for index in range(8)]
         prompts = [llm.tokenizer.encode(PROMPTS[which]) + expected[which][:given] for which, given in cases]
