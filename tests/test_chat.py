@@ -250,6 +250,8 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(llm, monkeypatch)
     encode, lengths = llm.tokenizer.encode, []
     monkeypatch.setattr(llm.tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
     for ask in (llm.generate, llm.chat().send):
-        with pytest.raises(ValueError, match=r"about 99\d{5} tokens, and max_context is 512"):
+        with pytest.raises(ValueError, match=r"about 99\d{4} tokens, and max_context is 512"):
+            ask("word " * 200_000)
+        with pytest.raises(ValueError, match="characters, and the limit is 1,048,576"):
             ask("word " * 2_000_000)
     assert sum(lengths) < 200_000

@@ -221,7 +221,7 @@ def test_without_a_tokenizer_only_ids_are_taken(reference, tmp_path):
         (dict(prompt=[1] * 2101, max_new_tokens=9), "2101 tokens.*max_context=2110"),
         (dict(max_new_tokens=0), "max_new_tokens=0"),
         (dict(temperature=-1), "temperature=-1"),
-        (dict(top_k=0), "top_k=0"),
+        (dict(top_k=-2), "top_k=-2"),
         (dict(top_p=1.5), "top_p=1.5"),
         (dict(seed=-1), "seed=-1"),
         (dict(min_p=2), "min_p=2"),

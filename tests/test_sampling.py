@@ -48,6 +48,8 @@ def draws(logits, count, **options):
         (dict(temperature=0.5), [1, 16, 4, 9]),
         (dict(temperature=1e-50), [0, 1, 0, 0]),
         (dict(temperature=1.0, top_k=2), [0, 4, 0, 3]),
+        (dict(temperature=1.0, top_k=0), [1, 4, 2, 3]),
+        (dict(temperature=1.0, top_k=-1), [1, 4, 2, 3]),
         (dict(temperature=1.0, top_k=9, top_p=0.75), [0, 4, 2, 3]),
         (dict(temperature=1.0, top_k=2, top_p=0.55), [0, 1, 0, 0]),
         (dict(temperature=1.0, top_p=0.0), [0, 1, 0, 0]),

@@ -11,7 +11,8 @@ TokenIds = Sequence[int] | np.ndarray | jax.Array
 Prompt = str | TokenIds
 
 _PIECE_CHARACTERS = 2**16
-_TOKENS_PER_CUT = 64  # far more than cutting a text in two adds
+_ALWAYS_ALLOWED, _CHARACTERS_PER_TOKEN = 2**20, 16  # Prose and code have 3 to 5 characters to a token.
+_TOKENS_PER_CUT = 32  # far more than cutting a text in two adds
 
 
 def is_batch(prompt: object) -> bool:
@@ -23,6 +24,11 @@ def is_batch(prompt: object) -> bool:
 
 def check_text_length(text: str, tokenizer: Tokenizer, max_context: int) -> None:
     """Refuses a text that is far too long without tokenizing all of it, which takes seconds for each megabyte."""
+    if len(text) > (most := max(_ALWAYS_ALLOWED, _CHARACTERS_PER_TOKEN * max_context)):
+        raise ValueError(
+            f"the prompt has {len(text):,} characters, and the limit is {most:,} while max_context is {max_context};"
+            " shorten it"
+        )
     tokens = 0
     for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
         tokens += len(tokenizer.encode(text[end - _PIECE_CHARACTERS : end], add_special_tokens=False)) - _TOKENS_PER_CUT

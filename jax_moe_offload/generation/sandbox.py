@@ -69,7 +69,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def load(self, source: str) -> jinja2.Template:
         return self.from_string(_Guards().visit(self.parse(source)).set_environment(self))
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         kept, size, limits = [], 0, _limits.get()
         for piece in pieces:
             size += len(piece)
@@ -77,7 +77,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             kept.append(piece)
         return "".join(kept)
 
-    def call(self, context: jinja2.runtime.Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: jinja2.runtime.Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         subject = getattr(getattr(function, "__wrapped__", function), "__self__", None)  # Jinja wraps `str.format`.
         given = {name: value for name, value in options.items() if name not in ("_loop_vars", "_block_vars")}
         arguments = _checked_call(getattr(function, "__name__", ""), (subject, *arguments), given)[1:]
