@@ -145,7 +145,7 @@ def _without_snapshots(fit: Fit) -> Fit:
     remedy = 'host="offloaded" or quantize' if fit.plan.host == "all" else "quantize"
     note = (
         f"RAM has no room for {format_size(fit.plan.snapshot_bytes)} of snapshots, so no prefix will be reused;"
-        f" {remedy} would make room"
+        f" {remedy} may make room"
     )
     plan = dataclasses.replace(fit.plan, layout=dataclasses.replace(fit.plan.layout, snapshots=0))
     return Fit(plan, fit.pool_options, [note])

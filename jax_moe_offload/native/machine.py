@@ -48,7 +48,7 @@ def usable_memory() -> int:
 
 def available_memory() -> int:
     """The RAM that can be taken now without swapping. Cached files count as free, since the kernel drops them."""
-    sizes = [usable_memory()]
+    sizes = []
     if (kibibytes := _figures(MEMINFO).get("MemAvailable:")) is not None:
         sizes.append(1024 * kibibytes)
     for controller, limit_name, used_name, prefix in _MEMORY_FILES:
@@ -58,7 +58,7 @@ def available_memory() -> int:
                 figures = _figures(group / "memory.stat")
                 cached = figures.get(f"{prefix}active_file", 0) + figures.get(f"{prefix}inactive_file", 0)
                 sizes.append(int(limit) - int(used) + cached)
-    return max(0, min(sizes))
+    return max(0, min(sizes, default=usable_memory()))
 
 
 def is_in_ram(folder: Path) -> bool:
