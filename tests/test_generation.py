@@ -22,7 +22,7 @@ from jax_moe_offload.bench.compiling import compilations
 from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.errors import PoolError
 from jax_moe_offload.generation import load
-from jax_moe_offload.generation.limits import device_limit
+from jax_moe_offload.generation.limits import Limit, device_limit
 from jax_moe_offload.generation.plan import make_plan
 from jax_moe_offload.models import build_decoder
 from jax_moe_offload.placement import TraceRecorder
@@ -286,7 +286,8 @@ def test_a_model_larger_than_ram_is_refused_from_its_config():
 def test_snapshots_are_given_up_before_a_model_is_refused(tmp_path, monkeypatch):
     small_model("qwen3_5_moe").save_pretrained(tmp_path)
     with load(tmp_path, max_context=32) as llm:
-        monkeypatch.setattr("jax_moe_offload.generation.plan.usable_memory", lambda: llm.plan.ram_bytes - 1)
+        ram = Limit(llm.plan.ram_bytes - 1, "too little is free", "free some")
+        monkeypatch.setattr("jax_moe_offload.generation.loading.ram_limit", lambda wanted: ram)
     with pytest.warns(RuntimeWarning, match="no prefix will be reused"), load(tmp_path, max_context=32) as tight:
         first, second = tight.generate([prompt(20)] * 2, 2)
     assert (second.token_ids, second.cached_tokens, tight.plan.snapshot_bytes) == (first.token_ids, 0, 0)
