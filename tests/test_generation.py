@@ -288,7 +288,9 @@ def test_snapshots_are_given_up_before_a_model_is_refused(tmp_path, monkeypatch)
     with load(tmp_path, max_context=32) as llm:
         ram = Limit(llm.plan.ram_bytes - 1, "too little is free", "free some")
         monkeypatch.setattr("jax_moe_offload.generation.loading.ram_limit", lambda wanted: ram)
-    with pytest.warns(RuntimeWarning, match="no prefix will be reused"), load(tmp_path, max_context=32) as tight:
+    with pytest.warns(RuntimeWarning, match="no prefix will be reused"):
+        tight = load(tmp_path, max_context=32, host="all")
+    with tight:
         first, second = tight.generate([prompt(20)] * 2, 2)
     assert (second.token_ids, second.cached_tokens, tight.plan.snapshot_bytes) == (first.token_ids, 0, 0)
 
