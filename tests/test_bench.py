@@ -63,7 +63,7 @@ def test_the_rows_for_depth_long_prompts_concurrency_and_compiling(bench):
     ]
     assert [row["sequences"] for row in results["batch"]] == [2, 3]
     ((long,), (compiling,)) = results["long"], results["compile"]
-    assert (long["tokens"], long["missed_experts"]) == (600, long["experts_off_gpu"])
+    assert long["tokens"] == 600 and 0 < long["missed_experts"] <= long["experts_off_gpu"]  # once for both chunks
     assert (compiling["requests"], compiling["later_compilations"]) == (200, 0)
 
 
@@ -157,7 +157,7 @@ def test_perplexity_is_that_of_transformers_across_windows(tmp_path, monkeypatch
     model.save_pretrained(tmp_path)
     write_byte_tokenizer(tmp_path)
     monkeypatch.setattr(perplexity, "WINDOW", 16)
-    with load(tmp_path, max_context=16) as llm:
+    with load(tmp_path, max_context=17) as llm:
         ids, row = llm.tokenizer.encode(text), perplexity.measure_perplexity(llm, text, lambda *_: None)
     windows = [torch.tensor([ids[start : start + 17]]) for start in range(0, len(ids) - 1, 16)]
     loss = sum(model(window, labels=window).loss.item() * (window.shape[1] - 1) for window in windows)

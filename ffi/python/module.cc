@@ -121,6 +121,14 @@ void bind_backends(nb::module_& m) {
   m.def("cpu_backend", [] { return Shared<Backend>{make_cpu_backend()}; });
   m.def("cuda_backend", [](int device) { return Shared<Backend>{make_cuda_backend(device)}; }, NoGil());
   m.def("free_device_bytes", [](const Shared<Backend>& backend) { return backend.pointer->free_bytes(); }, NoGil());
+  nb::class_<Shared<char>>(m, "Allocation")
+      .def(
+          "__init__",
+          [](Shared<char>* self, const Shared<Backend>& backend, size_t bytes) {
+            new (self) Shared<char>{backend.pointer->allocate(bytes)};
+          },
+          NoGil())
+      .def("free", [](Shared<char>& self) { self.pointer.reset(); }, NoGil());
   m.def("cpu_tiers", available_tiers);
   m.def(
       "measure_bandwidths",

@@ -1,20 +1,20 @@
-"""Show where a model's memory would go under a budget, from its config.json alone."""
+"""Show where a model's memory would go under a budget, without fetching a weight."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from jax_moe_offload import native
 from jax_moe_offload.bench.settings import bare_config
-from jax_moe_offload.checkpoint import Config
-from jax_moe_offload.checkpoint.folder import Folder
+from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.cli import options, output
 from jax_moe_offload.generation.fitting import Fit, Planner
 from jax_moe_offload.generation.limits import budget_limit, device_limit, ram_limit, target_ram_limit
-from jax_moe_offload.generation.loading import MAX_CONTEXT, config_dtype, parse_dtype, warn_past_training
+from jax_moe_offload.generation.loading import MAX_CONTEXT, architecture, config_dtype, parse_dtype, warn_past_training
 from jax_moe_offload.generation.plan import NoRoomError, Plan
-from jax_moe_offload.models import build_decoder
+from jax_moe_offload.models import Decoder, build_decoder
 from jax_moe_offload.pool import ExpertPool
 from jax_moe_offload.sizes import format_size
 
@@ -29,15 +29,14 @@ def define_flags(flags: FlagValues) -> None:
 def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     json_path = flags.json and output.output_path("json", flags.json)
-    config = _config(options.model(flags), flags.revision)
-    decoder, pool_options = build_decoder(config), options.pool_options(flags) | options.budget_options(flags)
+    decoder, dtype = _architecture(options.model(flags), flags.revision, flags.dtype)
+    pool_options = options.pool_options(flags) | options.budget_options(flags)
     gpu_memory = pool_options.pop("gpu_memory", None)
     # A budget may be for a card in another machine, so this one's is not asked.
     device = ExpertPool(**pool_options, device=None if gpu_memory is None else jax.devices("cpu")[0]).device
-    dtype = parse_dtype(flags.dtype) if flags.dtype else config_dtype(config)
     planner = Planner(
         decoder,
-        jnp.dtype("bfloat16") if dtype is None else dtype,
+        dtype,
         MAX_CONTEXT if flags.max_context is None else flags.max_context,
         flags.max_batch,
         flags.quantize,
@@ -71,12 +70,14 @@ def _without_target(planner: Planner, for_any_card: bool) -> Fit:
     return here
 
 
-def _config(model: str, revision: str | None) -> Config:
-    if (values := bare_config(model)) is not None:
-        if revision is not None:
-            raise ValueError(f"--revision={revision} needs a model on the Hub, and {model} is not one; leave it out")
-        return Config(values, model)
-    return Config.read(Folder.find(model, revision))
+def _architecture(model: str, revision: str | None, dtype: str | None) -> tuple[Decoder, np.dtype]:
+    if (values := bare_config(model)) is None:
+        return architecture(Checkpoint.open(model, revision), dtype)
+    if revision is not None:
+        raise ValueError(f"--revision={revision} needs a model on the Hub, and {model} is not one; leave it out")
+    config = Config(values, model)
+    named = parse_dtype(dtype) if dtype else config_dtype(config)
+    return build_decoder(config), jnp.dtype("bfloat16") if named is None else named
 
 
 def _print(plan: Plan) -> None:

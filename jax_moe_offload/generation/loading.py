@@ -93,10 +93,7 @@ class Setup:
         limit = device_limit(device, gpu_memory)
 
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, revision)
-        decoder = checkpoint_decoder(checkpoint)
-        resolved = config_dtype(checkpoint.config) if dtype is None else parse_dtype(dtype)
-        if resolved is None:
-            resolved = checkpoint.stored_dtype((decoder.vocabulary, decoder.hidden))
+        decoder, resolved = architecture(checkpoint, dtype)
         arguments = decoder, resolved, max_context, max_batch, quantize, options
         fit = Planner(*arguments, is_gpu(device), limit, ram_limit, isinstance(checkpoint.tensors, Shards)).fit()
         fit.warn(stacklevel=3)
@@ -122,6 +119,13 @@ def warn_past_training(decoder: Decoder, max_context: int) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+def architecture(checkpoint: Checkpoint, dtype: DTypeLike | None) -> tuple[Decoder, np.dtype]:
+    """The decoder and its dtype, from the config and the tensors' headers."""
+    decoder = checkpoint_decoder(checkpoint)
+    named = config_dtype(checkpoint.config) if dtype is None else parse_dtype(dtype)
+    return decoder, checkpoint.stored_dtype((decoder.vocabulary, decoder.hidden)) if named is None else named
 
 
 def parse_dtype(dtype: DTypeLike) -> np.dtype:

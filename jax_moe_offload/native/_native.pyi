@@ -64,6 +64,10 @@ class PartSource:
 
 class Backend: ...
 
+class Allocation:
+    def __init__(self, backend: Backend, size: int, /) -> None: ...
+    def free(self) -> None: ...
+
 class Faults:
     copy_delay_us: int
     hold_copies: bool

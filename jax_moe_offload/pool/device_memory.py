@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload import native
-from jax_moe_offload.native import core, machine
-from jax_moe_offload.store import ExpertShape
+from jax_moe_offload.native import core
 
 HEADROOM = 768 << 20  # stays outside the allocator, for the CUDA context to grow into
 PIECE = 32 << 20  # Slots come in arrays of about this size, so that little is lost at the end of a region.
@@ -113,15 +112,12 @@ def _keeping_headroom(device: jax.Device, size: int) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _holding(device: jax.Device, size: int) -> Iterator[None]:
-    """Holds memory outside the allocator, as the slots of an empty native pool, which come from the driver."""
-    shape, backend = ExpertShape(1, 512, 512, jnp.float32), native.backend_for(device)
-    pool = core.Pool(backend, shape.native, core.Misses.cpu, core.Host.all, True, 30.0, 1, machine.cpu_tier())
+    """Holds memory outside the allocator."""
+    allocation = core.Allocation(native.backend_for(device), max(size, 1))
     try:
-        if size >= shape.record_bytes:
-            pool.add_slots(0, size // shape.record_bytes)
         yield
     finally:
-        core.close_pool(pool.id)
+        allocation.free()
 
 
 def _zeros(device: jax.Device, sizes: Sequence[int]) -> list[jax.Array]:
