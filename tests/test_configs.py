@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.models import build_decoder
-from jax_moe_offload.models.families import FAMILIES
+from jax_moe_offload.models.families import FAMILIES, qwen3_moe
 from jax_moe_offload.pool import Activation
 
 BFLOAT16 = jnp.dtype("bfloat16")
@@ -99,6 +99,11 @@ def test_settings_that_change_nothing_are_accepted(family, values):
 )
 def test_the_trained_context_counts_rope_scaling(values, tokens):
     assert build("qwen3_moe", max_position_embeddings=1000, **values).trained_context == tokens
+
+
+def test_a_family_need_not_know_its_trained_context(monkeypatch):
+    monkeypatch.delitem(qwen3_moe.DEFAULTS, "max_position_embeddings")
+    assert build("qwen3_moe").trained_context is None
 
 
 def test_the_clamped_activation_follows_the_config():

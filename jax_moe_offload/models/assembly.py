@@ -156,8 +156,10 @@ def _check_rope_sections(config: Config) -> None:
             raise config.error("rope_scaling", f"merged into rope_parameters, whose {key} it would discard")
 
 
-def _trained_context(config: Config) -> int:
+def _trained_context(config: Config) -> int | None:
     """People switch YaRN on without raising `max_position_embeddings`, so its factor counts too."""
+    if "max_position_embeddings" not in config:
+        return None
     stated = config.integer("max_position_embeddings", most=2**31)
     if config.choice("rope_type", ("default", "yarn"), "default") == "default":
         return stated
