@@ -64,6 +64,7 @@ class Driver:
             while loop.scheduler.waiting or loop.scheduler.prefilling:
                 loop.step()
             yield Run(loop, sequences, time.perf_counter() - started, [])
+            del loop.runner.state  # Callers keep their `Run`, and its KV cache would stay beside the next one's.
 
     def step_seconds(self, requests: list[Request]) -> np.ndarray:
         with self.start(requests) as run:
