@@ -56,7 +56,7 @@ def define_pool_flags(flags: FlagValues) -> None:
     """Defines the options of `ExpertPool` other than its budget, which a command may want to sweep."""
     for name, description in (
         ("misses", "Route for experts without a slot: auto (the default), cpu, upload or numpy."),
-        ("policy", "Which experts get the slots: adaptive (the default), threshold, lru or static."),
+        ("policy", "Which experts get the slots: adaptive (the default), threshold, lru, static or module:Class."),
         ("host", "Where experts live off the GPU: all, offloaded or disk. By default, the first that fits the RAM."),
         ("host_memory", "RAM for cached experts with --host=disk, such as 16GiB."),
         ("profile", "A saved profile to start the placement from."),
