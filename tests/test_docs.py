@@ -81,7 +81,7 @@ def test_a_command_line_parses(line):
 
 def test_the_plan_shown_is_the_one_printed(capsys, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")  # Or the command sets it for the rest of the run.
-    (session,) = blocks(ROOT / "docs/budget.md", "console")
+    (session,) = blocks(ROOT / "docs/run-a-model.md", "console")
     line, shown = session.strip().split("\n", 1)
     assert main(shlex.split(COMMAND.fullmatch(line)[1])) == 0
     assert capsys.readouterr().out.startswith(shown)

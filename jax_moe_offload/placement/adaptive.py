@@ -14,7 +14,7 @@ from jax_moe_offload.placement.usage import Usage
 class Adaptive:
     """Forecasts each expert's uses per token, and lets a missed expert replace the coldest one in any layer.
 
-    It starts as many swaps as the bus can take, and a long prompt does not flush what decode has made hot.
+    It starts as many swaps as PCIe can take, and a long prompt does not flush what decode has made hot.
 
     Attributes:
         margin: a swap needs `hot > cold + margin*sqrt(cold/tokens)`, with the tokens of the latest call. The root is

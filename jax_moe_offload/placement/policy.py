@@ -28,7 +28,7 @@ class Policy(Protocol):
         Args:
             resident: bool [layers, experts], the published placement.
             busy: bool [layers, experts], both experts of every swap not yet published. They must not move.
-            limit: how many more swaps the bus can take now.
+            limit: how many more swaps PCIe can take now.
         """
 
     def scores(self) -> np.ndarray:

@@ -10,7 +10,7 @@ from jax_moe_offload import native
 from jax_moe_offload.native import core
 from jax_moe_offload.placement import Policy, Usage, check_moves
 
-# Swaps may queue for two steps, within these bounds. That keeps the bus busy; a longer queue would only land them late.
+# Swaps may queue for two steps, within these bounds. That keeps PCIe busy; a longer queue would only land them late.
 HORIZON_SECONDS = 0.002, 1.0
 FEWEST_SWAPS = 4
 

@@ -19,7 +19,7 @@ class Stats:
     hits: int = 0  # choices (one of a token's experts) that found their expert in a slot
     misses: int = 0
     cpu_experts: int = 0  # missed experts computed on the CPU, once for each call
-    uploads: int = 0  # and those sent across the bus
+    uploads: int = 0  # and those uploaded over PCIe
     swaps: int = 0  # published
     failed_swaps: int = 0
     bytes_uploaded: int = 0

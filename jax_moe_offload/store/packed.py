@@ -1,4 +1,4 @@
-"""Weights in 8 or 4 bits, which stay so in RAM, on the bus and in the slots."""
+"""Weights in 8 or 4 bits, which stay so in RAM, over PCIe and in the slots."""
 
 import dataclasses
 from collections.abc import Sequence
