@@ -158,9 +158,9 @@ def _check_rope_sections(config: Config) -> None:
 
 def _trained_context(config: Config) -> int | None:
     """People switch YaRN on without raising `max_position_embeddings`, so its factor counts too."""
-    if "max_position_embeddings" not in config:
+    stated = config.integer("max_position_embeddings", 0, least=0, most=2**31)
+    if not stated:
         return None
-    stated = config.integer("max_position_embeddings", most=2**31)
     if config.choice("rope_type", ("default", "yarn"), "default") == "default":
         return stated
     original = config.integer("original_max_position_embeddings", stated)
