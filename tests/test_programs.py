@@ -70,6 +70,7 @@ def test_a_model_loaded_again_finds_every_program_on_disk(device, tmp_path):
     def answer(llm):
         return llm.generate(PROMPT, 6, 1.0, seed=0).token_ids
 
+    jax.clear_caches()  # A program that an earlier test left in memory would never reach this folder.
     events = []
     jax.monitoring.register_event_listener(listener := lambda event, **_: events.append(event.rpartition("/")[2]))
     try:
