@@ -97,3 +97,10 @@ def finish(process, seconds=120, status=0):
         process.kill()
     assert process.returncode == status, errors
     return out
+
+
+def wait_for(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)

@@ -5,7 +5,6 @@ import gc
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from checkpoints import (
     small_model,
     write_byte_tokenizer,
 )
+from probes import wait_for
 from reference import Churn
 
 from jax_moe_offload import PoolError, load
@@ -29,13 +29,6 @@ MAX_CONTEXT = 700
 
 def prompt(length, seed=0):
     return np.random.default_rng([length, seed]).integers(VOCABULARY, size=length).tolist()
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def idle(llm):
@@ -151,7 +144,7 @@ def test_a_long_prompt_lets_others_in_and_shows_its_progress(models):
         long, short = llm.stream(prompt(3900), 1), llm.stream(prompt(3), 8)
         llm.pool.observers.append(lambda usage: tokens.extend(usage.call_tokens.tolist()))
         long.start()
-        wait_for(lambda: tokens)
+        wait_for(lambda: tokens, seconds=60)
         short.result(), long.result()
     last_step = max(index for index, count in enumerate(tokens) if count == 1)
     assert tokens[0] == 128 and tokens[last_step:].count(128) > 10
@@ -180,7 +173,7 @@ def test_a_stream_that_nobody_reads_is_cancelled(llm, ending):
         assert (list(stream), stream.result().text, stream.result().finish_reason) == ([], shown, "cancelled")
     llm.pool.observers.remove(hold)
     released.set()
-    wait_for(lambda: idle(llm))
+    wait_for(lambda: idle(llm), seconds=60)
     assert (llm.pool.stats() - before).usage[0].sum() // 3 < min(steps + 10, 600)
 
 
@@ -229,13 +222,13 @@ def test_closing_a_model_ends_its_open_requests_and_dropping_one_ends_its_thread
     threads, streams = [llm._engine._worker for llm in (closed, dropped)], [closed.stream("a", 3900) for _ in range(3)]
     with concurrent.futures.ThreadPoolExecutor(3) as readers:
         results = [readers.submit(stream.result) for stream in streams]
-        wait_for(lambda: closed.pool.stats().usage.any())
+        wait_for(lambda: closed.pool.stats().usage.any(), seconds=60)
         closed.close()
         assert all(isinstance(result.exception(), PoolError) for result in results)
     dropped.generate("a", 1)
     del dropped
     gc.collect()
-    wait_for(lambda: not any(thread.is_alive() for thread in threads))
+    wait_for(lambda: not any(thread.is_alive() for thread in threads), seconds=60)
 
 
 INTERRUPTED = """

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from probes import wait_for
 from reference import Churn, assert_same_bits, pool_of, random_layer
 
 from jax_moe_offload import PoolError, apply_experts
@@ -16,13 +17,6 @@ from jax_moe_offload.pool.stepper import Stepper
 def layer(device, monkeypatch):
     monkeypatch.setattr(module, "is_gpu", lambda device: True)
     return random_layer(np.random.default_rng(0))
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 def test_swaps_land_during_a_token_and_stop_after_it(layer):
