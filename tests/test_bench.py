@@ -14,8 +14,9 @@ import torch
 from checkpoints import SMALL_CONFIGS, reference_logits, small_model, update_json, write_byte_tokenizer
 
 from jax_moe_offload import PoolError, load, plotting
-from jax_moe_offload.bench import divergence, llama_cpp, perplexity
+from jax_moe_offload.bench import divergence, perplexity
 from jax_moe_offload.bench.driver import Run
+from jax_moe_offload.bench.llama_cpp import llama_bench
 from jax_moe_offload.bench.machine import Bandwidths
 from jax_moe_offload.bench.rows import Meter
 from jax_moe_offload.bench.settings import Settings
@@ -322,7 +323,7 @@ def stand_in(tmp_path, monkeypatch):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     (tmp_path / "build/bin").mkdir(parents=True)
     monkeypatch.setattr(concurrent.futures, "ProcessPoolExecutor", lambda *_: concurrent.futures.ThreadPoolExecutor(1))
-    monkeypatch.setattr(llama_cpp, "on_gpu", lambda: False)
+    monkeypatch.setattr(llama_bench, "on_gpu", lambda: False)
     monkeypatch.setattr(command, "_measure_machine", lambda *_: Bandwidths(1e9, 1e9, 0, 0))
     monkeypatch.setattr(
         Settings, "open_checkpoint", lambda _: random_checkpoint(json.loads((tmp_path / "tiny.json").read_text()), None)
@@ -368,7 +369,7 @@ def test_a_llama_bench_that_fails_is_reported(bench, stand_in, code, message):
 
 
 def test_llama_cpp_is_not_compared_with_a_gpu(bench, stand_in, monkeypatch):
-    monkeypatch.setattr(llama_cpp, "on_gpu", lambda: True)
+    monkeypatch.setattr(llama_bench, "on_gpu", lambda: True)
     assert "JAX_PLATFORMS=cpu" in bench(*stand_in(LLAMA_BENCH), "--parts=", status=1)["failures"][0]
 
 
@@ -399,7 +400,7 @@ def test_peers_that_cannot_run_a_gguf_are_refused_by_name_and_skipped_by_all(ben
         ("--llama_cpp=", "needs --llama_cpp"),
         ("--llama_cpp={folder}/absent", "absent has no llama-bench"),
         ("--llama_cpp={folder}/model.gguf", "has no llama-bench that can be run"),
-        ("--model={folder}/tiny.json", "is not a GGUF file"),
+        ("--model={folder}/tiny.json", "tiny.json is granitemoe"),
         ("--model={folder}", "is not a GGUF file"),
         ("--peers=jax", "add llama.cpp to --peers"),
         ("--trace=trace.npz", "cannot replay --trace"),

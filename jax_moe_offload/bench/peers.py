@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_moe_offload.bench.llama_cpp import LLAMA_CPP, time_llama_cpp
+from jax_moe_offload.bench.llama_cpp import LLAMA_CPP
+from jax_moe_offload.bench.llama_cpp.llama_bench import has_gguf, time_llama_cpp
+from jax_moe_offload.bench.llama_cpp.replay import replay_llama_cpp
 from jax_moe_offload.bench.plain_jax import time_plain_jax
 from jax_moe_offload.bench.report import Report
 from jax_moe_offload.bench.rows import Row
@@ -27,13 +29,17 @@ _WARM_UP_TOKENS = 4
 _Job = tuple[Callable[..., list[Row]], tuple[Any, ...]]  # a function, and its arguments after the settings
 
 
-def run_peers(names: Sequence[str], settings: Settings, report: Report, llama_bench: Path | None = None) -> None:
-    """Call it before JAX's backend starts in this process, since that takes the GPU's memory."""
+def run_peers(names: Sequence[str], settings: Settings, report: Report, llama_cpp: Path | None = None) -> None:
+    """Call it before JAX's backend starts in this process, since that takes the GPU's memory.
+
+    `llama_cpp` is its llama-bench if the model is a GGUF, and otherwise its build folder. It goes last, so that its
+    timing and ours are as close in time as they can be.
+    """
     jobs: dict[str, _Job] = {name: (job, ()) for name, job in _PEERS.items() if name in names}
     if torch_peers := [name for name in TORCH_PEERS if name in names]:
         jobs = {" and ".join(torch_peers): (time_transformers, (torch_peers,)), **jobs}
-    if LLAMA_CPP in names:  # It goes last, so that its timing and ours are as close in time as they can be.
-        jobs[LLAMA_CPP] = time_llama_cpp, (llama_bench,)
+    if LLAMA_CPP in names and has_gguf(settings):
+        jobs[LLAMA_CPP] = time_llama_cpp, (llama_cpp,)
     for name, (job, arguments) in jobs.items():
         with (
             report.attempt(f"the peer {name}"),
@@ -41,6 +47,10 @@ def run_peers(names: Sequence[str], settings: Settings, report: Report, llama_be
         ):
             for row in process.submit(job, settings, *arguments).result():
                 report.add("peers", row)
+    if LLAMA_CPP in names and LLAMA_CPP not in jobs:  # It starts its own processes.
+        assert llama_cpp is not None
+        with report.attempt(f"the peer {LLAMA_CPP}"):
+            replay_llama_cpp(settings, llama_cpp, report)
 
 
 def _static_layers(settings: Settings) -> list[Row]:

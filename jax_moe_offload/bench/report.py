@@ -26,7 +26,7 @@ class Report:
             row = row | {"all_resident_ms": next(whole, None)}
         if part == "depth":
             row = row | {"added_ms": row["ms_per_token"] - self.results.get(part, [row])[0]["ms_per_token"]}
-        if part in ("decode", "prompt"):
+        if part in ("decode", "prompt", "long"):
             row = row | _against_llama_cpp(part, row, self.results.get("peers", []))
         rows = [*self.results.get(part, []), row]
         share = f"{row['resident']:7.2%} resident  " if "resident" in row else ""
@@ -45,9 +45,15 @@ class Report:
 
 def _against_llama_cpp(part: str, row: Row, peers: list[Row]) -> Row:
     """Of the peers, only llama.cpp is given the same lengths as these rows."""
-    theirs, ours = ("ms_per_token", "ms_per_token") if part == "decode" else ("prompt_ms", "ms")
-    peer = next((peer for peer in peers if peer["peer"] == "llama.cpp"), None)
-    return {"llama_cpp_speedup": peer[theirs] / row[ours]} if peer else {}
+    for peer in peers:
+        same_share = peer["resident"] == row["resident"] or "routing_agreement" not in peer  # llama-bench has no shares
+        if peer["peer"] != "llama.cpp" or not same_share:
+            continue
+        if part == "decode":
+            return {"llama_cpp_speedup": peer["ms_per_token"] / row["ms_per_token"]}
+        if peer.get(f"{part}_tokens") == row["tokens"]:
+            return {"llama_cpp_speedup": peer[f"{part}_ms"] / row["ms"]}
+    return {}
 
 
 def _decode(row: Row) -> str:
@@ -122,9 +128,14 @@ def _peer(row: Row) -> str:
     line += f" over {row['tokens']} tokens"
     if "misses_per_token" in row:
         line += f"; {row['misses_per_token']:.1f} misses a token"
-    if "prompt_ms" in row:
-        line += f"; {row['prompt_tokens']}-token prompt {row['prompt_ms']:.1f} ms"
-        line += f" ({1e3 * row['prompt_tokens'] / row['prompt_ms']:.0f} tokens/s)"
+    if "cache_cpu_share" in row:
+        line += f", with {row['cache_cpu_share']:.0%} of its cache's misses on the CPU"
+    for part in ("prompt", "long"):
+        if ms := row.get(f"{part}_ms"):
+            tokens = row[f"{part}_tokens"]
+            line += f"; {tokens}-token prompt {ms:.1f} ms ({1e3 * tokens / ms:.0f} tokens/s)"
+    if "routing_agreement" in row:
+        line += f"; {row['routing_agreement']:.2%} of its choices follow the trace"
     return line
 
 

@@ -14,7 +14,10 @@ from absl.flags import FlagValues
 from jax_moe_offload import plotting
 from jax_moe_offload.bench.divergence import KL_WINDOW, SavedLogits, measure_divergence, scored_logits, shared_windows
 from jax_moe_offload.bench.experts_only import run_stacks
-from jax_moe_offload.bench.llama_cpp import LLAMA_CPP, check_comparable, find_llama_bench
+from jax_moe_offload.bench.llama_cpp import LLAMA_CPP
+from jax_moe_offload.bench.llama_cpp.driver import find_build
+from jax_moe_offload.bench.llama_cpp.llama_bench import check_comparable, find_llama_bench, has_gguf
+from jax_moe_offload.bench.llama_cpp.replay import model_file
 from jax_moe_offload.bench.machine import Bandwidths, describe_machine
 from jax_moe_offload.bench.peers import PEERS, TORCH_PEERS, run_peers
 from jax_moe_offload.bench.perplexity import WINDOW, measure_perplexity
@@ -47,7 +50,7 @@ def define_flags(flags: FlagValues) -> None:
         flag_values=flags,
     )
     listing("peers", "", f"What to compare with: all, or some of {', '.join(PEERS)}.", flag_values=flags)
-    string("llama_cpp", None, "For --peers=llama.cpp: its llama-bench, or its build folder.", flag_values=flags)
+    string("llama_cpp", None, "For --peers=llama.cpp: its build folder.", flag_values=flags)
     integer("requests", 5, "Requests at each share. The last three are scored.", lower_bound=1, flag_values=flags)
     integer("tokens", 256, "The most decode tokens of a request.", lower_bound=1, flag_values=flags)
     listing("prompt_resident", "0.25", "The shares at which prompts run on a GPU.", flag_values=flags)
@@ -74,7 +77,7 @@ def run(flags: FlagValues) -> None:
     peers = _peers(flags)
     if flags.experts_only and flags.peers not in ([], ["numpy"], ["all"]):
         raise ValueError(f"--peers={','.join(peers)} needs a whole model; with --experts_only, give --peers=numpy")
-    llama_bench = _llama_bench(flags, peers, settings)
+    llama_cpp = _llama_cpp(flags, peers, settings)
     if flags.reference and not flags.perplexity:
         raise ValueError(f"--reference={flags.reference} needs a text to compare on; add --perplexity=FILE")
     json_path = flags.json and output.output_path("json", flags.json)
@@ -92,7 +95,7 @@ def run(flags: FlagValues) -> None:
     else:
         if skipped:
             report.note(f"skipping {' and '.join(skipped)}, which cannot run this model", skipped_peers=skipped)
-        run_peers(tuple(name for name in peers if name not in skipped), settings, report, llama_bench)
+        run_peers(tuple(name for name in peers if name not in skipped), settings, report, llama_cpp)
         if settings.parts:
             Sweep(settings, output.ProgressLines()).run(_measure_machine(settings, report), report)
     if flags.plot:
@@ -150,13 +153,16 @@ def _skipped_peers(flags: FlagValues, peers: Sequence[str], settings: Settings) 
     return skipped
 
 
-def _llama_bench(flags: FlagValues, peers: Sequence[str], settings: Settings) -> Path | None:
+def _llama_cpp(flags: FlagValues, peers: Sequence[str], settings: Settings) -> Path | None:
     if LLAMA_CPP not in peers:
         if flags.llama_cpp:
             raise ValueError(f"--llama_cpp={flags.llama_cpp} would not be used; add {LLAMA_CPP} to --peers")
         return None
     if not flags.llama_cpp:
-        raise ValueError(f"--peers={LLAMA_CPP} needs --llama_cpp; give its llama-bench, or its build folder")
+        raise ValueError(f"--peers={LLAMA_CPP} needs --llama_cpp; give its build folder")
+    if not has_gguf(settings):
+        model_file(settings)  # Refuses a wrong model before anything runs.
+        return find_build(flags.llama_cpp).libraries
     check_comparable(settings)
     return find_llama_bench(flags.llama_cpp)
 

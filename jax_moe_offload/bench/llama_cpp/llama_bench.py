@@ -1,12 +1,12 @@
-"""A peer: llama.cpp on the same GGUF and the same cores, timed by its own llama-bench."""
+"""llama.cpp on the same GGUF and the same cores, timed by its own llama-bench."""
 
 import json
 import shutil
 import statistics
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from jax_moe_offload.bench.llama_cpp import LLAMA_CPP, run_program
 from jax_moe_offload.bench.rows import Row
 from jax_moe_offload.bench.settings import CPU_PROMPT, TIMED_PROMPTS, Settings
 from jax_moe_offload.bench.stack import SCORED_REQUESTS
@@ -15,10 +15,7 @@ from jax_moe_offload.bench.workload import SHORT_PROMPT
 from jax_moe_offload.checkpoint.gguf.header import is_gguf
 from jax_moe_offload.native.machine import default_threads
 
-LLAMA_CPP = "llama.cpp"
-
 _PROGRAM = "llama-bench"
-_ERROR_CHARACTERS = 400
 
 
 class _Timing(NamedTuple):
@@ -36,19 +33,20 @@ def find_llama_bench(where: str) -> Path:
     raise ValueError(f"--llama_cpp={where} has no {_PROGRAM} that can be run; give that program or its build folder")
 
 
+def has_gguf(settings: Settings) -> bool:
+    return is_gguf(Path(settings.model).expanduser())
+
+
 def check_comparable(settings: Settings) -> None:
     """Refuses a run in which the two engines would do different work."""
-    path = Path(settings.model).expanduser()
-    if not is_gguf(path):
-        raise ValueError(f"--model={settings.model} is not a GGUF file, which {LLAMA_CPP} needs; give the path of one")
     if settings.trace:
-        raise ValueError(f"{LLAMA_CPP} cannot replay --trace={settings.trace}; leave the trace out")
+        raise ValueError(f"{LLAMA_CPP} cannot replay --trace={settings.trace} on a GGUF; leave the trace out")
 
 
 def time_llama_cpp(settings: Settings, program: Path) -> list[Row]:
     """The lengths, the repetitions and the rule for which of them count are those of `Meter.decode` and `.prompt`."""
     if on_gpu():
-        raise ValueError(f"{LLAMA_CPP} is compared on the CPU only; set JAX_PLATFORMS=cpu")
+        raise ValueError(f"{LLAMA_CPP} runs a GGUF on the CPU only; set JAX_PLATFORMS=cpu, or use random weights")
     threads = settings.pool_options.get("threads", default_threads(gpu=False))
     prompt_tokens = settings.prompt_tokens or CPU_PROMPT
     common = {
@@ -89,14 +87,11 @@ def _scored(decode: _Timing) -> list[float]:
 def _run(program: Path, options: dict[str, object]) -> list[_Timing]:
     """One timing for each setting of flash attention."""
     command = [str(program), *(str(word) for option in options.items() for word in option)]
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    if status := result.returncode:
-        ending = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-        raise RuntimeError(f"{program} {ending}: {result.stderr.strip()[-_ERROR_CHARACTERS:] or 'it gave no reason'}")
+    printed = run_program(str(program), command)
     try:
         without, with_flash = (
             _Timing([ns / 1e6 for ns in test["samples_ns"]], bool(test["flash_attn"]), test["build_commit"])
-            for test in json.loads(result.stdout)
+            for test in json.loads(printed)
         )
     except (ValueError, KeyError, TypeError) as error:
         raise RuntimeError(
