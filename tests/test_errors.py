@@ -47,6 +47,7 @@ def pool():
         ({"layers": 0}, ValueError, "layers=0.*from 1"),
         ({"grouped_uploads": "no"}, ValueError, "grouped_uploads='no'.*True or False"),
         ({"device": 0}, TypeError, r"device=0.*jax.devices\(\)"),
+        ({"device": np.zeros(3)}, TypeError, r"device=array.*jax.devices\(\)"),
         ({"device": "cuda:0"}, ValueError, r"device='cuda:0'.*jax.devices\(\)"),
         ({"profile": "no such file.json"}, (ValueError, OSError), "no such file.json"),
     ],

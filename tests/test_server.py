@@ -107,6 +107,7 @@ def sent(url, route, body, length=None):
         (CHAT, {"max_tokens": True}, "max_tokens is true"),
         (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": "data:,"}})}, "image_url"),
         (CHAT, {"messages": user({"type": "text", "text": "x" * CONTEXT}), "stream": True}, "prompt is too long"),
+        (CHAT, {"messages": user({"type": "text", "text": "x " * 2**20})}, "prompt is too long"),
         (CHAT, {"messages": user({"type": "text", "text": "\ud800"})}, "not valid JSON"),
         (CHAT, {"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
         (CHAT, {"top_p": math.nan}, "not valid JSON"),

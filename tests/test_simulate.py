@@ -43,6 +43,11 @@ def test_a_swap_lands_after_its_lag_and_prompts_are_not_scored(lag):
     assert (replay.misses_per_token, replay.swaps_per_token) == (lag / 4, 0)
 
 
+def test_a_path_is_not_taken_for_a_trace():
+    with pytest.raises(TypeError, match=r"Trace\.load"):
+        simulate("trace.npz", "lru", slots=4)
+
+
 def test_the_outgoing_expert_serves_until_its_swap_lands():
     trace = Trace(np.reshape([1, 0, 0, 0], (4, 1, 1)), np.zeros(4, int), np.ones(4, bool), 2)
     assert simulate(trace, "lru", 1, lag=2).misses.tolist() == [1, 0, 0, 1]

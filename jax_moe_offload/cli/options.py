@@ -1,6 +1,7 @@
 """Flags that several commands share. Each is named after the argument that it sets."""
 
 import os
+import sys
 from typing import Any
 
 import jax
@@ -87,8 +88,15 @@ def define_pool_flags(flags: FlagValues) -> None:
     absl_flags.DEFINE_float("timeout", None, "Seconds without progress before a layer call fails.", flag_values=flags)
 
 
+def find_policies_here(*names: str) -> None:
+    """An installed command does not look for modules in the folder where it is run."""
+    if any(":" in name for name in names):
+        sys.path.append(os.getcwd())
+
+
 def pool_options(flags: FlagValues) -> dict[str, Any]:
     """The flags of `define_pool_flags` that were given, as keyword arguments."""
+    find_policies_here(flags.policy or "")
     return _given(flags, "misses", "policy", "host", "host_memory", "activations", "profile", "threads", "timeout")
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -47,8 +46,7 @@ def define_flags(flags: FlagValues) -> None:
 
 def run(flags: FlagValues) -> None:
     policies = [name for name in dict.fromkeys(flags.policy) if name != _BELADY]
-    if any(":" in name for name in policies):
-        sys.path.append(os.getcwd())  # An installed command does not look for modules where it is run.
+    options.find_policies_here(*policies)
     for name in policies:
         make_policy(name)
     shares = options.shares(flags, "resident")

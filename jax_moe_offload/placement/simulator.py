@@ -60,6 +60,8 @@ def simulate(
         scores: a profile's scores, for a warm start.
         span: the most tokens of a prompt in one step. With 1, a prompt is replayed like decode.
     """
+    if not isinstance(trace, Trace):
+        raise TypeError(f"trace={trace!r} is not a Trace; for a file, pass Trace.load(path)")
     policy, lag = make_policy(policy), check_count("lag", lag, 0)
     limit = slots if limit is None else check_count("limit", limit, 0)
     resident = initial_placement(trace.layers, trace.num_experts, slots, scores)

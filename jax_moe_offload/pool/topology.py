@@ -26,7 +26,7 @@ def first_device(device: jax.Device | str | None, mesh: jax.sharding.Mesh | None
             raise ValueError(f"{mesh} has no device of this process; build the pool only in processes that it spans")
         return mesh.local_devices[0]
     device = jax.default_device.value if device is None else device
-    if device is None or device in ("cpu", "gpu", "cuda"):
+    if device is None or (isinstance(device, str) and device in ("cpu", "gpu", "cuda")):
         return jax.local_devices(backend=device)[0]
     if not isinstance(device, jax.Device):
         error = ValueError if isinstance(device, str) else TypeError

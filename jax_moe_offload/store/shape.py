@@ -83,6 +83,7 @@ class ExpertShape:
             packing = [(Format(packing),) * 3]
         dtype = float_dtype("an expert", np.float32 if packing else dtype)
         formats = tuple(layer if gated else (layer[1], *layer[1:]) for layer in map(as_formats, packing or ()))
+        biases, gated = bool(biases), bool(gated)
         values = max(1, *counts), hidden, max(widths), dtype, biases, activation, formats, gated, counts, widths
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
