@@ -15,10 +15,10 @@ export JOBS
 bin := $(VENV)/bin
 native_tests := $(MAKE) --no-print-directory -j$(JOBS) -C ffi/tests
 module_sources := $(filter-out ffi/tests/%,$(wildcard ffi/*.txt ffi/*.cmake ffi/*/*))
-cxx_files := $(wildcard $(addprefix ffi/*/*.,h cc cu cuh))
+cxx_files := $(wildcard $(addprefix ffi/*/*.,h cc cu cuh) jax_moe_offload/bench/*/*.cc)
 # Between them these launch every CUDA kernel.
 kernel_tests := (large_calls and auto) or (swaps_run and auto and not (disk or offloaded)) or no_bit or top_k_equals \
-  or (test_ops.py and (bfloat16 or test_route or test_delta or packed_matrices)) or chains_keep
+  or (test_ops.py and (bfloat16 or test_route or test_delta or test_mamba or packed_matrices)) or keep_the_bits or keeps_the_bits
 
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
 gpu_extra := cuda

@@ -1,11 +1,14 @@
 """Random matrices in every packing, with the float32 weights that they stand for by an account of the tests' own."""
 
 import gguf
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
 import jax_moe_offload as jmo
-from jax_moe_offload.store.formats import BLOCKED
+from jax_moe_offload.ops.tiled import Tiled
+from jax_moe_offload.store.formats import BLOCKED, Format
+from jax_moe_offload.store.tiles import tiled_bytes, write_tiles
 
 BLOCKS = {"int8": (1, 64), "int4": (1, 32), "fp8": (128, 128), "mxfp4": (1, 32), "nvfp4": (1, 16)}
 # The columns of a group, or None for a whole row; the scales' dtype; and whether there are zero points.
@@ -120,3 +123,19 @@ def _gguf(rng, packing, experts, rows, columns):
 
     weights = with_scales(1 / with_scales(1).std() / columns**0.5)
     return jmo.Packed(packing, blocks.reshape(experts, rows, -1)), weights
+
+
+def random_tiled(rng, bands, columns, dtype, **fields):
+    """A matrix with so many rows in each packing, and its weights."""
+    pieces, weights, formats = [], [], []
+    for packing, rows in bands.items():
+        if packing in PACKINGS:
+            packed, decoded = random_packed(rng, packing, 1, rows, columns)
+            given, format = first_of(packed), packed.format(columns)
+        else:
+            decoded = (rng.standard_normal((1, rows, columns), np.float32) / 32).astype(jnp.dtype(packing))
+            given, format = decoded[0], Format(packing)
+        pieces.append(np.empty(tiled_bytes(format, rows, columns), np.uint8))
+        write_tiles(given, (rows, columns), format, pieces[-1])
+        weights.append(decoded[0].astype(np.float64)), formats.append((format, rows))
+    return Tiled(np.concatenate(pieces), tuple(formats), columns, jnp.dtype(dtype), **fields), weights

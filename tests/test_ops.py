@@ -8,21 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoints import relative_error
-from packings import PACKINGS, first_of, in_int8, random_packed
+from packings import in_int8, random_tiled
 from reference import assert_close, assert_same_bits
 
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops import attention, delta_chunk, delta_step, qkv, route
+from jax_moe_offload.ops import attention, delta_chunk, delta_step, mamba, qkv, route
+from jax_moe_offload.ops.activate import activate
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
 from jax_moe_offload.ops.linear import linear
 from jax_moe_offload.ops.norm import Residual, add_norm
 from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
 from jax_moe_offload.ops.rope import Rope
 from jax_moe_offload.ops.router import Routing
-from jax_moe_offload.ops.swiglu import swiglu
-from jax_moe_offload.ops.tiled import Tiled, take_rows
-from jax_moe_offload.store.formats import Format
-from jax_moe_offload.store.tiles import tiled_bytes, write_tiles
+from jax_moe_offload.ops.tiled import take_rows
 
 DTYPES = ["float32", "bfloat16", "float16"]
 on_gpu = pytest.mark.parametrize("device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
@@ -61,22 +59,6 @@ def test_linear(runtime, rng, dtype, tokens, rows, columns):
     assert_close(y, exact(x) @ exact(matrix).T + (0 if bias is None else exact(bias[:rows])))
     if tokens <= 16:
         assert_same_bits(run(runtime, call, x[:, -1:], matrix, bias), y[:, -1:])
-
-
-def random_tiled(rng, bands, columns, dtype, **fields):
-    """A matrix with so many rows in each packing, and its weights."""
-    pieces, weights, formats = [], [], []
-    for packing, rows in bands.items():
-        if packing in PACKINGS:
-            packed, decoded = random_packed(rng, packing, 1, rows, columns)
-            given, format = first_of(packed), packed.format(columns)
-        else:
-            decoded = normal(rng, 1, rows, columns, dtype=packing) / jnp.dtype(packing).type(32)
-            given, format = decoded[0], Format(packing)
-        pieces.append(np.empty(tiled_bytes(format, rows, columns), np.uint8))
-        write_tiles(given, (rows, columns), format, pieces[-1])
-        weights.append(exact(decoded[0])), formats.append((format, rows))
-    return Tiled(np.concatenate(pieces), tuple(formats), columns, jnp.dtype(dtype), **fields), weights
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -144,12 +126,20 @@ def test_add_norm(runtime, rng, dtype, hidden, kinds):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scaled", [False, True])
-def test_swiglu(runtime, rng, dtype, scaled):
+@pytest.mark.parametrize("activation", ["silu", "gelu", "relu2"])
+def test_activate(runtime, rng, dtype, scaled, activation):
     projected = 3 * normal(rng, 3, 1, 620)
-    inner = run(runtime, lambda runtime, x: swiglu(x, 7, 300, scaled, jnp.dtype(dtype), runtime), projected)
+    inner = run(
+        runtime, lambda runtime, x: activate(x, activation, 7, 300, scaled, jnp.dtype(dtype), runtime), projected
+    )
     _, gate, up, logit, _ = np.split(exact(projected), [7, 307, 607, 608], axis=-1)
+    expected, logit = {
+        "silu": (gate / (1 + np.exp(-gate)) * up, logit),
+        "gelu": (gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up, logit),
+        "relu2": (np.maximum(gate, 0) ** 2, up[..., :1]),
+    }[activation]
     assert inner.dtype == dtype
-    assert_close(inner, gate / (1 + np.exp(-gate)) * up / (1 + scaled * np.exp(-logit)))
+    assert_close(inner, expected / (1 + scaled * np.exp(-logit)))
 
 
 ATTENTIONS = {  # heads, KV heads, key size, value size, window, sinks, gates
@@ -294,7 +284,8 @@ def delta_inputs(rng, dtype, tokens, key_heads=3, taps=4):
     heads = DeltaHeads(key_heads, 6, 128, 128, taps, 1e-6, "sigmoid" if taps == 3 else "silu")
     vectors = normal(rng, 128, dtype=dtype), normal(rng, 6) - 3, normal(rng, 6)
     weights = DeltaWeights(normal(rng, heads.channels, 1, taps, dtype=dtype), *vectors)
-    states = DeltaState(normal(rng, 4, taps - 1, heads.channels), normal(rng, 4, 6, 128, 128))
+    windows = jax.vmap(heads.to_window)(normal(rng, 4, taps - 1, heads.channels))
+    states = DeltaState(np.asarray(windows), normal(rng, 4, 6, 128, 128))
     return heads, (weights, normal(rng, tokens, sum(heads.widths)), states)
 
 
@@ -309,6 +300,41 @@ def test_delta_step(runtime, rng, dtype, key_heads, taps):
     assert_same_bits(found[1].window, expected[1].window)
     assert_close(found[1].memory, exact(expected[1].memory))
     assert_same_bits(found[1].memory[1:3], inputs[2].memory[1:3])
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("dtype", "heads", "biased"),
+    [
+        ("bfloat16", mamba.MambaHeads(8, 64, 2, 128, 4, 1e-5), True),
+        ("float32", mamba.MambaHeads(6, 80, 3, 150, 2, 1e-5), False),
+        ("float16", mamba.MambaHeads(3, 12, 1, 7, 3, 1e-5), True),
+    ],
+)
+def test_mamba_step(runtime, rng, dtype, heads, biased):
+    convolution = normal(rng, heads.channels, 1, heads.taps, dtype=dtype)
+    bias, scale = normal(rng, heads.channels, dtype=dtype) if biased else None, normal(rng, heads.width, dtype=dtype)
+    weights = mamba.MambaWeights(convolution, bias, scale, *normal(rng, 3, heads.count))
+    states, rows = tuple(normal(rng, 4, *part.shape) for part in heads.state), np.array([3, -1, 0], np.int32)
+    inputs = normal(rng, 3, 1, heads.width + heads.channels + heads.count), states, rows
+    assert mamba.supports(runtime, heads)
+    found = run(runtime, lambda runtime, *inputs: mamba.mamba_step(heads, *inputs, runtime), weights, *inputs)
+    wide = jax.tree.map(lambda array: array.astype(np.float32), weights)
+    output, (window, memory) = jax.jit(functools.partial(mamba.reference, heads))(wide, *inputs)
+    assert_close(found[0], exact(output))
+    assert_same_bits(found[1][0], window)
+    assert_close(found[1][1], exact(memory))
+    assert_same_bits(found[1][1][1:3], states[1][1:3])
+
+
+def test_a_block_without_a_kernel_is_reported_once_and_only_on_a_gpu(rng, caplog):
+    heads = DeltaHeads(1, 1, 24, 40, 4, 1e-6)
+    weights = DeltaWeights(normal(rng, heads.channels, 1, 4), normal(rng, 40), *normal(rng, 2, 1))
+    states = DeltaState(normal(rng, 1, 3, heads.window_columns), normal(rng, 1, 1, 24, 40))
+    for gpu, reports in ((False, 0), (True, 1), (True, 1)):
+        step = functools.partial(delta_step.delta_step, heads, runtime=Runtime(gpu, None))
+        jax.eval_shape(step, weights, normal(rng, 1, sum(heads.widths)), states, np.zeros(1, np.int32))
+        assert caplog.text.count("no GPU kernel takes a delta net with heads of 24 by 40") == reports
 
 
 @on_gpu

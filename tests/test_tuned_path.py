@@ -39,7 +39,7 @@ MODELS = {
     ),
     "qwen4_exp": QWEN | DELTA | dict(head_dim=256, indexer_head_dim=128, indexer_budget=256),
 }
-PARTLY_PLAIN = "gemma4", "nemotron_h", "qwen4_exp"  # They have blocks that XLA computes.
+PARTLY_PLAIN = "gemma4", "qwen4_exp"  # They have blocks that XLA computes.
 
 
 @torch.no_grad()
@@ -59,8 +59,8 @@ def test_decode_steps_match_transformers_in_any_batch(family, device, tmp_path):
     exact, narrow = (
         type(narrow).from_pretrained(tmp_path, dtype=d, **PLAIN).to(place) for d in ("float32", "bfloat16")
     )
-    # Past an indexer's budget, rounding could flip its choice.
-    longest = (240, 200) if family in PARTLY_PLAIN else (8300 if gpu else 600, 250)
+    # Past an indexer's budget, rounding could flip its choice. And transformers' Mamba is slow on a long prompt.
+    longest = (240, 200) if family in (*PARTLY_PLAIN, "nemotron_h") else (8300 if gpu else 600, 250)
     random, lengths = np.random.default_rng(0), [*longest, 1, *range(20, 124, 8)]
     prompts = [random.integers(VOCABULARY, size=length, dtype=np.int32) for length in lengths]
     requests = [Request(prompt, STEPS, Sampling(1.0, seed=0, logprobs=20), reuse=False) for prompt in prompts]

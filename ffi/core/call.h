@@ -21,6 +21,8 @@ JMO_SHARED bool is_computed(Route route) { return route != Route::kNone && route
 // What a failed call fills y with. It is a NaN in any dtype, and no float has higher bits.
 constexpr uint32_t kPoison = ~0u;
 
+struct Prologue;
+
 // All pointers are to the device's memory.
 struct Call {
   int tokens, top_k;
@@ -41,6 +43,7 @@ struct Call {
   // Advice for a hosted call: ids that the next layer will probably choose, likeliest first.
   const int32_t* upcoming = nullptr;
   int upcoming_count = 0;
+  const Prologue* prologue = nullptr;  // of a captured call on a GPU, and in the host's memory
 
   JMO_SHARED int choices() const { return tokens * top_k; }
   JMO_SHARED int y_rows() const { return apart ? choices() : tokens; }

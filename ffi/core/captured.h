@@ -193,10 +193,10 @@ JMO_SHARED void claim_slots(ThreadGroup group, const View& view, int choices, Pl
 }
 
 // Enters a lane, reads the map once, gives each choice a route, and hands the CPU's share to the workers. The call's
-// operands, but for its layer, are read only after `await_operands`.
-template <class ThreadGroup, class Await = void (*)()>
-JMO_SHARED void plan_call(
-    ThreadGroup group, const View& view, const Call& call, Planning& p, Plan& plan, Await await_operands = [] {}) {
+// operands, but for its layer, are read only after `await_ids`, which returns where its ids are.
+template <class ThreadGroup, class Await>
+JMO_SHARED void plan_call(ThreadGroup group, const View& view, const Call& call, Planning& p, Plan& plan,
+                          Await await_ids) {
   group.each(call.choices(), [&](int c) {
     if (c == call.choices() - 1) {
       const Costs& costs = view.control->costs;
@@ -217,9 +217,9 @@ JMO_SHARED void plan_call(
   });
   const bool mapped = p.ticket.status == kHealthy && view.shape.experts <= Planning::kMostMapped;
   if (mapped) read_map(group, view, view.shape.experts, p, true);
-  await_operands();
+  const int32_t* const ids = await_ids();
   group.each(call.choices(), [&](int c) {
-    const int id = call.ids[c];
+    const int id = ids[c];
     p.id[c] = p.ticket.status == kHealthy && id >= 0 && id < p.kind.experts ? id : -1;
     if (mapped) p.place[c] = p.id[c] < 0 ? 0 : p.of_layer[id];
   });

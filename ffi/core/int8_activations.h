@@ -7,12 +7,11 @@ namespace jmo {
 
 constexpr int kBlockColumns = 32;  // that share a scale
 
-// One token's values for the columns of a cell. Its size puts eight tokens in different banks of shared memory.
+// One token's values for the columns of a cell.
 struct alignas(16) Int8Cell {
   int8_t codes[kCellColumns];
   float scales[kCellColumns / kBlockColumns];
   float sums[kCellColumns / kBlockColumns], half_sums[2 * kCellColumns / kBlockColumns];  // of the codes
-  char padding[16];
 
   template <int kStepColumns>
   JMO_SHARED float sum(int step) const {
@@ -34,7 +33,8 @@ struct BlockScale {
   }
 
   // Rounds to nearest, ties to even.
-  JMO_SHARED int8_t code(float value) const { return to_bits(value * inverse + 0x1.8p23f); }
+  JMO_SHARED int8_t code(float value) const { return code_bits(value); }
+  JMO_SHARED uint32_t code_bits(float value) const { return to_bits(value * inverse + 0x1.8p23f); }  // in the low byte
 };
 
 // Calls `body` with a format's integer code and the columns of its steps, as constants.

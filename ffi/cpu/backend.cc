@@ -129,7 +129,7 @@ class CpuBackend final : public Backend {
     const View view = on_host.for_device();
     Planning planning;
     Plan plan;
-    plan_call(OneThread{}, view, call, planning, plan);
+    plan_call(OneThread{}, view, call, planning, plan, [&] { return call.ids; });
     if (plan.ticket.status != kHealthy) return poison(view.shape, call);
     try {
       if (!compute(view, call, planning, plan, workers)) poison(view.shape, call);

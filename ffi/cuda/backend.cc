@@ -142,7 +142,7 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<Evaluation> evaluate(const View& view, const Call& call, std::span<const uint32_t> order,
                                        std::span<const Route> routes, Workers& workers) override {
-    return make_cuda_evaluation(view, call, stream_of(view, call), order, routes, workers);
+    return make_cuda_evaluation(view, call, stream_of(view, call), order, routes, workers, exchanges_);
   }
 
   void poison(const Shape& shape, const Call& call) override {
@@ -156,6 +156,7 @@ class CudaBackend final : public Backend {
  private:
   const int device_;
   CudaStream control_;
+  Exchanges exchanges_{*this};
 };
 
 }  // namespace

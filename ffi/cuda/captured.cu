@@ -1,6 +1,7 @@
 // The kernels that run the protocol of core/captured.h on a GPU.
 #include "cuda/combine.cuh"
 #include "cuda/kernels.h"
+#include "cuda/top_k.cuh"
 
 namespace jmo {
 namespace {
@@ -18,12 +19,12 @@ struct LookAhead {
   static constexpr int kMostChoices = 16, kBlocks = 64, kBytes = 10 << 20, kLine = 128;
   int blocks_each, bytes_each;
 
-  __device__ __forceinline__ void operator()(const View& view, const Call& call, int block) const {
+  template <class Await>
+  __device__ __forceinline__ void operator()(const View& view, const Call& call, int block, Await await_ids) const {
     const unsigned layer = *call.layer;
     if (layer >= view.layers) return;
     const int bytes = min(size_t(bytes_each), view.kinds[layer].record_bytes());
-    await_previous();
-    const unsigned id = call.ids[block / blocks_each];
+    const unsigned id = await_ids()[block / blocks_each];
     if (id >= view.shape.experts) return;
     const Place place = atomic::peek(view.map[layer * view.shape.experts + id]);
     if (!is_resident(place)) return;
@@ -34,17 +35,42 @@ struct LookAhead {
   }
 };
 
-// The first block plans, the next ones widen x, and the rest look ahead.
+// The first block plans. The next ones widen x, then come those of the activation, and the rest look ahead.
+struct Roles {
+  int first_to_activate, first_of_look_ahead;
+  int activating_per_row;
+};
+
+// Each block that needs the ids chooses them for itself, and the first also writes them out.
+template <class Router>
 __global__ void __launch_bounds__(kPlanThreads)
-    begin_call(const __grid_constant__ View view, const __grid_constant__ Call call, Plan* plan, float* x, int widening,
-               LookAhead look_ahead) {
+    begin_call(const __grid_constant__ View view, const __grid_constant__ Call call,
+               const __grid_constant__ Prologue prologue, Plan* plan, float* x, Roles roles, LookAhead look_ahead) {
+  __shared__ int32_t chosen_ids[kMaxChoices];
   release_next();
+  const TopK& routing = prologue.routing;
+  const auto await_ids = [&]() -> const int32_t* {
+    await_previous();
+    if (!routing.rows) return call.ids;
+    for (int row = threadIdx.x / 32; row < routing.rows; row += kPlanThreads / 32) {
+      const Chosen chosen = Router{}(routing, row);
+      if (lane() < routing.k) chosen_ids[row * routing.k + lane()] = chosen.id;
+      if (blockIdx.x == 0) chosen.write(routing, row);
+    }
+    __syncthreads();
+    return chosen_ids;
+  };
   if (blockIdx.x == 0) {
     __shared__ Planning planning;
-    return plan_call(Block{}, view, call, planning, *plan, [] { await_previous(); });
+    return plan_call(Block{}, view, call, planning, *plan, await_ids);
   }
-  if (blockIdx.x > widening) return look_ahead(view, call, blockIdx.x - widening - 1);
+  if (blockIdx.x >= roles.first_of_look_ahead)
+    return look_ahead(view, call, blockIdx.x - roles.first_of_look_ahead, await_ids);
   await_previous();
+  if (const int block = blockIdx.x - roles.first_to_activate; block >= 0) {
+    const int per_row = roles.activating_per_row;
+    return prologue.activate.compute(block / per_row, block % per_row * kPlanThreads + threadIdx.x);
+  }
   const int index = (blockIdx.x - 1) * kPlanThreads + threadIdx.x, padded = view.shape.padded_hidden();
   if (index < call.tokens * padded) x[index] = call.padded_x(view.shape.hidden, padded, index);
 }
@@ -59,14 +85,15 @@ __global__ void __launch_bounds__(kCombineThreads)
   const Ticket ticket = plan->ticket;
   const bool healthy = ticket.status == kHealthy, leader = blockIdx.x == 0 && blockIdx.y == 0;
   if (healthy && leader) log_call(block, view, call, number);
+  const Terms first_terms(call, 0);
   await_previous();
-  if (!healthy) return combine(view.shape, call, y, nullptr, true);
+  if (!healthy) return combine(view.shape, call, first_terms, y, nullptr, true);
 
   const uint64_t computed = block.now();
   if (ticket.cpu_experts) block.each(1, [&](int) { busy_ns = await_reply(block, view, ticket); });
   const uint64_t answered = block.now();
   const bool failed = ticket.cpu_experts && !busy_ns;
-  combine(view.shape, call, y, ticket.cpu_experts ? view.mail_y(ticket.lane) : nullptr, failed);
+  combine(view.shape, call, first_terms, y, ticket.cpu_experts ? view.mail_y(ticket.lane) : nullptr, failed);
 
   if (leader && threadIdx.x == 0 && ticket.cpu_experts + ticket.uploads && !failed) {
     // If the reply was there at the first look, only the workers know how long they took.
@@ -97,11 +124,16 @@ void launch_captured(const View& view, const Call& call) {
   const Shape& shape = view.shape;
   const Scratch scratch(shape, call.tokens, call.top_k, false, call.scratch);
   Plan* plan = scratch.plan;
-  const int widening = (call.tokens * shape.padded_hidden() + kPlanThreads - 1) / kPlanThreads;
+  const Prologue prologue = call.prologue ? *call.prologue : Prologue{};
+  const auto blocks_for = [](int threads) { return (threads + kPlanThreads - 1) / kPlanThreads; };
+  Roles roles{1 + blocks_for(call.tokens * shape.padded_hidden()), 0, blocks_for(prologue.activate.width)};
+  roles.first_of_look_ahead = roles.first_to_activate + prologue.activate.rows * roles.activating_per_row;
   const int blocks_each = call.choices() <= LookAhead::kMostChoices ? LookAhead::kBlocks / call.choices() : 0;
   const LookAhead look_ahead{blocks_each, LookAhead::kBytes / call.choices()};
-  Launch{dim3(1 + widening + blocks_each * call.choices()), kPlanThreads, queue}(
-      begin_call, view, call, plan, static_cast<float*>(scratch.x), widening, look_ahead);
+  with_router(prologue.routing, [&](auto router) {
+    Launch{dim3(roles.first_of_look_ahead + blocks_each * call.choices()), kPlanThreads, queue}(
+        begin_call<decltype(router)>, view, call, prologue, plan, static_cast<float*>(scratch.x), roles, look_ahead);
+  });
   const Batch batch{shape,       view.cells, call.top_k,     call.tokens == 1, plan->task,
                     plan->order, scratch.x,  scratch.hidden, scratch.y,        plan->upload_distance};
   launch_exact(batch, call.choices(), call.tokens, queue.overlapping());

@@ -2,9 +2,20 @@
 #pragma once
 
 #include "cuda/cells.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/quads.cuh"
 
 namespace jmo {
+
+constexpr int kPassTokens = 8;  // the columns of mma's second operand
+
+// mma's integer sums. They start from a float's bits and are read back as one, since the conversion instruction is
+// slow.
+struct BiasedSums {
+  static constexpr float kBias = 0x1.8p23f;
+  uint32_t bits[4] = {to_bits(kBias), to_bits(kBias), to_bits(kBias), to_bits(kBias)};
+
+  __device__ __forceinline__ float value(int index, float bias = kBias) const { return from_bits(bits[index]) - bias; }
+};
 
 // `row(token)` is where one's values start, and `place(column)` is the column of x that meets one of the matrix.
 template <class RowOf, class PlaceOf>
@@ -13,35 +24,54 @@ struct Tokens {
   DType dtype;
   RowOf row;
   PlaceOf place;
-  bool complete = false;  // so they need no waiting for
 
-  // Two quads, 16 columns apart.
   __device__ __forceinline__ void read(int token, int at, float (&to)[8]) const {
-    const char* start = row(token);
-    if (dtype == DType::kFloat32) {
-      const Several<float, 4> quad[2] = {load<Several<float, 4>>(start + 4 * at),
-                                         load<Several<float, 4>>(start + 4 * at + 64)};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) to[i] = quad[i / 4].at[i % 4];
-      return;
-    }
-    const uint2 low = load<uint2>(start + 2 * at), high = load<uint2>(start + 2 * at + 32);
-    const uint32_t pair[4] = {low.x, low.y, high.x, high.y};
-    if (dtype == DType::kFloat16) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) to[i] = from_float16(pair[i / 2] >> i % 2 * 16);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) to[i] = from_bits(i % 2 ? pair[i / 2] & 0xffff0000 : pair[i / 2] << 16);
-    }
+    read_quads(dtype, row(token), at, to);
   }
 
-  // Waits for them, and starts a cell's columns of the tokens from `token` on towards the L1 cache.
-  __device__ __forceinline__ void await(int token, int first, int columns) const {
-    if (!complete) await_previous();
+  // Starts a cell's columns of the tokens from `token` on towards the L1 cache.
+  __device__ __forceinline__ void prefetch(int token, int first, int columns) const {
 #pragma unroll 1
     for (; token < count; ++token)
       prefetch_to_l1(row(token) + place(first + min(8 * lane(), columns - 8)) * size_of(dtype));
+  }
+};
+
+// An Int8Cell as mma wants it. Its size puts neighbouring tokens in different banks of shared memory.
+struct alignas(16) QuantizedCell {
+  static constexpr int kBlocks = kCellColumns / kBlockColumns;
+
+  uint2 codes[kBlocks][4];  // for each quarter, a quad of each half of the block
+  float scales[kBlocks];
+  float sums[kBlocks], first_half_sums[kBlocks];  // of the codes
+
+  // The whole warp calls it, with the values of read_quads.
+  __device__ __forceinline__ void fill(const float (&value)[8]) {
+    int32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) largest = max(largest, magnitude(value[i]));
+    largest = max(largest, __shfl_xor_sync(~0u, largest, 1));
+    const BlockScale block(max(largest, __shfl_xor_sync(~0u, largest, 2)));
+    const auto pair = [&](int i) {
+      return __byte_perm(block.code_bits(value[i]), block.code_bits(value[i + 1]), 0x40);
+    };
+    const uint2 own{__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
+    codes[row_pair()][quarter()] = own;
+    if (quarter() == 0) scales[row_pair()] = block.scale;
+
+    // A row of ones sums a block, and a row that is half ones its first half.
+    constexpr uint32_t kOnes = 0x01010101;
+    BiasedSums total;
+    mma_bytes(total.bits, {kOnes, kOnes}, {kOnes, 0}, own.x, own.y);
+    if (row_pair()) return;
+    reinterpret_cast<float2*>(sums)[quarter()] = {total.value(0), total.value(1)};
+    reinterpret_cast<float2*>(first_half_sums)[quarter()] = {total.value(2), total.value(3)};
+  }
+
+  template <int kStep>
+  __device__ __forceinline__ float sum(int step) const {
+    if constexpr (kStep == kBlockColumns) return sums[step];
+    return step % 2 ? sums[step / 2] - first_half_sums[step / 2] : first_half_sums[step / 2];
   }
 };
 
@@ -55,92 +85,55 @@ struct Products {
   }
 };
 
-// Each block of 32 activations is quantized by the four threads that hold one column of mma's second operand, so its
-// sums land in that column: a thread gets those of chunk `quarter()`.
-template <Code kCode, int kStep, class Tokens>
-__device__ __forceinline__ void multiply_integers(const WarpCell& cell, int first, const Tokens& x, Products products) {
-  constexpr int kBlocks = kCellColumns / kBlockColumns, kHalves = kBlockColumns / kStep;
-  // Sums start from a float's bits, and are read back as one, since the conversion instruction is slow.
-  constexpr float kBase = 0x1.8p23f;
-  const int chunks = cell.columns / kChunkColumns;
-  const int at = x.place(first + min(row_pair() * kBlockColumns, cell.columns - kBlockColumns)) + 4 * quarter();
-  const int own_columns = min(quarter(), chunks - 1) * kChunkColumns;
+// Each token is a column of mma's second operand, so a thread gets the sums of two rows for kOwn tokens.
+template <Code kCode, int kStep, int kOwn>
+__device__ __forceinline__ void multiply_integers(const WarpCell& cell, const QuantizedCell* x, int tokens,
+                                                  Products products) {
+  constexpr int kHalves = kBlockColumns / kStep, kChunkSteps = kChunkColumns / kStep;
+  const auto fma = [](float a, float b, float c) { return fmaf(a, b, c); };
+  const auto token = [&](int index) -> const QuantizedCell& { return x[kOwn == 1 ? 0 : min(index, tokens - 1)]; };
   const bool has_minimums = cell.format.has_minimums();
   const float zero = cell.format.zero;
-  float2 scales[2 * kHalves], minimums[2 * kHalves] = {};
+  float2 product[kOwn] = {}, sum[kOwn] = {};
 #pragma unroll
-  for (int step = 0; step < 2 * kHalves; ++step) {
-    scales[step] = cell.at(cell.scales, own_columns + step * kStep);
-    if (has_minimums) minimums[step] = cell.at(cell.minimums, own_columns + step * kStep);
-  }
-  x.await(1, first, cell.columns);
-
-#pragma unroll 1
-  for (int token = 0; token < x.count; ++token) {
-    float value[8];
-    x.read(token, at, value);
-    int32_t largest = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) largest = max(largest, magnitude(value[i]));
-    largest = max(largest, __shfl_xor_sync(~0u, largest, 1));
-    const BlockScale block(max(largest, __shfl_xor_sync(~0u, largest, 2)));
-    uint32_t codes[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto pair = [&](int j) { return __byte_perm(block.code(value[j]), block.code(value[j + 1]), 0x40); };
-      codes[i] = __byte_perm(pair(4 * i), pair(4 * i + 2), 0x5410);
-    }
-
-    uint32_t dots[kHalves][4], x_sums[kHalves][4];
-#pragma unroll
-    for (int i = 0; i < 4 * kHalves; ++i) dots[i / 4][i % 4] = x_sums[i / 4][i % 4] = to_bits(kBase);
-    const auto add = [&](auto& sums, uint2 low, uint2 high, bool wanted) {
-      if constexpr (kHalves == 1) {
-        mma_bytes(sums[0], low, high, wanted ? codes[0] : 0, wanted ? codes[1] : 0);
-      } else {
-        mma_bytes(sums[0], low, wanted ? codes[0] : 0), mma_bytes(sums[1], high, wanted ? codes[1] : 0);
-      }
+  for (int step = 0; step < kCellColumns / kStep; ++step) {
+    const int block = step / kHalves, chunk = step / kChunkSteps;
+    const auto quads = [&](int half) {
+      return cell.values<kCode>(cell.start + chunk * chunk_bytes(kCode), block % 2 * 8 | half * 4 | quarter());
     };
-    add(x_sums, {0x01010101, 0x01010101}, {0x01010101, 0x01010101}, true);
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b) {  // Past a short cell's end these are other bytes, whose sums are dropped.
-      const char* chunk = cell.start + b / 2 * chunk_bytes(kCode);
-      add(dots, cell.values<kCode>(chunk, b % 2 * 8 | quarter()), cell.values<kCode>(chunk, b % 2 * 8 | 4 | quarter()),
-          row_pair() == b);
+    const uint2 codes = token(row_pair()).codes[block][quarter()];
+    BiasedSums dots;
+    if constexpr (kHalves == 1) {
+      mma_bytes(dots.bits, quads(0), quads(1), codes.x, codes.y);
+    } else {
+      mma_bytes(dots.bits, quads(step % 2), step % 2 ? codes.y : codes.x);
     }
-
-    // Each thread adds its chunk's steps, and the four take turns.
-    const float x_scale[2] = {__shfl_sync(~0u, block.scale, 8 * quarter()),
-                              __shfl_sync(~0u, block.scale, 8 * quarter() + 4)};
-    float2 product{};
+    const float2 scale = cell.at(cell.scales, step * kStep);
+    const float2 minimum = has_minimums ? cell.at(cell.minimums, step * kStep) : float2{};
 #pragma unroll
-    for (int chunk = 0; chunk < kCellColumns / kChunkColumns; ++chunk) {
-      float sum[2] = {product.x, product.y};
-#pragma unroll
-      for (int step = 0; step < 2 * kHalves; ++step) {
-        const int b = step / kHalves, half = step % kHalves;
-        const float2 scale = scales[step], minimum = minimums[step];
-        const float x_sum = from_bits(x_sums[half][b]) - kBase;
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          const auto fma = [](float a, float b, float c) { return fmaf(a, b, c); };
-          const float dot = from_bits(dots[half][2 * r + b]) - fmaf(zero, x_sum, kBase);
-          const float s = r ? scale.y : scale.x, m = r ? minimum.y : minimum.x;
-          sum[r] = has_minimums ? add_step<true>(sum[r], dot, s, m, x_scale[b], x_sum, fma)
-                                : add_step<false>(sum[r], dot, s, m, x_scale[b], x_sum, fma);
-        }
-      }
-      const float2 next{__shfl_sync(~0u, sum[0], chunk, 4), __shfl_sync(~0u, sum[1], chunk, 4)};
-      if (chunk < chunks) product = next;
+    for (int t = 0; t < kOwn; ++t) {
+      const QuantizedCell& own = token(2 * quarter() + t);
+      const float x_scale = own.scales[block], x_sum = own.sum<kStep>(step);
+      const auto add = [&](float before, int index, float s, float m) {
+        const float dot = dots.value(index, fmaf(zero, x_sum, BiasedSums::kBias));
+        return has_minimums ? add_step<true>(before, dot, s, m, x_scale, x_sum, fma)
+                            : add_step<false>(before, dot, s, m, x_scale, x_sum, fma);
+      };
+      sum[t] = {add(sum[t].x, t, scale.x, minimum.x), add(sum[t].y, 2 + t, scale.y, minimum.y)};
+      // Past a short cell's end lie other bytes. Their sums are dropped, since a branch would keep the loads apart.
+      if ((step + 1) % kChunkSteps == 0 && chunk * kChunkColumns < cell.columns) product[t] = sum[t];
     }
-    if (quarter() == 0) products.write(token, product);
+  }
+#pragma unroll
+  for (int t = 0; t < kOwn; ++t) {
+    if (2 * quarter() + t < tokens) products.write(2 * quarter() + t, product[t]);
   }
 }
 
 template <Code kCode, class Tokens>
 __device__ __forceinline__ void multiply_floats(const WarpCell& cell, int first, const Tokens& x, Products products) {
   constexpr int kAtOnce = 4;
-  x.await(0, first, cell.columns);
+  x.prefetch(0, first, cell.columns);
   for (int done = 0; done < x.count; done += kAtOnce) {
     float sum[kAtOnce][2] = {};
 #pragma unroll 1

@@ -5,10 +5,10 @@
 
 #include "core/int8_activations.h"
 #include "cuda/device.h"
+#include "cuda/warp.cuh"
 
 namespace jmo {
 
-__device__ __forceinline__ unsigned lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ unsigned row_pair() { return lane() / 4; }
 __device__ __forceinline__ unsigned quarter() { return lane() % 4; }
 
@@ -17,15 +17,39 @@ __device__ __forceinline__ char* shared_memory() {
   return reinterpret_cast<char*>(dynamic_shared);
 }
 
-// `most` bounds `bytes`. The copies have no cache hint, with which ptxas 13.0 can emit an illegal instruction.
-__device__ __forceinline__ void start_copy(const char* from, int bytes, int most, char* to) {
+template <class To, class From>
+__device__ __forceinline__ To bits_as(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Makes a value seem to change. Otherwise the compiler moves the preparations for every format out of a loop, runs them
+// all, and has no registers left.
+template <class T>
+__device__ __forceinline__ T unknown(T value) {
+  uint32_t bits = bits_as<uint32_t>(value);
+  asm volatile("" : "+r"(bits));
+  return bits_as<T>(bits);
+}
+
+// Where a byte of a cell's codes lies in shared memory. The quarters' reads would otherwise meet in the same banks.
+__device__ __forceinline__ unsigned swizzled(Code code, unsigned offset) {
+  const unsigned bits = is_integer(code) ? (bits_of(code) % 2 ? 0 : 32) : bits_of(code) == 16 ? 96 : 0;
+  return offset ^ (offset >> 2 & bits);
+}
+
+// `most` bounds the cell's bytes. The copies have no cache hint, with which ptxas 13.0 can emit an illegal instruction.
+__device__ __forceinline__ void start_copy(const Cell& cell, int most, char* to) {
   constexpr int kStep = 16 * 32, kAtOnce = 9 * kStep;
-  from += 16 * lane(), to += 16 * lane(), bytes -= 16 * lane();
+  const int own = unknown(16 * lane()), bytes = cell.bytes() - own, codes = cell.scales_offset() - own;
+  const char* const from = cell.start + own;
+  char* const for_codes = to + swizzled(cell.format.code, own);
 #pragma unroll 1
   for (int first = 0; first < most; first += kAtOnce) {
 #pragma unroll
     for (int at = first, i = 0; i < kAtOnce; i += kStep, at += kStep) {
-      if (at < most && at < bytes) copy_async(to + at, from + at, true);
+      if (at < most && at < bytes) copy_async((at < codes ? for_codes : to + own) + at, from + at, true);
     }
   }
 }
@@ -75,10 +99,10 @@ struct WarpCell : Cell {
   // The values of a quad's codes, plus Format::zero: a byte each, and a word for each of the thread's rows.
   template <Code kCode>
   __device__ __forceinline__ uint2 values(const char* chunk, unsigned quad) const {
-    const uint2 low = plane<low_bits(kCode)>(chunk, quad);
+    const uint2 low = plane<kCode, low_bits(kCode)>(chunk, quad);
     uint2 high{};
     if constexpr (constexpr int kHigh = bits_of(kCode) - low_bits(kCode))
-      high = plane<kHigh>(chunk + 2 * low_bits(kCode) * kLineBytes, quad);
+      high = plane<kCode, kHigh>(chunk + 2 * low_bits(kCode) * kLineBytes, quad);
     return {look_up<kCode>(low.x | high.x << low_bits(kCode)), look_up<kCode>(low.y | high.y << low_bits(kCode))};
   }
 
@@ -98,7 +122,8 @@ struct WarpCell : Cell {
       constexpr int kBytes = bits_of(kCode) / 8;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto pair = load<Several<char, 2 * kBytes>>(start + ((column + i) * kTileRows + 2 * row_pair()) * kBytes);
+        const auto pair = load<Several<char, 2 * kBytes>>(
+            start + swizzled(kCode, ((column + i) * kTileRows + 2 * row_pair()) * kBytes));
         if constexpr (kCode == Code::kE4m3) {
           const float2 scale = at(scales, column);
           to[0][i] = scale.x * from_float16(e4m3_as_float16(pair.at[0]));
@@ -112,10 +137,11 @@ struct WarpCell : Cell {
 
  private:
   // As read_plane, in the GPU's 32-bit words.
-  template <int kBits>
+  template <Code kCode, int kBits>
   __device__ __forceinline__ static uint2 plane(const char* start, unsigned quad) {
     constexpr uint32_t kMask = 0x01010101u * ((1 << kBits) - 1);
-    const uint2 words = load<uint2>(start + quad % (2 * kBits) * kLineBytes + 8 * row_pair());
+    const unsigned line = quad % (2 * kBits), within = swizzled(kCode, line % 4 * kLineBytes + 8 * row_pair());
+    const uint2 words = load<uint2>(start + line / 4 * 4 * kLineBytes + within);
     const unsigned shift = quad / (2 * kBits) * kBits;
     return {words.x >> shift & kMask, words.y >> shift & kMask};
   }

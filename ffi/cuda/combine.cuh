@@ -12,33 +12,45 @@ inline dim3 combine_grid(const Shape& shape, const Call& call) {
   return dim3(call.y_rows(), (shape.padded_hidden() / 4 + kCombineThreads - 1) / kCombineThreads);
 }
 
-// Each thread sums four columns. `cpu_y` holds the results of Route::kCpu, and may be in host memory.
-__device__ __forceinline__ void combine(const Shape& shape, const Call& call, const float* y, const float* cpu_y,
-                                        bool failed) {
-  constexpr int kInFlight = 8;
+// The routes and weights of some choices of this block's row, from the one of rank `first`.
+struct Terms {
+  static constexpr int kCount = 8;
+  Route route[kCount];
+  float weight[kCount];
+
+  __device__ __forceinline__ Terms(const Call& call, int first) {
+    const int count = call.choices_per_row(), start = blockIdx.x * count;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      route[i] = first + i < count ? call.routes[start + first + i] : Route::kNone;
+      weight[i] = call.weight(start + min(first + i, count - 1));
+    }
+  }
+};
+
+// Each thread sums four columns. `terms` are the row's first. `cpu_y` holds the results of Route::kCpu, and may be in
+// host memory.
+__device__ __forceinline__ void combine(const Shape& shape, const Call& call, Terms terms, const float* y,
+                                        const float* cpu_y, bool failed) {
   const int row = blockIdx.x, choices = call.choices_per_row(),
             column = 4 * (blockIdx.y * kCombineThreads + threadIdx.x);
   if (column >= shape.hidden) return;
   float sum[4] = {};
-  for (int first = row * choices, end = first + choices; first < end && !failed; first += kInFlight) {
-    Route route[kInFlight];
-    float weight[kInFlight];
-    float4 value[kInFlight] = {};
+  for (int first = 0; first < choices && !failed; first += Terms::kCount) {
+    if (first) terms = Terms(call, first);
+    float4 value[Terms::kCount] = {};
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      route[i] = first + i < end ? call.routes[first + i] : Route::kNone;
-      weight[i] = call.weight(min(first + i, end - 1));
+    for (int i = 0; i < Terms::kCount; ++i) {
+      const size_t at = size_t(row * choices + first + i) * shape.padded_hidden() + column;
+      const float* from = (terms.route[i] == Route::kCpu ? cpu_y : y) + at;
+      if (is_computed(terms.route[i])) value[i] = __ldcv(reinterpret_cast<const float4*>(from));
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float* from = (route[i] == Route::kCpu ? cpu_y : y) + size_t(first + i) * shape.padded_hidden() + column;
-      if (is_computed(route[i])) value[i] = __ldcv(reinterpret_cast<const float4*>(from));
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (!is_computed(route[i])) continue;
-      sum[0] = fmaf(weight[i], value[i].x, sum[0]), sum[1] = fmaf(weight[i], value[i].y, sum[1]);
-      sum[2] = fmaf(weight[i], value[i].z, sum[2]), sum[3] = fmaf(weight[i], value[i].w, sum[3]);
+    for (int i = 0; i < Terms::kCount; ++i) {
+      if (!is_computed(terms.route[i])) continue;
+      const float weight = terms.weight[i];
+      sum[0] = fmaf(weight, value[i].x, sum[0]), sum[1] = fmaf(weight, value[i].y, sum[1]);
+      sum[2] = fmaf(weight, value[i].z, sum[2]), sum[3] = fmaf(weight, value[i].w, sum[3]);
     }
   }
 #pragma unroll

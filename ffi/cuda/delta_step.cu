@@ -1,18 +1,14 @@
-// One token of a gated delta net in two kernels, where XLA needs many.
+// One token of a gated delta net in one kernel, where XLA needs many.
 #include "cuda/dense.h"
+#include "cuda/recurrence.cuh"
 #include "cuda/warp.cuh"
 
 namespace jmo {
 namespace {
 
-constexpr int kSize = 128, kMostTaps = 4, kWarps = 16, kRows = kSize / kWarps;
+constexpr int kSize = 128, kWarps = 16, kRows = kSize / kWarps;
 
-__device__ __forceinline__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 __device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
-__device__ __forceinline__ float4 scaled(float s, float4 a) { return {s * a.x, s * a.y, s * a.z, s * a.w}; }
-__device__ __forceinline__ float4 plus(float s, float4 a, float4 b) {
-  return {fmaf(s, a.x, b.x), fmaf(s, a.y, b.y), fmaf(s, a.z, b.z), fmaf(s, a.w, b.w)};
-}
 
 __host__ __device__ int channels_of(const DeltaStep& step) { return (2 * step.key_heads + step.heads) * kSize; }
 
@@ -21,36 +17,9 @@ __device__ __forceinline__ const float* projected_row(const DeltaStep& step, int
   return step.projected + size_t(sequence) * step.stride;
 }
 
-// A thread takes one channel, and moves its window on.
-template <DType kDType>
-__global__ void __launch_bounds__(kSize) convolve(const __grid_constant__ DeltaStep step) {
-  release_next();
-  const int sequence = blockIdx.y, channel = blockIdx.x * kSize + threadIdx.x, channels = channels_of(step);
-  const int state = step.rows[sequence], last = step.taps - 1;
-  if (state < 0) return await_previous();
-  float* window = step.window + size_t(state) * last * channels + channel;
-  float history[kMostTaps], weight[kMostTaps];
-#pragma unroll
-  for (int tap = 0; tap < kMostTaps; ++tap) {
-    history[tap] = window[min(tap, last - 1) * channels];
-    weight[tap] = read_as_float(kDType, step.convolution, channel * step.taps + min(tap, last));
-  }
-  await_previous();
-  const float latest = projected_row(step, sequence)[channel];
-  float sum = 0;
-#pragma unroll
-  for (int tap = 0; tap < kMostTaps; ++tap) {
-    if (tap > last) break;
-    const float value = tap == last ? latest : history[tap];
-    sum = fmaf(value, weight[tap], sum);
-    if (tap) window[(tap - 1) * channels] = value;
-  }
-  step.convolved[size_t(sequence) * channels + channel] = sum * sigmoid(sum);
-}
-
 // A block takes one value head, and a warp holds kRows rows of its memory in registers.
 template <DType kDType>
-__global__ void __launch_bounds__(kWarps * 32, 2) recall(const __grid_constant__ DeltaStep step) {
+__global__ void __launch_bounds__(kWarps * 32, 1) recall(const __grid_constant__ DeltaStep step) {
   __shared__ float4 convolved[3][32];  // query, key, value
   __shared__ float4 partial[kWarps][2][32], corrections[32], gates[32];
   const int sequence = blockIdx.y, head = blockIdx.x, heads = step.heads, channels = channels_of(step);
@@ -71,23 +40,26 @@ __global__ void __launch_bounds__(kWarps * 32, 2) recall(const __grid_constant__
   for (int r = 0; r < kRows; ++r) row[r] = memory[r * 32 + lane];
   const float step_bias = step.step_bias[head], rate = expf(step.log_rate[head]);
   const float norm = read_as_float(kDType, step.norm, column);
+  // The fourth vector is the output's gates.
   const int at = vector < 2 ? vector * step.key_heads + head / (heads / step.key_heads) : 2 * step.key_heads + head;
+  const int window_columns = 3 * heads * kSize, own = (3 * head + min(vector, 2)) * kSize + column;
+  const Convolution<kDType> convolve(step.window + size_t(state) * (step.taps - 1) * window_columns + own,
+                                     window_columns, step.convolution, at * kSize + column, step.taps);
   await_previous();
 
   const float *projected = projected_row(step, sequence), *scalars = projected + channels + heads * kSize + head;
   const float beta_logit = scalars[0], step_logit = scalars[heads];
+  const float latest = projected[(vector < 3 ? at * kSize : channels + head * kSize) + column];
   if (vector < 3) {
-    reinterpret_cast<float*>(convolved)[threadIdx.x] =
-        step.convolved[size_t(sequence) * channels + at * kSize + column];
+    reinterpret_cast<float*>(convolved)[threadIdx.x] = convolve(latest);
   } else {
-    const float z = projected[channels + head * kSize + column];
-    reinterpret_cast<float*>(gates)[column] = norm * ((step.sigmoid_gate ? 1 : z) * sigmoid(z));
+    reinterpret_cast<float*>(gates)[column] = norm * ((step.sigmoid_gate ? 1 : latest) * sigmoid(latest));
   }
   __syncthreads();
 
   release_next();  // Not sooner, or the loads above would queue behind the next matrix.
   const float time_step = step_logit + step_bias, beta = sigmoid(beta_logit);
-  const float decay = expf(-rate * (fmaxf(time_step, 0) + log1pf(expf(-fabsf(time_step)))));
+  const float decay = expf(-rate * softplus(time_step));
   const float4 queries = convolved[0][lane], keys = convolved[1][lane];
   const float query_scale = rsqrtf((warp_sum(dot(queries, queries)) + 1e-6f) * kSize);
   const float key_scale = rsqrtf(warp_sum(dot(keys, keys)) + 1e-6f);
@@ -123,12 +95,9 @@ __global__ void __launch_bounds__(kWarps * 32, 2) recall(const __grid_constant__
 }  // namespace
 
 void launch_delta_step(const DeltaStep& step, Queue queue) {
-  if (step.taps < 2 || step.taps > kMostTaps)
-    throw Error("the delta net's kernel takes no convolution of ", step.taps, " taps");
-  with_dtype(step.dtype, [&](auto dtype) {
-    Launch{dim3(channels_of(step) / kSize, step.batch), kSize, queue}(convolve<dtype()>, step);
-    Launch{dim3(step.heads, step.batch), kWarps * 32, queue.overlapping()}(recall<dtype()>, step);
-  });
+  check_taps(step.taps);
+  with_dtype(step.dtype,
+             [&](auto dtype) { Launch{dim3(step.heads, step.batch), kWarps * 32, queue}(recall<dtype()>, step); });
 }
 
 }  // namespace jmo

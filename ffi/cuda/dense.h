@@ -6,22 +6,38 @@
 
 namespace jmo {
 
-// A plain matrix takes up to kExactTokens tokens, in its own 16-bit dtype.
-void launch_linear(const Linear& linear, Queue queue);
-void launch_tiled_linear(const Linear& linear, Queue queue);
-void launch_take_rows(const TakeRows& take, Queue queue);
 void launch_add_norm(const AddNorm& norm, Queue queue);
+// Launches a norm if it has rows, and returns the queue for the kernel that reads it.
+inline Queue launch_first(const AddNorm& norm, Queue queue) {
+  if (!norm.rows) return queue;
+  launch_add_norm(norm, queue);
+  return queue.overlapping();
+}
+
+// A plain matrix takes up to kExactTokens tokens, in its own 16-bit dtype. If `norm` has rows, it is what makes x.
+void launch_linear(const Linear& linear, const AddNorm& norm, Queue queue);
+void launch_tiled_linear(const Linear& linear, AddNorm norm, Queue queue);
+void launch_take_rows(const TakeRows& take, Queue queue);
 void launch_attention(const Attention& attention, Queue queue);
 
-// silu(gate) * up, which lie side by side in each row.
-struct Swiglu {
+// The inside of a dense MLP. Gate and up lie side by side in each row.
+struct Activate {
   int rows, width, stride;
+  Activation activation;
   bool scaled;  // by the sigmoid of the column after up
   DType dtype;
-  const float* gate;
+  const float* first;  // gate or, without one, up
   void* output;
+
+  JMO_SHARED void compute(size_t row, int column) const {
+    if (column >= width) return;
+    const float *gate = first + row * stride, *up = gate + (activation.gated ? width : 0);
+    const float left = gate[column], right = up[column], logit = up[scaled ? width : 0];
+    const float value = activation.gated ? activation(left, right) : activation.of(right);
+    write_rounded(dtype, output, row * width + column, scaled ? value / (1 + expf(-logit)) : value);
+  }
 };
-void launch_swiglu(const Swiglu& swiglu, Queue queue);
+void launch_activate(const Activate& activate, Queue queue);
 
 // Routing in ops/router.py. The logits are each row's first `columns`.
 struct TopK {
@@ -41,6 +57,14 @@ struct TopK {
   int choices_stride = 0;
 };
 void launch_top_k(const TopK& top, Queue queue);
+
+// Small operations that run inside the next kernel, which saves one of their own each. One without rows is absent. A
+// dense layer takes the norm, and a captured call its routing and the activation of a shared expert.
+struct Prologue {
+  AddNorm norm;
+  Activate activate;
+  TopK routing;
+};
 
 // From the QKV projection to queries and cache entries: the norms, the clip and RoPE.
 struct QkvToCache {
@@ -71,9 +95,27 @@ struct DeltaStep {
   const float *log_rate, *step_bias;
   float *window, *memory;  // updated in place
   void* output;
-  float* convolved;  // scratch: [batch, channels]
 };
 void launch_delta_step(const DeltaStep& step, Queue queue);
+
+// The head size is a multiple of four up to 256, and the convolution has two to four taps.
+struct MambaStep {
+  int batch, heads, head_size, groups, state_size, taps;
+  int stride;   // of projected
+  DType dtype;  // of convolution, its bias, norm and output
+  float epsilon;
+  const float* projected;                             // the gates, the channels, and each head's time step
+  const int32_t* rows;                                // each sequence's row of the state; negative for padding
+  const void *convolution, *convolution_bias, *norm;  // The bias may be null.
+  const float *log_rate, *step_bias, *skip;
+  float *window, *memory;  // updated in place
+  void* output;
+  float* scratch;  // [batch, channels]: the convolved x, B and C, and then the gated result in the place of x
+
+  JMO_SHARED int width() const { return heads * head_size; }
+  JMO_SHARED int channels() const { return width() + 2 * groups * state_size; }
+};
+void launch_mamba_step(const MambaStep& step, Queue queue);
 
 // The delta rule over the tokens of one sequence. Keys and values have 128 columns.
 struct DeltaScan {

@@ -28,6 +28,8 @@ class OnDevice {
   int device_, before_;
 };
 
+constexpr int kSharedBytesOfAnyCard = 99 << 10;  // for a block
+
 // Where a kernel is launched. From Hopper on, an `early` one starts once the kernel before it has called
 // release_next(). Until it calls await_previous(), it may touch only weights, state, and what was complete before that
 // release. It must call it, so that its own end implies the end of all before it.
@@ -95,18 +97,19 @@ struct Launch {
   void operator()(void (*kernel)(Parameters...), const Arguments&... arguments) const {
     // The device does not tell: code built for an older one has its waits compiled out, and runs on a newer one too.
     cudaFuncAttributes built{};
-    if (queue.early) check(cudaFuncGetAttributes(&built, kernel), "asking about a kernel");
+    if (queue.early || shared_bytes) check(cudaFuncGetAttributes(&built, kernel), "asking about a kernel");
     if (shared_bytes) {
       // The limit belongs to the kernel, so it must not fall under a launch by another thread, or one in a graph.
-      constexpr size_t kOfAnyCard = 99 << 10;
+      const size_t usual = kSharedBytesOfAnyCard - built.sharedSizeBytes;
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 shared_bytes > kOfAnyCard ? shared_bytes : kOfAnyCard),
+                                 shared_bytes > usual ? shared_bytes : usual),
             "asking for shared memory");
     }
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, threads, shared_bytes, queue.stream, &overlap, built.ptxVersion >= 90};
+    const cudaLaunchConfig_t config{grid,         threads,  shared_bytes,
+                                    queue.stream, &overlap, queue.early && built.ptxVersion >= 90};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 };

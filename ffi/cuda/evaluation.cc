@@ -19,7 +19,7 @@ bool takes_tensor_cores(const View& view, const Call& call) {
 class CudaEvaluation final : public Evaluation {
  public:
   CudaEvaluation(const View& view, const Call& call, std::unique_ptr<Stream> copies, std::span<const uint32_t> order,
-                 std::span<const Route> routes, Workers& workers)
+                 std::span<const Route> routes, Workers& workers, Exchanges& exchanges)
       : shape_(view.shape),
         cells_(view.cells),
         call_(call),
@@ -32,13 +32,12 @@ class CudaEvaluation final : public Evaluation {
         tensor_cores_(takes_tensor_cores(view, call)) {
     copy(scratch_.order, order.data(), order.size_bytes());
     copy(call.routes, routes.data(), routes.size_bytes());
-    await_copies(*copies_, timeout_, "writing a call's routes", nullptr);
     launch_pad_rows(shape_, call, call.x, tensor_cores_ ? call.x_dtype : DType::kFloat32, scratch_.x);
     if (std::ranges::count(routes, Route::kCpu)) {  // Now, or the copy would wait for the uploads.
-      work_ = std::make_shared<ExpertWork>(shape_, call, order);
+      make_work(exchanges);
       copy(work_->x.row(0), scratch_.x, size_t(call.tokens) * shape_.padded_hidden() * sizeof(float));
-      await_copies(*copies_, timeout_, "reading a call's input", work_);
     }
+    await_copies(*copies_, timeout_, "exchanging a call's routes and input", work_);
     if (!call.dy) return;
     launch_pad_rows(shape_, call, call.dy, DType::kFloat32, scratch_.dy);
     check(cudaMemsetAsync(call.weight_grads, 0, call.choices() * sizeof(float), stream_), "a fill");
@@ -70,11 +69,22 @@ class CudaEvaluation final : public Evaluation {
   }
 
   void combine() override {
-    if (work_) return_cpu_rows();
-    launch_combine(shape_, call_, scratch_.y);
+    if (work_ && !exchange_) return_cpu_rows();
+    launch_combine(shape_, call_, scratch_.y, exchange_ ? reinterpret_cast<float*>(exchange_->pin.get()) : scratch_.y);
+    if (exchange_) exchange_->last_read = copies_->record();
   }
 
  private:
+  void make_work(Exchanges& exchanges) {
+    work_ = std::make_shared<ExpertWork>(shape_, call_, order_);
+    const size_t row = shape_.padded_hidden(), most = shared_tokens(shape_);
+    if (size_t(call_.tokens) <= most) exchange_ = exchanges.take(most * (call_.top_k + 1) * row * sizeof(float));
+    if (!exchange_) return;
+    float* const y = reinterpret_cast<float*>(exchange_->pages.get());
+    work_->y = Floats(exchange_, y);
+    work_->x = {Floats(exchange_, y + call_.choices() * row), int(row)};
+  }
+
   // A copy for each row would cost more than the workers saved. They pass through x and hidden, which are done with.
   void return_cpu_rows() {
     const size_t row = shape_.padded_hidden(), stride = row + 1;
@@ -108,6 +118,7 @@ class CudaEvaluation final : public Evaluation {
   Workers& workers_;
   const bool tensor_cores_;
   std::shared_ptr<ExpertWork> work_;
+  std::shared_ptr<Exchange> exchange_;
   std::vector<uint32_t> from_cpu_;  // choices
 };
 
@@ -115,8 +126,8 @@ class CudaEvaluation final : public Evaluation {
 
 std::unique_ptr<Evaluation> make_cuda_evaluation(const View& view, const Call& call, std::unique_ptr<Stream> copies,
                                                  std::span<const uint32_t> order, std::span<const Route> routes,
-                                                 Workers& workers) {
-  return std::make_unique<CudaEvaluation>(view, call, std::move(copies), order, routes, workers);
+                                                 Workers& workers, Exchanges& exchanges) {
+  return std::make_unique<CudaEvaluation>(view, call, std::move(copies), order, routes, workers, exchanges);
 }
 
 }  // namespace jmo

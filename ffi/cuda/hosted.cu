@@ -33,8 +33,9 @@ __global__ void scatter_rows(const float* from, int columns, float* to) {
   for (int c = threadIdx.x; c < columns; c += kThreads) to[size_t(to_bits(row[columns])) * columns + c] = row[c];
 }
 
-__global__ void combine_all(const __grid_constant__ Shape shape, const __grid_constant__ Call call, const float* y) {
-  combine(shape, call, y, y, false);
+__global__ void combine_all(const __grid_constant__ Shape shape, const __grid_constant__ Call call, const float* y,
+                            const float* cpu_y) {
+  combine(shape, call, Terms(call, 0), y, cpu_y, false);
 }
 
 }  // namespace
@@ -57,9 +58,9 @@ void launch_scatter_rows(const float* from, int rows, int columns, float* to, cu
   Launch{dim3(rows), kThreads, stream}(scatter_rows, from, columns, to);
 }
 
-void launch_combine(const Shape& shape, const Call& call, const float* y) {
+void launch_combine(const Shape& shape, const Call& call, const float* y, const float* cpu_y) {
   Launch{combine_grid(shape, call), kCombineThreads, static_cast<cudaStream_t>(call.stream)}(combine_all, shape, call,
-                                                                                             y);
+                                                                                             y, cpu_y);
 }
 
 }  // namespace jmo

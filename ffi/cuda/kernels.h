@@ -48,6 +48,7 @@ void launch_pad_rows(const Shape& shape, const Call& call, const void* from, DTy
 void launch_write_tasks(std::span<const Task> tasks, Task* to, cudaStream_t stream);
 // Each row of `from` is followed by the bits of its index in `to`.
 void launch_scatter_rows(const float* from, int rows, int columns, float* to, cudaStream_t stream);
-void launch_combine(const Shape& shape, const Call& call, const float* y);
+// `cpu_y` holds the results of Route::kCpu.
+void launch_combine(const Shape& shape, const Call& call, const float* y, const float* cpu_y);
 
 }  // namespace jmo

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_consta
     for (int other = 0; norm_size != size && other < norm_size / size; ++other) {
       squares = fmaf(first[other * stride + column], first[other * stride + column], squares);
     }
-    x = x * rsqrtf(block_sum(squares) / norm_size + qkv.epsilon) * scale;
+    x = x * rsqrtf(block_sum(squares, column / 32, size / 32) / norm_size + qkv.epsilon) * scale;
   }
   x = x > qkv.clip ? qkv.clip : x < -qkv.clip ? -qkv.clip : x;  // Not fminf, which would swallow a NaN.
   head[column] = x;

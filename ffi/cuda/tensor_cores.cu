@@ -74,7 +74,7 @@ class TileReader {
       for (int m = 0; m < 2; ++m) {
         if (within(m)) continue;
         const Cell cell = tile_[m].cell(k);
-        start_copy(cell.start, cell.bytes(), sizes_.stored, memory(m));
+        start_copy(cell, sizes_.stored, memory(m));
         prefetch(tile_[m], k + cell.columns, min(k + 2 * cell.columns, tile_[m].columns));
         cell_[m] = {{cell.format, cell.columns, memory(m)}};
       }

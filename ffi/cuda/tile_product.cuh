@@ -1,49 +1,107 @@
-// A block's product of a few tiles and a few tokens. A warp takes a cell at a time: threadIdx.y counts the warps of a
-// tile, and threadIdx.z the tiles.
+// A block's product of a few tiles and a few tokens.
+//
+// A stack is one or more tiles, one below the other. threadIdx.z counts the stacks, and threadIdx.y the warps that
+// share a stack's columns. A warp takes the cells of the same columns in all of its tiles at a time.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "core/record.h"
 #include "cuda/cell_product.cuh"
+#include "cuda/common_formats.cuh"
 
 namespace jmo {
 
 constexpr int kProductWarps = 16;  // at most
 
-// How a block divides its warps and its shared memory. That holds each warp's own part, and then the cells' products.
+// How a block divides its warps and its shared memory. That holds each warp's own part, the cells' products, and x.
 struct Division {
   int columns;  // of x. A matrix may have fewer.
   int tokens;   // in one pass
-  int warps, tiles, cells;
-  int numbers_bytes, warp_bytes;
+  int warps, stacks, depth_shift, cells;
+  int numbers_bytes, stored_bytes, warp_bytes, products_offset, x_offset, shared_bytes;
 
-  // A block's tiles are a multiple of `together`.
-  static Division of(int columns, int tokens, int together, CellSizes sizes) {
-    constexpr int kWarpsBytes = 80 << 10, kProductsBytes = 18 << 10;  // Consumer cards give a block 99 KiB.
+  // The block has a multiple of `together` stacks of `depth` tiles, and at least `least_warps` if they fit.
+  static Division of(int columns, int tokens, int together, int depth, int least_warps, CellSizes sizes) {
+    constexpr int kBlockBytes = kSharedBytesOfAnyCard - 128;  // A norm needs the rest.
     const auto parts = [](int whole, int part) { return (whole + part - 1) / part; };
-    Division d{.columns = columns, .cells = parts(columns, sizes.fewest_columns), .numbers_bytes = sizes.scales};
-    d.warp_bytes = sizes.scales + sizes.stored;
-    const int most = std::min(kProductWarps, kWarpsBytes / d.warp_bytes) / together;
+    Division d{.columns = columns, .depth_shift = std::countr_zero(unsigned(depth))};
+    d.cells = parts(columns, sizes.fewest_columns);
+    d.numbers_bytes = sizes.scales, d.stored_bytes = sizes.stored, d.warp_bytes = sizes.scales + depth * sizes.stored;
+    const int x_bytes = parts(columns, kCellColumns) * sizeof(QuantizedCell);
+    const int stack_bytes = depth * d.cells * kLineBytes;
+    const int room = (kBlockBytes - x_bytes - 4 * stack_bytes) / d.warp_bytes;
+    const int most = std::clamp(room, together, kProductWarps) / together;
     d.warps = parts(d.cells, parts(d.cells, most));
-    d.tiles = together * std::max(1, most / 2 / d.warps);
-    d.tokens = std::clamp(kProductsBytes / (d.tiles * d.cells * kLineBytes), 1, tokens);
+    d.stacks = together * std::max(1, std::min(most, least_warps / together) / d.warps);
+    d.products_offset = d.stacks * d.warps * d.warp_bytes;
+    const int fitting = (kBlockBytes - d.products_offset) / (x_bytes + d.stacks * stack_bytes);
+    d.tokens = std::min<int>(tokens, std::bit_floor(unsigned(std::clamp(fitting, 1, kPassTokens))));
+    d.x_offset = d.products_offset + d.tokens * d.stacks * stack_bytes;
+    d.shared_bytes = d.x_offset + d.tokens * x_bytes;
     return d;
   }
 
-  dim3 threads() const { return dim3(32, warps, tiles); }
-  size_t shared_bytes() const { return tiles * (warps * warp_bytes + tokens * cells * kLineBytes); }
+  dim3 threads() const { return dim3(32, warps, stacks); }
+  __host__ __device__ int depth() const { return 1 << depth_shift; }
 
   // [tokens, cells, kTileRows]
-  __device__ __forceinline__ float* products(int tile) const {
-    return reinterpret_cast<float*>(shared_memory() + tiles * warps * warp_bytes + tile * tokens * cells * kLineBytes);
+  __device__ __forceinline__ float* products(int stack, int tile) const {
+    const int index = (stack << depth_shift) + tile;
+    return reinterpret_cast<float*>(shared_memory() + products_offset + index * tokens * cells * kLineBytes);
   }
 
-  // After multiply_tile() and a barrier. `tile` counts within the block.
-  __device__ __forceinline__ float total(Code code, int columns, int tile, int token, int row) const {
-    const float* product = products(tile) + token * cells * kTileRows + row;
-    const int shift = cell_shift(code), count = ((columns - 1) >> shift) + 1,
-              segment = segment_columns(columns) >> shift;
+  // [tokens]
+  __device__ __forceinline__ QuantizedCell* quantized(int cell) const {
+    return reinterpret_cast<QuantizedCell*>(shared_memory() + x_offset) + cell * tokens;
+  }
+};
+
+// A warp's view of its stack.
+struct Stack {
+  const Division& division;
+  Format format;
+  bool int8_activations;
+  const char* matrix;
+  int columns, first_tile;
+  int tiles;  // none past the matrix's end
+
+  // A decode step waits for this product, so a warp's first cells are on their way before x is there.
+  __device__ __forceinline__ void start_loading() const {
+    if (tiles <= 0) return;
+    with_format(format, int8_activations, [&](auto format_of, auto) __attribute__((always_inline)) {
+      start_cells(format_of(), unknown(threadIdx.y));
+    });
+  }
+
+  // The whole block calls it, after start_loading(). `quantizes` must hold if any stack meets x in int8.
+  template <class Tokens>
+  __device__ __forceinline__ void multiply(const Tokens& x, bool quantizes) const {
+    if (quantizes) quantize(x);
+    if (tiles > 0) {
+      with_format(format, int8_activations, [&](auto format_of, auto index) __attribute__((always_inline)) {
+        multiply_cells<decltype(index)::value>(format_of, x);
+      });
+    }
+    __syncthreads();
+  }
+
+  // After multiply(): the stack's warps share its results. Calls `body(tile, token, row in the tile)`.
+  template <class Body>
+  __device__ __forceinline__ void each_result(int tokens, Body body) const {
+#pragma unroll 1
+    for (int i = threadIdx.y * 2 + lane() / kTileRows; i < tokens << division.depth_shift; i += division.warps * 2) {
+      if (const int tile = i & (division.depth() - 1); tile < tiles)
+        body(tile, i >> division.depth_shift, lane() % kTileRows);
+    }
+  }
+
+  // Of any stack in the block, whose codes are `code`.
+  __device__ __forceinline__ float total(Code code, int stack, int tile, int token, int row) const {
+    const float* product = division.products(stack, tile) + token * division.cells * kTileRows + row;
+    const int shift = cell_shift(code), count = ((columns - 1) >> shift) + 1;
+    const int segment = segment_columns(columns) >> shift;
     float total = 0, sum = 0;
 #pragma unroll 8
     for (int cell = 0, left = segment; cell < count; ++cell) {
@@ -52,114 +110,94 @@ struct Division {
     }
     return total;
   }
-};
 
-template <class To, class From>
-__device__ __forceinline__ To bits_as(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-// Makes a value seem to change. Otherwise the compiler moves the preparations for every format out of a loop, runs them
-// all, and has no registers left.
-template <class T>
-__device__ __forceinline__ T unknown(T value) {
-  uint32_t bits = bits_as<uint32_t>(value);
-  asm volatile("" : "+r"(bits));
-  return bits_as<T>(bits);
-}
-
-// Calls `multiply(cell, its first column, its products)` for each of this warp's cells of tile `index`.
-template <class FormatOf, class Multiply>
-__device__ __forceinline__ void each_cell(const Division& division, FormatOf format, const char* matrix,
-                                          int matrix_columns, int index, Multiply multiply) {
-  const int columns = unknown(matrix_columns), warp = unknown(threadIdx.y);
-  char* const memory = shared_memory() + (threadIdx.z * division.warps + warp) * division.warp_bytes;
-  const int shift = cell_shift(format().code), rest = columns & ((1 << shift) - 1);
-  const int cell_bytes = Cell{format(), 1 << shift}.bytes();
-  const int tile_bytes = (columns >> shift) * cell_bytes + (rest ? Cell{format(), rest}.bytes() : 0);
-  const char* const tile = matrix + size_t(unsigned(index)) * unsigned(tile_bytes);
-#pragma unroll 1
-  for (int number = warp; number << shift < columns; number += division.warps) {
-    const int first = number << shift, offset = number * cell_bytes, next = offset + division.warps * cell_bytes;
-    WarpCell cell{{format(), min(1 << shift, columns - first), memory + division.numbers_bytes}};
-    start_copy(tile + offset, min(cell_bytes, tile_bytes - offset), cell_bytes, memory + division.numbers_bytes);
-#pragma unroll 1
-    for (int at = next + 128 * lane(); at < min(next + cell_bytes, tile_bytes); at += 128 * 32)
-      prefetch_to_l2(tile + at);
-    await_copies_of_warp();
-    cell.open(reinterpret_cast<float*>(memory));
-    float* const products = division.products(threadIdx.z) + number * kTileRows;
-    multiply(cell, first, Products{reinterpret_cast<float2*>(products), division.cells * kTileRows / 2});
-    __syncwarp();
+ private:
+  __device__ __forceinline__ char* own_memory() const {
+    return shared_memory() + (threadIdx.z * division.warps + threadIdx.y) * division.warp_bytes;
   }
-}
+  __device__ __forceinline__ char* stored(int tile) const {
+    return own_memory() + division.numbers_bytes + tile * division.stored_bytes;
+  }
 
-// Finding its way through a format is half of a warp's work, unless the format is a constant. These are those of
-// `quantize` and of most GGUF files.
-struct CommonFormat {
-  Format format;
-  bool int8;
-};
-
-__host__ __device__ constexpr CommonFormat common_format(int index) {
-  using enum Code;
-  constexpr Number kNone = Number::kNone, kF16 = Number::kFloat16, kBf16 = Number::kBFloat16, kI8 = Number::kInt8;
-  constexpr CommonFormat kFormats[] = {
-      {{kUint8, true, 128, 6, kBf16}, true},            // int8
-      {{kUint4, true, 8, 5, kBf16}, true},              // int4
-      {{kUint8, true, 128, 5, kF16}, true},             // Q8_0
-      {{kUint4, true, 0, 5, kI8, kI8, kF16}, true},     // Q4_K
-      {{kUint5, true, 0, 5, kI8, kI8, kF16}, true},     // Q5_K
-      {{kUint6, true, 32, 4, kI8, kNone, kF16}, true},  // Q6_K
-      {{kE2m1, true, 12, 5, Number::kE8m0}, true},      // MXFP4
-      {{kUint4, true, 8, 5, kBf16}, false},
-      {{kE2m1, true, 12, 5, Number::kE8m0}, false},
-      {{kBFloat16, true}, false},  // a router
-  };
-  return kFormats[index];
-}
-constexpr int kCommonFormats = 10;
-
-// All the warps of tile `index` call it. A decode step waits for this product, so a warp's first cell is loaded and
-// opened before x is awaited.
-template <int kCommon = 0, class Tokens>
-__device__ __forceinline__ void multiply_tile(const Division& division, Format format, const char* matrix, int columns,
-                                              int index, bool int8, const Tokens& x) {
-  const bool integers = int8 && is_integer(format.code);
-  if constexpr (kCommon < kCommonFormats) {
-    constexpr Code kCode = common_format(kCommon).format.code;
-    constexpr int kStep = common_format(kCommon).format.group_shift == 4 ? 16 : kBlockColumns;
-    constexpr bool kInt8 = common_format(kCommon).int8;
-    const auto own = [] {
-      constexpr Format kFormat = common_format(kCommon).format;
-      return kFormat;
-    };
-    if (bits_as<uint32_t>(format) != bits_as<uint32_t>(own()) || integers != kInt8) {
-      return multiply_tile<kCommon + 1>(division, format, matrix, columns, index, int8, x);
+  // Starts to copy cell `number` of each tile, and the warp's next ones towards the L2 cache.
+  __device__ __forceinline__ void start_cells(Format format, int number) const {
+    const int columns = unknown(this->columns), shift = cell_shift(format.code), whole = columns >> shift;
+    if (number << shift >= columns) return;
+    const Tile shape{format, columns};
+    const int cell_bytes = shape.cell_bytes(), tile_bytes = shape.bytes();
+    const char* tile = matrix + size_t(unsigned(first_tile)) * unsigned(tile_bytes);
+#pragma unroll 1
+    for (int t = 0; t < tiles; ++t, tile += tile_bytes) {
+      const char* const start = tile + number * cell_bytes;
+      if (number < whole) {
+        start_copy({format, 1 << shift, start}, cell_bytes, stored(t));
+      } else {
+        start_copy({format, columns - (whole << shift), start}, cell_bytes, stored(t));
+      }
+      const int next = (number + division.warps) * cell_bytes;
+#pragma unroll 1
+      for (int at = next + 128 * lane(); at < min(next + cell_bytes, tile_bytes); at += 128 * 32)
+        prefetch_to_l2(tile + at);
     }
-    each_cell(division, own, matrix, columns, index,
-              [&](const WarpCell& cell, int first, Products products) __attribute__((always_inline)) {
-                if constexpr (kInt8) {
-                  multiply_integers<kCode, kStep>(cell, first, x, products);
-                } else {
-                  multiply_floats<kCode>(cell, first, x, products);
-                }
-              });
-  } else {
-    each_cell(
-        division, [=] { return unknown(format); }, matrix, columns, index,
-        [&](const WarpCell& cell, int first, Products products) __attribute__((always_inline)) {
-          if (!integers) {
-            return with_code(cell.format.code,
-                             [&](auto code) { multiply_floats<decltype(code)::value>(cell, first, x, products); });
-          }
-          with_integer_steps(cell.format, [&](auto code, auto step) {
-            multiply_integers<decltype(code)::value, decltype(step)::value>(cell, first, x, products);
-          });
-        });
   }
-}
+
+  template <class Tokens>
+  __device__ __forceinline__ void quantize(const Tokens& x) const {
+#pragma unroll 1
+    for (int cell = threadIdx.y; cell * kCellColumns < columns; cell += division.warps) {
+      const int first = cell * kCellColumns, own_columns = min(kCellColumns, columns - first);
+      x.prefetch(division.stacks, first, own_columns);
+#pragma unroll 1
+      for (int token = threadIdx.z; token < x.count; token += division.stacks) {
+        float value[8];  // Past a short cell's end they are dropped, so any will do.
+        x.read(token, x.place(first + (own_column() < own_columns ? own_column() : 0)), value);
+        division.quantized(cell)[token].fill(value);
+      }
+    }
+    __syncthreads();
+  }
+
+  template <int kCommon, class FormatOf, class Tokens>
+  __device__ __forceinline__ void multiply_cells(FormatOf format, const Tokens& x) const {
+    const int columns = unknown(this->columns), shift = cell_shift(format().code);
+#pragma unroll 1
+    for (int number = unknown(threadIdx.y); number << shift < columns; number += division.warps) {
+      if (number >= division.warps) start_cells(format(), number);
+      await_copies_of_warp();
+#pragma unroll 1
+      for (int t = 0; t < tiles; ++t) {
+        WarpCell cell{{format(), min(1 << shift, columns - (number << shift)), stored(t)}};
+        cell.open(reinterpret_cast<float*>(own_memory()));
+        float* const products = division.products(threadIdx.z, t) + number * kTileRows;
+        multiply_cell<kCommon>(cell, number, x, {reinterpret_cast<float2*>(products), division.cells * kTileRows / 2});
+        __syncwarp();
+      }
+    }
+  }
+
+  template <int kCommon, class Tokens>
+  __device__ __forceinline__ void multiply_cell(const WarpCell& cell, int number, const Tokens& x,
+                                                Products products) const {
+    const auto floats = [&](auto code) __attribute__((always_inline)) {
+      constexpr Code kCode = decltype(code)::value;
+      multiply_floats<kCode>(cell, number << cell_shift(kCode), x, products);
+    };
+    const auto integers = [&](auto code, auto step) __attribute__((always_inline)) {
+      constexpr Code kCode = decltype(code)::value;
+      constexpr int kStep = decltype(step)::value;
+      if (x.count == 1) return multiply_integers<kCode, kStep, 1>(cell, division.quantized(number), 1, products);
+      multiply_integers<kCode, kStep, 2>(cell, division.quantized(number), x.count, products);
+    };
+    if constexpr (kCommon == kCommonFormats) {
+      if (int8_activations && is_integer(cell.format.code)) return with_integer_steps(cell.format, integers);
+      with_code(cell.format.code, floats);
+    } else if constexpr (constexpr CommonFormat kOwn = common_format(kCommon); kOwn.int8) {
+      integers(CodeConstant<kOwn.format.code>{},
+               std::integral_constant<int, kOwn.format.group_shift == 4 ? 16 : kBlockColumns>{});
+    } else {
+      floats(CodeConstant<kOwn.format.code>{});
+    }
+  }
+};
 
 }  // namespace jmo

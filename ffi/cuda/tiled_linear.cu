@@ -1,6 +1,8 @@
 // Dense matrices in tiles: their product with a few tokens, and their rows as floats.
+#include <utility>
+
 #include "core/call.h"
-#include "cuda/dense.h"
+#include "cuda/add_norm.cuh"
 #include "cuda/tile_product.cuh"
 
 namespace jmo {
@@ -14,8 +16,20 @@ struct Grid {
   int first_block[kMostBands + 1];
 };
 
+// For one token, each block computes the norm for itself, which is quicker than a kernel before this one. Blocks that
+// read x as floats all write it, with the same bits.
+__device__ __forceinline__ void make_x(const AddNorm& norm, const Division& division, bool quantizes) {
+  NormedRow row(norm);
+  await_previous();
+  row.compute(0, blockIdx.x == 0 || !quantizes);
+  if (quantizes && threadIdx.z == 0 && threadIdx.y * kCellColumns < norm.columns)
+    division.quantized(threadIdx.y)->fill(row.value);
+  __syncthreads();
+}
+
 __global__ void __launch_bounds__(32 * kProductWarps, 2)
-    multiply(const __grid_constant__ Linear linear, const __grid_constant__ Grid grid) {
+    multiply(const __grid_constant__ Linear linear, const __grid_constant__ Grid grid,
+             const __grid_constant__ AddNorm norm) {
   release_next();
   const Division& division = grid.division;
   const int block = blockIdx.x >> grid.pass_shift, at = (blockIdx.x - (block << grid.pass_shift)) * division.tokens;
@@ -23,23 +37,27 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   int band = 0;
   while (block >= grid.first_block[band + 1]) ++band;
   const Matrix& matrix = linear.matrix.band[band];
-  const int tile = (block - grid.first_block[band]) * division.tiles + threadIdx.z;
+  const int tile = ((block - grid.first_block[band]) * division.stacks + threadIdx.z) << division.depth_shift;
+  const int tiles = min(division.depth(), (matrix.rows + kTileRows - 1) / kTileRows - tile);
+  const Stack stack{division, matrix.format, linear.int8_activations, matrix.start, division.columns, tile, tiles};
+  stack.start_loading();
   const auto row = [&](int t) {
     return static_cast<const char*>(linear.x) + size_t(at + t) * division.columns * size_of(linear.x_dtype);
   };
   const auto place = [&](int column) { return linear.column_of_x(column); };
-  const Tokens<decltype(row), decltype(place)> x{min(division.tokens, linear.tokens - at), linear.x_dtype, row, place,
-                                                 linear.independent};
-  if (tile * kTileRows < matrix.rows)
-    multiply_tile(division, matrix.format, matrix.start, division.columns, tile, linear.int8_activations, x);
-  __syncthreads();
-  const int within = tile * kTileRows + lane() % kTileRows, r = linear.matrix.top[band] + within;
-  if (within >= matrix.rows) return;
-#pragma unroll 1
-  for (int token = threadIdx.y * 2 + lane() / kTileRows; token < x.count; token += division.warps * 2) {
-    const float sum = division.total(matrix.format.code, division.columns, threadIdx.z, token, lane() % kTileRows);
-    linear.y[size_t(at + token) * linear.matrix.rows() + r] = linear.with_bias(r, sum);
+  const Tokens<decltype(row), decltype(place)> x{min(division.tokens, linear.tokens - at), linear.x_dtype, row, place};
+  const bool quantizes = linear.int8_activations && is_integer(matrix.format.code);
+  if (norm.rows) {
+    make_x(norm, division, quantizes);
+  } else if (!linear.independent) {
+    await_previous();
   }
+  stack.multiply(x, quantizes && !norm.rows);
+  stack.each_result(x.count, [&](int own, int token, int row) {
+    const int within = (tile + own) * kTileRows + row, r = linear.matrix.top[band] + within;
+    const float sum = stack.total(matrix.format.code, threadIdx.z, own, token, row);
+    if (within < matrix.rows) linear.y[size_t(at + token) * linear.matrix.rows() + r] = linear.with_bias(r, sum);
+  });
   if (linear.independent && blockIdx.x == 0) await_previous();
 }
 
@@ -54,21 +72,24 @@ __global__ void take_rows(const __grid_constant__ TakeRows take) {
 
 }  // namespace
 
-void launch_tiled_linear(const Linear& linear, Queue queue) {
+void launch_tiled_linear(const Linear& linear, AddNorm norm, Queue queue) {
   const Bands& matrix = linear.matrix;
   CellSizes cells;
   for (int b = 0; b < matrix.count; ++b) cells.include(matrix.band[b].format);
-  // A warp takes its tokens one after another, so a small matrix is quicker in more passes.
-  const int at_once =
-      std::min(linear.tokens, linear.tokens <= kExactTokens && matrix.rows() <= 2048 ? 4 : kExactTokens);
-  Grid grid{Division::of(matrix.columns(), at_once, 1, cells)};
+  const int depth = matrix.rows() > 4096 ? 2 : 1;
+  Grid grid{Division::of(matrix.columns(), linear.tokens, 1, depth, 8, cells)};
   const Division& division = grid.division;
   while (division.tokens << grid.pass_shift < linear.tokens) ++grid.pass_shift;
-  for (int b = 0, rows = division.tiles * kTileRows; b < matrix.count; ++b) {
+  for (int b = 0, rows = division.stacks * division.depth() * kTileRows; b < matrix.count; ++b) {
     grid.first_block[b + 1] = grid.first_block[b] + (matrix.band[b].rows + rows - 1) / rows;
   }
   const dim3 blocks(grid.first_block[matrix.count] << grid.pass_shift);
-  Launch{blocks, division.threads(), queue, division.shared_bytes()}(multiply, linear, grid);
+  const bool in_order = linear.run_shift == Linear{}.run_shift;
+  if (!(linear.tokens == 1 && in_order && division.warps * kCellColumns >= matrix.columns() &&
+        matrix.rows() <= 65536)) {
+    queue = launch_first(std::exchange(norm, {}), queue);
+  }
+  Launch{blocks, division.threads(), queue, size_t(division.shared_bytes)}(multiply, linear, grid, norm);
 }
 
 void launch_take_rows(const TakeRows& take, Queue queue) {

@@ -3,6 +3,8 @@
 
 namespace jmo {
 
+__device__ __forceinline__ unsigned lane() { return threadIdx.x % 32; }
+
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
   for (int half = 16; half; half /= 2) value += __shfl_xor_sync(~0u, value, half);
@@ -15,14 +17,13 @@ __device__ __forceinline__ float warp_max(float value) {
   return value;
 }
 
-// Over a block of whole warps. A kernel may call it once.
-__device__ __forceinline__ float block_sum(float value) {
+// Over a block of whole warps, of which this is number `warp`. A kernel may call it once.
+__device__ __forceinline__ float block_sum(float value, unsigned warp, unsigned warps) {
   __shared__ float partial[32];
-  const int lane = threadIdx.x % 32;
   value = warp_sum(value);
-  if (lane == 0) partial[threadIdx.x / 32] = value;
+  if (lane() == 0) partial[warp] = value;
   __syncthreads();
-  return warp_sum(lane < blockDim.x / 32 ? partial[lane] : 0);
+  return warp_sum(lane() < warps ? partial[lane()] : 0);
 }
 
 }  // namespace jmo

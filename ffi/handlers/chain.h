@@ -54,12 +54,13 @@ class Link {
   float number(const char* name) const { return attribute<float>(name); }
   int integer(const char* name) const { return attribute<int32_t>(name); }
 
+  std::string_view operation() const { return attribute<std::string_view>("operation"); }
+
   // This operation's entry in a platform's table.
   template <class Table>
   auto find_in(const Table& table) const {
-    const auto name = attribute<std::string_view>("operation");
-    const auto found = table.find(name);
-    if (found == table.end()) throw Error("this platform has no kernel for ", name);
+    const auto found = table.find(operation());
+    if (found == table.end()) throw Error("this platform has no kernel for ", operation());
     return found->second;
   }
 

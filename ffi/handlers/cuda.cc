@@ -35,7 +35,7 @@ ffi::Error combine(cudaStream_t stream, ffi::BufferR3<ffi::F32> rows, ffi::Buffe
   return guarded([&] {
     Choices choices(weights, routes, *y);
     choices.call.stream = stream;
-    launch_combine(choices.shape, choices.call, rows.typed_data());
+    launch_combine(choices.shape, choices.call, rows.typed_data(), rows.typed_data());
   });
 }
 
@@ -50,13 +50,17 @@ ffi::Error top_k(cudaStream_t stream, Floats32 scores, ffi::ResultBuffer<ffi::S3
   });
 }
 
-Swiglu decode_swiglu(const Link& link) {
+Activate decode_activate(const Link& link) {
   return {.rows = extent(link.result(0), 0),
           .width = extent(link.result(0), 1),
           .stride = extent(link.operand(0), 1),
+          .activation = {.slope = link.number("slope"),
+                         .cubic = link.number("cubic"),
+                         .function = Activation::Function(link.integer("function")),
+                         .gated = bool(link.integer("gated"))},
           .scaled = bool(link.integer("scaled")),
           .dtype = dtype_of(link.result(0)),
-          .gate = link.in<float>(0) + link.integer("first"),
+          .first = link.in<float>(0) + link.integer("first"),
           .output = link.out(0)};
 }
 
@@ -121,8 +125,32 @@ DeltaStep decode_delta_step(const Link& link) {
           .step_bias = link.weight<float>(3),
           .window = link.out<float>(0),
           .memory = link.out<float>(1),
+          .output = link.out(2)};
+}
+
+MambaStep decode_mamba_step(const Link& link) {
+  const ffi::AnyBuffer memory = link.result(1);
+  return {.batch = extent(link.operand(2), 0),
+          .heads = extent(memory, 1),
+          .head_size = extent(memory, 3),
+          .groups = link.integer("groups"),
+          .state_size = extent(memory, 2),
+          .taps = extent(link.result(0), 1) + 1,
+          .stride = extent(link.operand(2), 1),
+          .dtype = dtype_of(link.result(2)),
+          .epsilon = link.number("epsilon"),
+          .projected = link.in<float>(2),
+          .rows = link.in<int32_t>(3),
+          .convolution = link.weight(0),
+          .convolution_bias = link.weight(1),
+          .norm = link.weight(2),
+          .log_rate = link.weight<float>(3),
+          .step_bias = link.weight<float>(4),
+          .skip = link.weight<float>(5),
+          .window = link.out<float>(0),
+          .memory = link.out<float>(1),
           .output = link.out(2),
-          .convolved = link.out<float>(3)};
+          .scratch = link.out<float>(3)};
 }
 
 DeltaScan decode_delta_scan(const Link& link) {
@@ -145,25 +173,48 @@ void launch(const Link& link, Queue queue) {
 }
 
 const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
+    {"activate", launch<decode_activate, launch_activate>},
     {"add_norm", launch<decode_add_norm, launch_add_norm>},
     {"attention", launch<decode_attention, launch_attention>},
     {"delta_scan", launch<decode_delta_scan, launch_delta_scan>},
     {"delta_step", launch<decode_delta_step, launch_delta_step>},
-    {"experts", [](const Link& link, Queue queue) { run_experts(link, true, queue.stream, queue.early); }},
-    {"linear", launch<decode_linear, launch_linear>},
+    {"mamba_step", launch<decode_mamba_step, launch_mamba_step>},
     {"qkv_to_cache", launch<decode_qkv_to_cache, launch_qkv_to_cache>},
     {"route", launch<decode_route, launch_top_k>},
-    {"swiglu", launch<decode_swiglu, launch_swiglu>},
     {"take_rows", launch<decode_take_rows, launch_take_rows>}};
+
+void add_to(Prologue& prologue, const Link& link) {
+  if (link.operation() == "add_norm") {
+    prologue.norm = decode_add_norm(link);
+  } else if (link.operation() == "route") {
+    prologue.routing = decode_route(link);
+  } else {
+    prologue.activate = decode_activate(link);
+  }
+}
 
 // The first kernel is not early, so all that XLA computed is complete before any of them starts.
 ffi::Error run_chain(cudaStream_t stream, ffi::Dictionary attributes, ffi::RemainingArgs arguments,
                      ffi::RemainingRets results) {
   return guarded([&] {
     const Chain chain{attributes, arguments, results};
+    Queue queue(stream);
+    Prologue prologue{};
     for (int index = 0, links = chain.links(); index < links; ++index) {
       const Link link(chain, index);
-      link.find_in(kOperations)(link, {stream, index > 0});
+      if (link.integer("deferred")) {
+        add_to(prologue, link);
+        continue;
+      }
+      if (link.operation() == "experts") {
+        run_experts(link, true, stream, queue.early, &prologue);
+      } else if (link.operation() == "linear") {
+        launch_linear(decode_linear(link), prologue.norm, queue);
+      } else {
+        link.find_in(kOperations)(link, queue);
+      }
+      prologue = {};
+      queue = queue.overlapping();
     }
   });
 }

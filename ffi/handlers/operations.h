@@ -37,12 +37,13 @@ inline Linear decode_linear(const Link& link) {
   return linear;
 }
 
-// A captured call. `stream` and `early` are a GPU's.
-inline void run_experts(const Link& link, bool on_gpu, void* stream = nullptr, bool early = false) {
+// A captured call. The last three arguments are a GPU's.
+inline void run_experts(const Link& link, bool on_gpu, void* stream = nullptr, bool early = false,
+                        const Prologue* prologue = nullptr) {
   const LayerBuffers buffers{link.operand(0), link.operand(1), link.operand(2), link.operand(3),
                              link.result(0),  link.result(1),  link.result(2)};
   Call captured = buffers.call();
-  captured.stream = stream, captured.early = early;
+  captured.stream = stream, captured.early = early, captured.prologue = prologue;
   buffers.check(link.pool(), on_gpu, captured);
   link.pool().run_captured(captured);
 }

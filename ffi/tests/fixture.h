@@ -155,7 +155,7 @@ struct Bare {
   Ticket plan(Batch& batch) const {
     Planning planning;
     Plan plan;
-    plan_call(RemoteThreads{}, view, batch.call(), planning, plan);
+    plan_call(RemoteThreads{}, view, batch.call(), planning, plan, [&] { return batch.call().ids; });
     return plan.ticket;
   }
 

@@ -35,6 +35,7 @@ class Link:
     attributes: Mapping[str, Any]
     in_place: int = 0  # So many results take over the first operands, which must be arguments of the chain.
     independent: bool = False  # On a GPU it runs beside the link before it.
+    deferred: bool = False  # It runs inside the first kernel of the next link that is not deferred.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +62,7 @@ class Chain:
                 place = (len(values), offsets[value]) if value in offsets else (buffers[value], 0)
                 views += [*place, _XLA_TYPES[dtype.name], len(shape), *shape]
             own = {"operation": link.operation, "views": np.array(views, np.int64), "results": len(link.results)}
-            own |= {"independent": link.independent, **link.attributes}
+            own |= {"independent": link.independent, "deferred": link.deferred, **link.attributes}
             attributes |= {f"{index}.{name}": _typed(value) for name, value in own.items()}
         results = [jax.ShapeDtypeStruct(view.shape, view.dtype) for view in self.results]
         workspace = jax.ShapeDtypeStruct((workspace_bytes // _ALIGNMENT, _ALIGNMENT), np.uint8)
@@ -72,7 +73,10 @@ class Chain:
         """Each value's offset, and the whole size. A value's memory serves the next of its size once it is dead."""
         last_use: dict[Hashable, int] = {}
         for index, link in enumerate(self.links):
-            for running in self.links[index - link.independent : index + 1]:
+            first = index - link.independent
+            while first and self.links[first - 1].deferred:
+                first -= 1
+            for running in self.links[first : index + 1]:
                 last_use |= {view.value: index for view in (*running.operands, *running.results)}
         offsets, total = {}, 0
         free: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by size

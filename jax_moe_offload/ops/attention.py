@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.arrays import absent, precision_for
+from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
 
 _GPU_SIZES = (64, 64), (128, 128), (256, 256), (512, 512), (576, 512)  # of keys and values
@@ -77,6 +78,7 @@ def attention(
     """
     batch, tokens, heads, key_size = queries.shape
     if not supports(runtime, key_size, softmax.value_size, queries.dtype):
+        report_fallback(runtime, f"attention in {queries.dtype} with heads of {key_size} by {softmax.value_size}")
         return reference(softmax, queries, pages, where, sinks, gates).astype(dtype)
     splits = _splits(softmax, tokens, heads) if runtime.gpu else 1
     output = jax.ShapeDtypeStruct((batch, tokens, heads, softmax.value_size), dtype)

@@ -63,14 +63,14 @@ def delta_chunk(
 ) -> tuple[jax.Array, DeltaState]:
     """From float32 `[tokens, sum(heads.widths)]` to the output projection's input, and `states` with `row` advanced."""
     count, memory = mask.sum(dtype=jnp.int32), states.memory[row]
-    history, window = slide(states.window[row], projected[:, : heads.channels], mask)
+    history, window = slide(heads.from_window(states.window[row]), projected[:, : heads.channels], mask)
     inputs = heads.inputs(weights, history, projected)
     if supports(runtime, heads):
         results = like(memory), like(inputs.value)
         memory, read = runtime.call("delta_scan", results, (memory, count, *inputs), in_place=1)
     else:
         memory, read = reference(inputs, memory, mask, precision_for(weights.norm.dtype))
-    states = DeltaState(states.window.at[row].set(window), states.memory.at[row].set(memory))
+    states = DeltaState(states.window.at[row].set(heads.to_window(window)), states.memory.at[row].set(memory))
     return heads.output(weights, read, projected), states
 
 

@@ -28,7 +28,7 @@ class DeltaWeights(NamedTuple):
 class DeltaState(NamedTuple):
     """One sequence's, or with a leading axis every row's."""
 
-    window: jax.Array  # float32 [taps - 1, channels]: the convolution's latest inputs, oldest first
+    window: jax.Array  # float32 [taps - 1, window_columns]: the convolution's latest inputs, oldest first
     memory: jax.Array  # float32 [value_heads, key_size, value_size]
 
 
@@ -67,6 +67,25 @@ class DeltaHeads:
     def widths(self) -> tuple[int, int, int, int]:
         """The projection's columns for the convolution, the output's gates, the betas and the time steps."""
         return self.channels, self.value_heads * self.value_size, self.value_heads, self.value_heads
+
+    @property
+    def window_columns(self) -> int:
+        """Each value head keeps its own copy of its query's and key's, so that a kernel can advance it alone."""
+        return self.value_heads * (2 * self.key_size + self.value_size)
+
+    def to_window(self, channels: jax.Array) -> jax.Array:
+        """From `[taps - 1, channels]` to `DeltaState.window`."""
+        steps, keys = len(channels), self.key_heads * self.key_size
+        query, key, value = jnp.split(channels, [keys, 2 * keys], axis=1)
+        shared = [part.reshape(steps, self.key_heads, -1) for part in (query, key)]
+        copies = [jnp.repeat(part, self.value_heads // self.key_heads, axis=1) for part in shared]
+        return jnp.concatenate([*copies, value.reshape(steps, self.value_heads, -1)], axis=2).reshape(steps, -1)
+
+    def from_window(self, window: jax.Array) -> jax.Array:
+        by_head, shared = window.reshape(len(window), self.value_heads, -1), self.value_heads // self.key_heads
+        query, key, value = jnp.split(by_head, [self.key_size, 2 * self.key_size], axis=2)
+        parts = query[:, ::shared], key[:, ::shared], value
+        return jnp.concatenate([part.reshape(len(window), -1) for part in parts], axis=1)
 
     def inputs(self, weights: DeltaWeights, history: jax.Array, projected: jax.Array) -> DeltaInputs:
         """`history` is the window followed by the first `channels` columns of `projected` `[tokens, ...]`."""

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.arrays import like
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
+from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.sequences import for_each_sequence
 
 
@@ -13,7 +14,7 @@ def reference(
     heads: DeltaHeads, weights: DeltaWeights, projected: jax.Array, states: DeltaState, rows: jax.Array
 ) -> tuple[jax.Array, DeltaState]:
     def advance(states: DeltaState, row: jax.Array, own: jax.Array) -> tuple[jax.Array, DeltaState]:
-        history = jnp.concatenate([states.window[row], own[:, : heads.channels]])
+        history = jnp.concatenate([heads.from_window(states.window[row]), own[:, : heads.channels]])
         query, key, value, beta, log_decay = (term[0] for term in heads.inputs(weights, history, own).for_value_heads())
         # Both sums read the old memory, so that they share a kernel and the update can be made in place.
         decayed = states.memory[row] * jnp.exp(log_decay)[:, None, None]
@@ -21,7 +22,7 @@ def reference(
         correction = (value - recalled) * beta[:, None]
         read += (query * key).sum(axis=-1, keepdims=True) * correction
         memory = decayed + key[..., None] * correction[:, None, :]
-        states = DeltaState(states.window.at[row].set(history[1:]), states.memory.at[row].set(memory))
+        states = DeltaState(states.window.at[row].set(heads.to_window(history[1:])), states.memory.at[row].set(memory))
         return heads.output(weights, read[None], own)[0], states
 
     return for_each_sequence(advance, rows, states, projected[:, None])
@@ -45,11 +46,13 @@ def delta_step(
     `rows` `[batch]` gives each sequence's row of `states`. One of -1 is padding: it changes no state, and gives zeros.
     """
     if not supports(runtime, heads):
+        sizes = f"heads of {heads.key_size} by {heads.value_size} and {heads.taps} taps"
+        report_fallback(runtime, f"a delta net with {sizes}")
         return reference(heads, weights, projected[:, : sum(heads.widths)], states, rows)
     output = jax.ShapeDtypeStruct((len(rows), heads.value_heads * heads.value_size), weights.norm.dtype)
-    window, memory, output, _ = runtime.call(
+    window, memory, output = runtime.call(
         "delta_step",
-        (*map(like, states), output, jax.ShapeDtypeStruct((len(rows), heads.channels), jnp.float32)),
+        (*map(like, states), output),
         (*states, projected, rows),
         weights,
         in_place=2,

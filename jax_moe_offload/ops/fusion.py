@@ -85,6 +85,8 @@ class _Run:
             operands.append(_view(variable)._replace(value=value))
         self._owner |= {id(variable): id(variable) for variable in call.outvars}
         link = dataclasses.replace(link, operands=tuple(operands), results=tuple(map(_view, call.outvars)))
+        for index in range(-_prologue_length(link, self._links), 0):
+            self._links[index] = dataclasses.replace(self._links[index], deferred=True)
         self._links.append(dataclasses.replace(link, independent=_is_independent(link, self._links)))
         self._calls.append(call)
 
@@ -101,8 +103,24 @@ def _is_view(equation: JaxprEqn) -> bool:
     return _view(equation.invars[0]).nbytes == _view(equation.outvars[0]).nbytes
 
 
+def _prologue_length(link: Link, before: list[Link]) -> int:
+    """How many of the last links can run inside this one's first kernel; see `Prologue` in ffi/cuda/dense.h."""
+    operations = [earlier.operation for earlier in (*before[-2:], link)]
+    if operations[-2:] == ["add_norm", "linear"]:
+        normed, x = before[-1].results[1], link.operands[0]
+        return int(x.value == normed.value and x.shape[-1] == normed.shape[-1])
+    if operations[-2:] != ["route", "experts"] or _values(link.operands[1:3]) != _values(before[-1].results):
+        return 0
+    read = _values((*before[-1].operands, *link.operands))
+    return 2 if operations[0] == "activate" and before[-2].results[0].value not in read else 1
+
+
+def _values(views: tuple[View, ...]) -> list[Hashable]:
+    return [view.value for view in views]
+
+
 def _is_independent(link: Link, before: list[Link]) -> bool:
     """A shared expert's last product runs beside the routed ones, which start nothing until all before has ended."""
     if link.operation != "linear" or [earlier.operation for earlier in before[-1:]] != ["experts"]:
         return False
-    return {view.value for view in link.operands}.isdisjoint(view.value for view in before[-1].results)
+    return set(_values(link.operands)).isdisjoint(_values(before[-1].results))

@@ -40,7 +40,7 @@ def in_groups(x: jax.Array, scale: jax.Array, groups: int, epsilon: float, offse
 
 
 def supports(runtime: Runtime, columns: int) -> bool:
-    return columns <= _GPU_COLUMNS if runtime.gpu else runtime.cpu
+    return columns <= _GPU_COLUMNS and columns % 4 == 0 if runtime.gpu else runtime.cpu
 
 
 def add_norm(

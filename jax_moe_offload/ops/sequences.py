@@ -34,6 +34,13 @@ def for_each_sequence(step: Callable[..., Any], rows: jax.Array, carry: Any, *in
     return outputs[: len(rows)], carry
 
 
+def from_row(scan: Callable[..., Any], states: Any, row: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, Any]:
+    """Runs `scan(state, *inputs) -> (output, state)` on one row of `states`."""
+    # Apart from the update, or XLA would copy every row to keep the one that it reads.
+    output, state = scan(jax.lax.optimization_barrier(jax.tree.map(lambda array: array[row], states)), *inputs)
+    return output, jax.tree.map(lambda array, new: array.at[row].set(new), states, state)
+
+
 def slide(window: jax.Array, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the window of earlier inputs followed by x `[tokens, ...]`, and the window after its real tokens."""
     history = jnp.concatenate([window, x])

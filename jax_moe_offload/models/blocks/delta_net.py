@@ -42,7 +42,7 @@ class DeltaNet:
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
         heads = self.heads
-        shapes = (heads.taps - 1, heads.channels), (heads.value_heads, heads.key_size, heads.value_size)
+        shapes = (heads.taps - 1, heads.window_columns), (heads.value_heads, heads.key_size, heads.value_size)
         return LayerCache(
             rows=DeltaState._make(jax.ShapeDtypeStruct((size.rows, *shape), np.float32) for shape in shapes)
         )

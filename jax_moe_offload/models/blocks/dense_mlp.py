@@ -9,8 +9,7 @@ from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import on_tokens
-from jax_moe_offload.ops.swiglu import swiglu
+from jax_moe_offload.ops.activate import UNGATED, activate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,11 +17,11 @@ class DenseMlp:
     name: str = dataclasses.field(compare=False)
     hidden: int
     width: int
-    activation: str = "silu"  # or "gelu" (its tanh form), or "relu2", which has no gate
+    activation: str = "silu"  # see `ops.activate`
 
     @property
     def gate_up(self) -> Projection:
-        parts = ("up",) if self.activation == "relu2" else ("gate", "up")
+        parts = ("up",) if self.activation == UNGATED else ("gate", "up")
         return Projection(self.hidden, {f"{self.name}.{part}_proj": self.width for part in parts})
 
     @property
@@ -42,10 +41,5 @@ class DenseMlp:
     def activate(
         self, projected: jax.Array, dtype: np.dtype, runtime: Runtime, first: int = 0, scaled: bool = False
     ) -> jax.Array:
-        """The input of down, from the columns of `gate_up` at `first`. For `scaled`, see `swiglu`."""
-        if self.activation == "silu":
-            return swiglu(projected, first, self.width, scaled, dtype, runtime)
-        own = projected[..., first : first + self.gate_up.width]
-        if self.activation == "relu2":
-            return (jax.nn.relu(own) ** 2).astype(dtype)
-        return on_tokens(lambda rows: jax.nn.gelu(rows[:, : self.width]) * rows[:, self.width :], own).astype(dtype)
+        """The input of down, from the columns of `gate_up` at `first`. For `scaled`, see `ops.activate`."""
+        return activate(projected, self.activation, first, self.width, scaled, dtype, runtime)

@@ -1,5 +1,6 @@
 """State that a sequence carries from token to token, in its row of the cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.models.blocks.interface import Pass
-from jax_moe_offload.ops.sequences import for_each_sequence
+from jax_moe_offload.ops.sequences import for_each_sequence, from_row
 
 
 def rows_of(state: Any, rows: int) -> Any:
@@ -26,14 +27,9 @@ def with_row_state(
     def from_zeros(mask: jax.Array, *own: jax.Array) -> jax.Array:
         return scan(jax.tree.map(lambda leaf: jnp.zeros_like(own[0], leaf.dtype, leaf.shape), shapes), mask, *own)[0]
 
-    def from_row(states: Any, row: jax.Array, *own: jax.Array) -> tuple[jax.Array, Any]:
-        # Apart from the update, or XLA would copy every row to keep the one that it reads.
-        output, state = scan(jax.lax.optimization_barrier(jax.tree.map(lambda array: array[row], states)), *own)
-        return output, jax.tree.map(lambda array, new: array.at[row].set(new), states, state)
-
     if states is None:
         return jax.vmap(from_zeros)(current.mask, *inputs), None
     if current.decode:
-        return for_each_sequence(from_row, current.rows, states, current.mask, *inputs)
-    output, states = from_row(states, current.rows[0], current.mask[0], *(array[0] for array in inputs))
+        return for_each_sequence(functools.partial(from_row, scan), current.rows, states, current.mask, *inputs)
+    output, states = from_row(scan, states, current.rows[0], current.mask[0], *(array[0] for array in inputs))
     return output[None], states

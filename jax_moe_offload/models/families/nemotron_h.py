@@ -13,6 +13,7 @@ from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.decoder import MAX_LAYERS, Decoder
 from jax_moe_offload.models.layer import Layer
 from jax_moe_offload.ops.attention import Softmax
+from jax_moe_offload.ops.mamba import MambaHeads
 from jax_moe_offload.ops.qkv import Heads
 from jax_moe_offload.ops.rope import Rope
 
@@ -80,15 +81,18 @@ def _pattern(config: Config) -> str:
 
 
 def _mamba(config: Config, name: str) -> Mamba:
-    return Mamba(
-        name,
-        hidden=config.integer("hidden_size"),
-        heads=config.integer("mamba_num_heads"),
-        head_size=config.integer("mamba_head_dim"),
+    heads = MambaHeads(
+        count=config.integer("mamba_num_heads"),
+        size=config.integer("mamba_head_dim"),
         groups=config.integer("mamba_n_groups", config.integer("n_groups")),
         state_size=config.integer("ssm_state_size"),
         taps=config.integer("mamba_d_conv", config.integer("conv_kernel")),
         epsilon=config.number("layer_norm_epsilon"),
+    )
+    return Mamba(
+        name,
+        hidden=config.integer("hidden_size"),
+        heads=heads,
         convolution_bias=config.flag("mamba_conv_bias", config.flag("use_conv_bias", True)),
         bias=config.flag("use_bias"),
     )

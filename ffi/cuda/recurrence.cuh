@@ -1,0 +1,55 @@
+// What the decode steps of a delta net and of Mamba share.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "core/error.h"
+
+namespace jmo {
+
+__device__ __forceinline__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+__device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+__device__ __forceinline__ float4 scaled(float s, float4 a) { return {s * a.x, s * a.y, s * a.z, s * a.w}; }
+__device__ __forceinline__ float4 plus(float s, float4 a, float4 b) {
+  return {fmaf(s, a.x, b.x), fmaf(s, a.y, b.y), fmaf(s, a.z, b.z), fmaf(s, a.w, b.w)};
+}
+
+constexpr int kMostTaps = 4;
+
+inline void check_taps(int taps) {
+  if (taps < 2 || taps > kMostTaps) throw Error("a decode step's kernel takes no convolution of ", taps, " taps");
+}
+
+// One channel's causal convolution, and the SiLU after it. Its window and weights are read before its input is there.
+template <DType kDType>
+class Convolution {
+ public:
+  // The window's entries lie `stride` apart, and no other thread may read them.
+  __device__ __forceinline__ Convolution(float* window, int stride, const void* weights, int channel, int taps)
+      : window_(window), stride_(stride), last_(taps - 1) {
+#pragma unroll
+    for (int tap = 0; tap < kMostTaps; ++tap) {
+      history_[tap] = window[min(tap, last_ - 1) * stride];
+      weight_[tap] = read_as_float(kDType, weights, channel * taps + min(tap, last_));
+    }
+  }
+
+  // Also moves the window on.
+  __device__ __forceinline__ float operator()(float latest, float bias = 0) const {
+    float sum = bias;
+#pragma unroll
+    for (int tap = 0; tap < kMostTaps; ++tap) {
+      if (tap > last_) break;
+      const float value = tap == last_ ? latest : history_[tap];
+      sum = fmaf(value, weight_[tap], sum);
+      if (tap) window_[(tap - 1) * stride_] = value;
+    }
+    return sum * sigmoid(sum);
+  }
+
+ private:
+  float* const window_;
+  const int stride_, last_;
+  float history_[kMostTaps], weight_[kMostTaps];
+};
+
+}  // namespace jmo
