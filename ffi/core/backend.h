@@ -70,6 +70,10 @@ class Evaluation {
   // Computes experts that are in host memory, and is done with their records when it returns. The calling thread runs
   // `meanwhile` before it helps the workers.
   virtual void on_cpu(std::span<const Task> tasks, const std::function<void()>& meanwhile) = 0;
+  // The same for records that stay in place until the weighted sum is over, so it may return while the workers run.
+  virtual void start_on_cpu(std::span<const Task> tasks, const std::function<void()>& meanwhile) {
+    on_cpu(tasks, meanwhile);
+  }
   // Queues the weighted sum.
   virtual void combine() = 0;
 };

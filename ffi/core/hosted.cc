@@ -1,6 +1,7 @@
 #include "core/hosted.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/memory.h"
 #include "core/workers.h"
@@ -72,6 +73,7 @@ void HostedCalls::run(const Call& call) {
   compute->copy(weights.data(), call.weights, weights.size() * sizeof(float));
   if (!upcoming.empty()) compute->copy(upcoming.data(), call.upcoming, upcoming.size() * sizeof(int32_t));
   await_copies(*compute, timeout_, "reading a call's routing", routing);
+  if (atomic::load(view_.board->status) > kClosed) throw Error("an earlier call failed");
   if (layer < 0 || layer >= view_.layers) throw Error("a call named layer ", layer, " of a pool with ", view_.layers);
 
   for (int32_t& id : ids) {
@@ -113,7 +115,10 @@ void HostedCalls::run(const Call& call) {
     if (!callback)
       share_misses(std::span(misses).first(on_cpu), std::span(misses).subspan(on_cpu), *evaluation, *compute);
     evaluation->combine();
-    places.extend_to(compute->record());
+    const std::shared_ptr<Event> combined = compute->record();
+    places.extend_to(combined);
+    std::lock_guard lock(sharing_mutex_);
+    if (on_cpu) combined_ = combined;
   } catch (...) {
     places.extend_to(std::make_shared<HostEvent>());  // Never set: who still reads these places is not known.
     throw;
@@ -150,24 +155,37 @@ size_t HostedCalls::put_cpu_share_first(const Call& call, std::vector<Miss>& mis
     return call.tokens <= kExactTokens && workers_.count() >= kWorkersThatBeatTheBus ? misses.size() : 0;
   }
   std::ranges::stable_sort(misses, {}, [](const Miss& miss) { return miss.task.count; });
-  return lroundf(cpu_share_ * misses.size());
+  return lroundf(cpu_share() * misses.size());
 }
 
-// The uploads are queued, and cross the bus, while the workers run. Whichever ends first gets more the next time.
+// Whichever route ended first in the last call gets more in this one.
+float HostedCalls::cpu_share() {
+  constexpr float kStep = 1.f / 64, kLeast = 1.f / 16;
+  constexpr Seconds kNoWait(20e-6);
+  std::lock_guard lock(sharing_mutex_);
+  if (uploaded_ && computed_->done()) {
+    const bool waited = computed_->since(*std::exchange(uploaded_, nullptr)) > kNoWait;
+    cpu_share_ = std::clamp(cpu_share_ + (waited ? -kStep : kStep), kLeast, 1 - kLeast);
+  }
+  return cpu_share_;
+}
+
+// The uploads are queued, and cross the bus, while the workers run.
 void HostedCalls::share_misses(std::span<const Miss> for_cpu, std::span<const Miss> for_bus, Evaluation& evaluation,
                                Stream& compute) {
-  constexpr float kStep = 1.f / 64, kLeast = 1.f / 16;
   if (for_cpu.empty()) return run_waves(for_bus, Route::kUpload, evaluation, compute);
   if (for_cpu.front().place == kOnDisk) return run_waves(for_cpu, Route::kCpu, evaluation, compute);
   std::vector<Task> tasks;  // Records in RAM need no staging to reach the workers.
   for (const Miss& miss : for_cpu)
     tasks.emplace_back(miss.task).point_at(layers_.kind_of(miss.expert), address(miss.place));
   std::shared_ptr<Event> uploaded;
-  evaluation.on_cpu(tasks, [&] {
+  evaluation.start_on_cpu(tasks, [&] {
     run_waves(for_bus, Route::kUpload, evaluation, compute);
     if (!for_bus.empty()) uploaded = compute.record();
   });
-  if (uploaded) cpu_share_ = std::clamp(cpu_share_ + (uploaded->done() ? -kStep : kStep), kLeast, 1 - kLeast);
+  std::lock_guard lock(sharing_mutex_);
+  computed_ = compute.record();
+  uploaded_ = uploaded;
 }
 
 void HostedCalls::run_waves(std::span<const Miss> misses, Route route, Evaluation& evaluation, Stream& compute) {
@@ -216,11 +234,10 @@ void HostedCalls::upload_wave(const Kind& kind, std::span<Task> tasks, std::span
 }
 
 bool HostedCalls::drained() {
-  std::lock_guard lock(staging_mutex_);
-  const std::shared_ptr<Event> uploaded = uploads_->record();
-  return poll_until(timeout_, [&] {
-    return uploaded->done() && (!last_read_[0] || last_read_[0]->done()) && (!last_read_[1] || last_read_[1]->done());
-  });
+  std::scoped_lock lock(staging_mutex_, sharing_mutex_);
+  const std::shared_ptr<Event> events[] = {uploads_->record(), last_read_[0], last_read_[1], combined_};
+  const auto over = [](const std::shared_ptr<Event>& event) { return !event || event->done(); };
+  return poll_until(timeout_, [&] { return std::ranges::all_of(events, over); });
 }
 
 Counters HostedCalls::counters() {

@@ -23,7 +23,7 @@ class HostedCalls {
   int staging_slots();
   // If it throws, the pool must fail.
   void run(const Call& call);
-  // Whether every upload and kernel that uses staging is over.
+  // Whether every upload, and every kernel that uses staging or waits for the workers, is over.
   bool drained();
 
   Counters counters();
@@ -41,6 +41,7 @@ class HostedCalls {
   size_t put_cpu_share_first(const Call& call, std::vector<Miss>& misses);
   void share_misses(std::span<const Miss> for_cpu, std::span<const Miss> for_bus, Evaluation& evaluation,
                     Stream& compute);
+  float cpu_share();
   void run_waves(std::span<const Miss> misses, Route route, Evaluation& evaluation, Stream& compute);
   void upload_wave(const Kind& kind, std::span<Task> tasks, std::span<std::unique_ptr<Loan>> loans,
                    Evaluation& evaluation, Stream& compute);
@@ -54,7 +55,11 @@ class HostedCalls {
   Workers& workers_;
   const Seconds timeout_;
   Traffic traffic_;
-  std::atomic<float> cpu_share_ = 0.5f;  // of the misses of a call that both routes serve
+
+  // Of the last call that the workers had a part in: the ends of its uploads, of the workers' part, and of all.
+  std::mutex sharing_mutex_;
+  std::shared_ptr<Event> uploaded_, computed_, combined_;
+  float cpu_share_ = 0.5f;  // of the misses of a call that both routes serve
 
   std::mutex counters_mutex_;
   Counters counters_{};

@@ -11,11 +11,12 @@
 
 namespace jmo {
 
-constexpr int kLanes = 64;        // captured calls that can run at once
-constexpr int kMailboxes = 4;     // the first lanes have one each; calls in the others upload their misses
-constexpr int kMaxChoices = 256;  // in a captured call
-constexpr int kMaxChanges = 128;  // in one edit of the map
-constexpr int kOffers = 64;       // slots on loan to captured calls
+constexpr int kLanes = 64;                  // captured calls that can run at once
+constexpr int kMailboxes = 4;               // the first lanes have one each; calls in the others upload their misses
+constexpr int kHostedMailbox = kMailboxes;  // one more, which only carries the reply to a hosted call
+constexpr int kMaxChoices = 256;            // in a captured call
+constexpr int kMaxChanges = 128;            // in one edit of the map
+constexpr int kOffers = 64;                 // slots on loan to captured calls
 constexpr int kLogEntries = 4096;
 
 // Where an expert lives: the address of its record, with the lowest bit set if that is not a slot.
@@ -86,7 +87,7 @@ struct Board {
   alignas(128) Receipt receipt;
   alignas(128) uint64_t offered;
   Offer offer[kOffers];  // a ring
-  Mailbox mailbox[kMailboxes];
+  Mailbox mailbox[kMailboxes + 1];
   LogEntry log[kLogEntries];
 };
 

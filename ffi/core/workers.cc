@@ -84,6 +84,16 @@ void Workers::run(std::shared_ptr<Work> work, const std::function<void()>& meanw
   if (job.failed) throw Error("a CPU worker failed: ", failure());
 }
 
+uint32_t Workers::post(std::shared_ptr<Work> work) {
+  Job& job = jobs_[kHostedMailbox];
+  if (job.busy.exchange(true)) throw Error("the CPU workers made no progress in ", timeout_.count(), " s");
+  const uint32_t ticket = job.ticket += 2;  // The number after it would mean a failure.
+  job.work = std::move(work), job.started_ns = now_ns();
+  open_next_phase(kHostedMailbox);
+  expect_mail();
+  return ticket;
+}
+
 bool Workers::help() {
   for (int job = 0; job <= kCallerJob; ++job) {
     if (take_piece(job) || (job < kMailboxes && watching_ && collect_mail(job))) return true;
@@ -188,6 +198,7 @@ void Workers::open_next_phase(int index) {
   const uint64_t now = now_ns();
   awake_until_ns_ = now + spin_ns_;
   const uint64_t reply = std::min<uint64_t>(now - job.started_ns, UINT32_MAX) << 32 | uint32_t(job.ticket + job.failed);
+  if (index == kHostedMailbox) job.work.reset();
   job.busy = false;
   // Every worker's writes came before its decrement of `unfinished`, and so before this. Pairs with await_reply.
   if (index != kCallerJob) atomic::store(view_.board->mailbox[index].reply, reply);

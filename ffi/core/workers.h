@@ -34,6 +34,9 @@ class Workers {
   // Computes `work` with the workers' help. If they stall it throws, and keeps the work alive for them. So it does if
   // `meanwhile` throws, which the caller runs once they have begun.
   void run(std::shared_ptr<Work> work, const std::function<void()>& meanwhile = [] {});
+  // Starts `work` and returns its ticket, which the reply in kHostedMailbox will bear. It needs watch_mailboxes(), and
+  // the last reply to have been read.
+  uint32_t post(std::shared_ptr<Work> work);
   // Takes one piece of any work, or else pauses. Returns whether it found one.
   bool help();
   bool idle() const;
@@ -60,14 +63,14 @@ class Workers {
   bool take_piece(int job);
   void open_next_phase(int job);
 
-  static constexpr int kCallerJob = kMailboxes;
+  static constexpr int kCallerJob = kHostedMailbox + 1;  // The others have the number of their mailbox.
 
   View view_{};  // Read only once `watching_` is set.
   const Seconds timeout_;
   const Kernels& kernels_;
   const int count_;
   const uint64_t spin_ns_;
-  Job jobs_[kMailboxes + 1];
+  Job jobs_[kCallerJob + 1];
   std::mutex caller_mutex_;
   alignas(128) std::atomic<uint64_t> awake_until_ns_ = 0;
   std::atomic<int> sleepers_ = 0;

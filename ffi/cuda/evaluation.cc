@@ -20,7 +20,8 @@ class CudaEvaluation final : public Evaluation {
  public:
   CudaEvaluation(const View& view, const Call& call, std::unique_ptr<Stream> copies, std::span<const uint32_t> order,
                  std::span<const Route> routes, Workers& workers, Exchanges& exchanges)
-      : shape_(view.shape),
+      : view_(view),
+        shape_(view.shape),
         cells_(view.cells),
         call_(call),
         stream_(static_cast<cudaStream_t>(call.stream)),
@@ -68,9 +69,20 @@ class CudaEvaluation final : public Evaluation {
     }
   }
 
+  // The GPU waits for the workers, so that this thread can dispatch the next layer meanwhile.
+  void start_on_cpu(std::span<const Task> tasks, const std::function<void()>& meanwhile) override {
+    if (!exchange_ || !workers_.watching()) return on_cpu(tasks, meanwhile);
+    work_->tasks.assign(tasks.begin(), tasks.end());
+    const uint32_t ticket = workers_.post(work_);
+    meanwhile();
+    status_ = &scratch_.plan->ticket.status;
+    launch_await_workers(view_.for_device(), ticket, status_, stream_);
+  }
+
   void combine() override {
     if (work_ && !exchange_) return_cpu_rows();
-    launch_combine(shape_, call_, scratch_.y, exchange_ ? reinterpret_cast<float*>(exchange_->pin.get()) : scratch_.y);
+    const float* const cpu_y = exchange_ ? reinterpret_cast<float*>(exchange_->pin.get()) : scratch_.y;
+    launch_combine(shape_, call_, scratch_.y, cpu_y, status_);
     if (exchange_) exchange_->last_read = copies_->record();
   }
 
@@ -107,6 +119,7 @@ class CudaEvaluation final : public Evaluation {
     if (bytes) copies_->copy(to, from, bytes);
   }
 
+  const View& view_;
   const Shape& shape_;
   const CellSizes cells_;
   const Call& call_;
@@ -119,6 +132,7 @@ class CudaEvaluation final : public Evaluation {
   const bool tensor_cores_;
   std::shared_ptr<ExpertWork> work_;
   std::shared_ptr<Exchange> exchange_;
+  uint32_t* status_ = nullptr;
   std::vector<uint32_t> from_cpu_;  // choices
 };
 

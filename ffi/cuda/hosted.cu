@@ -33,9 +33,13 @@ __global__ void scatter_rows(const float* from, int columns, float* to) {
   for (int c = threadIdx.x; c < columns; c += kThreads) to[size_t(to_bits(row[columns])) * columns + c] = row[c];
 }
 
+__global__ void await_workers(const __grid_constant__ View view, uint32_t ticket, uint32_t* status) {
+  *status = await_reply(Block{}, view, {.lane = kHostedMailbox, .number = ticket}) ? kHealthy : kFailed;
+}
+
 __global__ void combine_all(const __grid_constant__ Shape shape, const __grid_constant__ Call call, const float* y,
-                            const float* cpu_y) {
-  combine(shape, call, Terms(call, 0), y, cpu_y, false);
+                            const float* cpu_y, const uint32_t* status) {
+  combine(shape, call, Terms(call, 0), y, cpu_y, status && *status != kHealthy);
 }
 
 }  // namespace
@@ -58,9 +62,13 @@ void launch_scatter_rows(const float* from, int rows, int columns, float* to, cu
   Launch{dim3(rows), kThreads, stream}(scatter_rows, from, columns, to);
 }
 
-void launch_combine(const Shape& shape, const Call& call, const float* y, const float* cpu_y) {
-  Launch{combine_grid(shape, call), kCombineThreads, static_cast<cudaStream_t>(call.stream)}(combine_all, shape, call,
-                                                                                             y, cpu_y);
+void launch_await_workers(const View& view, uint32_t ticket, uint32_t* status, cudaStream_t stream) {
+  Launch{1, 1, stream}(await_workers, view, ticket, status);
+}
+
+void launch_combine(const Shape& shape, const Call& call, const float* y, const float* cpu_y, const uint32_t* status) {
+  const Launch launch{combine_grid(shape, call), kCombineThreads, static_cast<cudaStream_t>(call.stream)};
+  launch(combine_all, shape, call, y, cpu_y, status);
 }
 
 }  // namespace jmo

@@ -48,7 +48,10 @@ void launch_pad_rows(const Shape& shape, const Call& call, const void* from, DTy
 void launch_write_tasks(std::span<const Task> tasks, Task* to, cudaStream_t stream);
 // Each row of `from` is followed by the bits of its index in `to`.
 void launch_scatter_rows(const float* from, int rows, int columns, float* to, cudaStream_t stream);
-// `cpu_y` holds the results of Route::kCpu.
-void launch_combine(const Shape& shape, const Call& call, const float* y, const float* cpu_y);
+// Waits for the reply to Workers::post, and writes a Status.
+void launch_await_workers(const View& view, uint32_t ticket, uint32_t* status, cudaStream_t stream);
+// `cpu_y` holds the results of Route::kCpu. With a `status` that is not healthy, the sum is NaN.
+void launch_combine(const Shape& shape, const Call& call, const float* y, const float* cpu_y,
+                    const uint32_t* status = nullptr);
 
 }  // namespace jmo

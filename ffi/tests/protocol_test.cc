@@ -125,6 +125,20 @@ TEST(mailboxes_answer_overlapping_calls_and_further_lanes_upload) {
   }
 }
 
+TEST(posted_work_is_answered_and_let_go) {
+  struct Counting final : Work {
+    int next_phase(int) override { return done ? 0 : 40; }
+    void run(const Kernels&, int) override { ++done; }
+    std::atomic<int> done = 0;
+  };
+  Remote remote;
+  for (int round = 0; round < 20; ++round) {
+    const auto work = std::make_shared<Counting>();
+    CHECK(await_reply(RemoteThreads{}, remote.view, {.lane = kHostedMailbox, .number = remote.workers.post(work)}));
+    CHECK(work->done == 40 && work.use_count() == 1, round);
+  }
+}
+
 TEST(mailbox_tickets_wrap_around) {
   Remote remote;
   remote.control.turn[0] = UINT32_MAX - 5;
