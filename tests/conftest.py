@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -27,6 +28,10 @@ from jax_moe_offload.native.runtime import Runtime
 
 # A shell starts background jobs with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that torch, transformers and JAX have imported.
 
 
 def pytest_unconfigure():
