@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from jax_moe_offload.engine import layout
 from jax_moe_offload.generation import load
 from jax_moe_offload.server.server import Server
-from jax_moe_offload.server.settings import Settings
+from jax_moe_offload.server.settings import ServerSettings
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 COUNT = "/v1/messages/count_tokens"
@@ -63,7 +63,7 @@ def load_tiny(folder):
 
 @contextlib.contextmanager
 def serving(llm, **options):
-    with Server(Settings("tiny", port=0, **options)) as server:
+    with Server(ServerSettings("tiny", port=0, **options)) as server:
         server.offer(llm)
         yield server
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checkpoint.folder import INDEX, MAX_JSON_BYTES
-from jax_moe_offload.checkpoint.safetensors import Shard
+from jax_moe_offload.checkpoint.safetensors import SafetensorsFile
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation import load
 
@@ -240,7 +240,7 @@ def test_experts_are_views_of_the_file(original):
 def test_reading_leaves_no_page_mapped(tmp_path):
     array = (np.arange(2**22) % 251).astype(ml_dtypes.bfloat16)
     safetensors.numpy.save_file({"a": array}, tmp_path / WEIGHTS)
-    shard = Shard(tmp_path / WEIGHTS)
+    shard = SafetensorsFile(tmp_path / WEIGHTS)
     np.testing.assert_array_equal(shard.read("a"), array)
     with open("/proc/self/smaps") as maps:
         mapping = maps.read().partition(str(shard.path))[2]
@@ -253,6 +253,6 @@ def test_any_header_is_read_or_refused(tmp_path_factory, field, value):
     path = tmp_path_factory.getbasetemp() / "fuzzed.safetensors"
     path.write_bytes(shard_bytes({"a": entry(0, 4) | {field: value}}, bytes(8)))
     try:
-        assert Shard(path).read("a").nbytes == 4
+        assert SafetensorsFile(path).read("a").nbytes == 4
     except CheckpointError as error:
         assert path.name in str(error)

@@ -37,7 +37,7 @@ def llm(reference, tmp_path_factory):
 
 
 def draws(logits, count, **options):
-    own = sampler.Settings.of(Request(np.zeros(1, np.int32), 1, Sampling(**options, seed=0)), len(logits))
+    own = sampler.RowSampling.of(Request(np.zeros(1, np.int32), 1, Sampling(**options, seed=0)), len(logits))
     return np.asarray(draw(np.float32(logits), own, np.zeros(len(logits), np.int32), np.arange(count)))
 
 

@@ -40,7 +40,7 @@ from serving import (
 from jax_moe_offload.cli import main, serve
 from jax_moe_offload.generation import LLM, load
 from jax_moe_offload.server.server import Server
-from jax_moe_offload.server.settings import MOST_BODY_BYTES, MOST_SCHEMA_BYTES, Settings
+from jax_moe_offload.server.settings import MOST_BODY_BYTES, MOST_SCHEMA_BYTES, ServerSettings
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +177,7 @@ def test_only_loopback_hosts_and_listed_origins_get_in(http):
 )
 def test_unsafe_settings_are_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
-        Settings("tiny", **options)
+        ServerSettings("tiny", **options)
 
 
 def test_a_body_is_refused_once_it_is_too_large_or_too_slow(http, url, llm):

@@ -53,7 +53,7 @@ JMO_SHARED void fail_pool(const View& view, Status status) {
   atomic::fence_for_host();  // Pairs with Swapper::retire: whoever sees this call leave also sees that it failed.
 }
 
-// The two stores have no fence between them, which would cost every call a trip across the bus. Were the next call's
+// The two stores have no fence between them, which would cost every call a trip across PCIe. Were the next call's
 // ticket ever to land first, `left` would go backwards: that delays the reuse of a slot, and never hastens it.
 JMO_SHARED void leave_lane(const View& view, const Ticket& ticket) {
   atomic::store(view.board->left[ticket.lane], ticket.number);
@@ -81,9 +81,9 @@ JMO_SHARED Ticket enter_lane(ThreadGroup group, const View& view) {
 JMO_SHARED int cpu_share(const View& view, const Planning& p, int missed) {
   if (p.ticket.lane >= kMailboxes || view.misses == Misses::kUpload || view.misses == Misses::kCallback) return 0;
   if (view.misses == Misses::kCpu) return missed;
-  const uint64_t cpu = p.costs.cpu, bus = p.costs.bus;
-  const int share = int(float(missed) * float(bus) / float(cpu + bus));
-  return share < missed && (share + 1) * cpu <= (missed - share) * bus ? share + 1 : share;
+  const uint64_t cpu = p.costs.cpu, pcie = p.costs.pcie;
+  const int share = int(float(missed) * float(pcie) / float(cpu + pcie));
+  return share < missed && (share + 1) * cpu <= (missed - share) * pcie ? share + 1 : share;
 }
 
 // Reads `count` places as one edit left them: the choices', or with `all` the whole layer's.
@@ -200,7 +200,7 @@ JMO_SHARED void plan_call(ThreadGroup group, const View& view, const Call& call,
   group.each(call.choices(), [&](int c) {
     if (c == call.choices() - 1) {
       const Costs& costs = view.control->costs;
-      p.costs = {atomic::peek(costs.cpu), atomic::peek(costs.bus)};
+      p.costs = {atomic::peek(costs.cpu), atomic::peek(costs.pcie)};
       if (const unsigned layer = *call.layer; layer < unsigned(view.layers)) p.kind = view.kinds[layer];
     }
     if (c == 0) {

@@ -9,8 +9,8 @@
 namespace jmo {
 namespace {
 
-// With fewer workers than this, the bus is the faster route for a few tokens from disk.
-constexpr int kWorkersThatBeatTheBus = 6;
+// With fewer workers than this, PCIe is the faster route for a few tokens from disk.
+constexpr int kWorkersThatBeatPcie = 6;
 
 // A counting sort. Returns, for each id and one more, where its choices start in `order`.
 std::vector<uint32_t> sort_by_expert(const std::vector<int32_t>& ids, int experts, std::vector<uint32_t>& order) {
@@ -152,7 +152,7 @@ size_t HostedCalls::put_cpu_share_first(const Call& call, std::vector<Miss>& mis
   // A large call on a GPU is computed there whole, since only then is its rounding the same under any placement.
   if (call.tokens > shared_tokens(view_.shape)) return 0;
   if (misses.front().place == kOnDisk) {
-    return call.tokens <= kExactTokens && workers_.count() >= kWorkersThatBeatTheBus ? misses.size() : 0;
+    return call.tokens <= kExactTokens && workers_.count() >= kWorkersThatBeatPcie ? misses.size() : 0;
   }
   std::ranges::stable_sort(misses, {}, [](const Miss& miss) { return miss.task.count; });
   return lroundf(cpu_share() * misses.size());
@@ -170,18 +170,18 @@ float HostedCalls::cpu_share() {
   return cpu_share_;
 }
 
-// The uploads are queued, and cross the bus, while the workers run.
-void HostedCalls::share_misses(std::span<const Miss> for_cpu, std::span<const Miss> for_bus, Evaluation& evaluation,
+// The uploads are queued, and cross PCIe, while the workers run.
+void HostedCalls::share_misses(std::span<const Miss> for_cpu, std::span<const Miss> for_upload, Evaluation& evaluation,
                                Stream& compute) {
-  if (for_cpu.empty()) return run_waves(for_bus, Route::kUpload, evaluation, compute);
+  if (for_cpu.empty()) return run_waves(for_upload, Route::kUpload, evaluation, compute);
   if (for_cpu.front().place == kOnDisk) return run_waves(for_cpu, Route::kCpu, evaluation, compute);
   std::vector<Task> tasks;  // Records in RAM need no staging to reach the workers.
   for (const Miss& miss : for_cpu)
     tasks.emplace_back(miss.task).point_at(layers_.kind_of(miss.expert), address(miss.place));
   std::shared_ptr<Event> uploaded;
   evaluation.start_on_cpu(tasks, [&] {
-    run_waves(for_bus, Route::kUpload, evaluation, compute);
-    if (!for_bus.empty()) uploaded = compute.record();
+    run_waves(for_upload, Route::kUpload, evaluation, compute);
+    if (!for_upload.empty()) uploaded = compute.record();
   });
   std::lock_guard lock(sharing_mutex_);
   computed_ = compute.record();

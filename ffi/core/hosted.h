@@ -1,5 +1,5 @@
 // The hosted handler, for prompts, disk and unpinned memory: it reads the ids on the host, and queues uploads in waves
-// through two halves of staging, so that one wave crosses the bus while the last is computed.
+// through two halves of staging, so that one wave crosses PCIe while the last is computed.
 #pragma once
 
 #include <mutex>
@@ -39,7 +39,7 @@ class HostedCalls {
 
   void prefetch(std::span<const Miss> misses, int next_layer, std::span<const int32_t> upcoming);
   size_t put_cpu_share_first(const Call& call, std::vector<Miss>& misses);
-  void share_misses(std::span<const Miss> for_cpu, std::span<const Miss> for_bus, Evaluation& evaluation,
+  void share_misses(std::span<const Miss> for_cpu, std::span<const Miss> for_upload, Evaluation& evaluation,
                     Stream& compute);
   float cpu_share();
   void run_waves(std::span<const Miss> misses, Route route, Evaluation& evaluation, Stream& compute);

@@ -1,5 +1,5 @@
 // Lends empty slots to captured calls, which upload through them. An expert that a call missed is then already on the
-// device if the policy wants it, and crosses the bus once instead of twice. The map changes only as in any swap.
+// device if the policy wants it, and crosses PCIe once instead of twice. The map changes only as in any swap.
 #pragma once
 
 #include <algorithm>

@@ -17,7 +17,7 @@ char* allocate_for_ever(Backend& backend, size_t bytes) {
 }
 
 View make_view(Backend& backend, const Shape& shape, const PoolOptions& options, char* board) {
-  // Without a GPU there is no bus to share misses with.
+  // Without a GPU there is no PCIe to share misses with.
   const Misses misses = options.misses == Misses::kAuto && !backend.is_gpu() ? Misses::kCpu : options.misses;
   return {shape,
           0,
@@ -126,7 +126,7 @@ void Pool::start() {
       copy_now(kinds, layers_.kinds.data(), kind_bytes, kToDevice);
       view_.kinds = reinterpret_cast<const Kind*>(kinds);
       share_mappings();
-      // A first guess, in which a worker reads 6 GB/s and the bus carries 40.
+      // A first guess, in which a worker reads 6 GB/s and PCIe carries 40.
       const auto cost = [&](double gb_per_s) { return uint32_t(std::clamp(layers_.slot_bytes / gb_per_s, 1e3, 1e9)); };
       const Costs costs{cost(6.0 * workers_.count()), cost(40)};
       copy_now(&view_.control->costs, &costs, sizeof costs, kToDevice);

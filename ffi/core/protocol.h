@@ -37,7 +37,7 @@ struct Counters {
 
 // Nanoseconds per missed expert on each route, as recent calls measured them.
 struct Costs {
-  uint32_t cpu, bus;
+  uint32_t cpu, pcie;
 };
 
 // In the device's memory and, like the map, never freed: a graph that is replayed after close() finds the status here,

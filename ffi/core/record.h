@@ -1,4 +1,4 @@
-// The layout of one expert, which is the same in the store, on the bus and in a slot.
+// The layout of one expert, which is the same in the store, on PCIe and in a slot.
 //
 // A record is three parts: gate, up and down. A part is a matrix in [out, in] order, then its float32 bias if the pool
 // has biases. Both sizes are padded with zeros to a multiple of kSums, so that no kernel has a ragged edge. In

@@ -59,17 +59,17 @@ Bandwidths measure_bandwidths(Backend& backend, int threads, size_t bytes) {
   const auto upload = [&](int, size_t at) {
     try {
       stream->copy(device.get(), host.get() + at, kBlock);
-      std::exchange(last, stream->record())->wait(Seconds(10), "a copy");  // One ahead, so the bus never idles.
+      std::exchange(last, stream->record())->wait(Seconds(10), "a copy");  // One ahead, so PCIe never idles.
     } catch (const Error& error) {
       failure = error.what();
     }
   };
-  const double bus = best_rate(1, blocks, upload);
+  const double pcie = best_rate(1, blocks, upload);
   const double together = best_rate(
       threads + 1, blocks, [&](int thread, size_t at) { thread == 0 ? upload(thread, at) : read(thread, at); });
   last->wait(Seconds(10), "a copy");
   if (!failure.empty()) throw Error("", failure);
-  return {memory, bus, together};
+  return {memory, pcie, together};
 }
 
 }  // namespace jmo

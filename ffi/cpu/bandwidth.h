@@ -8,7 +8,7 @@ namespace jmo {
 // In bytes per second.
 struct Bandwidths {
   double memory;    // read by `threads` threads that do nothing else
-  double bus;       // from pinned memory to the device
+  double pcie;      // from pinned memory to the device
   double together;  // the sum of both, running at once
 };
 

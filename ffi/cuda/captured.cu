@@ -13,9 +13,9 @@ __global__ void edit_map(const __grid_constant__ View view, const __grid_constan
   apply_edit(Block{}, view, edit, receipt, refused);
 }
 
-// Starts the first bytes of each chosen record towards the L2 cache while the plan is made. No lane protects the look,
+// Starts the first bytes of each chosen record towards the L2 cache while the plan is made. No lane protects this read,
 // so a place may be stale or even freed: it is only ever prefetched from, which cannot fault.
-struct LookAhead {
+struct Prefetch {
   static constexpr int kMostChoices = 16, kBlocks = 64, kBytes = 10 << 20, kLine = 128;
   int blocks_each, bytes_each;
 
@@ -35,9 +35,9 @@ struct LookAhead {
   }
 };
 
-// The first block plans. The next ones widen x, then come those of the activation, and the rest look ahead.
+// The first block plans. The next ones widen x, then come those of the activation, and the rest prefetch.
 struct Roles {
-  int first_to_activate, first_of_look_ahead;
+  int first_to_activate, first_to_prefetch;
   int activating_per_row;
 };
 
@@ -45,7 +45,7 @@ struct Roles {
 template <class Router>
 __global__ void __launch_bounds__(kPlanThreads)
     begin_call(const __grid_constant__ View view, const __grid_constant__ Call call,
-               const __grid_constant__ Prologue prologue, Plan* plan, float* x, Roles roles, LookAhead look_ahead) {
+               const __grid_constant__ Prologue prologue, Plan* plan, float* x, Roles roles, Prefetch prefetch) {
   __shared__ int32_t chosen_ids[kMaxChoices];
   release_next();
   const TopK& routing = prologue.routing;
@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kPlanThreads)
     __shared__ Planning planning;
     return plan_call(Block{}, view, call, planning, *plan, await_ids);
   }
-  if (blockIdx.x >= roles.first_of_look_ahead)
-    return look_ahead(view, call, blockIdx.x - roles.first_of_look_ahead, await_ids);
+  if (blockIdx.x >= roles.first_to_prefetch)
+    return prefetch(view, call, blockIdx.x - roles.first_to_prefetch, await_ids);
   await_previous();
   if (const int block = blockIdx.x - roles.first_to_activate; block >= 0) {
     const int per_row = roles.activating_per_row;
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kCombineThreads)
     const uint64_t waited = answered - computed;
     Control& control = *view.control;
     learn_cost(control.costs.cpu, waited > kOneLookNs ? answered - ticket.posted_ns : busy_ns, ticket.cpu_experts);
-    learn_cost(control.costs.bus, computed - ticket.posted_ns, ticket.uploads);
+    learn_cost(control.costs.pcie, computed - ticket.posted_ns, ticket.uploads);
     atomic::add(control.counters.cpu_wait_ns, waited);
   }
   if (ticket.cpu_experts) {
@@ -127,12 +127,12 @@ void launch_captured(const View& view, const Call& call) {
   const Prologue prologue = call.prologue ? *call.prologue : Prologue{};
   const auto blocks_for = [](int threads) { return (threads + kPlanThreads - 1) / kPlanThreads; };
   Roles roles{1 + blocks_for(call.tokens * shape.padded_hidden()), 0, blocks_for(prologue.activate.width)};
-  roles.first_of_look_ahead = roles.first_to_activate + prologue.activate.rows * roles.activating_per_row;
-  const int blocks_each = call.choices() <= LookAhead::kMostChoices ? LookAhead::kBlocks / call.choices() : 0;
-  const LookAhead look_ahead{blocks_each, LookAhead::kBytes / call.choices()};
+  roles.first_to_prefetch = roles.first_to_activate + prologue.activate.rows * roles.activating_per_row;
+  const int blocks_each = call.choices() <= Prefetch::kMostChoices ? Prefetch::kBlocks / call.choices() : 0;
+  const Prefetch prefetch{blocks_each, Prefetch::kBytes / call.choices()};
   with_router(prologue.routing, [&](auto router) {
-    Launch{dim3(roles.first_of_look_ahead + blocks_each * call.choices()), kPlanThreads, queue}(
-        begin_call<decltype(router)>, view, call, prologue, plan, static_cast<float*>(scratch.x), roles, look_ahead);
+    Launch{dim3(roles.first_to_prefetch + blocks_each * call.choices()), kPlanThreads, queue}(
+        begin_call<decltype(router)>, view, call, prologue, plan, static_cast<float*>(scratch.x), roles, prefetch);
   });
   const Batch batch{shape,       view.cells, call.top_k,     call.tokens == 1, plan->task,
                     plan->order, scratch.x,  scratch.hidden, scratch.y,        plan->upload_distance};

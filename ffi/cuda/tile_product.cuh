@@ -14,6 +14,7 @@
 namespace jmo {
 
 constexpr int kProductWarps = 16;  // at most
+constexpr int kUsualWarps = 8;     // A block of short rows takes several stacks, to have so many.
 
 // How a block divides its warps and its shared memory. That holds each warp's own part, the cells' products, and x.
 struct Division {
@@ -22,8 +23,8 @@ struct Division {
   int warps, stacks, depth_shift, cells;
   int numbers_bytes, stored_bytes, warp_bytes, products_offset, x_offset, shared_bytes;
 
-  // The block has a multiple of `together` stacks of `depth` tiles, and at least `least_warps` if they fit.
-  static Division of(int columns, int tokens, int together, int depth, int least_warps, CellSizes sizes) {
+  // The block has a multiple of `together` stacks of `depth` tiles.
+  static Division of(int columns, int tokens, int together, int depth, CellSizes sizes) {
     constexpr int kBlockBytes = kSharedBytesOfAnyCard - 128;  // A norm needs the rest.
     const auto parts = [](int whole, int part) { return (whole + part - 1) / part; };
     Division d{.columns = columns, .depth_shift = std::countr_zero(unsigned(depth))};
@@ -34,7 +35,7 @@ struct Division {
     const int room = (kBlockBytes - x_bytes - 4 * stack_bytes) / d.warp_bytes;
     const int most = std::clamp(room, together, kProductWarps) / together;
     d.warps = parts(d.cells, parts(d.cells, most));
-    d.stacks = together * std::max(1, std::min(most, least_warps / together) / d.warps);
+    d.stacks = together * std::max(1, std::min(most, kUsualWarps / together) / d.warps);
     d.products_offset = d.stacks * d.warps * d.warp_bytes;
     const int fitting = (kBlockBytes - d.products_offset) / (x_bytes + d.stacks * stack_bytes);
     d.tokens = std::min<int>(tokens, std::bit_floor(unsigned(std::clamp(fitting, 1, kPassTokens))));

@@ -80,13 +80,14 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
 }  // namespace
 
 void launch_tiled_experts(const Batch& batch, int tasks, int tokens, Queue queue) {
+  constexpr int kDepth = 2;
+  // In a decode batch few tokens meet one expert, and room for more would leave less for other blocks.
+  const int at_once = std::min(tokens, tokens <= kExactTokens ? kPassTokens / 2 : kPassTokens);
   for (const Part part : {kGate, kDown}) {
     const int width = batch.shape.padded_width(), hidden = batch.shape.padded_hidden();
     const int together = part == kDown ? 1 : 2;
     const int tiles = together * (part == kDown ? hidden : batch.shape.side_rows(width)) / kTileRows;
-    const Division division =
-        Division::of(part == kDown ? width : hidden, std::min(tokens, tokens <= kExactTokens ? 4 : kPassTokens),
-                     together, 2, 8, batch.cells);
+    const Division division = Division::of(part == kDown ? width : hidden, at_once, together, kDepth, batch.cells);
     const int block_tiles = division.stacks * division.depth();
     const dim3 blocks((tiles + block_tiles - 1) / block_tiles, tasks);
     Launch{blocks, division.threads(), queue, size_t(division.shared_bytes)}(

@@ -8,6 +8,8 @@
 namespace jmo {
 namespace {
 
+constexpr int kRowsThatFillTheGpu = 4096;  // with one tile to a warp
+
 // A band has blocks of its own. Those of the same tiles, for each pass of tokens, are neighbours, so that the L2
 // cache serves all but one.
 struct Grid {
@@ -25,6 +27,13 @@ __device__ __forceinline__ void make_x(const AddNorm& norm, const Division& divi
   if (quantizes && threadIdx.z == 0 && threadIdx.y * kCellColumns < norm.columns)
     division.quantized(threadIdx.y)->fill(row.value);
   __syncthreads();
+}
+
+bool can_make_x(const Linear& linear, const Division& division) {
+  constexpr int kMostRows = 65536;  // A head has so many blocks that repeating the norm would cost more.
+  const bool in_order = linear.run_shift == Linear{}.run_shift;
+  const bool a_warp_for_each_cell = division.warps * kCellColumns >= division.columns;
+  return linear.tokens == 1 && in_order && a_warp_for_each_cell && linear.matrix.rows() <= kMostRows;
 }
 
 __global__ void __launch_bounds__(32 * kProductWarps, 2)
@@ -76,19 +85,15 @@ void launch_tiled_linear(const Linear& linear, AddNorm norm, Queue queue) {
   const Bands& matrix = linear.matrix;
   CellSizes cells;
   for (int b = 0; b < matrix.count; ++b) cells.include(matrix.band[b].format);
-  const int depth = matrix.rows() > 4096 ? 2 : 1;
-  Grid grid{Division::of(matrix.columns(), linear.tokens, 1, depth, 8, cells)};
+  const int depth = matrix.rows() > kRowsThatFillTheGpu ? 2 : 1;
+  Grid grid{Division::of(matrix.columns(), linear.tokens, 1, depth, cells)};
   const Division& division = grid.division;
   while (division.tokens << grid.pass_shift < linear.tokens) ++grid.pass_shift;
   for (int b = 0, rows = division.stacks * division.depth() * kTileRows; b < matrix.count; ++b) {
     grid.first_block[b + 1] = grid.first_block[b] + (matrix.band[b].rows + rows - 1) / rows;
   }
   const dim3 blocks(grid.first_block[matrix.count] << grid.pass_shift);
-  const bool in_order = linear.run_shift == Linear{}.run_shift;
-  if (!(linear.tokens == 1 && in_order && division.warps * kCellColumns >= matrix.columns() &&
-        matrix.rows() <= 65536)) {
-    queue = launch_first(std::exchange(norm, {}), queue);
-  }
+  if (!can_make_x(linear, division)) queue = launch_first(std::exchange(norm, {}), queue);
   Launch{blocks, division.threads(), queue, size_t(division.shared_bytes)}(multiply, linear, grid, norm);
 }
 

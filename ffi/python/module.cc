@@ -142,8 +142,8 @@ void bind_backends(nb::module_& m) {
   m.def(
       "measure_bandwidths",
       [](const Shared<Backend>& backend, int threads, size_t bytes) {
-        const auto [memory, bus, together] = measure_bandwidths(*backend.pointer, threads, bytes);
-        return std::tuple(memory, bus, together);
+        const auto [memory, pcie, together] = measure_bandwidths(*backend.pointer, threads, bytes);
+        return std::tuple(memory, pcie, together);
       },
       NoGil());
 

@@ -69,19 +69,19 @@ TEST(a_call_that_finds_no_lane_fails_within_the_limit) {
 }
 
 TEST(auto_shares_misses_so_that_both_routes_end_soonest) {
-  for (const auto [cpu, bus] : {Costs{100, 100}, {100, 300}, {500, 100}, {1, 900}, {900, 1}}) {
+  for (const auto [cpu, pcie] : {Costs{100, 100}, {100, 300}, {500, 100}, {1, 900}, {900, 1}}) {
     for (int missed = 1; missed <= kExperts; ++missed) {
       Bare bare;
-      bare.view.misses = Misses::kAuto, bare.control.costs = {cpu, bus};
+      bare.view.misses = Misses::kAuto, bare.control.costs = {cpu, pcie};
       std::vector<int32_t> ids(missed);
       std::iota(ids.begin(), ids.end(), 0);
       Batch batch(bare.view.shape, ids);
       const Ticket ticket = bare.plan(batch);
-      const auto time = [&, cpu = cpu, bus = bus](uint32_t on_cpu) {
-        return std::max(on_cpu * cpu, (missed - on_cpu) * bus);
+      const auto time = [&, cpu = cpu, pcie = pcie](uint32_t on_cpu) {
+        return std::max(on_cpu * cpu, (missed - on_cpu) * pcie);
       };
       for (int other = 0; other <= missed; ++other)
-        CHECK(time(ticket.cpu_experts) <= time(other), cpu, " ", bus, " ", missed);
+        CHECK(time(ticket.cpu_experts) <= time(other), cpu, " ", pcie, " ", missed);
       CHECK(std::ranges::count(batch.routes, Route::kCpu) == ticket.cpu_experts);
       CHECK(std::ranges::count(batch.routes, Route::kUpload) == missed - ticket.cpu_experts);
     }

@@ -32,7 +32,7 @@ from jax_moe_offload.generation import LLM
 from jax_moe_offload.generation.loading import MAX_CONTEXT, Setup
 from jax_moe_offload.placement import make_policy
 from jax_moe_offload.server.server import Server
-from jax_moe_offload.server.settings import Settings
+from jax_moe_offload.server.settings import ServerSettings
 from jax_moe_offload.store.quantize import QUANTIZE
 
 MODEL = flags.DEFINE_string("model", next(iter(RANDOM_MODELS)), "As for bench: a checkpoint, a config.json or a name.")
@@ -70,7 +70,7 @@ def main(_: Sequence[str]) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         _Replaying(model, _with_words(checkpoint, setup.decoder.vocabulary, Path(folder)), setup.plan, _silent) as llm,
-        Server(Settings(MODEL.value, port=0)) as server,
+        Server(ServerSettings(MODEL.value, port=0)) as server,
         # In a process of their own, the clients do not take the engine's GIL.
         concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):

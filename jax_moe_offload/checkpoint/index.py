@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_moe_offload.checkpoint import hub
 from jax_moe_offload.checkpoint.folder import CONFIG, INDEX, Folder, changed, damaged
-from jax_moe_offload.checkpoint.safetensors import FLOATS, Header, Shard
+from jax_moe_offload.checkpoint.safetensors import FLOATS, Header, SafetensorsFile
 from jax_moe_offload.errors import CheckpointError
 
 _SINGLE_FILE = "model.safetensors"
@@ -123,13 +123,13 @@ class Index:
                 return self._folder.lacks(file, _FETCH_SHARDS)
         return damaged(self._folder.path, f"it has no tensor {' or '.join(spellings)}")
 
-    def _locate(self, name: str) -> tuple[Shard, str]:
+    def _locate(self, name: str) -> tuple[SafetensorsFile, str]:
         for spelling in _spellings(name):
             if spelling in self._tensors:
                 return self._tensors[spelling]
         raise self.missing(name)
 
-    def _find(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> tuple[Shard, str]:
+    def _find(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> tuple[SafetensorsFile, str]:
         shard, stored_name = self._locate(name)
         entry = shard.entries[stored_name]
         for aspect, stored, fits, implied in (
@@ -169,7 +169,7 @@ class Index:
         return {}
 
     @functools.cached_property
-    def _tensors(self) -> dict[str, tuple[Shard, str]]:
+    def _tensors(self) -> dict[str, tuple[SafetensorsFile, str]]:
         """Each tensor's shard and its name there. Of two shards that have it, the later one counts."""
         return {_usual(name): (shard, name) for shard in self._shards.values() for name in shard.entries}
 
@@ -178,11 +178,11 @@ class Index:
         return self._weight_map(self._fetched_entry)
 
     @functools.cached_property
-    def _shards(self) -> dict[str, Shard]:
+    def _shards(self) -> dict[str, SafetensorsFile]:
         """A listed file may be absent, as long as none of its tensors is asked for: people delete those of `mtp.*`."""
         files = self._files(self._fetched_entry)
         self._folder.fetch(files)
-        shards = {file: Shard(self._folder.path / file) for file in files if self._folder.has(file)}
+        shards = {file: SafetensorsFile(self._folder.path / file) for file in files if self._folder.has(file)}
         if not shards:
             raise self._folder.lacks(files[0], _FETCH_SHARDS)
         if repr(self._folder.read_optional_json(CONFIG)) != repr(self._config):

@@ -46,7 +46,7 @@ class _Entry(NamedTuple):
     end: int
 
 
-class Shard:
+class SafetensorsFile:
     """An open file. A tensor of a dtype that the library does not run is an error only if it is asked for."""
 
     def __init__(self, path: Path) -> None:

@@ -10,7 +10,7 @@ from absl.flags import FlagValues
 
 from jax_moe_offload.cli import options, output
 from jax_moe_offload.generation import load
-from jax_moe_offload.server.settings import Settings
+from jax_moe_offload.server.settings import ServerSettings
 
 # A request without max_tokens reserves a whole context. With room for one, it would keep all others waiting.
 MAX_BATCH = 4
@@ -18,11 +18,11 @@ MAX_BATCH = 4
 
 def define_flags(flags: FlagValues) -> None:
     string, integer = absl_flags.DEFINE_string, absl_flags.DEFINE_integer
-    integer("port", Settings.port, "The port to listen on. 0 takes any that is free.", flag_values=flags)
-    string("bind", Settings.bind, "The address to listen on. Any but loopback needs a key.", flag_values=flags)
+    integer("port", ServerSettings.port, "The port to listen on. 0 takes any that is free.", flag_values=flags)
+    string("bind", ServerSettings.bind, "The address to listen on. Any but loopback needs a key.", flag_values=flags)
     string("api_key", None, "The key that clients must send. By default, $JMO_API_KEY.", flag_values=flags)
     absl_flags.DEFINE_list("cors_origins", "", "The origins of web pages that may call it.", flag_values=flags)
-    integer("max_requests", Settings.max_requests, "How many may run or wait. More get a 429.", flag_values=flags)
+    integer("max_requests", ServerSettings.max_requests, "How many may run or wait. More get a 429.", flag_values=flags)
     options.define_load_flags(flags)
     flags.set_default("max_batch", MAX_BATCH)
 
@@ -36,7 +36,7 @@ def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     model = options.model(flags)
     path = os.path.abspath(os.path.expanduser(model))
-    settings = Settings(
+    settings = ServerSettings(
         model=os.path.basename(path) if os.path.exists(path) else model,
         bind=flags.bind,
         port=flags.port,

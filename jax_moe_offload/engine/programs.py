@@ -156,7 +156,7 @@ class Programs:
 
     def _sample(self, key: Key) -> Source:
         def sample(
-            cursors: Cursor, result: jax.Array, batch: jax.Array, logits: jax.Array, settings: sampler.Settings
+            cursors: Cursor, result: jax.Array, batch: jax.Array, logits: jax.Array, settings: sampler.RowSampling
         ) -> tuple[Cursor, jax.Array]:
             rows = batch[: key.size]
             own = jax.tree.map(lambda array: array[jnp.maximum(rows, 0)], (settings, cursors.counts, cursors.position))

@@ -11,7 +11,7 @@ from jax_moe_offload.engine.constraint import mask_bytes
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, decode_size
 from jax_moe_offload.engine.prefix_cache import Match
 from jax_moe_offload.engine.programs import Key, Programs
-from jax_moe_offload.engine.sampler import Settings, read_report
+from jax_moe_offload.engine.sampler import RowSampling, read_report
 from jax_moe_offload.engine.sequence import Logprobs, Sequence
 from jax_moe_offload.engine.state import Cursor, State, Table, choices_shape
 from jax_moe_offload.models.blocks.interface import LayerCache
@@ -52,7 +52,7 @@ class Runner:
             source, target = match.pages[-1], sequence.lease.pages[len(match.pages) - 1]
             paged = programs[Key("copy_page")](paged, np.int32(source.index), np.int32(target.index))
         request, vocabulary = sequence.request, self.model.decoder.vocabulary
-        values = Cursor.of(request, vocabulary), Settings.of(request, vocabulary)
+        values = Cursor.of(request, vocabulary), RowSampling.of(request, vocabulary)
         (cursors, settings), rows = programs[Key("start_row")]((state.cursors, state.settings), rows, row, values)
         if match.snapshot is not None:
             rows = programs[Key("restore_row")](rows, row, jax.device_put(match.snapshot, self._memory("device")))

@@ -24,7 +24,7 @@ _LIMBS, _LIMB = 3, 2**11
 _WHOLE = 2**30  # a probability of one
 
 
-class Settings(NamedTuple):
+class RowSampling(NamedTuple):
     """One request's `Sampling`. With a leading axis, a batch's."""
 
     seed: Any  # uint32 [2]: the seed, and the prompt's place in its call's list
@@ -39,12 +39,12 @@ class Settings(NamedTuple):
     in_prompt: Any  # bool [vocabulary]
 
     @staticmethod
-    def of(request: Request, vocabulary: int) -> "Settings":
+    def of(request: Request, vocabulary: int) -> "RowSampling":
         sampling, bias, in_prompt = request.sampling, np.zeros(vocabulary, np.float32), np.zeros(vocabulary, bool)
         for token, value in (sampling.logit_bias or {}).items():
             bias[token] = value
         in_prompt[request.prompt] = True
-        return Settings(
+        return RowSampling(
             seed=np.array([secrets.randbits(32) if sampling.seed is None else sampling.seed, request.index], np.uint32),
             temperature=np.float32(sampling.temperature and np.clip(sampling.temperature, 1e-30, 1e30)),
             top_k=np.int32(min(sampling.top_k or vocabulary, vocabulary)),
@@ -68,7 +68,7 @@ def mask(logits: jax.Array, bits: jax.Array) -> jax.Array:
     return jnp.where(allowed | ~jnp.isfinite(logits), logits, jnp.finfo(logits.dtype).min)
 
 
-def sample(logits: jax.Array, settings: Settings, counts: jax.Array, position: jax.Array) -> jax.Array:
+def sample(logits: jax.Array, settings: RowSampling, counts: jax.Array, position: jax.Array) -> jax.Array:
     """One row's token. `counts` `[vocabulary]` says how often its answer has had each."""
     scores = logits + settings.bias
     penalized = jnp.where(scores > 0, scores / settings.repetition_penalty, scores * settings.repetition_penalty)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, Layout
-from jax_moe_offload.engine.sampler import NO_TOKEN, RESULT_COLUMNS, Settings
+from jax_moe_offload.engine.sampler import NO_TOKEN, RESULT_COLUMNS, RowSampling
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.models.blocks.interface import LayerCache
@@ -47,7 +47,7 @@ class Table(NamedTuple):
 class State(NamedTuple):
     cache: list[LayerCache]
     cursors: Cursor
-    settings: Settings
+    settings: RowSampling
     tables: Table
     batch: Any  # int32 [DECODE_ROWS]: the rows of the next step, and then -1
     logits: dict[int, Any]  # float32 [size, vocabulary], for each size of decode step
@@ -78,7 +78,7 @@ def integers(*shape: int) -> jax.ShapeDtypeStruct:
 def state_shapes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> State:
     request = Request(np.zeros(1, np.int32), 1)
     table = Table(integers(layout.sequence_pages), choices_shape(decoder, GROWTH_TOKENS))
-    one_row = Cursor.of(request, decoder.vocabulary), Settings.of(request, decoder.vocabulary), table
+    one_row = Cursor.of(request, decoder.vocabulary), RowSampling.of(request, decoder.vocabulary), table
     cursors, settings, tables = jax.tree.map(lambda a: jax.ShapeDtypeStruct((layout.rows, *a.shape), a.dtype), one_row)
     logits = {size: jax.ShapeDtypeStruct((size, decoder.vocabulary), np.float32) for size in layout.decode_sizes}
     results = [integers(DECODE_ROWS, RESULT_COLUMNS)] * (STEPS_AHEAD + 1)

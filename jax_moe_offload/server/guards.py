@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jax_moe_offload.server.errors import ApiError
-from jax_moe_offload.server.settings import Settings, is_loopback
+from jax_moe_offload.server.settings import ServerSettings, is_loopback
 
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
 
@@ -15,7 +15,7 @@ _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
 class BrowserGuard:
     """A web page can reach loopback: from its own origin, or by pointing its own name there (DNS rebinding)."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app, self._origins = app, settings.cors_origins
         self._checks_host = is_loopback(settings.bind)  # Any other address has names of its own, and a key.
 

@@ -15,7 +15,7 @@ from jax_moe_offload.server.app import create_app
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.exchange import ServedModel
 from jax_moe_offload.server.service import Service
-from jax_moe_offload.server.settings import Settings
+from jax_moe_offload.server.settings import ServerSettings
 
 _LOOK_SECONDS = 0.1
 _FAREWELL_SECONDS = 2  # for aborted requests to send their errors
@@ -25,7 +25,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none 
 class Server:
     """It listens in a thread of its own inside its `with` block, and answers 503 until it is given a model."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self._service = Service(settings)
         self._socket = _listen(settings.bind, settings.port)
         host, port = self._socket.getsockname()[:2]

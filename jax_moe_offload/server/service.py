@@ -9,7 +9,7 @@ from typing import TypeVar
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.exchange import ServedModel
 from jax_moe_offload.server.metrics import Metrics
-from jax_moe_offload.server.settings import Settings
+from jax_moe_offload.server.settings import ServerSettings
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ _PREPARING_THREADS = 4  # Templates are rendered in Python, so more would only t
 class Service:
     """Only the event loop's thread changes it, except to set `model`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.model: ServedModel | None = None
         self.metrics = Metrics()

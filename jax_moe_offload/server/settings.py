@@ -12,7 +12,7 @@ MOST_TOOLS = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     model: str  # the name that clients see
     bind: str = "127.0.0.1"
     port: int = 8000  # 0 takes any that is free

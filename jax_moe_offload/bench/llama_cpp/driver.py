@@ -63,7 +63,7 @@ class Timing(NamedTuple):
     decode_ms: float  # of all the steps
 
 
-class Driver:
+class DriverProcess:
     """One loaded model. If llama.cpp crashes, the call raises RuntimeError, and the next context loads it again."""
 
     def __init__(self, command: list[str]) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from jax_moe_offload.bench.llama_cpp import LLAMA_CPP
-from jax_moe_offload.bench.llama_cpp.driver import Driver, Tokens, find_build
+from jax_moe_offload.bench.llama_cpp.driver import DriverProcess, Tokens, find_build
 from jax_moe_offload.bench.llama_cpp.model_file import ModelFile
 from jax_moe_offload.bench.llama_cpp.planting import Planted, plant_in_subprocess
 from jax_moe_offload.bench.report import Report
@@ -89,7 +89,7 @@ def replay_llama_cpp(settings: Settings, build: str | Path, report: Report | Non
             slots = round(share * layers * experts) if placement == "offloaded" else 0
             name = f"the peer {LLAMA_CPP} at resident={share}"
             # A process for each share, so that a crash in llama.cpp loses only that row.
-            driver = Driver([str(program), str(found.libraries), str(path), str(threads), placement])
+            driver = DriverProcess([str(program), str(found.libraries), str(path), str(threads), placement])
             with report.attempt(name), contextlib.closing(driver):
                 meter = _Meter(driver, requests, slots, top_k, file.expert_bytes, report, name)
                 row = {"peer": LLAMA_CPP, "resident": share} | meter.decode_and_prompt()
@@ -142,7 +142,7 @@ def _plant(settings: Settings, work: Workload) -> tuple[_Requests, Planted]:
 class _Meter:
     """Measures llama.cpp at one share, by the rules of `rows.Meter`."""
 
-    driver: Driver
+    driver: DriverProcess
     requests: _Requests
     slots: int  # of the MoE cache
     top_k: int
