@@ -14,6 +14,7 @@ class Detokenizer:
     """Gives out whole characters only, though one may span several tokens.
 
     New tokens are decoded behind the last ones shown, since some tokenizers drop the space at the start of a text.
+    tokenizers' `DecodeStream` would raise on a stray byte, and repeat a prompt that ends inside a character.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
