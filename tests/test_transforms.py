@@ -105,6 +105,18 @@ def test_lax_scan_over_layers(pool):
     assert_close(run(X, stacked(pool)), expected_stack(X))
 
 
+def test_a_scan_that_stacks_and_carries_an_output_runs_the_experts_once(pool):
+    def layer(x, moe):
+        y = moe(x)
+        return x + y, y
+
+    x, ys = jax.jit(lambda x, stack: jax.lax.scan(layer, x, stack))(X.reshape(6, 64), stacked(pool))
+    assert_close(x, expected_stack(X).reshape(6, 64))
+    assert_close(ys[0], expected(X).reshape(6, 64))
+    pool.wait()
+    assert chosen(pool) == 3 * 6 * 2
+
+
 def test_vmap_over_layers(pool):
     y = jax.jit(jax.vmap(lambda moe: moe(X)))(stacked(pool))
     assert_close(y, np.stack([expected(X, layer) for layer in range(3)]))

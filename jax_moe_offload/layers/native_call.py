@@ -86,4 +86,6 @@ def _results(binding: Binding, y: jax.ShapeDtypeStruct, ids: jax.Array, backward
 
 def _call(binding: Binding, target: str, results: Any, layer: jax.Array, *operands: jax.Array) -> Any:
     layer, x, ids, weights, *dy = varying_together(keep_alive(layer, binding), *operands)
-    return jax.ffi.ffi_call(target, results)(x, ids, weights, layer, *dy, pool=np.int64(binding.id))
+    found = jax.ffi.ffi_call(target, results)(x, ids, weights, layer, *dy, pool=np.int64(binding.id))
+    # On a GPU, XLA would make the call twice for a result that a `scan` both stacks and uses.
+    return jax.lax.optimization_barrier(found)
