@@ -17,8 +17,11 @@ from jax_moe_offload.ops.fusion import fuse
 # XLA would spend most of its time, and gigabytes, on timing kernels. And each start could choose others, which round
 # differently. cuBLAS picks its own by the shapes alone.
 GPU_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-# A whole step may be one custom call, and by default XLA makes no graph of so few.
-_GRAPH_OPTIONS = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+_GRAPH_OPTIONS = {
+    "xla_gpu_graph_min_graph_size": 1,  # A whole step may be one custom call.
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+    "xla_gpu_enable_dynamic_slice_fusion": False,  # A custom call that is fused with a slice would split the graph.
+}
 # A program that meets other buffers at every call would have its graph updated every time.
 _NO_GRAPH_OPTIONS = {"xla_gpu_graph_min_graph_size": 2**30}
 
