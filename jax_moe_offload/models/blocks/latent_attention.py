@@ -17,6 +17,7 @@ from jax_moe_offload.models.blocks.kv_cache import KvCache
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.arrays import on_fixed_rows, precision_for
 from jax_moe_offload.ops.attention import Softmax, attention
 from jax_moe_offload.ops.pages import write_entries
@@ -63,7 +64,8 @@ class LatentAttention:
     def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
         runtime = current.runtime
         expand = weights["expand"].reshape(self.heads, -1, self.rank)
-        to_keys, to_values = jnp.split(expand, [self.plain_size], axis=1)
+        # A GPU multiplies by all of it twice, since XLA would hold a copy of every layer's halves throughout a step.
+        to_keys, to_values = (expand, expand) if runtime.gpu else jnp.split(expand, [self.plain_size], axis=1)
 
         pages, where = self._kv.open(cache, current)
         latent, key = jnp.split(self._latent(weights["latent"], x, runtime)[:, :, None], [self.rank], axis=-1)
@@ -74,10 +76,14 @@ class LatentAttention:
         pages = write_entries(pages, jnp.concatenate(entries, axis=-1), where)
 
         plain, rotated = jnp.split(self._queries(weights, x, current), [self.plain_size], axis=-1)
-        queries = jnp.concatenate([_by_head("thk,hkr->thr", plain, to_keys), self._rotate(rotated, current)], axis=-1)
+        plain = jnp.pad(plain, [(0, 0)] * 3 + [(0, to_keys.shape[1] - self.plain_size)])
+        absorbed = _by_head("thk,hkr->thr", plain, to_keys, runtime)
+        queries = jnp.concatenate([absorbed, self._rotate(rotated, current)], axis=-1)
         attended = attention(self._softmax, queries.astype(x.dtype), pages, where, dtype=jnp.float32, runtime=runtime)
-        values = _by_head("thr,hvr->thv", attended, to_values).reshape(*x.shape[:2], -1)
-        return self._out(weights["out"], values, runtime), self._kv.close(cache, pages, current)
+        values = _by_head("thr,hvr->thv", attended, to_values, runtime)[..., -self.value_size :]
+        return self._out(weights["out"], values.reshape(*x.shape[:2], -1), runtime), self._kv.close(
+            cache, pages, current
+        )
 
     def _queries(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
         if self.query_rank is not None:
@@ -120,10 +126,12 @@ class LatentAttention:
         return Projection(self.heads * self.value_size, {f"{self.name}.o_proj": self.hidden}, self.bias)
 
 
-def _by_head(subscripts: str, x: jax.Array, matrices: jax.Array) -> jax.Array:
-    """In float32 (or TF32), since the results are rounded again, and XLA on the CPU lacks one of them in bfloat16."""
+def _by_head(subscripts: str, x: jax.Array, matrices: jax.Array, runtime: Runtime) -> jax.Array:
+    """XLA on the CPU lacks one of these products in bfloat16."""
+    dtype, precision = matrices.dtype if runtime.gpu else jnp.float32, precision_for(matrices.dtype)
 
     def multiply(rows: jax.Array) -> jax.Array:
-        return jnp.einsum(subscripts, rows, matrices.astype(jnp.float32), precision=precision_for(matrices.dtype))
+        operands = rows.astype(dtype), matrices.astype(dtype)
+        return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=jnp.float32)
 
     return on_fixed_rows(multiply, x.reshape(-1, *x.shape[2:])).reshape(*x.shape[:3], -1)
