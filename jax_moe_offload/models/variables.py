@@ -12,6 +12,7 @@ from jax_moe_offload.layers.moe import Frozen
 from jax_moe_offload.models.blocks.projection import Affine
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.linear import linear
 
 _PROBES, _TOLERANCE = 8, 0.02  # for telling an adapter that is linear from one that is not, in 16 bits too
@@ -73,7 +74,13 @@ def to_weights(described: Tree, node: Any, of_projection: Callable[[Affine, Any]
 
 
 def applying(described: Affine, module: Any) -> Callable[[jax.Array, Runtime], jax.Array]:
-    return lambda x, runtime: module(x).astype(jnp.float32)
+    """In a float32 model, an adapter's own products are float32 too, where a GPU would take TF32."""
+
+    def apply(x: jax.Array, _: Runtime) -> jax.Array:
+        with jax.default_matmul_precision(precision_for(x.dtype)):
+            return module(x).astype(jnp.float32)
+
+    return apply
 
 
 def merged(described: Affine, module: Any, dtype: Any) -> Affine:
