@@ -18,7 +18,7 @@ from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.ops import norm
 from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.pages import PAGE_TOKENS, write_entries
-from jax_moe_offload.ops.sequences import for_each_sequence
+from jax_moe_offload.ops.sequences import for_each_sequence, for_every_row
 
 _QUERIES = 16  # that gather their keys and values at a time
 
@@ -75,6 +75,8 @@ class IndexedAttention:
 
         if where.table is None:
             attended = jax.vmap(whole)(pages, index_pages, *by_token)
+        elif current.decode and current.runtime.gpu:
+            attended = for_every_row(cached, current.rows, where.table, *by_token)
         elif current.decode:
             attended, _ = for_each_sequence(decode, current.rows, None, where.table, *by_token)
         else:
