@@ -271,11 +271,14 @@ JMO_SHARED uint32_t await_reply(ThreadGroup group, const View& view, const Ticke
   }
 }
 
+// What a route takes once in a call, however many experts it has. As measured with an H200.
+constexpr Costs kLatencies{.cpu = 22'000, .pcie = 15'000};
+
 // Moves a cost towards a sample, which is capped so that one stall does not close a route. A route that went unused
 // gets slowly cheaper, so that it is tried again.
-JMO_SHARED void learn_cost(uint32_t& cost, uint64_t elapsed_ns, uint32_t experts) {
-  const float old = float(atomic::load(cost));
-  const float next = experts ? old + (fminf(float(elapsed_ns) / experts, 3 * old) - old) / 8 : old * (1 - 1.f / 1024);
+JMO_SHARED void learn_cost(uint32_t& cost, uint64_t elapsed_ns, uint32_t experts, float latency_ns = 0) {
+  const float old = float(atomic::peek(cost)), work = fmaxf(float(elapsed_ns) - latency_ns, float(elapsed_ns) / 4);
+  const float next = experts ? old + (fminf(work / experts, 3 * old) - old) / 8 : old * (1 - 1.f / 1024);
   atomic::store(cost, uint32_t(fminf(fmaxf(next, 1e3f), 1e9f)));
 }
 

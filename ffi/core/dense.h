@@ -27,6 +27,10 @@ struct Bands {
   }
   JMO_SHARED int rows() const { return top[count]; }
   JMO_SHARED int columns() const { return band[0].columns; }
+  std::span<const char> bytes() const {
+    const Matrix& last = band[count - 1];
+    return {band[0].start, last.start + last.bytes(last.rows)};
+  }
   JMO_SHARED int band_of(int row) const {
     int index = 0;
     while (index + 1 < count && row >= top[index + 1]) ++index;

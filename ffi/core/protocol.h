@@ -35,7 +35,7 @@ struct Counters {
   uint64_t cpu_wait_ns;
 };
 
-// Nanoseconds per missed expert on each route, as recent calls measured them.
+// Nanoseconds that one more missed expert adds on each route, as recent calls measured them.
 struct Costs {
   uint32_t cpu, pcie;
 };

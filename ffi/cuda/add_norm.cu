@@ -8,7 +8,7 @@ constexpr int kMostWarps = 32;
 // One block to a row.
 __global__ void __launch_bounds__(32 * kMostWarps) add_norm(const __grid_constant__ AddNorm norm) {
   release_next();
-  NormedRow row(norm);
+  NormedRow row(norm, threadIdx.y);
   await_previous();
   row.compute(blockIdx.x, true);
 }

@@ -1,4 +1,4 @@
-// A residual addition and the RMS norm after it, by a block whose warps threadIdx.y counts.
+// A residual addition and the RMS norm after it, by a whole block.
 #pragma once
 
 #include "cuda/dense.h"
@@ -6,13 +6,14 @@
 
 namespace jmo {
 
-// A warp has a cell's columns of the row, in registers. Warps past the row's end only take part in the barrier.
+// A warp has a span of 256 columns in registers, and several may have the same. Warps past the row's end only take part
+// in the barrier.
 class NormedRow {
  public:
   float value[8];  // this thread's; see read_quads
 
-  __device__ __forceinline__ explicit NormedRow(const AddNorm& norm)
-      : norm_(norm), column_(threadIdx.y * kCellColumns + own_column()) {
+  __device__ __forceinline__ NormedRow(const AddNorm& norm, int span)
+      : norm_(norm), span_(span), column_(span * kCellColumns + own_column()) {
     read(norm.dtype, norm.scale, 0, scale_);
   }
 
@@ -30,7 +31,8 @@ class NormedRow {
       if (is_real(i / 4)) squares = fmaf(value[i], value[i], squares);
     }
     if (write && norm_.total) store(DType::kFloat32, norm_.total, start);
-    const float gain = rsqrtf(block_sum(squares, threadIdx.y, blockDim.y) / norm_.columns + norm_.epsilon);
+    const int spans = (norm_.columns + kCellColumns - 1) / kCellColumns;
+    const float gain = rsqrtf(block_sum(squares, span_, spans) / norm_.columns + norm_.epsilon);
 #pragma unroll
     for (int i = 0; i < 8; ++i) value[i] = value[i] * gain * (scale_[i] + norm_.offset);
     round_quads(norm_.normed_dtype, value);
@@ -53,7 +55,7 @@ class NormedRow {
   }
 
   const AddNorm& norm_;
-  const int column_;
+  const int span_, column_;
   float scale_[8];
 };
 

@@ -16,7 +16,7 @@ __global__ void edit_map(const __grid_constant__ View view, const __grid_constan
 // Starts the first bytes of each chosen record towards the L2 cache while the plan is made. No lane protects this read,
 // so a place may be stale or even freed: it is only ever prefetched from, which cannot fault.
 struct Prefetch {
-  static constexpr int kMostChoices = 16, kBlocks = 64, kBytes = 10 << 20, kLine = 128;
+  static constexpr int kMostChoices = 16, kBlocks = 128, kBytes = 10 << 20, kLine = 128;
   int blocks_each, bytes_each;
 
   template <class Await>
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kPlanThreads)
 }
 
 // Starts early, so the log is written while the experts run.
-__global__ void __launch_bounds__(kCombineThreads)
+__global__ void __launch_bounds__(kCombineThreads, 1)
     end_call(const __grid_constant__ View view, const __grid_constant__ Call call, Plan* plan, const float* y) {
   __shared__ uint64_t number;
   __shared__ uint32_t busy_ns;
@@ -89,6 +89,7 @@ __global__ void __launch_bounds__(kCombineThreads)
   await_previous();
   if (!healthy) return combine(view.shape, call, first_terms, y, nullptr, true);
 
+  if (!ticket.cpu_experts && leader && threadIdx.x == 0) leave_lane(view, ticket);  // Now, to cross PCIe meanwhile.
   const uint64_t computed = block.now();
   if (ticket.cpu_experts) block.each(1, [&](int) { busy_ns = await_reply(block, view, ticket); });
   const uint64_t answered = block.now();
@@ -100,16 +101,15 @@ __global__ void __launch_bounds__(kCombineThreads)
     constexpr uint64_t kOneLookNs = 5000;
     const uint64_t waited = answered - computed;
     Control& control = *view.control;
-    learn_cost(control.costs.cpu, waited > kOneLookNs ? answered - ticket.posted_ns : busy_ns, ticket.cpu_experts);
-    learn_cost(control.costs.pcie, computed - ticket.posted_ns, ticket.uploads);
+    learn_cost(control.costs.cpu, waited > kOneLookNs ? answered - ticket.posted_ns : busy_ns, ticket.cpu_experts,
+               kLatencies.cpu);
+    learn_cost(control.costs.pcie, computed - ticket.posted_ns, ticket.uploads, kLatencies.pcie);
     atomic::add(control.counters.cpu_wait_ns, waited);
   }
   if (ticket.cpu_experts) {
     // The mailbox goes with the lane, so the last block to have read it leaves.
     __syncthreads();
     if (threadIdx.x == 0 && atomic::add(plan->finishers, 1u) + 1 == gridDim.x * gridDim.y) leave_lane(view, ticket);
-  } else if (leader && threadIdx.x == 0) {
-    leave_lane(view, ticket);
   }
 }
 
@@ -134,8 +134,8 @@ void launch_captured(const View& view, const Call& call) {
     Launch{dim3(roles.first_to_prefetch + blocks_each * call.choices()), kPlanThreads, queue}(
         begin_call<decltype(router)>, view, call, prologue, plan, static_cast<float*>(scratch.x), roles, prefetch);
   });
-  const Batch batch{shape,       view.cells, call.top_k,     call.tokens == 1, plan->task,
-                    plan->order, scratch.x,  scratch.hidden, scratch.y,        plan->upload_distance};
+  const Batch batch{shape,     view.cells,     call.top_k, plan->task,           plan->order,
+                    scratch.x, scratch.hidden, scratch.y,  plan->upload_distance};
   launch_exact(batch, call.choices(), call.tokens, queue.overlapping());
   Launch{combine_grid(shape, call), kCombineThreads, queue.overlapping()}(end_call, view, call, plan, scratch.y);
 }

@@ -37,16 +37,14 @@ struct Tokens {
   }
 };
 
-// An Int8Cell as mma wants it. Its size puts neighbouring tokens in different banks of shared memory.
-struct alignas(16) QuantizedCell {
-  static constexpr int kBlocks = kCellColumns / kBlockColumns;
-
-  uint2 codes[kBlocks][4];  // for each quarter, a quad of each half of the block
-  float scales[kBlocks];
-  float sums[kBlocks], first_half_sums[kBlocks];  // of the codes
+// A warp's 256 values in int8. As mma's second operand, each block is a column.
+struct QuantizedColumns {
+  uint2 codes;      // a quad of each half of block row_pair()
+  float scale;      // of that block
+  BiasedSums sums;  // of the codes of blocks 2 * quarter() and the next, and then of their first halves
 
   // The whole warp calls it, with the values of read_quads.
-  __device__ __forceinline__ void fill(const float (&value)[8]) {
+  __device__ __forceinline__ explicit QuantizedColumns(const float (&value)[8]) {
     int32_t largest = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) largest = max(largest, magnitude(value[i]));
@@ -55,17 +53,28 @@ struct alignas(16) QuantizedCell {
     const auto pair = [&](int i) {
       return __byte_perm(block.code_bits(value[i]), block.code_bits(value[i + 1]), 0x40);
     };
-    const uint2 own{__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
-    codes[row_pair()][quarter()] = own;
-    if (quarter() == 0) scales[row_pair()] = block.scale;
+    codes = {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)}, scale = block.scale;
 
     // A row of ones sums a block, and a row that is half ones its first half.
     constexpr uint32_t kOnes = 0x01010101;
-    BiasedSums total;
-    mma_bytes(total.bits, {kOnes, kOnes}, {kOnes, 0}, own.x, own.y);
+    mma_bytes(sums.bits, {kOnes, kOnes}, {kOnes, 0}, codes.x, codes.y);
+  }
+};
+
+// An Int8Cell as mma wants it. Its size puts neighbouring tokens in different banks of shared memory.
+struct alignas(16) QuantizedCell {
+  static constexpr int kBlocks = kCellColumns / kBlockColumns;
+
+  uint2 codes[kBlocks][4];  // for each quarter, a quad of each half of the block
+  float scales[kBlocks];
+  float sums[kBlocks], first_half_sums[kBlocks];  // of the codes
+
+  __device__ __forceinline__ void fill(const QuantizedColumns& own) {
+    codes[row_pair()][quarter()] = own.codes;
+    if (quarter() == 0) scales[row_pair()] = own.scale;
     if (row_pair()) return;
-    reinterpret_cast<float2*>(sums)[quarter()] = {total.value(0), total.value(1)};
-    reinterpret_cast<float2*>(first_half_sums)[quarter()] = {total.value(2), total.value(3)};
+    reinterpret_cast<float2*>(sums)[quarter()] = {own.sums.value(0), own.sums.value(1)};
+    reinterpret_cast<float2*>(first_half_sums)[quarter()] = {own.sums.value(2), own.sums.value(3)};
   }
 
   template <int kStep>
@@ -85,13 +94,13 @@ struct Products {
   }
 };
 
-// Each token is a column of mma's second operand, so a thread gets the sums of two rows for kOwn tokens.
-template <Code kCode, int kStep, int kOwn>
+// Each token is a column of mma's second operand, so a thread gets the sums of two rows for two tokens.
+template <Code kCode, int kStep>
 __device__ __forceinline__ void multiply_integers(const WarpCell& cell, const QuantizedCell* x, int tokens,
                                                   Products products) {
-  constexpr int kHalves = kBlockColumns / kStep, kChunkSteps = kChunkColumns / kStep;
+  constexpr int kOwn = 2, kHalves = kBlockColumns / kStep, kChunkSteps = kChunkColumns / kStep;
   const auto fma = [](float a, float b, float c) { return fmaf(a, b, c); };
-  const auto token = [&](int index) -> const QuantizedCell& { return x[kOwn == 1 ? 0 : min(index, tokens - 1)]; };
+  const auto token = [&](int index) -> const QuantizedCell& { return x[min(index, tokens - 1)]; };
   const bool has_minimums = cell.format.has_minimums();
   const float zero = cell.format.zero;
   float2 product[kOwn] = {}, sum[kOwn] = {};

@@ -40,7 +40,7 @@ __device__ __forceinline__ unsigned swizzled(Code code, unsigned offset) {
 }
 
 // `most` bounds the cell's bytes. The copies have no cache hint, with which ptxas 13.0 can emit an illegal instruction.
-__device__ __forceinline__ void start_copy(const Cell& cell, int most, char* to) {
+__device__ __forceinline__ void start_copy(const Cell& cell, int most, char* to, bool paced = false) {
   constexpr int kStep = 16 * 32, kAtOnce = 9 * kStep;
   const int own = unknown(16 * lane()), bytes = cell.bytes() - own, codes = cell.scales_offset() - own;
   const char* const from = cell.start + own;
@@ -50,6 +50,7 @@ __device__ __forceinline__ void start_copy(const Cell& cell, int most, char* to)
 #pragma unroll
     for (int at = first, i = 0; i < kAtOnce; i += kStep, at += kStep) {
       if (at < most && at < bytes) copy_async((at < codes ? for_codes : to + own) + at, from + at, true);
+      if (at < most && paced) pace_copies();
     }
   }
 }

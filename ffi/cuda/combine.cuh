@@ -28,8 +28,8 @@ struct Terms {
   }
 };
 
-// Each thread sums four columns. `terms` are the row's first. `cpu_y` holds the results of Route::kCpu, and may be in
-// host memory.
+// Each thread sums four columns. `terms` are the row's first. `cpu_y` holds the results
+// of Route::kCpu, and may be in host memory.
 __device__ __forceinline__ void combine(const Shape& shape, const Call& call, Terms terms, const float* y,
                                         const float* cpu_y, bool failed) {
   const int row = blockIdx.x, choices = call.choices_per_row(),
@@ -38,12 +38,12 @@ __device__ __forceinline__ void combine(const Shape& shape, const Call& call, Te
   float sum[4] = {};
   for (int first = 0; first < choices && !failed; first += Terms::kCount) {
     if (first) terms = Terms(call, first);
-    float4 value[Terms::kCount] = {};
+    // Every load is made, wanted or not. Otherwise the compiler waits for each before it starts the next.
+    float4 value[Terms::kCount];
 #pragma unroll
     for (int i = 0; i < Terms::kCount; ++i) {
-      const size_t at = size_t(row * choices + first + i) * shape.padded_hidden() + column;
-      const float* from = (terms.route[i] == Route::kCpu ? cpu_y : y) + at;
-      if (is_computed(terms.route[i])) value[i] = __ldcv(reinterpret_cast<const float4*>(from));
+      const size_t at = size_t(row * choices + min(first + i, choices - 1)) * shape.padded_hidden() + column;
+      value[i] = __ldcv(reinterpret_cast<const float4*>((terms.route[i] == Route::kCpu ? cpu_y : y) + at));
     }
 #pragma unroll
     for (int i = 0; i < Terms::kCount; ++i) {

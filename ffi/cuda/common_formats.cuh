@@ -49,4 +49,18 @@ __device__ __forceinline__ void with_format(Format format, bool int8, Body body)
   }
 }
 
+// Inside with_format: calls `integers(code, columns of a step)` if the format meets x in int8, or else `floats(code)`.
+template <int kIndex, class Floats, class Integers>
+__device__ __forceinline__ void with_product(Format format, bool int8, Floats floats, Integers integers) {
+  if constexpr (kIndex == kCommonFormats) {
+    if (int8 && is_integer(format.code)) return with_integer_steps(format, integers);
+    with_code(format.code, floats);
+  } else if constexpr (constexpr CommonFormat kOwn = common_format(kIndex); kOwn.int8) {
+    integers(CodeConstant<kOwn.format.code>{},
+             std::integral_constant<int, kOwn.format.group_shift == 4 ? 16 : kBlockColumns>{});
+  } else {
+    floats(CodeConstant<kOwn.format.code>{});
+  }
+}
+
 }  // namespace jmo

@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) recall(const __grid_constant__
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, vector = threadIdx.x / kSize,
             column = threadIdx.x % kSize;
   const size_t output = (size_t(sequence) * heads + head) * kSize;
+  if (step.batch == 1) release_next();  // The next kernel then paces its loads.
   const int state = step.rows[sequence];
   if (state < 0) {
     await_previous();
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) recall(const __grid_constant__
   }
   __syncthreads();
 
-  release_next();  // Not sooner, or the loads above would queue behind the next matrix.
+  release_next();  // In a batch, not sooner, or the loads above would queue behind the next matrix.
   const float time_step = step_logit + step_bias, beta = sigmoid(beta_logit);
   const float decay = expf(-rate * softplus(time_step));
   const float4 queries = convolved[0][lane], keys = convolved[1][lane];

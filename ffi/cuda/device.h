@@ -3,6 +3,9 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <span>
+
 #include "core/error.h"
 
 namespace jmo {
@@ -83,15 +86,34 @@ __device__ __forceinline__ void await_earlier_copies() {
   __syncthreads();
 }
 
+// A multiprocessor's loads are answered in order. So a kernel that loads ahead of its turn keeps few copies in flight,
+// or the kernel whose turn it is would wait behind all of them.
+__device__ __forceinline__ void pace_copies() {
+  commit_copies();
+  asm volatile("cp.async.wait_group 2;" ::: "memory");
+}
+
 __device__ __forceinline__ void await_copies_of_warp() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncwarp();
+}
+
+// Weights that a kernel reads once. The L2 cache drops them first, or each layer would push out the kernels' own code.
+inline cudaLaunchAttribute read_once(std::span<const char> weights) {
+  int device, most;
+  check(cudaGetDevice(&device), "finding the current device");
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxAccessPolicyWindowSize, device), "asking about the device");
+  cudaLaunchAttribute policy{cudaLaunchAttributeAccessPolicyWindow};
+  policy.val.accessPolicyWindow = {const_cast<char*>(weights.data()), std::min<size_t>(weights.size(), most), 1,
+                                   cudaAccessPropertyStreaming, cudaAccessPropertyStreaming};
+  return policy;
 }
 
 struct Launch {
   dim3 grid, threads;
   Queue queue;
   size_t shared_bytes = 0;
+  std::span<const char> weights = {};  // see read_once
 
   template <class... Parameters, class... Arguments>
   void operator()(void (*kernel)(Parameters...), const Arguments&... arguments) const {
@@ -105,11 +127,14 @@ struct Launch {
                                  shared_bytes > usual ? shared_bytes : usual),
             "asking for shared memory");
     }
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid,         threads,  shared_bytes,
-                                    queue.stream, &overlap, queue.early && built.ptxVersion >= 90};
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (!weights.empty()) attributes[count++] = read_once(weights);
+    if (queue.early && built.ptxVersion >= 90) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    const cudaLaunchConfig_t config{grid, threads, shared_bytes, queue.stream, attributes, count};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 };

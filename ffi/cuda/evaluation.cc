@@ -49,7 +49,7 @@ class CudaEvaluation final : public Evaluation {
     for (size_t first = 0; first < pieces.size(); first += kMostTasksPerLaunch) {
       const size_t count = std::min(kMostTasksPerLaunch, pieces.size() - first);
       launch_write_tasks({&pieces[first], count}, scratch_.tasks, stream_);
-      const Batch batch{shape_,         cells_,     call_.top_k,     call_.tokens == 1, scratch_.tasks,
+      const Batch batch{shape_,         cells_,     call_.top_k,     scratch_.tasks,
                         scratch_.order, scratch_.x, scratch_.hidden, scratch_.y};
       if (call_.dy) {
         launch_backward(batch, {scratch_.dy, scratch_.gate, scratch_.up, call_.weight_grads}, count, stream_);

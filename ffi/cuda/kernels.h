@@ -13,7 +13,6 @@ struct Batch {
   Shape shape;
   CellSizes cells;
   int top_k;
-  bool one_token;
   const Task* tasks;
   const uint32_t* order;
   const void* x;

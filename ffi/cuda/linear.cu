@@ -66,7 +66,8 @@ void launch_linear(const Linear& linear, const AddNorm& norm, Queue queue) {
   if (linear.tokens > kExactTokens || size_of(linear.x_dtype) != 2) {
     throw Error("the dense kernel takes up to ", kExactTokens, " tokens in a 16-bit dtype");
   }
-  const Launch launch{dim3((linear.matrix.rows() + kRows - 1) / kRows), 32 * kWarps, launch_first(norm, queue)};
+  const Launch launch{dim3((linear.matrix.rows() + kRows - 1) / kRows), 32 * kWarps, launch_first(norm, queue), 0,
+                      linear.matrix.bytes()};
   with_dtype(linear.x_dtype, [&](auto dtype) {
     if constexpr (dtype() != DType::kFloat32)
       launch(linear.tokens <= 8 ? multiply<dtype(), 1> : multiply<dtype(), 2>, linear);

@@ -112,7 +112,6 @@ struct Stack {
     return total;
   }
 
- private:
   __device__ __forceinline__ char* own_memory() const {
     return shared_memory() + (threadIdx.z * division.warps + threadIdx.y) * division.warp_bytes;
   }
@@ -121,7 +120,7 @@ struct Stack {
   }
 
   // Starts to copy cell `number` of each tile, and the warp's next ones towards the L2 cache.
-  __device__ __forceinline__ void start_cells(Format format, int number) const {
+  __device__ __forceinline__ void start_cells(Format format, int number, bool paced = false) const {
     const int columns = unknown(this->columns), shift = cell_shift(format.code), whole = columns >> shift;
     if (number << shift >= columns) return;
     const Tile shape{format, columns};
@@ -131,9 +130,9 @@ struct Stack {
     for (int t = 0; t < tiles; ++t, tile += tile_bytes) {
       const char* const start = tile + number * cell_bytes;
       if (number < whole) {
-        start_copy({format, 1 << shift, start}, cell_bytes, stored(t));
+        start_copy({format, 1 << shift, start}, cell_bytes, stored(t), paced);
       } else {
-        start_copy({format, columns - (whole << shift), start}, cell_bytes, stored(t));
+        start_copy({format, columns - (whole << shift), start}, cell_bytes, stored(t), paced);
       }
       const int next = (number + division.warps) * cell_bytes;
 #pragma unroll 1
@@ -142,6 +141,7 @@ struct Stack {
     }
   }
 
+ private:
   template <class Tokens>
   __device__ __forceinline__ void quantize(const Tokens& x) const {
 #pragma unroll 1
@@ -152,7 +152,7 @@ struct Stack {
       for (int token = threadIdx.z; token < x.count; token += division.stacks) {
         float value[8];  // Past a short cell's end they are dropped, so any will do.
         x.read(token, x.place(first + (own_column() < own_columns ? own_column() : 0)), value);
-        division.quantized(cell)[token].fill(value);
+        division.quantized(cell)[token].fill(QuantizedColumns(value));
       }
     }
     __syncthreads();
@@ -185,19 +185,9 @@ struct Stack {
     };
     const auto integers = [&](auto code, auto step) __attribute__((always_inline)) {
       constexpr Code kCode = decltype(code)::value;
-      constexpr int kStep = decltype(step)::value;
-      if (x.count == 1) return multiply_integers<kCode, kStep, 1>(cell, division.quantized(number), 1, products);
-      multiply_integers<kCode, kStep, 2>(cell, division.quantized(number), x.count, products);
+      multiply_integers<kCode, decltype(step)::value>(cell, division.quantized(number), x.count, products);
     };
-    if constexpr (kCommon == kCommonFormats) {
-      if (int8_activations && is_integer(cell.format.code)) return with_integer_steps(cell.format, integers);
-      with_code(cell.format.code, floats);
-    } else if constexpr (constexpr CommonFormat kOwn = common_format(kCommon); kOwn.int8) {
-      integers(CodeConstant<kOwn.format.code>{},
-               std::integral_constant<int, kOwn.format.group_shift == 4 ? 16 : kBlockColumns>{});
-    } else {
-      floats(CodeConstant<kOwn.format.code>{});
-    }
+    with_product<kCommon>(cell.format, int8_activations, floats, integers);
   }
 };
 

@@ -98,6 +98,13 @@ TEST(a_routes_cost_follows_its_times_and_neither_a_stall_nor_disuse_closes_it) {
   CHECK(cost < 10'000, cost);
 }
 
+TEST(a_routes_latency_is_not_charged_to_its_experts_and_does_not_make_a_quick_route_free) {
+  uint32_t slow = 100'000, quick = 100'000;
+  for (int call = 0; call < 100; ++call) learn_cost(slow, 100'000, 4, 20'000), learn_cost(quick, 16'000, 1, 20'000);
+  CHECK(slow > 19'900 && slow < 20'100, slow);
+  CHECK(quick > 3'900 && quick < 4'100, quick);
+}
+
 TEST(a_device_that_sees_host_memory_elsewhere_uses_only_its_own_addresses) {
   for (const int swaps : {1, 4}) {  // From four on, uploads go through lent slots.
     Rig rig({.misses = Misses::kUpload, .swaps = swaps, .shift_addresses = true});
