@@ -183,7 +183,9 @@ bool Workers::take_piece(int index) {
     std::lock_guard lock(mutex_);
     failure_ = error.what(), job.failed = true;
   }
-  if (index != kCallerJob && piece % 16 == 0) atomic::add(view_.board->mailbox[index].progress, uint64_t{1});
+  // A decode step's pieces are too brief to be counted one by one.
+  if (index == kHostedMailbox || (index != kCallerJob && piece % 16 == 0))
+    atomic::add(view_.board->mailbox[index].progress, uint64_t{1});
   if (--job.unfinished == 0) open_next_phase(index);
   return true;
 }
