@@ -34,9 +34,8 @@ MODELS = {
     | dict(n_routed_experts=4, n_group=1, topk_group=1, intermediate_size=64, moe_intermediate_size=64),
     "gemma4": QWEN
     | dict(head_dim=256, global_head_dim=512, num_key_value_heads=4, top_k_experts=4, sliding_window=128),
-    "nemotron_h": dict(
-        head_dim=128, mamba_head_dim=64, ssm_state_size=128, n_routed_experts=4, moe_intermediate_size=64
-    ),
+    "nemotron_h": dict(head_dim=128, mamba_head_dim=64, ssm_state_size=128)
+    | dict(n_routed_experts=4, moe_intermediate_size=64, moe_shared_expert_intermediate_size=64),
     "qwen4_exp": QWEN | DELTA | dict(head_dim=256, indexer_head_dim=128, indexer_budget=256),
 }
 PARTLY_PLAIN = "gemma4", "qwen4_exp"  # They have blocks that XLA computes.
