@@ -76,6 +76,8 @@ class IndexedAttention:
         if where.table is None:
             attended = jax.vmap(whole)(pages, index_pages, *by_token)
         elif current.decode and current.runtime.gpu:
+            # Or XLA would read the pages from before the new entry, and copy them all to do so.
+            pages, index_pages = jax.lax.optimization_barrier((pages, index_pages))
             attended = for_every_row(cached, current.rows, where.table, *by_token)
         elif current.decode:
             attended, _ = for_each_sequence(decode, current.rows, None, where.table, *by_token)
