@@ -27,6 +27,7 @@ from jax_moe_offload.bench.stack import shrink_cold
 from jax_moe_offload.bench.workload import SHORT_PROMPT
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.generation.loading import MAX_CONTEXT, Setup
+from jax_moe_offload.generation.plan import NoRoomError
 from jax_moe_offload.models import Progress
 from jax_moe_offload.placement import make_policy
 from jax_moe_offload.sizes import parse_size
@@ -107,16 +108,24 @@ class Sweep:
     def _load(self, share: Share, batches: list[list[Request]], note: Callable[..., None]) -> Meter:
         settings, start = self._settings, time.perf_counter()
         policy = Pausable(make_policy(settings.pool_options.get("policy", "adaptive")))
-        setup = Setup.of(
-            settings.open_checkpoint(),
-            settings.gpu_memory,
-            settings.dtype,
-            max([MAX_CONTEXT, *(request.positions for batch in batches for request in batch)]),
-            settings.quantize,
-            max([1, *map(len, batches)]),
-            settings.pool_options | {"resident": share, "policy": policy},
-            quantize_dense=settings.quantize_dense,
-        )
+        try:
+            setup = Setup.of(
+                settings.open_checkpoint(),
+                settings.gpu_memory,
+                settings.dtype,
+                max([MAX_CONTEXT, *(request.positions for batch in batches for request in batch)]),
+                settings.quantize,
+                max([1, *map(len, batches)]),
+                settings.pool_options | {"resident": share, "policy": policy},
+                quantize_dense=settings.quantize_dense,
+            )
+        except NoRoomError as error:
+            if error.changes.keys().isdisjoint({"max_batch", "max_context"}):
+                raise
+            raise ValueError(  # Those two would be offered as flags, which `bench` does not have.
+                f"{error}. Here max_batch is the most --sequences and max_context the longest request, so run the"
+                " batch and long rows apart, or make them smaller"
+            ) from None
         model = setup.load(self._progress)
         driver, loaded = Driver(model, setup.plan.layout), time.perf_counter()
         seconds: dict[str, Any] = {"load_seconds": loaded - start}
