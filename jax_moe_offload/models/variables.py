@@ -1,5 +1,6 @@
 """A decoder's tree of weights as Flax variables, and back. `Decoder.weights()` guides both ways."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,6 @@ from jax_moe_offload.layers.moe import Frozen
 from jax_moe_offload.models.blocks.projection import Affine
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.linear import linear
 
 _PROBES, _TOLERANCE = 8, 0.02  # for telling an adapter that is linear from one that is not, in 16 bits too
@@ -77,7 +77,7 @@ def applying(described: Affine, module: Any) -> Callable[[jax.Array, Runtime], j
     """In a float32 model, an adapter's own products are float32 too, where a GPU would take TF32."""
 
     def apply(x: jax.Array, _: Runtime) -> jax.Array:
-        with jax.default_matmul_precision(precision_for(x.dtype)):
+        with jax.default_matmul_precision("highest") if x.dtype == jnp.float32 else contextlib.nullcontext():
             return module(x).astype(jnp.float32)
 
     return apply
