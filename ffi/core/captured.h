@@ -77,7 +77,8 @@ JMO_SHARED Ticket enter_lane(ThreadGroup group, const View& view) {
   }
 }
 
-// How many of a call's missed experts go to the CPU workers. Under kAuto, the split that finishes soonest.
+// How many of a call's missed experts go to the CPU workers. Under kAuto, the split that finishes soonest, if the
+// routes' latencies are taken as equal.
 JMO_SHARED int cpu_share(const View& view, const Planning& p, int missed) {
   if (p.ticket.lane >= kMailboxes || view.misses == Misses::kUpload || view.misses == Misses::kCallback) return 0;
   if (view.misses == Misses::kCpu) return missed;

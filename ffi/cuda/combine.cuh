@@ -28,8 +28,8 @@ struct Terms {
   }
 };
 
-// Each thread sums four columns. `terms` are the row's first. `cpu_y` holds the results
-// of Route::kCpu, and may be in host memory.
+// Each thread sums four columns. `terms` are the row's first. `cpu_y` holds the results of Route::kCpu, and may be in
+// host memory.
 __device__ __forceinline__ void combine(const Shape& shape, const Call& call, Terms terms, const float* y,
                                         const float* cpu_y, bool failed) {
   const int row = blockIdx.x, choices = call.choices_per_row(),

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) recall(const __grid_constant__
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, vector = threadIdx.x / kSize,
             column = threadIdx.x % kSize;
   const size_t output = (size_t(sequence) * heads + head) * kSize;
-  if (step.batch == 1) release_next();  // The next kernel then paces its loads.
+  if (step.batch == 1) release_next();  // For one token, the next matrix gains more than this kernel loses.
   const int state = step.rows[sequence];
   if (state < 0) {
     await_previous();

@@ -89,8 +89,10 @@ __device__ __forceinline__ void await_earlier_copies() {
 // A multiprocessor's loads are answered in order. So a kernel that loads ahead of its turn keeps few copies in flight,
 // or the kernel whose turn it is would wait behind all of them.
 __device__ __forceinline__ void pace_copies() {
+#if __CUDA_ARCH__ >= 900  // On older cards no kernel is ahead of its turn.
   commit_copies();
   asm volatile("cp.async.wait_group 2;" ::: "memory");
+#endif
 }
 
 __device__ __forceinline__ void await_copies_of_warp() {
@@ -98,7 +100,7 @@ __device__ __forceinline__ void await_copies_of_warp() {
   __syncwarp();
 }
 
-// Weights that a kernel reads once. The L2 cache drops them first, or each layer would push out the kernels' own code.
+// Weights that a kernel reads once. The L2 cache drops them first, and so keeps what every layer uses.
 inline cudaLaunchAttribute read_once(std::span<const char> weights) {
   int device, most;
   check(cudaGetDevice(&device), "finding the current device");
@@ -129,7 +131,8 @@ struct Launch {
     }
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
-    if (!weights.empty()) attributes[count++] = read_once(weights);
+    if (!weights.empty()) attributes[0] = read_once(weights);
+    if (attributes[0].val.accessPolicyWindow.num_bytes) ++count;  // A device may have no such window.
     if (queue.early && built.ptxVersion >= 90) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;

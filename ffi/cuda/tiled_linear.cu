@@ -9,7 +9,7 @@ namespace jmo {
 namespace {
 
 constexpr int kRowsThatFillTheGpu = 4096;   // with one tile to a warp
-constexpr int kBlocksThatStartEarly = 400;  // about as many as a GPU holds at once
+constexpr int kBlocksThatStartEarly = 400;  // about as many as an H100 holds at once
 
 // A band has blocks of its own. Those of the same tiles, for each pass of tokens, are neighbours, so that the L2
 // cache serves all but one.

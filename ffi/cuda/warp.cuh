@@ -17,7 +17,8 @@ __device__ __forceinline__ float warp_max(float value) {
   return value;
 }
 
-// Over a block of whole warps, of which this is number `warp`. A kernel may call it once.
+// Over a block of whole warps, of which this is number `warp`. Warps that share a number must hold the same values.
+// A kernel may call it once.
 __device__ __forceinline__ float block_sum(float value, unsigned warp, unsigned warps) {
   __shared__ float partial[32];
   value = warp_sum(value);
