@@ -58,6 +58,9 @@ class IndexedAttention:
         index = jax.lax.stop_gradient(self._index(weights["index"], x, current.runtime))
         index_queries, key = jnp.split(index.reshape(*x.shape[:2], -1, self.size), [self.heads], axis=2)
         index_pages = write_entries(index_pages, key.astype(x.dtype), where)
+        if step_on_gpu := current.decode and current.runtime.gpu:
+            # Or XLA would read the pages from before the new entry, and copy them all to do so.
+            pages, index_pages = jax.lax.optimization_barrier((pages, index_pages))
         by_token = where.positions, index_queries, queries, gates
 
         def whole(entries: jax.Array, keys: jax.Array, *own: jax.Array) -> jax.Array:
@@ -75,9 +78,7 @@ class IndexedAttention:
 
         if where.table is None:
             attended = jax.vmap(whole)(pages, index_pages, *by_token)
-        elif current.decode and current.runtime.gpu:
-            # Or XLA would read the pages from before the new entry, and copy them all to do so.
-            pages, index_pages = jax.lax.optimization_barrier((pages, index_pages))
+        elif step_on_gpu:
             attended = for_every_row(cached, current.rows, where.table, *by_token)
         elif current.decode:
             attended, _ = for_each_sequence(decode, current.rows, None, where.table, *by_token)
