@@ -81,9 +81,8 @@ class LatentAttention:
         queries = jnp.concatenate([absorbed, self._rotate(rotated, current)], axis=-1)
         attended = attention(self._softmax, queries.astype(x.dtype), pages, where, dtype=jnp.float32, runtime=runtime)
         values = _by_head("thr,hvr->thv", attended, to_values, runtime)[..., -self.value_size :]
-        return self._out(weights["out"], values.reshape(*x.shape[:2], -1), runtime), self._kv.close(
-            cache, pages, current
-        )
+        output = self._out(weights["out"], values.reshape(*x.shape[:2], -1), runtime)
+        return output, self._kv.close(cache, pages, current)
 
     def _queries(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
         if self.query_rank is not None:
