@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -120,6 +121,14 @@ def test_a_reused_prefix_is_read_once_and_gives_the_tokens_of_transformers(model
     assert cached(opening[:200] + prompt(20, 1)) == (200 if rewinds else 128)
     assert cached(opening[:200] + prompt(20, 2)) == (200 if rewinds else 192)
     assert cached(opening[:15] + prompt(20, 3)) == 0
+
+
+@pytest.mark.gpu
+def test_snapshots_take_none_of_the_gpus_memory(models):
+    llm = models("qwen3_5_moe")[2]
+    llm.generate(prompt(40), 1)
+    part = llm._engine._worker.loop.runner.read_row(0, 0)
+    assert {array.sharding.memory_kind for array in jax.tree.leaves(part)} == {"pinned_host"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

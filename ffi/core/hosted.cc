@@ -155,7 +155,9 @@ size_t HostedCalls::put_cpu_share_first(const Call& call, std::vector<Miss>& mis
     return call.tokens <= kExactTokens && workers_.count() >= kWorkersThatBeatPcie ? misses.size() : 0;
   }
   std::ranges::stable_sort(misses, {}, [](const Miss& miss) { return miss.task.count; });
-  return lroundf(cpu_share() * misses.size());
+  const size_t on_cpu = lroundf(cpu_share() * misses.size());
+  std::reverse(misses.begin() + on_cpu, misses.end());  // No upload hides the last wave's work, so it is the lightest.
+  return on_cpu;
 }
 
 // Whichever route ended first in the last call gets more in this one.

@@ -37,6 +37,7 @@ class Source(NamedTuple):
     donated: tuple[int, ...] = ()
     weights: Any = None  # If given, its first argument. Its native operations are then fused.
     graph: bool = False  # Its buffers stay put, so it can replay as a CUDA graph.
+    to_host: bool = False  # A GPU writes its results to pinned RAM.
 
 
 class Program(NamedTuple):
@@ -58,7 +59,7 @@ def compile_all(sources: Sequence[Source], sharding: jax.sharding.Sharding, prog
     try:
         with _keeping_small_programs():
             for source in sources:
-                lowered, weights = _lower(source, sharding)
+                lowered, weights = _lower(source, sharding, gpu)
                 options = GPU_OPTIONS | (_GRAPH_OPTIONS if source.graph else _NO_GRAPH_OPTIONS)
                 futures.append((_submit(threads, lowered.compile, options if gpu else None), weights))
                 progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
@@ -79,14 +80,15 @@ def _submit(threads: ThreadPoolExecutor, function: Callable[..., Any], *argument
         return future
 
 
-def _lower(source: Source, sharding: jax.sharding.Sharding) -> tuple[jax.stages.Lowered, tuple[Any, ...]]:
+def _lower(source: Source, sharding: jax.sharding.Sharding, gpu: bool) -> tuple[jax.stages.Lowered, tuple[Any, ...]]:
     mesh = sharding.mesh if isinstance(sharding, jax.NamedSharding) else None
     function, weights = (source.function, ()) if source.weights is None else _fused(source, mesh)
     if mesh is not None:
         # Without the inner `jit`, constants become operands of the map, and XLA crashes on one that is empty.
         function = jax.shard_map(jax.jit(function), mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     donated = [index + len(weights) for index in source.donated]
-    jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding, donate_argnums=donated, keep_unused=True)
+    results = sharding.with_memory_kind("pinned_host") if source.to_host and gpu else sharding
+    jitted = jax.jit(function, in_shardings=sharding, out_shardings=results, donate_argnums=donated, keep_unused=True)
     return jitted.lower(*weights, *source.arguments), weights
 
 

@@ -273,7 +273,7 @@ class Programs:
         def read_row(states: Tree, row: jax.Array) -> Tree:
             return jax.tree.map(lambda array: array[row], states)
 
-        return Source(read_row, (self.shapes.cache[key.layer].rows, integers()))
+        return Source(read_row, (self.shapes.cache[key.layer].rows, integers()), to_host=True)
 
     def _copy_page(self, key: Key) -> Source:
         def copy_page(paged: Tree, source: jax.Array, target: jax.Array) -> Tree:

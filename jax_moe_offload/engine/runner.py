@@ -1,7 +1,6 @@
 """Holds the state on the device, and dispatches the programs that set up rows and decode. It waits only for results."""
 
 import collections
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,6 @@ from jax_moe_offload.engine.sampler import RowSampling, read_report
 from jax_moe_offload.engine.sequence import Logprobs, Sequence
 from jax_moe_offload.engine.state import Cursor, State, Table, choices_shape
 from jax_moe_offload.models.blocks.interface import LayerCache
-from jax_moe_offload.native import is_gpu
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.ops.route import OWN_CHOICE
@@ -41,6 +39,9 @@ class Runner:
         self.model, self.layout, self.programs = programs.model, programs.layout, programs
         self.state: State = programs[Key("allocate")]()
         self.in_flight: collections.deque[Step] = collections.deque()
+        # These numbers stay on the device, since a transfer at every layer would slow a short prompt.
+        layers, rows = [layer.pool_layer for layer in self.model.decoder.layers], list(range(self.layout.rows))
+        self.pool_layers, self._rows = self.model.pool.replicate(jax.tree.map(np.int32, (layers, rows)))
         self._batch: list[int] = []
         self._own_choices: dict[int, jax.Array] = {}
 
@@ -55,7 +56,8 @@ class Runner:
         values = Cursor.of(request, vocabulary), RowSampling.of(request, vocabulary)
         (cursors, settings), rows = programs[Key("start_row")]((state.cursors, state.settings), rows, row, values)
         if match.snapshot is not None:
-            rows = programs[Key("restore_row")](rows, row, jax.device_put(match.snapshot, self._memory("device")))
+            snapshot = jax.device_put(match.snapshot, programs.handle.sharding.with_memory_kind("device"))
+            rows = programs[Key("restore_row")](rows, row, snapshot)
         self.state = state._replace(cache=list(map(LayerCache, paged, rows)), cursors=cursors, settings=settings)
         self.set_table(sequence, len(request.prompt))
 
@@ -81,10 +83,6 @@ class Runner:
             return self._own_choices[size]
         choices = self.model.pool.replicate(self._choices(sequence, start, size))
         return self._own_choices.setdefault(size, choices) if own else choices
-
-    @functools.cached_property
-    def pool_layers(self) -> list[jax.Array]:
-        return self.model.pool.replicate([np.int32(layer.pool_layer) for layer in self.model.decoder.layers])
 
     def decode(self, sequences: list[Sequence]) -> None:
         """Dispatches a step for up to `DECODE_ROWS` sequences."""
@@ -128,12 +126,7 @@ class Runner:
         states = self.state.cache[layer].rows
         if states is None:
             return None
-        part = self.programs[Key("read_row", layer=self.programs.mixer_kinds[layer])](states, np.int32(row))
-        # Pinned, since a copy to pageable memory would hold this thread up for a millisecond.
-        return jax.device_put(part, self._memory("pinned_host")) if is_gpu(self.model.pool.device) else part
-
-    def _memory(self, kind: str) -> jax.sharding.Sharding:
-        return self.programs.handle.sharding.with_memory_kind(kind)
+        return self.programs[Key("read_row", layer=self.programs.mixer_kinds[layer])](states, self._rows[row])
 
     def drain(self) -> None:
         jax.block_until_ready(self.state)
