@@ -1,6 +1,7 @@
 #include "core/work.h"
 
 #include <algorithm>
+#include <atomic>
 #include <new>
 
 namespace jmo {
@@ -36,22 +37,32 @@ void Activations::fill(DType from_dtype, const void* from, int rows, int columns
   });
 }
 
+uint64_t Inputs::new_version() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
 void Inputs::project(const Matrix& matrix, int first, int rows, float* const* out) {
   if (dtype_ == DType::kBFloat16) return kernels_.project_bfloat16(matrix, first, rows, rows_, out, tokens_);
   const float* x[kTokensAtOnce];
   for (int t = 0; t < tokens_; ++t) x[t] = reinterpret_cast<const float*>(rows_[t]);
   if (!int8_ || !is_integer(matrix.format.code)) return kernels_.project(matrix, first, rows, x, out, tokens_);
-  if (!quantized_[0]) {
-    // Each piece quantizes for itself, which is quicker than waiting for one thread to do it for all.
-    static thread_local std::vector<Int8Cell> memory;
-    const size_t cells = (matrix.columns + kCellColumns - 1) / kCellColumns;
-    memory.resize(std::max(memory.size(), tokens_ * cells));
-    for (int t = 0; t < tokens_; ++t) {
-      kernels_.quantize(x[t], matrix.columns, &memory[t * cells]);
-      quantized_[t] = &memory[t * cells];
-    }
+  // Each thread quantizes for itself, which is quicker than waiting for one to do it for all. Its next piece often has
+  // the same rows.
+  static thread_local struct {
+    uint64_t version = 0;
+    std::vector<const char*> rows;
+    std::vector<Int8Cell> cells;
+  } kept;
+  const size_t cells = (matrix.columns + kCellColumns - 1) / kCellColumns;
+  if (kept.version != version_ || !std::ranges::equal(kept.rows, std::span(rows_, tokens_))) {
+    kept.cells.resize(std::max(kept.cells.size(), tokens_ * cells));
+    kept.rows.assign(rows_, rows_ + tokens_), kept.version = version_;
+    for (int t = 0; t < tokens_; ++t) kernels_.quantize(x[t], matrix.columns, &kept.cells[t * cells]);
   }
-  kernels_.project_integers(matrix, first, rows, quantized_, out, tokens_);
+  const Int8Cell* quantized[kTokensAtOnce];
+  for (int t = 0; t < tokens_; ++t) quantized[t] = &kept.cells[t * cells];
+  kernels_.project_integers(matrix, first, rows, quantized, out, tokens_);
 }
 
 DType activation_dtype(const Kernels& kernels, bool plain_bfloat16, DType x_dtype, int tokens) {
@@ -91,6 +102,7 @@ ExpertWork::ExpertWork(const Shape& shape, const Call& call, std::span<const uin
 int ExpertWork::next_phase(int threads) {
   phase_ = tasks.empty() ? 0 : (phase_ + 1) % 3;
   if (!phase_) return 0;
+  version_ = Inputs::new_version();
   const Matrix matrix = shape_.matrix(phase_ == 1 ? kUp : kDown, tasks[0]);
   cut_ = Cut(int64_t(matrix.rows) * tasks.size(), matrix, phase_ == 1 ? kDown - shape_.first_part() : 1, threads);
   return cut_.pieces();
@@ -110,7 +122,7 @@ void ExpertWork::run_rows(const Kernels& kernels, const Task& task, int first, i
   float* out[kTokensAtOnce];
   for (uint32_t at = task.first, end = at + task.count; at < end; at += kTokensAtOnce) {
     const int tokens = std::min<int>(kTokensAtOnce, end - at);
-    Inputs inputs(kernels, x.dtype(), shape_.int8_activations);
+    Inputs inputs(kernels, x.dtype(), shape_.int8_activations, version_);
     if (phase_ == 2) {
       for (int t = 0; t < tokens; ++t) inputs.add(hidden.row(at + t)), out[t] = &y[order[at + t] * size + first];
       inputs.project(shape_.matrix(kDown, task), first, rows, out);

@@ -44,8 +44,10 @@ class Activations {
 // Up to kTokensAtOnce rows of activations, ready for any matrix. A thread has one at a time.
 class Inputs {
  public:
-  // With `int8`, matrices of integer codes meet the rows quantized.
-  Inputs(const Kernels& kernels, DType dtype, bool int8) : kernels_(kernels), dtype_(dtype), int8_(int8) {}
+  // With `int8`, matrices of integer codes meet the rows quantized. A row must not change while `version` is the same.
+  Inputs(const Kernels& kernels, DType dtype, bool int8, uint64_t version)
+      : kernels_(kernels), dtype_(dtype), int8_(int8), version_(version) {}
+  static uint64_t new_version();
 
   void add(const char* row) { rows_[tokens_++] = row; }
   // See Kernels::project.
@@ -55,9 +57,9 @@ class Inputs {
   const Kernels& kernels_;
   const DType dtype_;
   const bool int8_;
+  const uint64_t version_;
   int tokens_ = 0;
   const char* rows_[kTokensAtOnce];
-  const Int8Cell* quantized_[kTokensAtOnce] = {};
 };
 
 // bfloat16 for a large call on plain bfloat16 matrices, if the kernels have it. The CPU must then compute the whole
@@ -104,6 +106,7 @@ class ExpertWork : public Work {
   void run_rows(const Kernels& kernels, const Task& task, int first, int rows);
 
   int phase_ = 0;
+  uint64_t version_ = 0;  // of the phase's Inputs
   Cut cut_;
 };
 

@@ -17,7 +17,10 @@ class VectorKernels : public Kernels {
   void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out,
                int tokens) const override {
     if (matrix.format.tiled) return FloatCells<V>::project(matrix, first, rows, x, out, tokens);
-    with_dtype(matrix.format.dtype(), [&](auto dtype) { project<Code(dtype())>(matrix, first, rows, x, out, tokens); });
+    with_dtype(matrix.format.dtype(), [&](auto dtype) {
+      if (tokens == 1) return project_token<Code(dtype())>(matrix, first, rows, x[0], out[0]);
+      project<Code(dtype())>(matrix, first, rows, x, out, tokens);
+    });
   }
 
   void project_integers(const Matrix& matrix, int first, int rows, const Int8Cell* const* x, float* const* out,
@@ -83,10 +86,7 @@ class VectorKernels : public Kernels {
   template <Code kCode>
   static void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out, int tokens) {
     const int last = first + rows - 1;
-    const char* const end = matrix.row(last + 1);
-    for (const char *line = matrix.row(first), *stop = line + kPrefetchBytes; line < stop; line += kLine) {
-      __builtin_prefetch(line, 0, 2);
-    }
+    for (int line = 0; line < kPrefetchBytes; line += kLine) __builtin_prefetch(matrix.row(first) + line, 0, 2);
     for (int done = 0, count; done < tokens; done += count) {
       const int tiles = (tokens - done + V::kTokens - 1) / V::kTokens;
       count = (tokens - done + tiles - 1) / tiles;
@@ -94,13 +94,9 @@ class VectorKernels : public Kernels {
         alignas(kLine) Sums sums[V::kTokens];
         const char* row[kRows];
         for (int i = 0; i < kRows; ++i) row[i] = matrix.row(r + i < last ? r + i : last);
-        if (tokens == 1) {
-          for (int i = 0; i < kRows; ++i) stream<kCode>(row[i], end, matrix.columns, x[0], sums[0][i]);
-        } else {
-          // The first tile of tokens brings the next rows in from memory, and the later ones find them in the cache.
-          const char* next = done == 0 && r + 2 * kRows <= last + 1 ? matrix.row(r + kRows) : row[0];
-          tile<kCode, V::kTokens>(row, next, matrix.columns, x + done, count, sums);
-        }
+        // The first tile of tokens brings the next rows in from memory, and the later ones find them in the cache.
+        const char* next = done == 0 && r + 2 * kRows <= last + 1 ? matrix.row(r + kRows) : row[0];
+        tile<kCode, V::kTokens>(row, next, matrix.columns, x + done, count, sums);
         for (int t = 0; t < count; ++t) {
           float* result = out[done + t] + (r - first);
           V::fold(sums[t], result);
@@ -160,23 +156,55 @@ class VectorKernels : public Kernels {
     for (int v = 0; v < kVectors; ++v) store(sum[v], sums + v * V::kWidth);
   }
 
-  // One token: memory is the limit, so each row is read straight through.
+  // One token: memory is the limit, and a core gets more of it from several places at once. So if the registers hold
+  // the sums of four rows, each quarter of the rows is a stream.
+  static constexpr int kStreams = V::kWidth == 16 ? kRows : 1, kAheadBytes = kPrefetchBytes / (kStreams > 1 ? 2 : 1);
+
   template <Code kCode>
-  static void stream(const char* row, const char* end, int columns, const float* x, float* sums) {
+  static void project_token(const Matrix& matrix, int first, int rows, const float* x, float* out) {
+    const int steps = (rows + kRows - 1) / kRows;
+    const auto index = [=](int step, int i) {
+      const int r = kStreams > 1 ? i * steps + step : step * kRows + i;
+      return r < rows ? r : rows - 1;
+    };
+    for (int line = 0; line < kAheadBytes; line += kLine) {
+      for (int i = 0; i < kStreams; ++i) __builtin_prefetch(matrix.row(first + index(0, i)) + line, 0, 2);
+    }
+    for (int step = 0; step < steps; ++step) {
+      alignas(kLine) Sums sums;
+      const char* row[kRows];
+      float result[kRows];
+      for (int i = 0; i < kRows; ++i) row[i] = matrix.row(first + index(step, i));
+      for (int i = 0; i < kRows; i += kStreams)
+        stream<kCode>(row + i, matrix.row(first + rows), matrix.columns, x, sums + i);
+      V::fold(sums, result);
+      for (int i = 0; i < kRows; ++i) {
+        const int r = index(step, i);
+        out[r] = matrix.bias ? result[i] + matrix.bias[first + r] : result[i];
+      }
+    }
+  }
+
+  template <Code kCode>
+  static void stream(const char* const* row, const char* end, int columns, const float* x, float (*sums)[kSums]) {
     constexpr int kVectors = kSums / V::kWidth, kBytes = bits_of(kCode) / 8;
-    Floats sum[kVectors] = {};
-    for (int k = 0; k < columns; k += kSums, row += kSums * kBytes) {
-      for (int line = 0; line < kSums * kBytes && row + kPrefetchBytes < end; line += kLine) {
-        __builtin_prefetch(row + kPrefetchBytes + line, 0, 2);
+    Floats sum[kStreams][kVectors] = {};
+    for (int64_t k = 0; k < columns; k += kSums) {
+      const int64_t ahead = k * kBytes + kAheadBytes;
+      for (int line = 0; line < kSums * kBytes && row[kStreams - 1] + ahead < end; line += kLine) {
+#pragma GCC unroll 4
+        for (int s = 0; s < kStreams; ++s) __builtin_prefetch(row[s] + ahead + line, 0, 2);
       }
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        const Floats weight = V::template decode<kCode>(row + v * V::kWidth * kBytes);
-        sum[v] = V::fma(weight, load<Floats>(x + k + v * V::kWidth), sum[v]);
+      for (int i = 0; i < kStreams * kVectors; ++i) {
+        const int s = i % kStreams, v = i / kStreams;
+        const Floats weight = V::template decode<kCode>(row[s] + (k + v * V::kWidth) * kBytes);
+        sum[s][v] = V::fma(weight, load<Floats>(x + k + v * V::kWidth), sum[s][v]);
       }
     }
 #pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) store(sum[v], sums + v * V::kWidth);
+    for (int i = 0; i < kStreams * kVectors; ++i)
+      store(sum[i / kVectors][i % kVectors], sums[i / kVectors] + i % kVectors * V::kWidth);
   }
 
   // Several tokens: arithmetic is the limit, so each pass keeps one vector of sums for every row and token.

@@ -30,7 +30,7 @@ struct LinearWork final : Work {
     float* out[kTokensAtOnce];
     for (size_t at = 0; at < size_t(tokens); at += kTokensAtOnce) {
       const int count = std::min<int>(kTokensAtOnce, tokens - at);
-      Inputs inputs(kernels, x.dtype(), int8);
+      Inputs inputs(kernels, x.dtype(), int8, version);
       for (int t = 0; t < count; ++t) inputs.add(x.row(at + t));
       for (int b = 0; b < matrix.count; ++b) {
         const int first = std::max<int>(cut.start(piece), start[b]),
@@ -46,6 +46,7 @@ struct LinearWork final : Work {
   const int tokens;
   const bool int8;
   const size_t stride;
+  const uint64_t version = Inputs::new_version();
   int start[kMostBands + 1] = {};
   Activations x;
   const Floats y;

@@ -89,7 +89,7 @@ void check_tiers(const std::string& name, Format format, int columns, int tokens
   for (const std::string& tier : available_tiers()) {
     std::vector<float> y(expected.size(), NAN);
     std::vector<float*> out;
-    Inputs inputs(find_kernels(tier), DType::kFloat32, int8);
+    Inputs inputs(find_kernels(tier), DType::kFloat32, int8, Inputs::new_version());
     for (int t = 0; t < tokens; ++t)
       inputs.add(reinterpret_cast<char*>(&x[t * columns])), out.push_back(&y[t * kTileRows]);
     inputs.project(matrix, kTileRows, kTileRows, out.data());
