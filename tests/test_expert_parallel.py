@@ -1,5 +1,6 @@
 """A pool spread over a mesh. Without a GPU it has up to four CPU devices, and with one, as many GPUs as there are."""
 
+import contextlib
 import math
 import os
 import threading
@@ -183,7 +184,7 @@ def thread_name(task):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_a_devices_threads_keep_to_one_numa_node(cpu, monkeypatch, tmp_path):
-    cores, filled_on = sorted(os.sched_getaffinity(0)), set()
+    cores, filled_on, started = sorted(os.sched_getaffinity(0)), set(), set()
     for node in range(2):
         (tmp_path / f"node{node}" / f"cpu{cores[node]}").mkdir(parents=True)
     monkeypatch.setattr(numa, "NODES", tmp_path)
@@ -197,9 +198,9 @@ def test_a_devices_threads_keep_to_one_numa_node(cpu, monkeypatch, tmp_path):
     before = set(os.listdir("/proc/self/task"))
     with pool_of(LAYERS, mesh=mesh_of(cpu, (2,))):
         python = {str(thread.native_id) for thread in threading.enumerate()}
-        started = {
-            frozenset(os.sched_getaffinity(int(t))) for t in set(os.listdir("/proc/self/task")) - before - python
-        }
+        for thread in set(os.listdir("/proc/self/task")) - before - python:
+            with contextlib.suppress(ProcessLookupError):  # A loader that was joined can stay listed for a moment.
+                started.add(frozenset(os.sched_getaffinity(int(thread))))
     nodes = {frozenset({core}) for core in cores[:2]}
     assert len(filled_on) == 2 and {node for _, node in filled_on} == started == nodes
     assert sorted(os.sched_getaffinity(0)) == cores
