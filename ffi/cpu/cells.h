@@ -109,7 +109,7 @@ JMO_SHARED void fetch_ahead(const char*& ahead) {
 template <class L, class Multiply>
 JMO_SHARED void project_cells(const Matrix& matrix, int first, int rows, float* const* out, int tokens,
                               Multiply multiply) {
-  constexpr int kAheadBytes = 4096;
+  constexpr int kAheadBytes = 8192;
   const Tile top = matrix.tile(first / kTileRows);
   const int segment = segment_columns(matrix.columns), step = top.cell_columns(), cell_bytes = top.cell_bytes();
   const char* const last = top.start + matrix.bytes(rows) - cell_bytes;
