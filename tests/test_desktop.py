@@ -187,6 +187,20 @@ def test_the_default_budget_fits_whatever_a_desktop_holds(make_card, config, siz
         assert len(card.regions) == 1 or not preallocate
 
 
+@pytest.mark.parametrize("preallocate", [True, False])
+def test_loading_stays_within_the_plan(make_card, preallocate):
+    """Without preallocation, the embedding and the head each take a whole GiB."""
+    config = {"model_type": "qwen3_5_moe", "num_hidden_layers": 4, "num_experts": 32}
+    decoder, dtype = build_decoder(random_checkpoint(config, None).config), jnp.dtype("bfloat16")
+    plan, _ = make_plan(decoder, dtype, 4096, gpu=True, limit=None, pool_options={"resident": 0.5})
+    card, record = make_card(24 * GIB, 0, preallocate), plan.pool.record_bytes
+    with device_memory.reserving(card, plan.scratch_bytes, plan.cache_bytes, plan.device_bytes, record):
+        for weight in jax.tree.leaves(decoder.weights()):
+            card.allocate(-(-weight.nbytes(dtype) // 256) * 256)
+        device_memory.allocate_slots(card, plan.pool.device_bytes // record, record)
+        assert 0.9 * plan.device_bytes < card.memory_stats()["bytes_in_use"] <= plan.device_bytes
+
+
 @pytest.mark.parametrize(("others", "remedy"), [(0, "MEM_FRACTION"), (4 * GIB, "close other programs")])
 def test_a_budget_past_the_free_memory_names_what_holds_the_rest(make_card, others, remedy):
     with pytest.raises(ValueError, match=rf"gpu_memory=23GiB is more than.*{remedy}"):

@@ -23,6 +23,7 @@ PIECE = 32 << 20  # Slots come in arrays of about this size, so that little is l
 SLACK = 256 << 20  # for those losses
 _MOST_REGIONS = 5  # of those large enough to matter
 _BACKOFF = 0.9
+_UNSPLIT = 128 << 20  # An array takes a whole free chunk that is larger by less than this.
 _CACHE_PIECE = 2 << 30
 
 
@@ -77,8 +78,10 @@ def reserving(device: jax.Device, scratch: int, cache: int, total: int, record_b
         yield
         return
     wanted = total + SLACK + memory.regions * record_bytes
+    # The scratch's small arrays need no place kept. With all of it held, the allocator's rounding would exceed `total`.
+    kept = scratch - min(_UNSPLIT, scratch // 4)
     with _keeping_headroom(device, wanted) as guarded:
-        places = _zeros(device, [scratch + cache % _CACHE_PIECE, *[_CACHE_PIECE] * (cache // _CACHE_PIECE)])
+        places = _zeros(device, [kept + cache % _CACHE_PIECE, *[_CACHE_PIECE] * (cache // _CACHE_PIECE)])
         if guarded and memory.regions:
             _grow(device, wanted - scratch - cache)
     try:
