@@ -83,7 +83,7 @@ def reserving(device: jax.Device, scratch: int, cache: int, total: int, record_b
     with _keeping_headroom(device, wanted) as guarded:
         places = _zeros(device, [kept + cache % _CACHE_PIECE, *[_CACHE_PIECE] * (cache // _CACHE_PIECE)])
         if guarded and memory.regions:
-            _grow(device, wanted - scratch - cache)
+            _grow(device, wanted - kept - cache)
     try:
         yield
     finally:
