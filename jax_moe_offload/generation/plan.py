@@ -175,7 +175,7 @@ def make_plan(
 
 
 def scratch_bytes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> int:
-    """What the prompts under way hold, a snapshot on its way to RAM, and the temporaries of the largest program."""
+    """What the prompts under way hold, a snapshot on its way from RAM, and the temporaries of the largest program."""
     residual = 4 * layout.buffer_tokens * decoder.residual_width
     held = residual + nbytes(choices_shape(decoder, layout.span))
     logits = 4 * decoder.vocabulary * max(_READOUT_COPIES * HEAD_TOKENS, _SAMPLING_COPIES * layout.decode_sizes[-1])
