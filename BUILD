@@ -9,6 +9,16 @@ COPTS = [
     "-Wno-sign-compare",
 ]
 
+FOLDERS = [
+    "base",
+    "formats",
+    "protocol",
+    "workers",
+    "store",
+    "pool",
+    "cpu",
+]
+
 AVX512 = [
     "-mavx512bw",
     "-mfma",
@@ -42,10 +52,7 @@ config_setting(
 
 cc_library(
     name = "headers",
-    hdrs = glob([
-        "ffi/core/*.h",
-        "ffi/cpu/*.h",
-    ]),
+    hdrs = glob(["ffi/%s/*.h" % folder for folder in FOLDERS]),
     includes = ["ffi"],
 )
 
@@ -63,10 +70,7 @@ cc_library(
 cc_library(
     name = "core",
     srcs = glob(
-        [
-            "ffi/core/*.cc",
-            "ffi/cpu/*.cc",
-        ],
+        ["ffi/%s/*.cc" % folder for folder in FOLDERS],
         exclude = ["ffi/cpu/tier_*.cc"],
     ),
     copts = COPTS,

@@ -16,7 +16,8 @@ ask_python(jaxlib_dir "import importlib.util as u; print(u.find_spec('jaxlib').s
 find_package(nanobind CONFIG REQUIRED)
 include(find_nvcc.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.cc cpu/*.cc handlers/cpu.cc python/*.cc testing/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS
+     base/*.cc formats/*.cc protocol/*.cc workers/*.cc store/*.cc pool/*.cc cpu/*.cc handlers/cpu.cc python/*.cc testing/*.cc)
 if(CMAKE_CUDA_COMPILER)
   if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     # Other GPUs compile the PTX of 90 when they first load it, which a driver older than nvcc cannot do.

@@ -53,13 +53,14 @@ def test_a_source_folder_that_hides_the_installed_package_says_so(tmp_path):
 
 
 def test_no_native_folder_includes_one_above_it():
-    order = "tests", "python", "handlers", "testing", "cuda", "cpu", "core"
+    order = "tests", "python", "handlers", "testing", "cuda", "cpu"
+    order += "pool", "store", "workers", "protocol", "formats", "base"
     includes = {
         (path.parent.name, other)
         for path in Path(__file__).parents[1].glob("ffi/*/*.[ch]*")
         for other in re.findall(r'#include "(\w+)/', path.read_text())
         if other in order
     }
-    assert ("cpu", "core") in includes
+    assert ("cpu", "formats") in includes
     upward = {(folder, other) for folder, other in includes if order.index(other) < order.index(folder)}
     assert not upward

@@ -1,5 +1,5 @@
 // XLA chooses the order of a sum by the array's shape, so its norm of a row would depend on the batch.
-#include "core/exact_mode.h"
+#include "base/exact_mode.h"
 #include "cpu/dense.h"
 
 namespace jmo {

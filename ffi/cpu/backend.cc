@@ -1,12 +1,12 @@
 // The CPU backend: slots are RAM, a thread stands for each copy stream, and the calling thread stands for the GPU.
-#include "core/backend.h"
+#include "store/backend.h"
 
-#include "core/captured.h"
-#include "core/memory.h"
-#include "core/workers.h"
 #include "cpu/backward.h"
 #include "cpu/combine.h"
 #include "cpu/tiers.h"
+#include "protocol/captured.h"
+#include "store/memory.h"
+#include "workers/workers.h"
 
 namespace jmo {
 namespace {

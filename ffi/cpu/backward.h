@@ -1,7 +1,7 @@
 // The backward pass on the CPU: for each choice, y's gradient taken back through its expert.
 #pragma once
 
-#include "core/work.h"
+#include "workers/work.h"
 
 namespace jmo {
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <utility>
 
-#include "core/memory.h"
+#include "store/memory.h"
 
 namespace jmo {
 namespace {

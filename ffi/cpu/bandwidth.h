@@ -1,7 +1,7 @@
 // Measures the machine, so that a result can stand beside its floor.
 #pragma once
 
-#include "core/backend.h"
+#include "store/backend.h"
 
 namespace jmo {
 

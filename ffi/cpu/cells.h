@@ -1,7 +1,7 @@
 // What the CPU's float and integer kernels for tiles share. Only the tiers' own files include this.
 #pragma once
 
-#include "core/cpu_kernels.h"
+#include "workers/cpu_kernels.h"
 
 namespace jmo {
 
@@ -105,7 +105,7 @@ JMO_SHARED void fetch_ahead(const char*& ahead) {
   ahead += kBytes;
 }
 
-// Runs the order of core/tiles.h. `multiply(cell, column, sums)` adds a cell's product to every token's sums.
+// Runs the order of formats/tiles.h. `multiply(cell, column, sums)` adds a cell's product to every token's sums.
 template <class L, class Multiply>
 JMO_SHARED void project_cells(const Matrix& matrix, int first, int rows, float* const* out, int tokens,
                               Multiply multiply) {

@@ -1,8 +1,8 @@
 // The weighted sum of a token's choices, in the order of their ranks.
 #pragma once
 
-#include "core/exact_mode.h"
-#include "core/work.h"
+#include "base/exact_mode.h"
+#include "workers/work.h"
 
 namespace jmo {
 

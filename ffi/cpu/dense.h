@@ -1,8 +1,8 @@
-// The CPU's side of core/dense.h.
+// The CPU's side of workers/dense.h.
 #pragma once
 
-#include "core/dense.h"
-#include "core/workers.h"
+#include "workers/dense.h"
+#include "workers/workers.h"
 
 namespace jmo {
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/exact_mode.h"
+#include "base/exact_mode.h"
 #include "cpu/dense.h"
 
 namespace jmo {

@@ -6,7 +6,7 @@
 #include <unistd.h>
 #endif
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace jmo {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/cpu_kernels.h"
+#include "workers/cpu_kernels.h"
 
 namespace jmo {
 

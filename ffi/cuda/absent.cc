@@ -1,5 +1,5 @@
 // Stands for this whole folder in a build without CUDA.
-#include "core/backend.h"
+#include "store/backend.h"
 
 namespace jmo {
 

@@ -1,10 +1,10 @@
 // The CUDA backend: streams, events and memory.
-#include "core/backend.h"
+#include "store/backend.h"
 
-#include "core/memory.h"
 #include "cpu/tiers.h"
 #include "cuda/evaluation.h"
 #include "cuda/kernels.h"
+#include "store/memory.h"
 
 namespace jmo {
 namespace {

@@ -1,4 +1,4 @@
-// The kernels that run the protocol of core/captured.h on a GPU.
+// The kernels that run the protocol of protocol/captured.h on a GPU.
 #include "cuda/combine.cuh"
 #include "cuda/kernels.h"
 #include "cuda/top_k.cuh"

@@ -1,4 +1,4 @@
-// One warp's product of a cell in shared memory and a few tokens, in the order of core/tiles.h.
+// One warp's product of a cell in shared memory and a few tokens, in the order of formats/tiles.h.
 #pragma once
 
 #include "cuda/cells.cuh"

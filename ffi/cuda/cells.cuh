@@ -3,9 +3,9 @@
 // As in the tensor cores' instructions, a thread has two neighbouring rows, and a quarter of the columns.
 #pragma once
 
-#include "core/int8_activations.h"
 #include "cuda/device.h"
 #include "cuda/warp.cuh"
+#include "formats/int8_activations.h"
 
 namespace jmo {
 

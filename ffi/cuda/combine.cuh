@@ -1,8 +1,8 @@
 // The weighted sum of a token's choices, in the order of their ranks.
 #pragma once
 
-#include "core/call.h"
-#include "core/record.h"
+#include "formats/record.h"
+#include "protocol/call.h"
 
 namespace jmo {
 

@@ -1,8 +1,8 @@
 // The launchers of the kernels around the experts. jax_moe_offload/ops holds their references.
 #pragma once
 
-#include "core/dense.h"
 #include "cuda/device.h"
+#include "workers/dense.h"
 
 namespace jmo {
 

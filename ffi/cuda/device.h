@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <span>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace jmo {
 
@@ -142,7 +142,7 @@ struct Launch {
   }
 };
 
-// The ThreadGroup of core/protocol.h.
+// The ThreadGroup of protocol/protocol.h.
 struct Block {
   template <class Body>
   __device__ __forceinline__ void each(int n, Body body) const {

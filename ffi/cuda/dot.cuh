@@ -1,8 +1,8 @@
-// Dot products with plain rows, in the order of core/arithmetic.h. Eight neighbouring threads share a row: each keeps
+// Dot products with plain rows, in the order of base/arithmetic.h. Eight neighbouring threads share a row: each keeps
 // eight of the sums.
 #pragma once
 
-#include "core/record.h"
+#include "formats/record.h"
 
 namespace jmo {
 

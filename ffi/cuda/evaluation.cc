@@ -1,9 +1,9 @@
 #include "cuda/evaluation.h"
 
-#include "core/hosted.h"
-#include "core/memory.h"
-#include "core/workers.h"
 #include "cuda/kernels.h"
+#include "pool/hosted.h"
+#include "store/memory.h"
+#include "workers/workers.h"
 
 namespace jmo {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "core/memory.h"
+#include "store/memory.h"
 
 namespace jmo {
 

@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "core/scratch.h"
 #include "cuda/device.h"
+#include "protocol/scratch.h"
 
 namespace jmo {
 

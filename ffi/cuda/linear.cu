@@ -2,10 +2,10 @@
 // rows at once. Each token is a row of the tensor cores' product, so its bits do not depend on the others.
 //
 // As in tensor_cores.cu, a thread loads eight consecutive columns of the matrix and of x, which permutes both alike.
-#include "core/call.h"
 #include "cuda/dense.h"
 #include "cuda/dot.cuh"
 #include "cuda/mma.cuh"
+#include "protocol/call.h"
 
 namespace jmo {
 namespace {

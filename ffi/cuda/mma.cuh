@@ -1,7 +1,7 @@
 // The tensor cores' instructions, and the loads that feed them.
 #pragma once
 
-#include "core/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace jmo {
 

@@ -2,9 +2,9 @@
 // columns, and each of them a quad in either half.
 #pragma once
 
-#include "core/int8_activations.h"
 #include "cuda/mma.cuh"
 #include "cuda/warp.cuh"
+#include "formats/int8_activations.h"
 
 namespace jmo {
 

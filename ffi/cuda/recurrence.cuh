@@ -1,8 +1,8 @@
 // What the decode steps of a delta net and of Mamba share.
 #pragma once
 
-#include "core/arithmetic.h"
-#include "core/error.h"
+#include "base/arithmetic.h"
+#include "base/error.h"
 
 namespace jmo {
 

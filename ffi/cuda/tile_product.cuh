@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/record.h"
 #include "cuda/cell_product.cuh"
 #include "cuda/common_formats.cuh"
+#include "formats/record.h"
 
 namespace jmo {
 

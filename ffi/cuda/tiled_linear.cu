@@ -1,9 +1,9 @@
 // Dense matrices in tiles: their product with a few tokens, and their rows as floats.
 #include <utility>
 
-#include "core/call.h"
 #include "cuda/add_norm.cuh"
 #include "cuda/token_product.cuh"
+#include "protocol/call.h"
 
 namespace jmo {
 namespace {

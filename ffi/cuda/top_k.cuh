@@ -1,7 +1,7 @@
 // A router's choice. One warp takes a row, and a lane every 32nd column.
 #pragma once
 
-#include "core/arithmetic.h"
+#include "base/arithmetic.h"
 #include "cuda/dense.h"
 #include "cuda/warp.cuh"
 

@@ -1,8 +1,8 @@
 // From XLA's buffers to the core's arguments, for both platforms.
 #pragma once
 
-#include "core/registry.h"
-#include "core/scratch.h"
+#include "pool/registry.h"
+#include "protocol/scratch.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jmo {
@@ -43,7 +43,7 @@ void* handler() {
   return reinterpret_cast<void*>(entry);
 }
 
-// A layer call names its pool by an id or by a handle; see core/registry.h.
+// A layer call names its pool by an id or by a handle; see pool/registry.h.
 inline int64_t id_of(int64_t id, int device_ordinal) { return id_on_device(id, device_ordinal); }
 inline int64_t id_of(const ffi::AnyBuffer& handle, int = 0) { return id_of_handle(handle.untyped_data()); }
 

@@ -1,8 +1,8 @@
 // The arguments of the operations that both platforms have.
 #pragma once
 
-#include "core/dense.h"
 #include "handlers/chain.h"
+#include "workers/dense.h"
 
 namespace jmo {
 

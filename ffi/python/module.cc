@@ -10,14 +10,14 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/dense.h"
-#include "core/quantize.h"
-#include "core/registry.h"
-#include "core/scratch.h"
 #include "cpu/bandwidth.h"
 #include "cpu/tiers.h"
+#include "formats/quantize.h"
 #include "handlers/handlers.h"
+#include "pool/registry.h"
+#include "protocol/scratch.h"
 #include "testing/faulty_backend.h"
+#include "workers/dense.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace nb = nanobind;

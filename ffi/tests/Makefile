@@ -6,7 +6,8 @@ comma := ,
 machine := $(shell $(CXX) -dumpmachine)
 out := $(BUILD_DIR)/tests-$(machine)-$(or $(subst $(comma),-,$(SANITIZE)),plain)
 
-sources := $(patsubst ../%,%,$(wildcard ../core/*.cc ../cpu/*.cc ../testing/*.cc ../tests/*.cc))
+folders := base formats protocol workers store pool cpu testing tests
+sources := $(patsubst ../%,%,$(wildcard $(folders:%=../%/*.cc)))
 objects := $(sources:%.cc=$(out)/%.o)
 
 # The floating-point and tier flags are those of ../CMakeLists.txt.

@@ -1,9 +1,9 @@
 // Conversions and the exponential, against their definitions.
-#include "core/arithmetic.h"
+#include "base/arithmetic.h"
 
 #include <cmath>
 
-#include "core/activation.h"
+#include "formats/activation.h"
 #include "tests/harness.h"
 
 namespace jmo::test {

@@ -1,5 +1,5 @@
 // Closing waits for whatever can still touch the pool's memory.
-#include "core/registry.h"
+#include "pool/registry.h"
 #include "tests/fixture.h"
 
 namespace jmo::test {

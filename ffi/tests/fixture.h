@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <future>
 
-#include "core/captured.h"
-#include "core/memory.h"
-#include "core/pool.h"
+#include "pool/pool.h"
+#include "protocol/captured.h"
+#include "store/memory.h"
 #include "testing/faulty_backend.h"
 #include "tests/harness.h"
 #include "tests/model.h"

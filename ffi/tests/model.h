@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "core/call.h"
-#include "core/packing.h"
+#include "formats/packing.h"
+#include "protocol/call.h"
 
 namespace jmo::test {
 

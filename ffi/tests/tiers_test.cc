@@ -1,11 +1,11 @@
-// Every tier that this processor runs, against a scalar statement of the order in core/arithmetic.h.
+// Every tier that this processor runs, against a scalar statement of the order in base/arithmetic.h.
 #include "cpu/tiers.h"
 
 #include <cfenv>
 #include <cmath>
 #include <random>
 
-#include "core/exact_mode.h"
+#include "base/exact_mode.h"
 #include "tests/fixture.h"
 
 namespace jmo::test {

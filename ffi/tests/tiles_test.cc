@@ -1,4 +1,4 @@
-// Every tier that this processor runs, in every format, against a scalar statement of the order in core/tiles.h.
+// Every tier that this processor runs, in every format, against a scalar statement of the order in formats/tiles.h.
 #include <cmath>
 #include <random>
 

@@ -1,0 +1,330 @@
+#include "pool/pool.h"
+
+#include "store/memory.h"
+
+namespace jmo {
+namespace {
+
+size_t board_bytes(const Shape& shape) {
+  return sizeof(Board) + sizeof(float) * kMailboxes * View::kMailRows * shape.padded_hidden();
+}
+
+// For what a graph may read after close().
+char* allocate_for_ever(Backend& backend, size_t bytes) {
+  const Memory memory = backend.allocate(bytes);
+  keep_for_ever(memory);
+  return memory.get();
+}
+
+View make_view(Backend& backend, const Shape& shape, const PoolOptions& options, char* board) {
+  // Without a GPU there is no PCIe to share misses with.
+  const Misses misses = options.misses == Misses::kAuto && !backend.is_gpu() ? Misses::kCpu : options.misses;
+  return {shape,
+          0,
+          misses,
+          uint64_t(options.store.timeout.count() * 1e9),
+          reinterpret_cast<Control*>(allocate_for_ever(backend, sizeof(Control))),
+          nullptr,
+          nullptr,
+          {},
+          reinterpret_cast<Board*>(board),
+          reinterpret_cast<float*>(board + sizeof(Board))};
+}
+
+}  // namespace
+
+Pool::Pool(std::unique_ptr<Runtime> runtime, const Shape& shape, const PoolOptions& options)
+    : backend_(runtime->backend()),
+      options_(options),
+      layers_{shape},
+      board_(map_pages(board_bytes(shape))),
+      board_pin_(backend_->pin(board_.get(), board_bytes(shape))),
+      view_(make_view(*backend_, shape, options, board_.get())),
+      stream_(backend_->new_stream()),
+      store_((options.store.host == Host::kDisk ? make_disk_store : make_ram_store)(*backend_, layers_, options.store)),
+      log_(view_),
+      swapper_(*backend_, view_, ledger_, *store_),
+      runtime_(std::move(runtime)),
+      workers_(runtime_->workers()),
+      hosted_(*backend_, view_, layers_, ledger_, *store_, log_, workers_) {}
+
+template <class Body>
+auto Pool::failing_on_error(Body body) {
+  check();
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    fail(error.what());
+    throw;
+  }
+}
+
+void Pool::set_layers(std::vector<Kind> kinds, int most_experts, size_t slot_bytes) {
+  if (started_) throw Error("layers cannot join a pool that has started");
+  Shape shape = view_.shape;
+  shape.experts = most_experts, shape.width = 1;
+  for (const Kind& kind : kinds) {
+    if (kind.record_bytes() > slot_bytes)
+      throw Error("a record of ", kind.record_bytes(), " bytes does not fit a slot");
+    for (const Format format : kind.format) view_.cells.include(format);
+    if (kind.experts > most_experts) throw Error("a layer has more than ", most_experts, " experts");
+    shape.width = std::max(shape.width, kind.width);
+  }
+  const Renumbering renumbering{view_.shape.experts, shape.experts};
+  ledger_.resize(kinds.size(), renumbering);
+  if (renumbering.before != renumbering.after) store_->renumber(renumbering);
+  view_.layers = kinds.size();
+  view_.shape = layers_.shape = shape;
+  layers_.kinds = std::move(kinds), layers_.slot_bytes = slot_bytes;
+}
+
+void Pool::add_expert(int expert, const ExpertSource& source) {
+  store_->add(expert, source);
+  const Change change{uint64_t(expert), 0, store_->place(expert)};
+  ledger_.apply({&change, 1});
+}
+
+void Pool::admit(int expert) {
+  failing_on_error([&] {
+    std::unique_lock lock(swapper_mutex_);
+    char* slot = swapper_.take_slot();
+    const Transfer transfer = store_->swap_in(expert, slot);
+    lock.unlock();
+    transfer.done->wait(timeout(), "filling a slot");
+    const Change change{uint64_t(expert), 0, in_slot(slot)};
+    ledger_.apply({&change, 1});
+    store_->drop(expert);
+  });
+}
+
+void Pool::evict(int expert) {
+  failing_on_error([&] {
+    char* slot = address(ledger_.place(expert));
+    if (const auto written = store_->write_back(expert, slot)) written->wait(timeout(), "emptying a slot");
+    const Change change{uint64_t(expert), 0, store_->place(expert)};
+    ledger_.apply({&change, 1});
+    std::lock_guard lock(swapper_mutex_);
+    swapper_.add_slot(slot);
+  });
+}
+
+bool Pool::seal(int records) {
+  return failing_on_error([&] { return pinned_ = store_->seal(records) && board_pin_; });
+}
+
+void Pool::start() {
+  failing_on_error([&] {
+    const std::vector<Place> places = ledger_.places();
+    for (size_t expert = 0; expert < places.size(); ++expert) {
+      if (layers_.has(expert) && !is_resident(places[expert])) has_misses_ = true;
+    }
+    if (capturable()) {
+      view_.map = reinterpret_cast<Place*>(allocate_for_ever(*backend_, places.size() * sizeof(Place)));
+      copy_now(view_.map, places.data(), places.size() * sizeof(Place), kToDevice);
+      const size_t kind_bytes = view_.layers * sizeof(Kind);
+      char* kinds = allocate_for_ever(*backend_, kind_bytes);
+      copy_now(kinds, layers_.kinds.data(), kind_bytes, kToDevice);
+      view_.kinds = reinterpret_cast<const Kind*>(kinds);
+      share_mappings();
+      // A first guess, in which a worker reads 6 GB/s and PCIe carries 40.
+      const auto cost = [&](double gb_per_s) { return uint32_t(std::clamp(layers_.slot_bytes / gb_per_s, 1e3, 1e9)); };
+      const Costs costs{cost(6.0 * workers_.count()), cost(40)};
+      copy_now(&view_.control->costs, &costs, sizeof costs, kToDevice);
+      if (view_.misses == Misses::kAuto || view_.misses == Misses::kCpu) workers_.watch_mailboxes(view_);
+    }
+    started_ = true;
+  });
+}
+
+void Pool::share_mappings() {
+  view_.board_shift = board_pin_.get() - board_.get();
+  std::vector<Mapping> mappings = store_->mappings();
+  if (std::ranges::none_of(mappings, &Mapping::shift)) return;
+  std::ranges::sort(mappings, {}, &Mapping::start);
+  const size_t bytes = mappings.size() * sizeof(Mapping);
+  mappings_ = backend_->allocate(bytes);
+  copy_now(mappings_.get(), mappings.data(), bytes, kToDevice);
+  view_.mappings = reinterpret_cast<const Mapping*>(mappings_.get());
+  view_.mapping_count = mappings.size();
+}
+
+void Pool::add_slots(char* memory, int count) {
+  const size_t bytes = layers_.slot_bytes;
+  std::lock_guard lock(swapper_mutex_);
+  if (!memory) memory = slot_memory_.emplace_back(backend_->allocate(count * bytes)).get();
+  for (int i = 0; i < count; ++i) swapper_.add_slot(memory + i * bytes);
+}
+
+void Pool::reserve(int staging, int swaps) {
+  std::lock_guard lock(swapper_mutex_);
+  while (hosted_.staging_slots() < staging) hosted_.add_staging(swapper_.take_slot());
+  const bool uploads = capturable() && (view_.misses == Misses::kAuto || view_.misses == Misses::kUpload);
+  swapper_.reserve(swaps, uploads && swaps >= 4 ? swaps / 2 : 0);
+}
+
+void Pool::run_captured(const Call& call) {
+  if (!call.choices()) return;
+  try {
+    if (!started_ || !view_.map || call.tokens > kExactTokens || call.choices() > kMaxChoices) {
+      throw Error("a call of ", call.tokens, " tokens cannot be captured in this pool");
+    }
+    backend_->run_captured(view_, call, workers_);
+  } catch (const std::exception& error) {
+    fail(error.what());
+    backend_->poison(view_.shape, call);
+  }
+}
+
+void Pool::run_hosted(const Call& call) {
+  if (!call.choices()) return;
+  try {
+    check();
+    if (!started_) throw Error("the pool was called before it started");
+    hosted_.run(call);
+  } catch (const std::exception& error) {
+    fail(error.what());
+    backend_->poison(view_.shape, call);
+  }
+}
+
+Usage Pool::take_usage() {
+  Usage usage = log_.take();
+  // A GPU cannot wake a sleeping thread, so the workers stay up while calls keep coming.
+  if (has_misses_ && workers_.watching() && backend_->is_gpu() && !usage.call_layer.empty()) workers_.expect_mail();
+  return usage;
+}
+
+void Pool::queue(Move move) {
+  check();
+  std::lock_guard lock(swapper_mutex_);
+  if (move.incoming == -1 && options_.store.host == Host::kOffloaded) {
+    throw Error("the store has room for an evicted expert only if another takes its slot");
+  }
+  if (move.incoming != -1 && !layers_.has(move.incoming)) throw Error("cannot swap in expert ", move.incoming);
+  swapper_.queue(move);
+  has_misses_ = true;
+}
+
+std::vector<Outcome> Pool::advance() {
+  return failing_on_error([&] {
+    std::lock_guard lock(swapper_mutex_);
+    swapper_.advance();
+    return swapper_.take_outcomes();
+  });
+}
+
+std::vector<Outcome> Pool::finish() {
+  for (bool idle = false; !idle;) {
+    const auto progressed = [&] {
+      return failing_on_error([&] {
+        std::lock_guard lock(swapper_mutex_);
+        const bool moved = swapper_.advance();
+        return (idle = swapper_.idle()) || moved;
+      });
+    };
+    if (!poll_until(timeout(), progressed)) throw Error("no swap made progress in ", timeout().count(), " s");
+  }
+  std::lock_guard lock(swapper_mutex_);
+  return swapper_.take_outcomes();
+}
+
+Seconds Pool::swap_time() {
+  std::lock_guard lock(swapper_mutex_);
+  return swapper_.swap_time();
+}
+
+std::vector<int32_t> Pool::moving() {
+  std::lock_guard lock(swapper_mutex_);
+  return swapper_.moving();
+}
+
+void Pool::read_record(int expert, char* to) {
+  check();
+  if (!layers_.has(expert)) throw Error("the pool has no expert ", expert);
+  const Kind& kind = layers_.kind_of(expert);
+  const Ledger::Reader places(ledger_, expert, 1);
+  if (is_resident(places[0])) return copy_now(to, address(places[0]), kind.record_bytes(), kToHost);
+  const std::unique_ptr<Loan> loan = store_->borrow(expert, places[0]);
+  for (int part = 0; part < kParts; ++part) memcpy(to + kind.offset[part], loan->part(part), kind.part_bytes(part));
+}
+
+std::map<std::string, uint64_t> Pool::stats() {
+  const Counters captured = backend_->counters(view_), hosted = hosted_.counters();
+  const Traffic& traffic = hosted_.traffic();
+  return {{"hits", captured.hits + hosted.hits},
+          {"misses", captured.misses + hosted.misses},
+          {"cpu_experts", captured.cpu_experts + hosted.cpu_experts},
+          {"uploads", captured.uploads + hosted.uploads},
+          {"cpu_wait_ns", captured.cpu_wait_ns},
+          {"kept_uploads", swapper_.kept_uploads()},
+          {"copies", traffic.copies},
+          {"waits", traffic.waits},
+          {"wait_ns", traffic.wait_ns},
+          {"hosted_calls", hosted_.calls()},
+          {"lost_calls", log_.lost()},
+          {"bytes_read", store_->bytes_read()}};
+}
+
+void Pool::check() {
+  const uint32_t status = atomic::load(view_.board->status);
+  if (status == kHealthy) return;
+  if (status == kClosed) throw Error("the pool is closed");
+  std::lock_guard lock(failure_mutex_);
+  const double limit = timeout().count();
+  if (status == kWorkersStalled) throw Error("the pool failed: the CPU workers made no progress in ", limit, " s");
+  if (status == kWorkerThrew) throw Error("the pool failed: a CPU worker failed: ", workers_.failure());
+  if (status == kLanesStalled) throw Error("the pool failed: a call found no free lane in ", limit, " s");
+  if (status == kNoSuchLayer) throw Error("the pool failed: a call named a layer outside 0 to ", view_.layers - 1);
+  throw Error("the pool failed: ", failure_.empty() ? "a layer call failed" : failure_);
+}
+
+void Pool::fail(const std::string& reason) {
+  std::lock_guard lock(failure_mutex_);
+  if (failure_.empty()) failure_ = reason;
+  if (atomic::load(view_.board->status) != kHealthy) return;
+  atomic::store<uint32_t>(view_.board->status, kFailed);
+  if (!view_.map) return;
+  Edit edit;
+  edit.status = kFailed;
+  try {
+    backend_->edit(view_, edit, nullptr);
+  } catch (const Error&) {
+    // A device that takes no edit runs no call either.
+  }
+}
+
+bool Pool::close() {
+  std::lock_guard lock(swapper_mutex_);
+  const bool healthy = atomic::load(view_.board->status) == kHealthy;
+  if (healthy) atomic::store<uint32_t>(view_.board->status, kClosed);
+  const auto lanes_empty = [&] {
+    if (!view_.map) return true;
+    Edit edit;
+    edit.status = kClosed;
+    backend_->edit(view_, edit, &view_.board->receipt)->wait(timeout(), "closing");
+    const uint32_t* turn = view_.board->receipt.turn;
+    return std::none_of(turn, turn + kLanes, [](uint32_t t) { return t % 2; });
+  };
+  try {
+    // A failed hosted call holds its places for ever, so then its streams are all there is to wait for.
+    return poll_until(timeout(), lanes_empty) && poll_until(timeout(), [&] { return swapper_.abandon(); }) &&
+           hosted_.drained() && (!bounced_ || bounced_->done()) &&
+           poll_until(timeout(), [&] { return workers_.idle(); }) &&
+           (!healthy || poll_until(timeout(), [&] { return !ledger_.has_readers_before(UINT64_MAX); }));
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// Copies to or from the device through a buffer of the pool's, since a copy that is given up on may still run.
+void Pool::copy_now(void* to, const void* from, size_t bytes, Direction direction) {
+  std::lock_guard lock(bounce_mutex_);
+  if (bounced_) bounced_->wait(timeout(), "an earlier copy");
+  bounce_.resize(bytes);
+  if (direction == kToDevice) memcpy(bounce_.data(), from, bytes);
+  stream_->copy(direction == kToDevice ? to : bounce_.data(), direction == kToDevice ? bounce_.data() : from, bytes);
+  (bounced_ = stream_->record())->wait(timeout(), "a copy");
+  if (direction == kToHost) memcpy(to, bounce_.data(), bytes);
+}
+
+}  // namespace jmo

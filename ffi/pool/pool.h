@@ -1,0 +1,100 @@
+// One pool's native state, and its life: loading, started, then closed or failed.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "pool/hosted.h"
+#include "pool/runtime.h"
+#include "pool/swapper.h"
+
+namespace jmo {
+
+struct PoolOptions {
+  Misses misses = Misses::kAuto;
+  StoreOptions store;
+};
+
+// Every method may be called from any thread.
+class Pool {
+ public:
+  Pool(std::unique_ptr<Runtime> runtime, const Shape& shape, const PoolOptions& options);
+
+  // Loading, before start(). These block until they are done.
+  // `slot_bytes` is at least any record's size, and cannot change once there are slots or, without duplicates, experts.
+  // No layer has more than `most_experts`, by which experts are numbered; see Layers.
+  void set_layers(std::vector<Kind> kinds, int most_experts, size_t slot_bytes);
+  void add_expert(int expert, const ExpertSource& source);
+  void admit(int expert);
+  void evict(int expert);
+  // See Store::seal. If pinning was refused, every call must be hosted. Experts on disk are admitted after this.
+  bool seal(int records);
+  void start();
+
+  // `memory` is on the device and outlives the pool. If it is null, the backend allocates.
+  void add_slots(char* memory, int count);
+  // Sets free slots aside for hosted uploads and for swaps.
+  void reserve(int staging, int swaps);
+
+  // A call that fails, or finds the pool failed, returns NaN.
+  void run_captured(const Call& call);
+  void run_hosted(const Call& call);
+
+  // The manager's side. Only finish() blocks: until every swap is published and its old slot is free.
+  Usage take_usage();
+  void queue(Move move);
+  std::vector<Outcome> advance();
+  std::vector<Outcome> finish();
+  Seconds swap_time();
+  std::vector<int32_t> moving();
+
+  void read_record(int expert, char* to);
+  std::vector<Place> places() const { return ledger_.places(); }
+  std::map<std::string, uint64_t> stats();
+  const Shape& shape() const { return view_.shape; }
+  bool is_gpu() const { return backend_->is_gpu(); }
+  Runtime& runtime() { return *runtime_; }
+  Seconds timeout() const { return options_.store.timeout; }
+
+  // For good: every later call returns NaN.
+  void fail(const std::string& reason);
+  // Throws the reason if the pool has failed.
+  void check();
+  // Turns calls away, and waits for those inside and for copies. Returns whether the pool may be destroyed.
+  bool close();
+
+ private:
+  bool capturable() const { return pinned_ && options_.store.host != Host::kDisk; }
+  template <class Body>
+  auto failing_on_error(Body body);
+  void share_mappings();
+  enum Direction { kToDevice, kToHost };
+  void copy_now(void* to, const void* from, size_t bytes, Direction direction);
+
+  // Members are destroyed from the bottom up, so threads stop before the memory that they read goes.
+  const std::shared_ptr<Backend> backend_;
+  const PoolOptions options_;
+  Layers layers_;
+  Memory board_, board_pin_, mappings_;
+  std::vector<Memory> slot_memory_;
+  View view_;
+  std::mutex bounce_mutex_;
+  std::vector<char> bounce_;
+  std::shared_ptr<Event> bounced_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Store> store_;
+  Ledger ledger_;
+  RoutingLog log_;
+  std::mutex swapper_mutex_;
+  Swapper swapper_;
+  const std::unique_ptr<Runtime> runtime_;
+  Workers& workers_;
+  HostedCalls hosted_;
+  std::mutex failure_mutex_;
+  std::string failure_;
+  std::atomic<bool> pinned_ = false, started_ = false, has_misses_ = false;
+};
+
+}  // namespace jmo

@@ -1,0 +1,286 @@
+// The steps of a captured call around its arithmetic: plan, log, await the workers, leave. None runs host code on a
+// GPU, so all of them replay inside a CUDA graph. See apply_edit for what a ThreadGroup is.
+#pragma once
+
+#include <cstdint>
+
+#include "protocol/protocol.h"
+
+namespace jmo {
+
+struct Ticket {
+  int lane;
+  uint32_t number;
+  uint32_t status;  // unless healthy, the call holds no lane and returns NaN
+  uint32_t cpu_experts, uploads;
+  uint64_t posted_ns;
+};
+
+// Lives in the call's scratch.
+struct Plan {
+  Task task[kMaxChoices];       // for the device; an expert's task is at its first choice, and the rest are empty
+  uint32_t order[kMaxChoices];  // the choices, sorted by expert
+  // For a task whose slot is lent and still empty, the bytes from there to the record in host memory. Otherwise zero.
+  ptrdiff_t upload_distance[kMaxChoices];
+  Ticket ticket;
+  uint32_t finishers;  // blocks of the last kernel that have read the mailbox
+};
+
+// What the group shares while it plans.
+struct Planning {
+  static constexpr int kMostMapped = 1024;
+
+  Ticket ticket;
+  int layer;
+  Kind kind;
+  uint32_t version;
+  bool torn;
+  Costs costs;
+  int id[kMaxChoices];      // -1 for none
+  int leader[kMaxChoices];  // the first choice with the same id
+  Place place[kMaxChoices];
+  Place of_layer[kMostMapped];  // The places of a layer this small are all read, before the ids are known.
+  uint32_t first[kMaxChoices], count[kMaxChoices];
+  int upload_rank[kMaxChoices];  // negative unless the choice leads an upload
+  uint64_t first_offer;
+  int offers;
+};
+
+JMO_SHARED void fail_pool(const View& view, Status status) {
+  if (atomic::load(view.control->status) > kClosed) return;  // The first cause stands.
+  atomic::store<uint32_t>(view.control->status, status);
+  atomic::store<uint32_t>(view.board->status, status);
+  atomic::fence_for_host();  // Pairs with Swapper::retire: whoever sees this call leave also sees that it failed.
+}
+
+// The two stores have no fence between them, which would cost every call a trip across PCIe. Were the next call's
+// ticket ever to land first, `left` would go backwards: that delays the reuse of a slot, and never hastens it.
+JMO_SHARED void leave_lane(const View& view, const Ticket& ticket) {
+  atomic::store(view.board->left[ticket.lane], ticket.number);
+  atomic::store(view.control->turn[ticket.lane], ticket.number + 1);
+}
+
+template <class ThreadGroup>
+JMO_SHARED Ticket enter_lane(ThreadGroup group, const View& view) {
+  Control& control = *view.control;
+  const uint64_t start = group.now();
+  for (int lane = 0;; lane = (lane + 1) % kLanes) {
+    const uint32_t turn = atomic::set_bits(control.turn[lane], 1u);
+    if (turn % 2 == 0) {
+      atomic::fence();  // Pairs with the last fence in apply_edit.
+      const Ticket ticket{lane, turn + 1, atomic::load(control.status), 0, 0, 0};
+      if (ticket.status != kHealthy) atomic::store(control.turn[lane], turn + 2);
+      return ticket;
+    }
+    if (const uint32_t status = atomic::load(control.status)) return {0, 0, status, 0, 0, 0};
+    if (group.now() - start > view.timeout_ns) fail_pool(view, kLanesStalled);
+  }
+}
+
+// How many of a call's missed experts go to the CPU workers. Under kAuto, the split that finishes soonest, if the
+// routes' latencies are taken as equal.
+JMO_SHARED int cpu_share(const View& view, const Planning& p, int missed) {
+  if (p.ticket.lane >= kMailboxes || view.misses == Misses::kUpload || view.misses == Misses::kCallback) return 0;
+  if (view.misses == Misses::kCpu) return missed;
+  const uint64_t cpu = p.costs.cpu, pcie = p.costs.pcie;
+  const int share = int(float(missed) * float(pcie) / float(cpu + pcie));
+  return share < missed && (share + 1) * cpu <= (missed - share) * pcie ? share + 1 : share;
+}
+
+// Reads `count` places as one edit left them: the choices', or with `all` the whole layer's.
+template <class ThreadGroup>
+JMO_SHARED void read_map(ThreadGroup group, const View& view, int count, Planning& p, bool all = false) {
+  do {
+    group.each(count, [&](int i) {
+      const int id = all ? i : p.id[i];
+      (all ? p.of_layer : p.place)[i] = id < 0 ? 0 : atomic::load(view.map[p.layer * view.shape.experts + id]);
+    });
+    group.each(1, [&](int) {
+      const uint32_t before = p.version;
+      p.version = atomic::load(view.control->version);
+      p.torn = before % 2 || before != p.version;
+    });
+  } while (p.torn);
+}
+
+template <class ThreadGroup>
+JMO_SHARED void sort_choices(ThreadGroup group, int choices, Planning& p, Plan& plan) {
+  group.each(choices, [&](int c) {
+    int lower = 0, earlier = 0, same = 0, leader = c;
+    for (int other = choices - 1; other >= 0; --other) {
+      lower += p.id[other] < p.id[c];
+      if (p.id[other] == p.id[c]) same += 1, earlier += other < c, leader = other;
+    }
+    p.leader[c] = leader, p.first[c] = lower, p.count[c] = same;
+    plan.order[lower + earlier] = c;
+  });
+}
+
+template <class ThreadGroup>
+JMO_SHARED void assign_routes(ThreadGroup group, const View& view, const Call& call, Planning& p, Plan& plan) {
+  group.each(call.choices(), [&](int c) {
+    int missed = 0, rank = 0, misses = 0, chosen = 0;
+    for (int other = 0; other < call.choices(); ++other) {
+      const bool miss = !is_resident(p.place[other]), leads = miss && p.leader[other] == other;
+      missed += leads, rank += leads && other < p.leader[c], misses += miss, chosen += p.id[other] >= 0;
+    }
+    const int to_cpu = missed ? cpu_share(view, p, missed) : 0;
+    const Route route = p.id[c] < 0                        ? Route::kNone
+                        : is_resident(p.place[c])          ? Route::kResident
+                        : view.misses == Misses::kCallback ? Route::kCallback
+                        : rank < to_cpu                    ? Route::kCpu
+                                                           : Route::kUpload;
+    call.routes[c] = route;
+    Task task{{}, p.first[c], p.leader[c] == c ? p.count[c] : 0};
+    task.point_at(p.kind, route == Route::kUpload ? view.record_for_device(p.place[c]) : address(p.place[c]));
+    if (route == Route::kCpu && task.count) view.board->mailbox[p.ticket.lane].task[rank] = task;
+    if (route != Route::kResident && route != Route::kUpload) task.count = 0;
+    plan.task[c] = task, plan.upload_distance[c] = 0;
+    p.upload_rank[c] = route == Route::kUpload && task.count ? rank - to_cpu : -1;
+    if (c != 0) return;
+    Counters& counters = view.control->counters;
+    atomic::add(counters.hits, uint64_t(chosen - misses));
+    if (!missed) return;
+    p.ticket.cpu_experts = to_cpu;
+    p.ticket.uploads = view.misses == Misses::kCallback ? 0 : missed - to_cpu;
+    atomic::add(counters.misses, uint64_t(misses));
+    atomic::add(counters.cpu_experts, uint64_t(missed - p.ticket.uploads));
+    atomic::add(counters.uploads, uint64_t(p.ticket.uploads));
+  });
+}
+
+template <class ThreadGroup>
+JMO_SHARED void post_to_mailbox(ThreadGroup group, const View& view, const Call& call, const Ticket& ticket,
+                                const Plan& plan) {
+  Mailbox& mailbox = view.board->mailbox[ticket.lane];
+  float* x = view.mail_x(ticket.lane);
+  const int hidden = view.shape.hidden, padded = view.shape.padded_hidden();
+  group.each(call.tokens * padded / 8, [&](int i) {
+    struct alignas(16) Fragment {
+      float value[8];
+    } fragment;
+    for (int j = 0; j < 8; ++j) fragment.value[j] = call.padded_x(hidden, padded, 8 * i + j);
+    reinterpret_cast<Fragment*>(x)[i] = fragment;
+  });
+  group.each(call.choices(), [&](int c) { mailbox.order[c] = plan.order[c]; });
+  group.each(1, [&](int) {
+    mailbox.tasks = ticket.cpu_experts, mailbox.top_k = call.top_k, mailbox.choices = call.choices();
+    // Covers the whole group's writes, which each() ordered before it. Pairs with the load in Workers::collect_mail.
+    atomic::fence_for_host();
+    atomic::store(view.board->request[ticket.lane], ticket.number);
+  });
+}
+
+// Gives uploads a lent slot each while there are any. The rest are computed straight from host memory.
+template <class ThreadGroup>
+JMO_SHARED void claim_slots(ThreadGroup group, const View& view, int choices, Planning& p, Plan& plan) {
+  group.each(1, [&](int) {
+    const uint64_t offered = atomic::load_from_host(view.board->offered);  // Pairs with Lender::restock.
+    do {
+      p.first_offer = atomic::load(view.control->claimed);
+      const int64_t open = offered - p.first_offer;
+      p.offers = open < int64_t(p.ticket.uploads) ? open : p.ticket.uploads;
+    } while (p.offers > 0 && !atomic::replace(view.control->claimed, p.first_offer, p.first_offer + p.offers));
+  });
+  group.each(choices, [&](int c) {
+    if (p.upload_rank[c] < 0 || p.upload_rank[c] >= p.offers) return;
+    Offer& offer = view.board->offer[(p.first_offer + p.upload_rank[c]) % kOffers];
+    const char* slot = address(atomic::load_from_host(offer.slot));
+    const uint32_t expert = p.layer * view.shape.experts + p.id[c];
+    atomic::store(offer.claim, uint64_t(p.ticket.number) << 32 | (expert * kLanes + p.ticket.lane));
+    plan.task[c].point_at(p.kind, slot);
+    plan.upload_distance[c] = view.record_for_device(p.place[c]) - slot;
+  });
+}
+
+// Enters a lane, reads the map once, gives each choice a route, and hands the CPU's share to the workers. The call's
+// operands, but for its layer, are read only after `await_ids`, which returns where its ids are.
+template <class ThreadGroup, class Await>
+JMO_SHARED void plan_call(ThreadGroup group, const View& view, const Call& call, Planning& p, Plan& plan,
+                          Await await_ids) {
+  group.each(call.choices(), [&](int c) {
+    if (c == call.choices() - 1) {
+      const Costs& costs = view.control->costs;
+      p.costs = {atomic::peek(costs.cpu), atomic::peek(costs.pcie)};
+      if (const unsigned layer = *call.layer; layer < unsigned(view.layers)) p.kind = view.kinds[layer];
+    }
+    if (c == 0) {
+      const int layer = *call.layer;
+      p.ticket = enter_lane(group, view);
+      p.version = atomic::load(view.control->version);
+      p.layer = layer;
+      if (p.ticket.status == kHealthy && (layer < 0 || layer >= view.layers)) {
+        fail_pool(view, kNoSuchLayer);
+        leave_lane(view, p.ticket);
+        p.ticket.status = kNoSuchLayer;
+      }
+    }
+  });
+  const bool mapped = p.ticket.status == kHealthy && view.shape.experts <= Planning::kMostMapped;
+  if (mapped) read_map(group, view, view.shape.experts, p, true);
+  const int32_t* const ids = await_ids();
+  group.each(call.choices(), [&](int c) {
+    const int id = ids[c];
+    p.id[c] = p.ticket.status == kHealthy && id >= 0 && id < p.kind.experts ? id : -1;
+    if (mapped) p.place[c] = p.id[c] < 0 ? 0 : p.of_layer[id];
+  });
+  if (p.ticket.status == kHealthy) {
+    if (!mapped) read_map(group, view, call.choices(), p);
+    sort_choices(group, call.choices(), p, plan);
+    assign_routes(group, view, call, p, plan);
+    if (p.ticket.cpu_experts) post_to_mailbox(group, view, call, p.ticket, plan);
+    if (p.ticket.uploads) claim_slots(group, view, call.choices(), p, plan);
+  } else {
+    group.each(call.choices(),
+               [&](int c) { plan.task[c].count = 0, plan.upload_distance[c] = 0, call.routes[c] = Route::kNone; });
+  }
+  group.each(1, [&](int) {
+    plan.ticket = p.ticket, plan.finishers = 0;
+    plan.ticket.posted_ns = group.now();
+  });
+}
+
+// `number` is a word that the whole group sees.
+template <class ThreadGroup>
+JMO_SHARED void log_call(ThreadGroup group, const View& view, const Call& call, uint64_t& number) {
+  group.each(1, [&](int) { number = atomic::add(view.control->logged, uint64_t{1}); });
+  group.each(call.choices(), [&](int c) {
+    LogEntry& entry = view.board->log[number % kLogEntries];
+    const uint64_t tag = number + 1, id = call.routes[c] == Route::kNone ? 0xffff : call.ids[c];
+    atomic::store(entry.choice[c], tag << 48 | id << 32 | to_bits(call.weights[c]));
+    if (c == 0) atomic::store(entry.header, tag << 32 | uint64_t(*call.layer) << 16 | call.tokens << 9 | call.top_k);
+  });
+}
+
+// Returns how long the workers were busy, or zero if the pool has failed. The limit counts time without progress.
+template <class ThreadGroup>
+JMO_SHARED uint32_t await_reply(ThreadGroup group, const View& view, const Ticket& ticket) {
+  const Mailbox& mailbox = view.board->mailbox[ticket.lane];
+  uint64_t checked = group.now(), progress = 0;
+  StallTimer timer(view.timeout_ns, checked);
+  for (;; group.pause()) {
+    const uint64_t reply = atomic::load_from_host(mailbox.reply);  // Pairs with the store in Workers::open_next_phase.
+    if (uint32_t(reply) == ticket.number) return reply >> 32 | 1;
+    if (uint32_t(reply) == ticket.number + 1) return fail_pool(view, kWorkerThrew), 0;
+    const uint64_t now = group.now();
+    if (now - checked < view.timeout_ns / 16) continue;
+    checked = now;
+    if (atomic::load(view.control->status) > kClosed) return 0;
+    const uint64_t latest = atomic::load_from_host(mailbox.progress);
+    if (latest != progress) progress = latest, timer.renew();
+    if (timer.over(now)) return fail_pool(view, kWorkersStalled), 0;
+  }
+}
+
+// What a route takes once in a call, however many experts it has. As measured with an H200.
+constexpr Costs kLatencies{.cpu = 22'000, .pcie = 15'000};
+
+// Moves a cost towards a sample, which is capped so that one stall does not close a route. A route that went unused
+// gets slowly cheaper, so that it is tried again.
+JMO_SHARED void learn_cost(uint32_t& cost, uint64_t elapsed_ns, uint32_t experts, float latency_ns = 0) {
+  const float old = float(atomic::peek(cost)), work = fmaxf(float(elapsed_ns) - latency_ns, float(elapsed_ns) / 4);
+  const float next = experts ? old + (fminf(work / experts, 3 * old) - old) / 8 : old * (1 - 1.f / 1024);
+  atomic::store(cost, uint32_t(fminf(fmaxf(next, 1e3f), 1e9f)));
+}
+
+}  // namespace jmo

@@ -1,0 +1,187 @@
+// The memory through which captured calls, CPU workers and the manager meet, and the rules for changing the map.
+// It is written once: on a GPU these functions run inside kernels, on the CPU backend in the calling thread.
+#pragma once
+
+#include <cstdint>
+
+#include "base/error.h"
+#include "base/portable.h"
+#include "formats/record.h"
+#include "protocol/call.h"
+
+namespace jmo {
+
+constexpr int kLanes = 64;                  // captured calls that can run at once
+constexpr int kMailboxes = 4;               // the first lanes have one each; calls in the others upload their misses
+constexpr int kHostedMailbox = kMailboxes;  // one more, which only carries the reply to a hosted call
+constexpr int kMaxChoices = 256;            // in a captured call
+constexpr int kMaxChanges = 128;            // in one edit of the map
+constexpr int kOffers = 64;                 // slots on loan to captured calls
+constexpr int kLogEntries = 4096;
+
+// Where an expert lives: the address of its record, with the lowest bit set if that is not a slot.
+using Place = uint64_t;
+constexpr Place kOnDisk = 1;
+JMO_SHARED Place in_slot(const char* slot) { return reinterpret_cast<Place>(slot); }
+JMO_SHARED Place in_store(const char* record) { return reinterpret_cast<Place>(record) | 1; }
+JMO_SHARED bool is_resident(Place place) { return !(place & 1); }
+JMO_SHARED char* address(Place place) { return reinterpret_cast<char*>(place & ~Place{1}); }
+
+enum Status : uint32_t { kHealthy, kClosed, kFailed, kWorkersStalled, kWorkerThrew, kLanesStalled, kNoSuchLayer };
+
+struct Counters {
+  uint64_t hits, misses;          // choices
+  uint64_t cpu_experts, uploads;  // experts, counted once per call
+  uint64_t cpu_wait_ns;
+};
+
+// Nanoseconds that one more missed expert adds on each route, as recent calls measured them.
+struct Costs {
+  uint32_t cpu, pcie;
+};
+
+// In the device's memory and, like the map, never freed: a graph that is replayed after close() finds the status here,
+// and then reads no record and writes to no host memory.
+struct Control {
+  uint32_t status;
+  uint32_t version;       // of the map; odd while an edit is being applied
+  uint32_t turn[kLanes];  // odd while a call is in the lane, and then that call's ticket
+  uint64_t logged;        // calls that have taken an entry of the routing log
+  uint64_t claimed;       // offers that calls have taken
+  Counters counters;
+  Costs costs;
+};
+
+// The answer to an edit.
+struct Receipt {
+  uint32_t refused;       // an expert was not in the expected place, so nothing was changed
+  uint32_t turn[kLanes];  // just after the edit: only calls with these tickets can have read the old map
+};
+
+struct Mailbox {
+  // How long the workers took in nanoseconds (32 bits), and the request's ticket, plus one if they failed (32).
+  alignas(128) uint64_t reply;
+  alignas(128) uint64_t progress;
+  alignas(128) uint32_t tasks, top_k, choices;
+  Task task[kMaxChoices];
+  uint32_t order[kMaxChoices];
+};
+
+// Every word carries a tag from the call's number, so that neither side needs a fence to tell a whole entry.
+struct LogEntry {
+  uint64_t header;               // number + 1 (32 bits), layer (16), tokens (7), top_k (9)
+  uint64_t choice[kMaxChoices];  // number + 1 (16 bits), id (16; all ones for none), weight (32)
+};
+
+// An empty slot that a call may upload through; see Lender.
+struct Offer {
+  Place slot;
+  uint64_t claim;  // zero, or the call's ticket (32 bits) and expert * kLanes + its lane (32)
+};
+
+// In host memory that the device can reach.
+struct Board {
+  alignas(128) uint32_t request[kMailboxes];  // the ticket of the last request posted
+  alignas(128) uint32_t status;               // the host's view of Control::status
+  uint32_t left[kLanes];                      // the ticket of the last call that left each lane
+  alignas(128) Receipt receipt;
+  alignas(128) uint64_t offered;
+  Offer offer[kOffers];  // a ring
+  Mailbox mailbox[kMailboxes + 1];
+  LogEntry log[kLogEntries];
+};
+
+// Pinned host memory that the device sees at another address, as under WSL2.
+struct Mapping {
+  const char* start;
+  ptrdiff_t shift;  // from the host's addresses to the device's
+};
+
+// All that a captured call knows of its pool. It is baked into graphs, so it never changes once the pool has started.
+struct View {
+  Shape shape;
+  int layers;
+  Misses misses;
+  uint64_t timeout_ns;
+  Control* control;
+  Place* map;         // [layers, experts], in the device's memory; null if every call is hosted
+  const Kind* kinds;  // [layers], beside the map
+  CellSizes cells;
+  Board* board;
+  float* mail;  // next to the board: for each mailbox, its x and then its y
+  ptrdiff_t board_shift = 0;
+  // The store's, by rising start, in the device's memory. There are none if no shift is needed.
+  const Mapping* mappings = nullptr;
+  int mapping_count = 0;
+
+  // Backends run the protocol on this, and the host on the original.
+  View for_device() const {
+    View view = *this;
+    view.board = in_board_for_device(board);
+    view.mail = in_board_for_device(mail);
+    return view;
+  }
+  template <class T>
+  T* in_board_for_device(T* host) const {
+    return host ? reinterpret_cast<T*>(reinterpret_cast<char*>(host) + board_shift) : nullptr;
+  }
+
+  // Where the device reads a record. Places hold the host's address, which the workers and the copies use.
+  JMO_SHARED const char* record_for_device(Place place) const {
+    if (is_resident(place) || !mapping_count) return address(place);
+    int low = 0;
+    for (int high = mapping_count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (mappings[middle].start <= address(place) ? low : high) = middle;
+    }
+    return address(place) + mappings[low].shift;
+  }
+
+  Seconds timeout() const { return Seconds(timeout_ns * 1e-9); }
+
+  static constexpr int kMailRows = kExactTokens + kMaxChoices;
+  JMO_SHARED float* mail_x(int lane) const { return mail + size_t(lane) * kMailRows * shape.padded_hidden(); }
+  JMO_SHARED float* mail_y(int lane) const { return mail_x(lane) + kExactTokens * shape.padded_hidden(); }
+};
+
+struct Change {
+  uint64_t expert;
+  Place expected, next;
+};
+
+// Changes that calls see all or none of, or a new status.
+struct Edit {
+  uint32_t status = kHealthy;
+  int count = 0;
+  Change change[kMaxChanges];
+};
+
+// `group.each(n, f)` runs f(0) to f(n - 1), in parallel on a GPU, and returns when all are done.
+// `group.now()` is a clock in nanoseconds. `refused` is a word that the whole group sees.
+template <class ThreadGroup>
+JMO_SHARED void apply_edit(ThreadGroup group, const View& view, const Edit& edit, Receipt* receipt, uint32_t& refused) {
+  Control& control = *view.control;
+  group.each(1, [&](int) {
+    refused = 0;
+    if (edit.status != kHealthy && atomic::load(control.status) <= kClosed) atomic::store(control.status, edit.status);
+  });
+  group.each(edit.count, [&](int i) {
+    if (atomic::load(view.map[edit.change[i].expert]) != edit.change[i].expected) refused = 1;
+  });
+  if (edit.count && !refused) {
+    // A sequence lock, which pairs with read_map.
+    group.each(1, [&](int) { atomic::add(control.version, 1u), atomic::fence(); });
+    group.each(edit.count,
+               [&](int i) { atomic::store(view.map[edit.change[i].expert], edit.change[i].next), atomic::fence(); });
+    group.each(1, [&](int) { atomic::add(control.version, 1u); });
+  }
+  if (!receipt) return;
+  group.each(kLanes, [&](int lane) {
+    // Pairs with the fence in enter_lane: either the call is seen here, or it sees this edit.
+    atomic::fence();
+    receipt->turn[lane] = atomic::load(control.turn[lane]);
+    if (lane == 0) receipt->refused = refused;
+  });
+}
+
+}  // namespace jmo

@@ -1,0 +1,38 @@
+// Collects what the routers chose. It is only advice: when nobody reads it, it loses calls and counts them.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "protocol/protocol.h"
+
+namespace jmo {
+
+// Mirrors placement.Usage.
+struct Usage {
+  std::vector<int32_t> call_layer, call_tokens, call, token, expert;
+  std::vector<float> weight;
+};
+
+class RoutingLog {
+ public:
+  explicit RoutingLog(const View& view) : view_(view) {}
+
+  // For a hosted call. Captured calls write to the board's ring.
+  void add(int layer, int top_k, std::span<const int32_t> ids, std::span<const float> weights);
+  Usage take();
+  uint64_t lost();
+
+ private:
+  void read_ring();
+  void append(int layer, int top_k, std::span<const int32_t> ids, std::span<const float> weights);
+
+  const View& view_;
+  std::mutex mutex_;
+  Usage usage_;
+  uint64_t next_ = 0, lost_ = 0;
+};
+
+}  // namespace jmo

@@ -1,0 +1,90 @@
+#include "store/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace jmo {
+namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kChunkBytes = 192 << 20;
+
+}  // namespace
+
+Memory map_pages(size_t bytes) {
+  const size_t length = bytes + kHugePage;
+  void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) throw Error("cannot allocate ", bytes, " bytes of host memory: ", std::strerror(errno));
+  char* start = reinterpret_cast<char*>(round_up(reinterpret_cast<intptr_t>(base), kHugePage));
+#ifdef MADV_HUGEPAGE
+  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Advice: a refusal costs only speed.
+#endif
+  return Memory(start, [=](char*) { munmap(base, length); });
+}
+
+void keep_for_ever(std::shared_ptr<const void> memory) {
+  static std::mutex mutex;
+  static auto* kept = new std::vector<std::shared_ptr<const void>>;
+  std::lock_guard lock(mutex);
+  kept->push_back(std::move(memory));
+}
+
+void await_copies(Stream& stream, Seconds limit, const char* what, std::shared_ptr<const void> buffers) {
+  try {
+    stream.record()->wait(limit, what);
+  } catch (...) {
+    keep_for_ever(std::move(buffers));
+    throw;
+  }
+}
+
+RecordHeap::RecordHeap(size_t record_bytes, int most_per_chunk)
+    : record_bytes_(record_bytes), per_chunk_(std::clamp<size_t>(kChunkBytes / record_bytes, 1, most_per_chunk)) {}
+
+char* RecordHeap::take() {
+  std::lock_guard lock(mutex_);
+  if (free_.empty()) {
+    if (sealed_) throw Error("no host record is free");
+    grow(per_chunk_);
+  }
+  char* record = free_.back();
+  free_.pop_back();
+  return record;
+}
+
+void RecordHeap::give_back(char* record) {
+  std::lock_guard lock(mutex_);
+  free_.push_back(record);
+}
+
+bool RecordHeap::seal(Backend& backend, int spare) {
+  std::lock_guard lock(mutex_);
+  if (int(free_.size()) < spare) grow(spare - free_.size());
+  sealed_ = true;
+  for (Chunk& chunk : chunks_) {
+    chunk.pin = backend.pin(chunk.pages.get(), chunk.bytes);
+    if (chunk.pin) continue;
+    for (Chunk& pinned : chunks_) pinned.pin.reset();
+    return false;
+  }
+  return true;
+}
+
+std::vector<Mapping> RecordHeap::mappings() const {
+  std::lock_guard lock(mutex_);
+  std::vector<Mapping> mappings;
+  for (const Chunk& chunk : chunks_) {
+    if (chunk.pin) mappings.push_back({chunk.pages.get(), chunk.pin.get() - chunk.pages.get()});
+  }
+  return mappings;
+}
+
+void RecordHeap::grow(int records) {
+  chunks_.push_back({map_pages(records * record_bytes_), records * record_bytes_, nullptr});
+  for (int i = records - 1; i >= 0; --i) free_.push_back(chunks_.back().pages.get() + i * record_bytes_);
+}
+
+}  // namespace jmo

@@ -1,0 +1,50 @@
+// Host memory for records.
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "store/backend.h"
+
+namespace jmo {
+
+// Zeroed, page-aligned memory, in huge pages where the system has them. It takes no RAM until it is touched.
+Memory map_pages(size_t bytes);
+
+// For memory that the device may still touch. It stays listed, so that leak checkers know.
+void keep_for_ever(std::shared_ptr<const void> memory);
+
+// Waits for a stream's copies. Those of pageable memory usually block, but CUDA does not promise it. If the wait fails,
+// a copy may still run, so `buffers` are never freed.
+void await_copies(Stream& stream, Seconds limit, const char* what, std::shared_ptr<const void> buffers);
+
+// Hands out host records of one size. It grows in chunks until it is sealed.
+class RecordHeap {
+ public:
+  RecordHeap(size_t record_bytes, int most_per_chunk);
+
+  char* take();
+  void give_back(char* record);
+  // Stops growth once `spare` records are free, and pins every chunk. Returns false, with none pinned, if refused.
+  bool seal(Backend& backend, int spare);
+  // One for each pinned chunk.
+  std::vector<Mapping> mappings() const;
+
+ private:
+  void grow(int records);
+
+  struct Chunk {
+    Memory pages;
+    size_t bytes;
+    Memory pin;  // after `pages`, so that it goes first
+  };
+
+  const size_t record_bytes_;
+  const int per_chunk_;
+  mutable std::mutex mutex_;
+  std::vector<Chunk> chunks_;
+  std::vector<char*> free_;
+  bool sealed_ = false;
+};
+
+}  // namespace jmo

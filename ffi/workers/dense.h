@@ -1,0 +1,145 @@
+// The arguments of the operations around the experts that both backends have. jax_moe_offload/ops holds their
+// references. In each, a row's bits do not depend on the rows beside it.
+#pragma once
+
+#include "formats/record.h"
+
+namespace jmo {
+
+constexpr int kMostBands = 4;
+
+// Matrices of one width, whose columns are a multiple of kSums, one below the other. Each has a format of its own.
+struct Bands {
+  static constexpr int kRowStep = 2 * kTileRows;  // to which a band in tiles is padded
+
+  int count = 0;
+  Matrix band[kMostBands];
+  int top[kMostBands + 1] = {};  // each one's first row among all, and their end
+
+  // A plain matrix is alone.
+  void add(Format format, int rows, int columns, const char* start_of_first) {
+    if (count == kMostBands) throw Error("a dense matrix has more than ", kMostBands, " bands");
+    const Matrix& last = band[count ? count - 1 : 0];
+    const char* start = count ? last.start + last.bytes(round_up(last.rows, kRowStep)) : start_of_first;
+    band[count] = {format, rows, columns, start};
+    top[count + 1] = top[count] + rows;
+    ++count;
+  }
+  JMO_SHARED int rows() const { return top[count]; }
+  JMO_SHARED int columns() const { return band[0].columns; }
+  std::span<const char> bytes() const {
+    const Matrix& last = band[count - 1];
+    return {band[0].start, last.start + last.bytes(last.rows)};
+  }
+  JMO_SHARED int band_of(int row) const {
+    int index = 0;
+    while (index + 1 < count && row >= top[index + 1]) ++index;
+    return index;
+  }
+};
+
+// y = x times the transposed matrix, plus the bias.
+struct Linear {
+  static constexpr int kMostRuns = 128;
+
+  Bands matrix;
+  int tokens;
+  bool int8_activations;
+  DType x_dtype, bias_dtype;
+  const void* x;
+  const void* bias;  // or null
+  float* y;
+  bool independent = false;  // On a GPU: it needs nothing of the kernels that may still be running as it starts.
+  // On a GPU, tiles may hold their columns out of order, in runs of 2 ** run_shift: which run stands at each place.
+  int run_shift = 30;
+  uint8_t run[kMostRuns] = {};
+
+  JMO_SHARED float with_bias(int row, float sum) const {
+    return bias ? sum + read_as_float(bias_dtype, bias, row) : sum;
+  }
+  JMO_SHARED int column_of_x(int stored) const {
+    return run[stored >> run_shift] << run_shift | (stored & ((1 << run_shift) - 1));
+  }
+};
+
+// Rows of a matrix as floats.
+struct TakeRows {
+  Bands matrix;
+  int count;
+  const int32_t* ids;  // which are clipped to the matrix; null for the first `count` rows
+  DType dtype;
+  void* rows;
+
+  JMO_SHARED void take_run(int index, int column) const {
+    const int id = !ids ? index : ids[index] < 0 ? 0 : ids[index] < matrix.rows() ? ids[index] : matrix.rows() - 1;
+    const int band = matrix.band_of(id);
+    float weights[kRunColumns];
+    matrix.band[band].read(id - matrix.top[band], column, weights);
+    const int64_t start = int64_t(index) * matrix.columns() + column;
+    if (dtype == DType::kFloat32) return write_run<float>(start, weights, [](float w) { return w; });
+    if (dtype == DType::kFloat16) return write_run<uint16_t>(start, weights, [](float w) { return to_float16(w); });
+    write_run<uint16_t>(start, weights, [](float w) { return to_bfloat16(w); });
+  }
+
+  template <class T, class Round>
+  JMO_SHARED void write_run(int64_t start, const float* weights, Round round) const {
+    Several<T, kRunColumns> run;
+    for (int i = 0; i < kRunColumns; ++i) run.at[i] = round(weights[i]);
+    *reinterpret_cast<decltype(run)*>(static_cast<T*>(rows) + start) = run;
+  }
+};
+
+// total = x + factor * (wide + narrow), and its RMS norm.
+struct AddNorm {
+  int rows, columns;
+  DType dtype;  // of narrow and scale
+  DType normed_dtype;
+  float factor, epsilon, offset;
+  const float* x;
+  const float* wide;  // Either term may be null, and so may the total.
+  const void* narrow;
+  const void* scale;
+  float* total;
+  void* normed;
+};
+
+constexpr int kPageTokens = 64;
+
+// Causal attention over a paged KV cache, which already holds the queries' own tokens.
+struct Attention {
+  int sequences, tokens, heads, kv_heads, key_size, value_size;
+  int planes;       // of a page: the keys of each KV head, then its values unless they are the keys' first columns
+  int table_pages;  // A sequence's page `p` is entry `p % table_pages` of its table, so a window's table is a ring.
+  int window;       // how many tokens a query sees; zero for all
+  int splits;       // the most parts into which a GPU cuts a sequence's keys
+  float scale;
+  DType dtype, output_dtype;
+  const void* queries;    // [sequences, tokens, heads, key_size]
+  const void* cache;      // [pages, planes, kPageTokens, key_size]
+  const int32_t* table;   // [sequences, table_pages]
+  const int32_t* starts;  // [sequences]: the first token's position
+  const int32_t* counts;  // [sequences]: the real tokens; the others' output is zero
+  const float* sinks;     // [heads], or null
+  const float* gates;     // like the output, or null
+  void* output;           // [sequences, tokens, heads, value_size]
+  float* partial;         // [sequences, tokens, heads, splits, value_size + 2], if there are several splits
+
+  JMO_SHARED int group() const { return heads / kv_heads; }
+  JMO_SHARED int first_visible(int position) const { return window && position >= window ? position - window + 1 : 0; }
+  JMO_SHARED int page_of(int sequence, int position) const {
+    return table[sequence * table_pages + position / kPageTokens % table_pages];
+  }
+  JMO_SHARED const char* keys_at(int page, int kv_head, int position) const {
+    const size_t row = (size_t(page) * planes + kv_head) * kPageTokens + position % kPageTokens;
+    return static_cast<const char*>(cache) + row * key_size * size_of(dtype);
+  }
+  JMO_SHARED const char* values_at(int page, int kv_head, int position) const {
+    return keys_at(page, planes - kv_heads + kv_head, position);
+  }
+  // A KV head's queries are numbered token by token. Returns that query's row of `queries` and `output`.
+  JMO_SHARED size_t row_of(int sequence, int kv_head, int query) const {
+    return (size_t(sequence) * tokens + query / group()) * heads + kv_head * group() + query % group();
+  }
+};
+
+}  // namespace jmo

@@ -1,0 +1,209 @@
+#include "workers/workers.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "base/exact_mode.h"
+
+namespace jmo {
+namespace {
+
+// Long enough to bridge the gap between two calls of a decode loop.
+constexpr uint64_t kRemoteSpinNs = 20'000'000, kLocalSpinNs = 2'000'000;
+// Between two looks for work. A paused thread leaves more of a core to the hyperthread beside it, which may be Python.
+constexpr int kIdlePauses = 8;
+
+void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+// Memory that the board owns.
+Floats borrowed(float* start) { return Floats(Floats(), start); }
+
+}  // namespace
+
+Workers::Workers(const Kernels& kernels, int threads, bool remote, Seconds timeout)
+    : timeout_(timeout), kernels_(kernels), count_(threads), spin_ns_(remote ? kRemoteSpinNs : kLocalSpinNs) {
+  for (int i = remote ? 0 : 1; i < threads; ++i) threads_.emplace_back([this, i] { serve(i == 0); });
+}
+
+Workers::~Workers() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  woken_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Workers::watch_mailboxes(const View& view) {
+  view_ = view;
+  for (int lane = 0; lane < kMailboxes; ++lane) {
+    const auto work = std::make_shared<ExpertWork>(view.shape);
+    work->x = {borrowed(view.mail_x(lane)), view.shape.padded_hidden()};
+    work->y = borrowed(view.mail_y(lane));
+    work->hidden = {DType::kFloat32, kMaxChoices, view.shape.padded_width()};
+    jobs_[lane].work = work;
+  }
+  std::lock_guard lock(mutex_);
+  watching_ = true;  // Publishes the view and the jobs to help(), needed() and sleep().
+  woken_.notify_all();
+}
+
+void Workers::expect_mail() {
+  // Pairs with sleep(): either it sees this time, or this sees it among the sleepers.
+  awake_until_ns_ = now_ns() + spin_ns_;
+  if (sleepers_ == 0) return;
+  std::lock_guard lock(mutex_);
+  woken_.notify_all();
+}
+
+void Workers::run(std::shared_ptr<Work> work, const std::function<void()>& meanwhile) {
+  std::lock_guard lock(caller_mutex_);
+  Job& job = jobs_[kCallerJob];
+  const double limit = timeout_.count();
+  if (job.busy) throw Error("the CPU workers made no progress in ", limit, " s");
+  job.work = std::move(work), job.busy = true, job.failed = false;
+  open_next_phase(kCallerJob);
+  expect_mail();
+  meanwhile();
+  StallTimer timer(limit * 1e9, now_ns());
+  for (int last = -1, spins = 0; job.busy;) {
+    if (help()) last = -1;
+    if ((spins = (spins + 1) % 256)) continue;
+    std::this_thread::yield();
+    if (const int left = job.unfinished; left != last) last = left, timer.renew();
+    if (timer.over(now_ns())) throw Error("the CPU workers made no progress in ", limit, " s");
+  }
+  job.work.reset();
+  if (job.failed) throw Error("a CPU worker failed: ", failure());
+}
+
+uint32_t Workers::post(std::shared_ptr<Work> work) {
+  Job& job = jobs_[kHostedMailbox];
+  if (job.busy.exchange(true)) throw Error("the CPU workers made no progress in ", timeout_.count(), " s");
+  const uint32_t ticket = job.ticket += 2;  // The number after it would mean a failure.
+  job.work = std::move(work), job.started_ns = now_ns();
+  open_next_phase(kHostedMailbox);
+  expect_mail();
+  return ticket;
+}
+
+bool Workers::help() {
+  for (int job = 0; job <= kCallerJob; ++job) {
+    if (take_piece(job) || (job < kMailboxes && watching_ && collect_mail(job))) return true;
+  }
+  relax();
+  return false;
+}
+
+bool Workers::idle() const {
+  return std::none_of(std::begin(jobs_), std::end(jobs_), [](const Job& job) { return job.busy.load(); });
+}
+
+std::string Workers::failure() {
+  std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+bool Workers::needed() const {
+  if (now_ns() < awake_until_ns_) return true;
+  return !idle() && (!watching_ || atomic::load(view_.board->status) == kHealthy);
+}
+
+void Workers::serve(bool sentinel) {
+#ifdef __linux__
+  pthread_setname_np(pthread_self(), "moe-worker");
+#endif
+  for (unsigned spins = 0; !stopping_;) {
+    if (help()) continue;
+    for (int i = 0; i < kIdlePauses; ++i) relax();
+    if (++spins % 32) continue;
+    if (needed()) {
+      std::this_thread::yield();  // Gives way when there are more threads than cores.
+    } else {
+      sleep(sentinel);
+    }
+  }
+}
+
+// One worker naps instead, for longer the quieter it has been, and wakes the rest when it finds mail.
+void Workers::sleep(bool sentinel) {
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  const auto has_mail = [&] {
+    for (int lane = 0; lane < kMailboxes; ++lane) {
+      if (atomic::load(view_.board->request[lane]) != jobs_[lane].ticket) return true;
+    }
+    return false;
+  };
+  while (!stopping_ && !needed() && !(sentinel && watching_ && has_mail())) {
+    if (sentinel && watching_) {
+      const uint64_t nap = std::clamp<uint64_t>((now_ns() - awake_until_ns_) / 64, 100'000, 4'000'000);
+      woken_.wait_for(lock, std::chrono::nanoseconds(nap));
+    } else {
+      woken_.wait(lock);
+    }
+  }
+  --sleepers_;
+}
+
+bool Workers::collect_mail(int lane) {
+  Job& job = jobs_[lane];
+  // In this order, so that a request that is older than the job's ticket is never taken for a new one.
+  uint32_t collected = job.ticket;
+  const uint32_t ticket = atomic::load(view_.board->request[lane]);  // Pairs with the fence in post_to_mailbox.
+  if (ticket == collected || !job.ticket.compare_exchange_strong(collected, ticket)) return false;
+  const Mailbox& mailbox = view_.board->mailbox[lane];
+  auto& work = static_cast<ExpertWork&>(*job.work);
+  job.busy = true, job.started_ns = now_ns();
+  work.top_k = mailbox.top_k;
+  work.tasks.assign(mailbox.task, mailbox.task + mailbox.tasks);
+  work.order.assign(mailbox.order, mailbox.order + mailbox.choices);
+  open_next_phase(lane);
+  expect_mail();
+  return true;
+}
+
+bool Workers::take_piece(int index) {
+  Job& job = jobs_[index];
+  if (job.unclaimed <= 0) return false;
+  const int left = job.unclaimed--;  // Pairs with the store in open_next_phase.
+  if (left <= 0) return false;
+  const int piece = job.pieces - left;
+  try {
+    const ExactMode exact;
+    job.work->run(kernels_, piece);
+  } catch (const std::exception& error) {
+    std::lock_guard lock(mutex_);
+    failure_ = error.what(), job.failed = true;
+  }
+  // A decode step's pieces are too brief to be counted one by one.
+  if (index == kHostedMailbox || (index != kCallerJob && piece % 16 == 0))
+    atomic::add(view_.board->mailbox[index].progress, uint64_t{1});
+  if (--job.unfinished == 0) open_next_phase(index);
+  return true;
+}
+
+void Workers::open_next_phase(int index) {
+  Job& job = jobs_[index];
+  if (const int pieces = job.pieces = job.work->next_phase(count_)) {
+    job.unfinished = pieces;
+    job.unclaimed = pieces;
+    return;
+  }
+  const uint64_t now = now_ns();
+  awake_until_ns_ = now + spin_ns_;
+  const uint64_t reply = std::min<uint64_t>(now - job.started_ns, UINT32_MAX) << 32 | uint32_t(job.ticket + job.failed);
+  if (index == kHostedMailbox) job.work.reset();
+  job.busy = false;
+  // Every worker's writes came before its decrement of `unfinished`, and so before this. Pairs with await_reply.
+  if (index != kCallerJob) atomic::store(view_.board->mailbox[index].reply, reply);
+}
+
+}  // namespace jmo

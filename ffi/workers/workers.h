@@ -1,0 +1,85 @@
+// The native CPU workers. They answer the mailboxes, and compute for any thread that calls run().
+//
+// They make no CUDA call and take no GIL, so a kernel may wait for them.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "base/error.h"
+#include "protocol/protocol.h"
+#include "workers/work.h"
+
+namespace jmo {
+
+class Workers {
+ public:
+  // `remote` says that mail comes from a GPU, which cannot wake a thread or lend a hand. Otherwise the calling thread
+  // is one of `threads`.
+  Workers(const Kernels& kernels, int threads, bool remote, Seconds timeout);
+  ~Workers();
+
+  int count() const { return count_; }
+  const Kernels& kernels() const { return kernels_; }
+
+  // Starts to answer one pool's mail. The pool's board must outlive the workers.
+  void watch_mailboxes(const View& view);
+  bool watching() const { return watching_; }
+  // Keeps the workers spinning for a short while.
+  void expect_mail();
+  // Computes `work` with the workers' help. If they stall it throws, and keeps the work alive for them. So it does if
+  // `meanwhile` throws, which the caller runs once they have begun.
+  void run(std::shared_ptr<Work> work, const std::function<void()>& meanwhile = [] {});
+  // Starts `work` and returns its ticket, which the reply in kHostedMailbox will bear. It needs watch_mailboxes(), and
+  // the last reply to have been read.
+  uint32_t post(std::shared_ptr<Work> work);
+  // Takes one piece of any work, or else pauses. Returns whether it found one.
+  bool help();
+  bool idle() const;
+  std::string failure();
+
+ private:
+  // A thread claims a piece before it looks at the work, and the work stays until every claimed piece is finished.
+  // So a thread that wakes late joins whatever is current, and nothing of an old job can land in a new one.
+  struct Job {
+    alignas(128) std::atomic<int> unclaimed = 0;
+    alignas(128) std::atomic<int> unfinished = 0;
+    alignas(128) std::atomic<bool> busy = false;
+    std::atomic<bool> failed = false;
+    std::atomic<uint32_t> ticket = 0;  // of the last mail collected
+    int pieces = 0;
+    uint64_t started_ns = 0;
+    std::shared_ptr<Work> work;
+  };
+
+  bool needed() const;
+  void serve(bool sentinel);
+  void sleep(bool sentinel);
+  bool collect_mail(int lane);
+  bool take_piece(int job);
+  void open_next_phase(int job);
+
+  static constexpr int kCallerJob = kHostedMailbox + 1;  // The others have the number of their mailbox.
+
+  View view_{};  // Read only once `watching_` is set.
+  const Seconds timeout_;
+  const Kernels& kernels_;
+  const int count_;
+  const uint64_t spin_ns_;
+  Job jobs_[kCallerJob + 1];
+  std::mutex caller_mutex_;
+  alignas(128) std::atomic<uint64_t> awake_until_ns_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  alignas(128) std::atomic<bool> watching_ = false;
+  std::atomic<bool> stopping_ = false;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  std::string failure_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace jmo
