@@ -83,7 +83,7 @@ sanitize-gpu: install $(VENV)/.test
 	for tool in memcheck racecheck; do for file in contract fusion gradients module ops packed; do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS='--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0' \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no --kernel-name kns=jmo \
-	  $(bin)/python -m pytest -m gpu tests/test_$$file.py -k '$(kernel_tests)' || exit; done; done
+	  $(bin)/python -m pytest -m gpu tests/*/test_$$file.py -k '$(kernel_tests)' || exit; done; done
 
 mutants:
 	python3 ffi/tests/mutants.py

@@ -21,7 +21,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 import jax
 import numpy as np
 import pytest
-from llama_cpp_converter import converter
+from support.llama_cpp_converter import converter
 
 from jax_moe_offload import ExpertPool, native
 from jax_moe_offload.native.runtime import Runtime

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import transformers
 from absl.flags import FlagValues
-from checkpoints import GRANITE, small_model
+from support.checkpoints import GRANITE, small_model
 
 from jax_moe_offload import native
 from jax_moe_offload.cli import COMMANDS, main

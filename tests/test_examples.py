@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import small_model, write_byte_tokenizer
-from probes import finish, start_python
+from support.checkpoints import small_model, write_byte_tokenizer
+from support.probes import finish, start_python
 
 from jax_moe_offload.bench.stack import Stack, random_pool
 from jax_moe_offload.placement import synthesize

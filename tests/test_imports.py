@@ -11,8 +11,9 @@ import jax_moe_offload
 
 PACKAGE = Path(jax_moe_offload.__file__).parent
 ORDER = (
-    *("cli", "bench", "server", "generation", "engine", "models", "linen", "layers", "ops", "checkpoint", "pool"),
-    *("placement", "store", "native", "checks", "plotting", "sizes", "errors", "interrupts"),
+    *("cli", "bench", "server", "generation", "conversation", "streams", "loading", "engine", "models", "linen"),
+    *("layers", "ops", "checkpoint", "pool", "placement", "store", "native", "checks", "plotting", "sizes", "errors"),
+    "interrupts",
 )
 
 

@@ -10,7 +10,7 @@ from jax_moe_offload.bench.report import Report
 from jax_moe_offload.bench.rows import Row
 from jax_moe_offload.bench.settings import GPU_SHARES, SLOW_TOKENS, Settings
 from jax_moe_offload.bench.stack import Replayed, Stack, random_pool, shrink_cold
-from jax_moe_offload.generation.loading import default_activations
+from jax_moe_offload.loading.setup import default_activations
 from jax_moe_offload.placement import Trace
 
 

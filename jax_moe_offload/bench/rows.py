@@ -12,7 +12,7 @@ import numpy as np
 from jax_moe_offload.bench.driver import Driver
 from jax_moe_offload.bench.stack import SCORED_REQUESTS, Stack
 from jax_moe_offload.engine.sequence import Request
-from jax_moe_offload.generation.plan import Plan
+from jax_moe_offload.loading.plan import Plan
 from jax_moe_offload.models import Model
 from jax_moe_offload.placement import Policy, Usage
 from jax_moe_offload.placement.policy import NO_MOVES

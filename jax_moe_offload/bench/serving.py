@@ -29,7 +29,7 @@ from jax_moe_offload.bench.workload import SHORT_PROMPT, Workload
 from jax_moe_offload.checkpoint import Checkpoint, Tokenizer
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.generation import LLM
-from jax_moe_offload.generation.loading import MAX_CONTEXT, Setup
+from jax_moe_offload.loading.setup import MAX_CONTEXT, Setup
 from jax_moe_offload.placement import make_policy
 from jax_moe_offload.server.server import Server
 from jax_moe_offload.server.settings import ServerSettings

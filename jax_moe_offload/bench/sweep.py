@@ -26,8 +26,8 @@ from jax_moe_offload.bench.settings import (
 from jax_moe_offload.bench.stack import shrink_cold
 from jax_moe_offload.bench.workload import SHORT_PROMPT
 from jax_moe_offload.engine.sequence import Request
-from jax_moe_offload.generation.loading import MAX_CONTEXT, Setup
-from jax_moe_offload.generation.plan import NoRoomError
+from jax_moe_offload.loading.plan import NoRoomError
+from jax_moe_offload.loading.setup import MAX_CONTEXT, Setup
 from jax_moe_offload.models import Progress
 from jax_moe_offload.placement import make_policy
 from jax_moe_offload.sizes import parse_size

@@ -31,7 +31,7 @@ from jax_moe_offload.checkpoint.gguf import GgufTensors
 from jax_moe_offload.cli import options, output
 from jax_moe_offload.engine.layout import MOST_SEQUENCES
 from jax_moe_offload.generation import load
-from jax_moe_offload.generation.plan import NoRoomError
+from jax_moe_offload.loading.plan import NoRoomError
 from jax_moe_offload.models import Progress, checkpoint_decoder
 from jax_moe_offload.pool import ExpertPool
 

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.cli import options, output, reading
+from jax_moe_offload.conversation.template import ChatTemplate
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.generation import Chat, ContentDelta, ReasoningDelta, ReplyEvent, load
-from jax_moe_offload.generation.template import ChatTemplate
 
 _RESET, _HELP = "/reset", "/help"
 _KEYS = f"""\

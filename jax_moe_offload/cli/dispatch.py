@@ -15,8 +15,8 @@ from absl import flags as absl_flags
 
 from jax_moe_offload.cli import COMMANDS, PROGRAM
 from jax_moe_offload.cli.output import printable
-from jax_moe_offload.generation.plan import NoRoomError
 from jax_moe_offload.interrupts import is_interrupt
+from jax_moe_offload.loading.plan import NoRoomError
 
 _HELP = ("-h", "-help", "--help")
 

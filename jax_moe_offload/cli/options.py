@@ -9,7 +9,7 @@ import numpy as np
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from jax_moe_offload.generation.loading import MAX_CONTEXT
+from jax_moe_offload.loading.setup import MAX_CONTEXT
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.store.quantize import QUANTIZE, QUANTIZE_DENSE
 

@@ -13,10 +13,10 @@ from jax_moe_offload.bench.settings import bare_config
 from jax_moe_offload.bench.weights import GGUF_TAG, random_checkpoint
 from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.cli import options, output
-from jax_moe_offload.generation.fitting import Fit, Planner
-from jax_moe_offload.generation.limits import budget_limit, device_limit, ram_limit, target_ram_limit
-from jax_moe_offload.generation.loading import MAX_CONTEXT, architecture, config_dtype, parse_dtype, warn_past_training
-from jax_moe_offload.generation.plan import NoRoomError, Plan, Spread
+from jax_moe_offload.loading.fitting import Fit, Planner
+from jax_moe_offload.loading.limits import budget_limit, device_limit, ram_limit, target_ram_limit
+from jax_moe_offload.loading.plan import NoRoomError, Plan, Spread
+from jax_moe_offload.loading.setup import MAX_CONTEXT, architecture, config_dtype, parse_dtype, warn_past_training
 from jax_moe_offload.models import Decoder, build_decoder
 from jax_moe_offload.pool import ExpertPool
 from jax_moe_offload.sizes import format_size

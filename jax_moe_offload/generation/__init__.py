@@ -1,10 +1,7 @@
 """Text generation from a checkpoint, within a memory budget."""
 
-from jax_moe_offload.engine.engine import Activity
-from jax_moe_offload.engine.sampling import Sampling
-from jax_moe_offload.engine.sequence import Logprobs
-from jax_moe_offload.generation.chat import Chat
-from jax_moe_offload.generation.chat_formats.turn import (
+from jax_moe_offload.conversation.chat import Chat
+from jax_moe_offload.conversation.chat_formats.turn import (
     ArgumentsDelta,
     ContentDelta,
     ReasoningDelta,
@@ -12,14 +9,17 @@ from jax_moe_offload.generation.chat_formats.turn import (
     ToolCall,
     ToolCallStart,
 )
+from jax_moe_offload.conversation.reply import Reply, ReplyStream
+from jax_moe_offload.engine.engine import Activity
+from jax_moe_offload.engine.sampling import Sampling
+from jax_moe_offload.engine.sequence import Logprobs
 from jax_moe_offload.generation.llm import LLM
-from jax_moe_offload.generation.loading import load
-from jax_moe_offload.generation.plan import Plan
-from jax_moe_offload.generation.reply import Reply, ReplyStream
-from jax_moe_offload.generation.stream import Generation, Stream
+from jax_moe_offload.generation.loader import load
+from jax_moe_offload.loading.plan import Plan
 from jax_moe_offload.models.forward import Outputs
 from jax_moe_offload.models.module import CausalLM
 from jax_moe_offload.models.variables import Linear
+from jax_moe_offload.streams import Generation, Stream
 
 __all__ = [
     "LLM",

@@ -12,26 +12,26 @@ import numpy as np
 
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checks import check_count
+from jax_moe_offload.conversation.chat import Chat
+from jax_moe_offload.conversation.chat_formats.grammar import json_grammar
+from jax_moe_offload.conversation.prompter import Prompter
+from jax_moe_offload.conversation.reply import Reply, ReplyStream
+from jax_moe_offload.conversation.responder import Responder
 from jax_moe_offload.engine import sequence as requests
 from jax_moe_offload.engine.constraint import GrammarCompiler
 from jax_moe_offload.engine.engine import Activity, Engine
+from jax_moe_offload.engine.prompts import Prompt, TokenIds, is_batch, prompt_ids
 from jax_moe_offload.engine.sampler import own_logprobs, read_report
 from jax_moe_offload.engine.sampling import MOST_LOGPROBS, Sampling
 from jax_moe_offload.engine.state import choices_shape
 from jax_moe_offload.engine.text import AnswerText, Detokenizer
 from jax_moe_offload.errors import CheckpointError
-from jax_moe_offload.generation.chat import Chat
-from jax_moe_offload.generation.chat_formats.grammar import json_grammar
-from jax_moe_offload.generation.plan import Plan
-from jax_moe_offload.generation.prompter import Prompter
-from jax_moe_offload.generation.prompts import Prompt, TokenIds, is_batch, prompt_ids
-from jax_moe_offload.generation.reply import Reply, ReplyStream
-from jax_moe_offload.generation.responder import Responder
-from jax_moe_offload.generation.stream import Generation, Stream, Submission
+from jax_moe_offload.loading.plan import Plan
 from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.models.forward import Forward
 from jax_moe_offload.models.module import CausalLM
 from jax_moe_offload.placement import TraceRecorder
+from jax_moe_offload.streams import Generation, Stream, Submission
 
 Dicts = Sequence[Mapping[str, Any]]
 

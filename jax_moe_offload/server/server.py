@@ -8,9 +8,9 @@ from typing import Self
 
 import uvicorn
 
+from jax_moe_offload.conversation.template import sampling_defaults
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation import LLM
-from jax_moe_offload.generation.template import sampling_defaults
 from jax_moe_offload.server.app import create_app
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.exchange import ServedModel

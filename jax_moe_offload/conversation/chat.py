@@ -1,0 +1,99 @@
+"""A conversation with a model."""
+
+import collections
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from jax_moe_offload.conversation.chat_formats.turn import Expected
+from jax_moe_offload.conversation.messages import checked_text
+from jax_moe_offload.conversation.prompter import Conversation
+from jax_moe_offload.conversation.reply import Reply, ReplyStream, ReplyTextStream
+from jax_moe_offload.conversation.responder import Responder
+from jax_moe_offload.engine.prefix_cache import common_length
+from jax_moe_offload.engine.text import Detokenizer
+from jax_moe_offload.streams import BaseStream, Generation, Stream
+
+Message = dict[str, str]  # "role" and "content"
+_Kind = TypeVar("_Kind", ReplyStream, ReplyTextStream)
+
+_SPELLINGS = 8  # turns back that an edit may go and still find the model's own tokens
+
+
+class _Spelling(NamedTuple):
+    """The conversation up to the end of an answer, and the tokens in which the model saw and wrote it."""
+
+    text: str
+    ids: list[int]
+
+
+class Chat:
+    """What `LLM.chat` returns. `messages` is the conversation so far, and may be edited between turns."""
+
+    def __init__(
+        self, responder: Responder, system: str | None, sampling: Mapping[str, Any], variables: Mapping[str, Any]
+    ) -> None:
+        self.messages: list[Message] = [] if system is None else [_message("system", system)]
+        self._responder, self._prompter, self._variables = responder, responder.prompter, variables
+        self._tokenizer, self._encode = self._prompter.tokenizer, self._prompter.encoder.encode
+        self.sampling = responder.sampling(sampling)
+        self._spellings: collections.deque[_Spelling] = collections.deque(maxlen=_SPELLINGS)
+        self._open: Callable[[], BaseStream | None] = lambda: None  # weak, so that dropping a stream cancels it
+
+    def send(self, text: str, max_new_tokens: int = 1024) -> Reply:
+        """Returns the answer to the user's `text`, and adds both to `messages`."""
+        return self.events(text, max_new_tokens).result()
+
+    def stream(self, text: str, max_new_tokens: int = 1024) -> Stream:
+        """`send`, in pieces. The next turn ends an unfinished answer, which is kept as far as it was read."""
+        return self._start(ReplyTextStream, text, max_new_tokens)
+
+    def events(self, text: str, max_new_tokens: int = 1024) -> ReplyStream:
+        """`stream`, with the reasoning told from the content."""
+        return self._start(ReplyStream, text, max_new_tokens)
+
+    def _start(self, kind: type[_Kind], text: str, max_new_tokens: int) -> _Kind:
+        question, reply = _message("user", text), _message("assistant", "")
+        prompt = self._prompter.render(Conversation(self._prompter.escape([*self.messages, question]), self._variables))
+        ids = self._as_spelled(prompt.text, prompt.ids)
+        submission, parser = self._responder.prepare(prompt, ids, max_new_tokens, self.sampling, Expected())
+        stream = kind(submission, parser)
+        if (unfinished := self._open()) is not None:
+            unfinished.close()
+        self._open = weakref.ref(stream)
+        stop_ids = submission.sequence.request.stop_ids
+
+        def on_finish(answer: Generation) -> None:
+            if answer.finish_reason != "cancelled":
+                reply["content"] = answer.text
+                self._remember(prompt.text, ids, answer, stop_ids)
+
+        stream.observers.append(lambda _: reply.update(content=parser.text))
+        stream.on_finish = on_finish
+        self.messages += [question, reply]
+        return stream
+
+    def _as_spelled(self, prompt: str, usual: list[int]) -> list[int]:
+        """A model may spell a word in other tokens than the tokenizer would. Keeping its own keeps its cache."""
+        candidates = (spelling for spelling in self._spellings if prompt.startswith(spelling.text))
+        seen = max(candidates, key=lambda spelling: len(spelling.text), default=None)
+        if seen is None or common_length(usual, seen.ids) == len(seen.ids):
+            return usual
+        start = self._encode(seen.text)
+        is_clean_cut = common_length(usual, start) == len(start)
+        ids = seen.ids + (usual[len(start) :] if is_clean_cut else self._encode(prompt.removeprefix(seen.text)))
+        # Some tokenizers put a space before any text that they encode alone.
+        return ids if is_clean_cut or self._tokenizer.decode(ids) == self._tokenizer.decode(usual) else usual
+
+    def _remember(self, prompt: str, ids: list[int], answer: Generation, stop_ids: frozenset[int]) -> None:
+        if answer.stop_string is None:  # Otherwise the text has been cut somewhere inside the tokens.
+            written = answer.token_ids[: -1 if answer.token_ids[-1] in stop_ids else None]
+            behind_prompt = Detokenizer(self._tokenizer, ids)  # It keeps the leading space that the answer drops.
+            text = "".join(map(behind_prompt.add, written)) + behind_prompt.held_text()
+            self._spellings.append(_Spelling(prompt + text, ids + written))
+
+
+def _message(role: str, content: str) -> Message:
+    if not isinstance(content, str):
+        raise TypeError(f"the {role}'s message is of type {type(content).__name__}; give a string")
+    return {"role": role, "content": checked_text(f"the {role}'s message", content)}

@@ -1,0 +1,166 @@
+"""Checks messages, tools and tool_choice in OpenAI's shapes, and gives each one plain form."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jax_moe_offload.conversation.chat_formats.base import Function, Message
+from jax_moe_offload.conversation.chat_formats.scanner import NAME
+from jax_moe_offload.engine.schemas import MOST_SCHEMA_CHARACTERS, checked_json
+
+MOST_MESSAGES, MOST_TOOLS, _MOST_NAME_CHARACTERS = 2**14, 2**10, 128
+_ROLES = "system", "developer", "user", "assistant", "tool"
+# To drop one of these from a message would change what the model is told.
+_UNREAD_KEYS = {"images": "give only text", "audio": "give only text", "function_call": "give it in tool_calls"}
+_RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt"
+
+
+def checked_messages(messages: object) -> list[Message]:
+    """Contents become strings, and arguments dicts. Only the first message may have the role "system"."""
+    checked: list[Message] = []
+    for index, given in enumerate(_list("messages", messages, MOST_MESSAGES)):
+        checked.append(_message(f"messages[{index}]", given))
+    if not checked:
+        raise ValueError("messages is empty; give at least one")
+    leading = next((index for index, message in enumerate(checked) if message["role"] != "system"), len(checked))
+    system = [{"role": "system", "content": "\n\n".join(message["content"] for message in checked[:leading])}]
+    # Some templates refuse a later system message, and moving it to the front would change the cached prefix.
+    rest = [message | {"role": "user"} if message["role"] == "system" else message for message in checked[leading:]]
+    return system + rest if leading else rest
+
+
+def checked_tools(tools: object) -> dict[str, Function]:
+    """The functions, by name."""
+    functions: dict[str, Function] = {}
+    for index, tool in enumerate(_list("tools", [] if tools is None else tools, MOST_TOOLS)):
+        field = f"tools[{index}].function"
+        function = checked_json(field, _function(f"tools[{index}]", tool), MOST_SCHEMA_CHARACTERS)
+        function = {key: value for key, value in function.items() if value is not None}
+        name = checked_text(f"{field}.name", function.get("name"))
+        if not (0 < len(name) <= _MOST_NAME_CHARACTERS and NAME.fullmatch(name)):
+            raise ValueError(
+                f"{field}.name={name!r:.80} is not valid; give 1 to {_MOST_NAME_CHARACTERS} letters, digits or _-.:/"
+            )
+        if name in functions:
+            raise ValueError(f"{field}.name={name!r} is that of an earlier tool; give each its own")
+        checked_text(f"{field}.description", function.setdefault("description", ""))
+        _object(f"{field}.parameters", function.setdefault("parameters", {"type": "object", "properties": {}}))
+        functions[name] = function
+    return functions
+
+
+def chosen_tools(tool_choice: object, functions: dict[str, Function]) -> tuple[dict[str, Function], bool]:
+    """Those that the answer may call, and whether it must call one."""
+    match tool_choice:
+        case "auto" | None:
+            return functions, False
+        case "none":
+            return {}, False
+        case "required" if functions:
+            return functions, True
+        case "required":
+            raise ValueError("tool_choice='required' needs tools; give at least one")
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name not in functions:
+                raise ValueError(f"tool_choice names {name!r:.80}, which is not among tools; add it, or name another")
+            return {name: functions[name]}, True
+    raise ValueError(
+        f"tool_choice={tool_choice!r:.80} is not valid;"
+        " give 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}"
+    )
+
+
+def checked_variables(variables: object) -> dict[str, Any]:
+    checked = dict(_object("template_variables", {} if variables is None else variables))
+    for name in checked:
+        if name in _RESERVED_VARIABLES or not isinstance(name, str):
+            raise ValueError(f"template_variables cannot set {name!r}; leave it out")
+    return checked
+
+
+def _message(field: str, given: object) -> Message:
+    given = _object(field, given)
+    if (role := given.get("role")) not in _ROLES:
+        raise ValueError(f"{field}.role={role!r:.80} is not valid; use one of {list(_ROLES)}")
+    for key, fix in _UNREAD_KEYS.items():
+        if given.get(key):
+            raise ValueError(f"{field}.{key} is not supported; {fix}")
+    content = given.get("content")
+    message: Message = {
+        "role": "system" if role == "developer" else role,
+        "content": "" if content is None and role == "assistant" else _content(f"{field}.content", content),
+    }
+    if role == "tool":
+        message["tool_call_id"] = checked_text(f"{field}.tool_call_id", given.get("tool_call_id") or "")
+    if role == "assistant":
+        for key in ("reasoning", "reasoning_content"):
+            if given.get(key):
+                message["reasoning_content"] = checked_text(f"{field}.{key}", given[key])
+        if given.get("tool_calls"):
+            calls = enumerate(_list(f"{field}.tool_calls", given["tool_calls"], MOST_TOOLS))
+            message["tool_calls"] = [_call(f"{field}.tool_calls[{index}]", call) for index, call in calls]
+    return message
+
+
+def _content(field: str, content: object) -> str:
+    if not isinstance(content, list | tuple):
+        return checked_text(field, content)
+    texts = []
+    for index, part in enumerate(content):
+        if (kind := _object(f"{field}[{index}]", part).get("type")) != "text":
+            raise ValueError(f"{field}[{index}].type={kind!r:.80} is not supported; give only parts of type 'text'")
+        texts.append(checked_text(f"{field}[{index}].text", part.get("text")))
+    return "\n".join(texts)
+
+
+def _call(field: str, call: Any) -> dict[str, Any]:
+    function = _function(field, call)
+    name = checked_text(f"{field}.function.name", function.get("name"))
+    arguments = _arguments(f"{field}.function.arguments", function.get("arguments"))
+    call_id = checked_text(f"{field}.id", call.get("id") or "")
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _arguments(field: str, arguments: object) -> dict[str, Any]:
+    if not isinstance(arguments, str):
+        return checked_json(field, {} if arguments is None else arguments)
+    try:
+        return checked_json(field, json.loads(arguments))
+    except (ValueError, RecursionError):
+        # A streaming client keeps a call that was cut short. To refuse it would fail every later turn as well.
+        return {}
+
+
+def _function(field: str, holder: object) -> Mapping[str, Any]:
+    holder = _object(field, holder)
+    if (kind := holder.get("type", "function")) != "function":
+        raise ValueError(f"{field}.type={kind!r:.80} is not supported; give only those of type 'function'")
+    return _object(f"{field}.function", holder.get("function"))
+
+
+def _list(field: str, value: object, most: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"{field} is {_kind(value)}; give a list")
+    if len(value) > most:
+        raise ValueError(f"{field} has {len(value):,} entries, and the limit is {most:,}; give fewer")
+    return list(value)
+
+
+def _object(field: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{field} is {_kind(value)}; give an object, as a dict")
+    return value
+
+
+def checked_text(field: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{field} is {_kind(value)}; give a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{field} has {value[error.start]!r}, which is no character; give valid UTF-8") from None
+    return value
+
+
+def _kind(value: object) -> str:
+    return "missing" if value is None else f"of type {type(value).__name__}"

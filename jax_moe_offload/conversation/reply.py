@@ -1,0 +1,102 @@
+"""An answer in a conversation, split into reasoning, content and tool calls."""
+
+import dataclasses
+import io
+from typing import Any
+
+from jax_moe_offload.conversation.chat_formats.base import Format
+from jax_moe_offload.conversation.chat_formats.scanner import Scanner
+from jax_moe_offload.conversation.chat_formats.turn import ContentDelta, Expected, ReplyEvent, ToolCall, Turn
+from jax_moe_offload.conversation.markers import Marks
+from jax_moe_offload.streams import BaseStream, Generation, Stream, Submission
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reply(Generation):
+    """`text` is all that the model wrote, except for gpt-oss and Gemma 4, where it is `content`."""
+
+    content: str
+    reasoning: str
+    tool_calls: list[ToolCall]  # only those that came whole
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message in OpenAI's shape, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["content"] = self.content or None
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+class ReplyParser:
+    """Runs a format's parser on one answer."""
+
+    def __init__(self, chat_format: Format, marks: Marks, expected: Expected) -> None:
+        self.turn = Turn(expected)
+        self._format, self._marks, self._scanner = chat_format, marks, Scanner(marks)
+        self._reading = chat_format.read(self._scanner, self.turn)
+        self._text = io.StringIO()
+
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
+
+    def feed(self, text: str, stopped: bool | None = None) -> tuple[str, list[ReplyEvent]]:
+        """Returns what this adds to `text`, and its events. With the last piece, say whether the model `stopped`."""
+        self._scanner.feed(text)
+        self._scanner.ended, self.turn.cut_short = stopped is not None, stopped is False
+        next(self._reading, None)
+        events = self.turn.take_events()
+        if self._format.text_is_content:
+            shown = "".join(event.text for event in events if isinstance(event, ContentDelta))
+        else:
+            shown = self._marks.shown(text)
+        self._text.write(shown)
+        return shown, events
+
+    def reply(self, answer: Generation) -> Reply:
+        """It only reads, since the thread that closes a stream may not be the one that feeds it."""
+        turn, stop_string = self.turn, answer.stop_string and self._marks.shown(answer.stop_string)
+        fields: dict[str, Any] = vars(answer) | {"text": self.text, "stop_string": stop_string}
+        return Reply(**fields, content=turn.content.text, reasoning=turn.reasoning.text, tool_calls=list(turn.calls))
+
+
+class ReplyStream(BaseStream[ReplyEvent, Reply]):
+    """An iterator over an answer's events.
+
+    A call that was cut short or is malformed has had its events, but its arguments are no valid JSON, and it is not
+    among the result's `tool_calls`.
+    """
+
+    def __init__(self, submission: Submission, parser: ReplyParser) -> None:
+        super().__init__(submission)
+        self._parser = parser
+
+    def _items(self, text: str, stopped: bool | None) -> list[ReplyEvent]:
+        return self._parser.feed(text, stopped)[1]
+
+    def _is_complete(self) -> bool:
+        return self._parser.turn.complete
+
+    def _result(self, answer: Generation) -> Reply:
+        return self._parser.reply(answer)
+
+
+class ReplyTextStream(Stream):
+    """An iterator over the pieces of a reply's `text`. Its result is a `Reply`."""
+
+    def __init__(self, submission: Submission, parser: ReplyParser) -> None:
+        super().__init__(submission)
+        self._parser = parser
+
+    def _items(self, text: str, stopped: bool | None) -> list[str]:
+        return super()._items(self._parser.feed(text, stopped)[0], stopped)
+
+    def _result(self, answer: Generation) -> Reply:
+        return self._parser.reply(answer)

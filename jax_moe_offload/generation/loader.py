@@ -1,0 +1,54 @@
+"""From a checkpoint and a budget to a model that is ready to generate."""
+
+import os
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.generation.llm import LLM
+from jax_moe_offload.loading.setup import MAX_CONTEXT, Setup, warn_past_training
+from jax_moe_offload.models import Progress
+
+
+def load(
+    model: str | os.PathLike[str] | Checkpoint,
+    gpu_memory: int | str | None = None,
+    dtype: DTypeLike | None = None,
+    max_context: int | None = None,
+    quantize: str | None = None,
+    *,
+    quantize_dense: str | None = None,
+    max_batch: int = 1,
+    revision: str | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    progress: Progress | None = None,
+    **pool_options: Any,
+) -> LLM:
+    """Loads a model with its experts in a pool. What cannot fit is refused before any weight is fetched or read.
+
+    Args:
+        model: a Hugging Face id, a folder, a GGUF file, "org/repo:Q4_K_M", or a `Checkpoint`.
+        gpu_memory: a bound on dense weights, cache, scratch and the pool together, such as "20GiB". By default, what
+            is free on the card.
+        dtype: "bfloat16", "float16" or "float32". By default, the checkpoint's.
+        max_context: the most tokens that a prompt and its answer may have. By default, 4096.
+        quantize: "int8" or "int4" packs the experts as they load.
+        quantize_dense: "int8" packs the dense matrices too, but for the routers and those that are packed already.
+        max_batch: how many sequences of `max_context` tokens the cache has room for. All requests share it.
+        revision: a branch, tag or commit of a model on the Hub.
+        mesh: spreads the experts over these devices. Each holds the dense weights and the cache, and has the budget.
+        progress: called with `(stage, done, total)` while loading, and later while compiling or reading a long prompt.
+        **pool_options: the options of `ExpertPool`. The pool takes the rest of `gpu_memory`, unless `expert_memory`,
+            `slots` or `resident` sizes it. Unless `host` is given, it is the fastest that fits the free RAM, and a
+            warning names any but "all". Unless `activations` is given, it is "int8" for a GGUF or with
+            `quantize_dense`, and it applies to the dense matrices as well.
+    """
+    tokens = MAX_CONTEXT if max_context is None else max_context
+    options = pool_options | {"mesh": mesh}
+    setup = Setup.of(model, gpu_memory, dtype, tokens, quantize, max_batch, options, revision, quantize_dense)
+    if max_context is not None:
+        warn_past_training(setup.decoder, max_context)
+    progress = progress or (lambda stage, done, total: None)
+    return LLM(setup.load(progress), setup.checkpoint, setup.plan, progress)

@@ -1,0 +1,1 @@
+"""Plans a model's memory within a budget, and loads its weights by that plan."""

@@ -1,0 +1,170 @@
+"""Fits a plan to the RAM: chooses where the experts live, or finds the arguments with which the model would fit."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_moe_offload.loading.limits import Limit
+from jax_moe_offload.loading.plan import ONE_DEVICE, NoRoomError, Plan, Spread, make_plan
+from jax_moe_offload.models import Decoder
+from jax_moe_offload.sizes import format_size
+from jax_moe_offload.store.quantize import QUANTIZE, QUANTIZE_DENSE
+from jax_moe_offload.store.spill import spill_folder, spill_room
+
+_DISK_CACHE_SHARE = 0.8  # of the RAM that is left. The cache is pinned, so the system could not take any of it back.
+_SHORTEST_CONTEXT = 256  # that is worth suggesting
+
+
+class Fit(NamedTuple):
+    plan: Plan
+    pool_options: dict[str, Any]
+    notes: list[str]  # what was chosen or given up
+
+    def warn(self, stacklevel: int) -> None:
+        for note in self.notes:
+            warnings.warn(note, RuntimeWarning, stacklevel=stacklevel + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """The arguments of `load`, and the machine that they must fit."""
+
+    decoder: Decoder
+    dtype: np.dtype
+    max_context: int
+    max_batch: int
+    quantize: str | None
+    pool_options: dict[str, Any]
+    gpu: bool
+    device_limit: Limit | None
+    ram_limit: Callable[[int], Limit]  # from the bytes that are wanted
+    in_files: bool = True  # The experts are in files that host="disk" can read in place.
+    local: bool = True  # This machine's temporary folder is the one that would be used.
+    spread: Spread = ONE_DEVICE
+
+    def fit(self) -> Fit:
+        """Raises `NoRoomError`, with the nearest arguments that would fit, if these do not."""
+        try:
+            return self._fit()
+        except NoRoomError as error:
+            changes = self._nearest_changes()
+            if not changes:
+                raise
+            arguments = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
+            raise NoRoomError(f"{error}. It would fit with {arguments}", changes) from None
+
+    def plan(self, ram: int | None = None, **hosting: Any) -> Fit:
+        """A plan that fits the device, whether or not it fits the RAM."""
+        options = self.pool_options | hosting
+        plan, budget = make_plan(
+            self.decoder,
+            self.dtype,
+            self.max_context,
+            max_batch=self.max_batch,
+            quantize=self.quantize,
+            gpu=self.gpu,
+            limit=self.device_limit,
+            pool_options=options,
+            ram=ram,
+            spread=self.spread,
+        )
+        return Fit(plan, options | budget, [])
+
+    def _fit(self) -> Fit:
+        """From the fastest to the smallest: every expert in RAM, no duplicates, no snapshots, and the disk."""
+        asked = self.plan().plan
+        ram, chooses = self.ram_limit(asked.ram_bytes), "host" not in self.pool_options
+        fits = [self.plan(ram.size)]
+        if chooses and asked.ram_bytes > ram.size:
+            fits.append(self.plan(ram.size, host="offloaded"))
+        fits += [_without_snapshots(fit) for fit in fits if fit.plan.snapshot_bytes]
+        remedy = ram.remedy
+        if chooses and all(fit.plan.ram_bytes > ram.size for fit in fits):
+            spill = asked.devices * asked.pool.experts * asked.pool.record_bytes
+            if (self.in_files and not self.quantize) or not self.local or spill <= spill_room():
+                fits.append(self._from_disk(ram.size))
+            else:
+                remedy += f'; host="disk" would need {format_size(spill)} on a disk at TMPDIR ({spill_folder()})'
+
+        for fit in fits:
+            if fit.plan.ram_bytes <= ram.size:
+                if fit.plan.host != asked.host:
+                    fit.notes.insert(0, _choice_note(asked, fit.plan, ram))
+                return fit
+        least = min((fit.plan for fit in fits), key=lambda plan: plan.ram_bytes)
+        raise NoRoomError(
+            f"this plan needs {format_size(least.ram_bytes)} of RAM, and {ram.subject}: {least}."
+            f" Lower max_context or the budget, or {remedy}"
+        )
+
+    def _from_disk(self, ram: int) -> Fit:
+        """The RAM that is left becomes a cache. Without a GPU the slots are that cache already."""
+        fit = self.plan(ram, host="disk")
+        if fit.plan.ram_bytes > ram:
+            return _without_snapshots(fit)
+        cache = int(_DISK_CACHE_SHARE * (ram - fit.plan.ram_bytes))
+        return self.plan(ram, host="disk", host_memory=cache) if self.gpu else fit
+
+    def _nearest_changes(self) -> dict[str, Any]:
+        """Keeping the experts in RAM is worth any of the other changes."""
+        from_disk: dict[str, Any] = {}
+        ram = self.ram_limit(0)
+        here = dataclasses.replace(self, ram_limit=lambda _: ram)
+        for changes in self._changes():
+            options = self.pool_options
+            if "host" in changes:
+                options = {name: value for name, value in options.items() if name != "host"}
+            others = {name: value for name, value in changes.items() if name != "host"}
+            if dense := others.pop("quantize_dense", None):
+                others["decoder"] = dataclasses.replace(self.decoder, quantize_dense=dense)
+            try:
+                host = dataclasses.replace(here, pool_options=options, **others)._fit().plan.host
+            except NoRoomError:
+                continue
+            changes |= {"host": host} if "host" in changes else {}
+            if host != "disk" or self.pool_options.get("host") == "disk":
+                return changes
+            from_disk = from_disk or changes
+        return from_disk
+
+    def _changes(self) -> Iterator[dict[str, Any]]:
+        """The least harmful come first."""
+        hosts: list[dict[str, Any]] = [{}]
+        if self.pool_options.get("host", "disk") != "disk":
+            hosts.append({"host": None})
+        packings = () if self.decoder.packing else QUANTIZE[QUANTIZE.index(self.quantize) + 1 if self.quantize else 0 :]
+        sizes: list[dict[str, Any]] = [{}, {"max_batch": 1}] if self.max_batch > 1 else [{}]
+        shorter = [2**power for power in range(24, 0, -1) if _SHORTEST_CONTEXT <= 2**power < self.max_context]
+        sizes += [sizes[-1] | {"max_context": tokens} for tokens in shorter]
+        experts = [{}, *({"quantize": name} for name in packings)]
+        denses = [{}, *({"quantize_dense": name} for name in QUANTIZE_DENSE if not self.decoder.quantize_dense)]
+        for dense, size, packing, host in itertools.product(denses, sizes, experts, hosts):
+            if changes := host | packing | dense | size:
+                yield changes
+
+
+def _without_snapshots(fit: Fit) -> Fit:
+    remedy = "quantize" if fit.plan.expert_format == fit.plan.dtype.name else "a narrower format of experts"
+    if fit.plan.host == "all":
+        remedy = f'host="offloaded" or {remedy}'
+    note = (
+        f"RAM has no room for {format_size(fit.plan.snapshot_bytes)} of snapshots, so no prefix will be reused;"
+        f" {remedy} may make room"
+    )
+    plan = dataclasses.replace(fit.plan, layout=dataclasses.replace(fit.plan.layout, snapshots=0))
+    return Fit(plan, fit.pool_options, [note])
+
+
+def _choice_note(asked: Plan, plan: Plan, ram: Limit) -> str:
+    effect = "keeps in RAM only the experts without a slot"
+    if plan.host == "disk":
+        effect = "reads experts from the disk as they are needed, and is much slower"
+        effect += "; quantize may let them fit in RAM" if plan.expert_format == plan.dtype.name else ""
+    return (
+        f'host="all" needs {format_size(asked.ram_bytes)} of RAM, and {ram.subject};'
+        f' chose host="{plan.host}" ({format_size(plan.ram_bytes)}), which {effect}'
+    )

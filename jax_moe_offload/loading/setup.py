@@ -1,0 +1,118 @@
+"""Settles a checkpoint's architecture, dtype and memory plan, and then loads its weights."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jax_moe_offload.checkpoint import Checkpoint, Config
+from jax_moe_offload.checkpoint.gguf import GgufTensors
+from jax_moe_offload.checkpoint.tensors import Shards
+from jax_moe_offload.engine.disk_cache import use_disk_cache
+from jax_moe_offload.loading.fitting import Planner
+from jax_moe_offload.loading.limits import device_limit, ram_limit
+from jax_moe_offload.loading.plan import Plan, Spread
+from jax_moe_offload.models import Decoder, Model, Progress, checkpoint_decoder
+from jax_moe_offload.native import is_gpu
+from jax_moe_offload.pool import ExpertPool
+from jax_moe_offload.pool.device_memory import reserving
+from jax_moe_offload.store.quantize import QUANTIZE_DENSE, check_quantize
+
+MAX_CONTEXT = 4096
+_DTYPES = ("bfloat16", "float16", "float32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """All that is settled before a weight is read."""
+
+    checkpoint: Checkpoint
+    decoder: Decoder
+    quantize: str | None
+    plan: Plan
+    pool_options: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        model: str | os.PathLike[str] | Checkpoint,
+        gpu_memory: int | str | None,
+        dtype: DTypeLike | None,
+        max_context: int,
+        quantize: str | None,
+        max_batch: int,
+        pool_options: dict[str, Any],
+        revision: str | None = None,
+        quantize_dense: str | None = None,
+    ) -> Self:
+        """Takes the arguments of `load`."""
+        check_quantize(quantize)
+        check_quantize(quantize_dense, "quantize_dense", QUANTIZE_DENSE)
+        if revision is not None and isinstance(model, Checkpoint):
+            raise ValueError(f"revision={revision!r} cannot apply to an open Checkpoint; give it to Checkpoint.open")
+        options = {name: value for name, value in pool_options.items() if value is not None}
+        pool = ExpertPool(**options)  # An empty pool costs nothing, and refuses bad options before a download.
+        limits = (device_limit(device, gpu_memory) for device in pool.devices)
+        limit = min(limits, key=lambda limit: limit.size if limit else 0)
+
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, revision)
+        decoder, resolved = architecture(checkpoint, dtype)
+        decoder = dataclasses.replace(decoder, quantize_dense=quantize_dense)
+        options.setdefault("activations", default_activations(checkpoint, quantize_dense))
+        arguments = decoder, resolved, max_context, max_batch, quantize, options
+        in_files = isinstance(checkpoint.tensors, Shards | GgufTensors)
+        fit = Planner(*arguments, is_gpu(pool.device), limit, ram_limit, in_files, spread=Spread.of(pool)).fit()
+        fit.warn(stacklevel=3)
+        return cls(checkpoint, decoder, quantize, fit.plan, fit.pool_options)
+
+    def load(self, progress: Progress) -> Model:
+        use_disk_cache()
+        plan, record_bytes = self.plan, self.plan.pool.record_bytes
+        pool = ExpertPool(**self.pool_options, layers=len(self.decoder.sparse_mlps))
+        try:
+            with contextlib.ExitStack() as stack:
+                for device in pool.devices:
+                    stack.enter_context(
+                        reserving(device, plan.scratch_bytes, plan.cache_bytes, plan.device_bytes, record_bytes)
+                    )
+                return Model.load(self.decoder, self.checkpoint.tensors, plan.dtype, pool, progress, self.quantize)
+        except BaseException:
+            pool.close()
+            raise
+
+
+def default_activations(checkpoint: Checkpoint, quantize_dense: str | None) -> str:
+    return "int8" if quantize_dense else checkpoint.activations or "float"
+
+
+def warn_past_training(decoder: Decoder, max_context: int) -> None:
+    if decoder.trained_context is not None and max_context > decoder.trained_context:
+        warnings.warn(
+            f"max_context={max_context} is past the {decoder.trained_context} tokens that this model was trained for,"
+            " so its answers may fall apart beyond that length; lower it",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def architecture(checkpoint: Checkpoint, dtype: DTypeLike | None) -> tuple[Decoder, np.dtype]:
+    """The decoder and its dtype, from the config and the tensors' headers."""
+    decoder = checkpoint_decoder(checkpoint)
+    named = config_dtype(checkpoint.config) if dtype is None else parse_dtype(dtype)
+    return decoder, checkpoint.stored_dtype((decoder.vocabulary, decoder.hidden)) if named is None else named
+
+
+def parse_dtype(dtype: DTypeLike) -> np.dtype:
+    for name in _DTYPES:
+        if jnp.dtype(name) == dtype:
+            return jnp.dtype(name)
+    raise ValueError(f"dtype={dtype!r} is not supported; choose from {', '.join(_DTYPES)}")
+
+
+def config_dtype(config: Config) -> np.dtype | None:
+    return jnp.dtype(config.choice("dtype", _DTYPES)) if "dtype" in config else None

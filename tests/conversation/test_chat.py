@@ -1,0 +1,263 @@
+"""Conversations, on a model whose state cannot be rewound."""
+
+import concurrent.futures
+import json
+import shutil
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+import transformers
+from support.checkpoints import small_model, update_json, write_byte_tokenizer
+
+from jax_moe_offload import CheckpointError, load
+from jax_moe_offload.checkpoint import Tokenizer
+from jax_moe_offload.checkpoint.folder import Folder
+from jax_moe_offload.conversation.template import ChatTemplate, sampling_defaults
+from jax_moe_offload.engine import layout
+from jax_moe_offload.engine.sampling import Sampling
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }};{% endfor %}<assistant>"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    small_model("qwen3_5_moe").save_pretrained(folder)
+    write_byte_tokenizer(folder)
+    update_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def loaded(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layout, "_PREFILL_SIZES", (64, 512))  # Fewer programs to compile.
+        patch.setattr(layout, "CPU_CHUNK", 64)
+        with load(folder, resident=0.5, max_context=512) as llm:
+            yield llm
+
+
+@pytest.fixture
+def llm(loaded):
+    loaded._engine._worker.loop = None  # The next request finds an empty cache.
+    return loaded
+
+
+def from_scratch(llm, prompt, count):
+    llm.reuse_prefixes = False
+    try:
+        return llm.generate(prompt, count).token_ids
+    finally:
+        llm.reuse_prefixes = True
+
+
+def template(folder, source, **config):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": source, **config}))
+    return ChatTemplate(Folder(folder))
+
+
+@pytest.mark.parametrize("ending", ["stop", "max_new_tokens"])
+def test_a_turn_continues_the_cache_and_equals_reading_everything_again(llm, monkeypatch, ending):
+    encode = llm.tokenizer.encode
+    opening = encode("<user>Hi;<assistant>")
+    whole = from_scratch(llm, opening, 12)
+    last = next(i for i in range(2, 8) if whole[i] not in whole[:i]) if ending == "stop" else 11
+    if ending == "stop":
+        monkeypatch.setattr(llm, "stop_ids", frozenset([whole[last]]))
+
+    chat = llm.chat()
+    first = chat.send("Hi", 12)
+    assert (first.token_ids, first.finish_reason, first.cached_tokens) == (whole[: last + 1], ending, 0)
+    before = llm.pool.stats()
+    second = chat.send("Und?", 12)
+    used = llm.pool.stats() - before
+
+    history = opening + whole[: last + (ending != "stop")] + encode(";<user>Und?;<assistant>")
+    assert (second.prompt_tokens, second.cached_tokens) == (len(history), len(opening) + last)
+    assert second.token_ids == from_scratch(llm, history, 12)
+    routed = len(history) - second.cached_tokens + len(second.token_ids) - 1
+    assert used.usage[0].sum() == routed * llm._decoder.sparse_mlps[0].routing.top_k
+    assert [message["content"] for message in chat.messages] == ["Hi", first.text, "Und?", second.text]
+
+
+def cached_in_turn(llm, chat, text):
+    rendered = "".join(f"<{m['role']}>{m['content']};" for m in chat.messages) + f"<user>{text};<assistant>"
+    answer = chat.send(text, 6)
+    assert answer.token_ids == from_scratch(llm, rendered, 6)
+    return answer.cached_tokens
+
+
+def test_an_unfinished_answer_is_kept_as_far_as_it_was_read(llm):
+    chat = llm.chat("Be brief")
+    stream = chat.stream("Hi", 400)
+    shown = next(stream) + next(stream)
+    assert chat.messages[-1] == {"role": "assistant", "content": shown}
+    assert cached_in_turn(llm, chat, "Go on") == len("<system>Be brief;<user>Hi;<assistant")
+    assert (list(stream), stream.result().finish_reason) == ([], "cancelled")
+
+
+def test_regenerated_and_edited_turns_and_new_chats_read_only_what_is_new(llm):
+    chat, system = llm.chat("Rules. " * 20), len("<system>;<user>") + 140
+    assert cached_in_turn(llm, chat, "Hi") == 0
+    for _ in range(2):
+        del chat.messages[-2:]
+        assert cached_in_turn(llm, chat, "Hi") == system + len("Hi;<assistant")
+    chat.messages[1]["content"] = "Ho"
+    assert cached_in_turn(llm, chat, "Go on") == system
+    assert cached_in_turn(llm, llm.chat("Rules. " * 20), "Another") == system
+
+
+def test_a_template_that_drops_old_reasoning_rereads_only_the_last_answer(llm, folder, tmp_path, monkeypatch):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    update_json(tmp_path / "tokenizer_config.json", chat_template=TEMPLATE + "<think></think>")
+    monkeypatch.setattr(llm, "tokenizer", Tokenizer(tmp_path / "tokenizer.json"))  # A second load would compile again.
+    monkeypatch.setattr(llm, "_prompter", None)
+    chat = llm.chat()
+    first, second = chat.send("A question of some length", 4), chat.send("Go on", 4)
+    assert second.cached_tokens == first.prompt_tokens - len("<think></think>")
+
+
+def test_chats_on_several_threads_get_their_own_answers(llm):
+    def talk(name):
+        chat = llm.chat()
+        return [chat.send(text, 8).token_ids for text in (f"{name} here", "Go on")]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(talk, "ABCD")) == list(map(talk, "ABCD"))
+
+
+def test_another_call_between_turns_changes_nothing(llm):
+    undisturbed, disturbed = llm.chat(), llm.chat()
+    expected = [undisturbed.send(text, 6).token_ids for text in ("Hi", "Go on")]
+    first = disturbed.send("Hi", 6)
+    llm.logits(np.arange(9))
+    assert [first.token_ids, disturbed.send("Go on", 6).token_ids] == expected
+
+
+def test_a_refused_turn_leaves_the_conversation_as_it_was(llm):
+    chat = llm.chat()
+    chat.send("Hi", 6)
+    with pytest.raises(ValueError, match="max_context is 512"):
+        chat.send("word " * 120)
+    with pytest.raises(TypeError, match="give a string"):
+        chat.send(["Hi"])
+    assert len(chat.messages) == 2
+    assert chat.send("Go on", 6).cached_tokens > 0
+
+
+def test_sampling_follows_the_checkpoint_unless_told_otherwise(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    update_json(tmp_path / "generation_config.json", do_sample=True, temperature=0.7, top_p=0.8)
+    with load(tmp_path, max_context=512) as llm:
+        assert llm.chat().sampling == Sampling(0.7, 50, 0.8)
+        assert llm.chat(top_k=3, seed=1).sampling == Sampling(0.7, 3, 0.8, 1)
+    update_json(tmp_path / "generation_config.json", do_sample=False, top_k=0)
+    assert sampling_defaults(Folder(tmp_path)) == Sampling(0.0, None, 0.8)
+    update_json(tmp_path / "generation_config.json", do_sample=True, top_k=-1)
+    assert sampling_defaults(Folder(tmp_path)) == Sampling(0.7, None, 0.8)
+    update_json(tmp_path / "generation_config.json", do_sample="false")
+    with pytest.raises(CheckpointError, match=r"generation_config\.json.*do_sample='false'"):
+        sampling_defaults(Folder(tmp_path))
+    update_json(tmp_path / "generation_config.json", do_sample=False, top_p=7)
+    with pytest.raises(CheckpointError, match=r"generation_config\.json.*top_p=7"):
+        sampling_defaults(Folder(tmp_path))
+
+
+def test_a_template_renders_as_in_transformers(tmp_path):
+    source = """{{ bos_token }}{{ strftime_now("%Y") }}
+    {% for message in messages %}
+        {% if message.role == "system" and not verbose %}{% continue %}{% endif %}
+        {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
+    {% endfor %}
+    {% if add_generation_prompt and tools is none %}go{% endif %}"""
+    write_byte_tokenizer(tmp_path)
+    ours = template(tmp_path, source, bos_token="<s>", eos_token={"content": "</s>"})
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(tmp_path / "tokenizer.json"), bos_token="<s>", eos_token="</s>", chat_template=source
+    )
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "<é> & 世界"}]
+    for variables in ({}, {"verbose": True}):
+        expected = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **variables)
+        assert ours.render(messages, variables) == expected
+
+
+def test_a_template_is_found_in_each_of_its_places(tmp_path):
+    with pytest.raises(CheckpointError, match="no chat template"):
+        ChatTemplate(Folder(tmp_path))
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"}]
+    assert template(tmp_path, named).render([], {}) == "named"
+    (tmp_path / "chat_template.jinja").write_text("file")
+    assert template(tmp_path, "config").render([], {}) == "file"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception.__globals__['json'] }}", "SecurityError"),
+        ("{{ messages.clear() }}", "SecurityError"),
+        ("{% include 'tokenizer_config.json' %}", "failed"),
+        ("{% for %}", "not a Jinja template"),
+        ("{{ raise_exception('roles must alternate') }}", "refuses this conversation: roles must alternate"),
+    ],
+)
+def test_a_template_stays_in_its_sandbox_and_fails_by_name(tmp_path, source, message):
+    with pytest.raises(ValueError, match=message):
+        template(tmp_path, source).render([{"role": "user", "content": "Hi"}], {})
+
+
+def doubling(start, step):
+    return f"{{% set n = namespace(x={start}) %}}{{% for _ in range(28) %}}{{% set n.x = {step} %}}{{% endfor %}}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set r = range(99999) %}{% for i in r %}{% for j in r if false %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{% set _ = f(n - 1) ~ f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% for i in range(99999) %}" + "x" * 999 + "{% endfor %}",
+        "{% set s %}{% for i in range(99999) %}" + "x" * 999 + "{% endfor %}{% endset %}",
+        "{{ 'x' * 10**8 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'x'.ljust(10**8) }}",
+        "{{ 'x' | center(100000000) }}",
+        "{{ '%100000000s' % 'x' }}",
+        "{{ '{:>100000000}'.format('x') }}",
+        "{{ ('x' * 9999).replace('x', 'y' * 9999) }}",
+        "{{ range(9999) | map('string') | join('y' * 9999) }}",
+        "{{ range(9999) | list | tojson(indent=9999) }}",
+        doubling("'x'", "n.x ~ n.x"),
+        doubling("'x'", "n.x + n.x"),
+        doubling("[1]", "[n.x, n.x]"),
+        doubling(3, "n.x * n.x"),
+        "{{ x }}" * 20_000,
+    ],
+    ids=lambda source: source[-48:],
+)
+def test_a_template_that_runs_away_is_stopped_at_a_stated_limit(tmp_path, source):
+    start = time.thread_time()
+    tracemalloc.start()
+    try:
+        with pytest.raises(CheckpointError, match="the limit"):
+            template(tmp_path, source).render([{"role": "user", "content": "Hi"}], {})
+        assert tracemalloc.get_traced_memory()[1] < 20 * 2**20
+    finally:
+        tracemalloc.stop()
+    assert time.thread_time() - start < 3
+
+
+def test_a_long_conversation_is_within_a_templates_limits(tmp_path):
+    messages = [{"role": "user", "content": "word " * 400}] * 1000
+    assert template(tmp_path, TEMPLATE).render(messages, {}) == f"<user>{'word ' * 400};" * 1000 + "<assistant>"
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(llm, monkeypatch):
+    encode, lengths = llm.tokenizer.encode, []
+    monkeypatch.setattr(llm.tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
+    for ask in (llm.generate, llm.chat().send):
+        with pytest.raises(ValueError, match=r"about 99\d{4} tokens, and max_context is 512"):
+            ask("word " * 200_000)
+        with pytest.raises(ValueError, match="characters, and the limit is 1,048,576"):
+            ask("word " * 2_000_000)
+    assert sum(lengths) < 200_000

@@ -1,0 +1,128 @@
+"""Each mixer gives the same outputs and state however a batch is cut into chunks, steps and padding."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.checkpoints import SMALL_CONFIGS, relative_error
+
+from jax_moe_offload.bench.weights import random_checkpoint
+from jax_moe_offload.checkpoint import Config
+from jax_moe_offload.engine.layout import nbytes
+from jax_moe_offload.engine.programs import Key, Programs
+from jax_moe_offload.loading.setup import Setup
+from jax_moe_offload.models import build_decoder
+from jax_moe_offload.models.blocks.interface import CacheSize, Pass
+from jax_moe_offload.native.runtime import Runtime
+
+FLOAT32 = np.dtype(np.float32)
+TOKENS, CONTEXT = 150, 160
+REAL_DELTA = dict(linear_num_key_heads=1, linear_num_value_heads=2, linear_key_head_dim=128, linear_value_head_dim=128)
+MIXERS = {  # family, layer, changes to its small config
+    "delta net": ("qwen3_5_moe", 0, {}),
+    "delta net with heads of real size": ("qwen3_5_moe", 0, REAL_DELTA),
+    "gated attention with heads of real size": ("qwen3_5_moe", 1, dict(head_dim=256, num_attention_heads=16)),
+    "window and sinks": ("gpt_oss", 0, {}),
+    "latent attention": ("deepseek_v3", 0, {}),
+    "Mamba": ("nemotron_h", 0, {}),
+    "indexed attention": ("qwen4_exp", 1, {}),
+}
+
+
+def jitted(mixer, runtime, decode):
+    def call(weights, handle, cache, x, *where):
+        return mixer(weights, x, cache, Pass(Runtime(runtime.gpu, handle), None, decode, *where, None))
+
+    return jax.jit(call, donate_argnums=2)
+
+
+@pytest.mark.parametrize(("family", "layer", "changes"), MIXERS.values(), ids=MIXERS)
+def test_chunks_steps_and_padding_agree(family, layer, changes, runtime):
+    mixer = build_decoder(Config({"model_type": family, **SMALL_CONFIGS[family], **changes})).layers[layer].mixer
+    random = np.random.default_rng(0)
+
+    def draw(weight):
+        return jnp.asarray(random.normal(size=weight.shape) * weight.shape[-1] ** -0.5, jnp.float32)
+
+    weights = jax.tree.map(draw, mixer.weights())
+    if "heads" in weights:  # a memory longer than a block
+        weights["heads"] = weights["heads"]._replace(log_rate=weights["heads"].log_rate - 4)
+    x = random.normal(size=(2, TOKENS, 48)).astype(np.float32)
+    rows, pages = np.array([2, 0], np.int32), np.array([[5, 0, 3], [1, 4, 2]], np.int32)
+
+    def run(size, schedule):
+        """Each item of `schedule` names the sequences of a call of `size` tokens, and how many of those are real."""
+        call, lengths, outputs = jitted(mixer, runtime, size == 1), np.zeros(2, np.int32), np.zeros_like(x)
+        cache = jax.tree.map(
+            lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), mixer.cache(CacheSize(6, 3, CONTEXT), FLOAT32)
+        )
+        for sequences, counts in (map(np.array, item) for item in schedule):
+            positions = lengths[sequences, None] + np.arange(size, dtype=np.int32)
+            mask, own = np.arange(size) < counts[:, None], np.broadcast_to(sequences[:, None], positions.shape)
+            inputs = np.where(mask[..., None], x[own, positions % TOKENS], np.nan)
+            where = positions, mask, np.where(counts > 0, rows[sequences], -1), pages[sequences]
+            y, cache = call(weights, runtime.handle, cache, inputs, *where)
+            outputs[own[mask], positions[mask]] = np.asarray(y)[mask]
+            lengths[sequences] += counts
+        assert (lengths == TOKENS).all()
+        return [outputs, *(np.asarray(leaf).view(np.float32) for leaf in jax.tree.leaves(cache))]
+
+    steps = run(
+        1, [((0, 1), counts) for counts in [(1, 1)] * 20 + [(0, 1)] * 5 + [(1, 1)] * (TOKENS - 25) + [(1, 0)] * 5]
+    )
+    chunks = run(136, [([0], [136]), ([1], [2]), ([1], [71]), ([0], [1]), ([0], [13]), ([1], [77])])
+    for actual, expected in zip(chunks, steps, strict=True):
+        assert relative_error(actual, expected) < 1e-5
+
+
+def test_a_window_keeps_only_its_own_tokens():
+    windowed, full = (layer.mixer for layer in build_decoder(Config({"model_type": "gpt_oss"})).layers[:2])
+    size, dtype = CacheSize(2048, 1, 131072), jnp.dtype("bfloat16")
+    assert nbytes(windowed.cache(size, dtype)) == nbytes(full.cache(size, dtype)) * 128 // 131072
+
+
+@pytest.mark.parametrize("tokens", [16, 2048])
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [("qwen3_5_moe", 0), ("qwen3_5_moe", 3), ("gpt_oss", 0), ("deepseek_v3", 0), ("nemotron_h", 0), ("qwen4_exp", 3)],
+)
+def test_scratch_is_bounded_at_full_size(family, layer, tokens, runtime):
+    """Budgets are planned from the config, so the bound must hold for what XLA then allocates."""
+    decoder = build_decoder(Config({"model_type": family}))
+    mixer = decoder.layers[layer].mixer
+    dtype, size = jnp.dtype("bfloat16"), CacheSize(2048, 4, 131072)
+    weights = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype(dtype)), mixer.weights())
+    x = jax.ShapeDtypeStruct((1, tokens, decoder.hidden), dtype)
+    where = (
+        np.zeros((1, tokens), np.int32),
+        np.ones((1, tokens), bool),
+        np.zeros(1, np.int32),
+        np.zeros((1, 2048), np.int32),
+    )
+    lowered = jitted(mixer, runtime, False).lower(weights, runtime.handle, mixer.cache(size, dtype), x, *where)
+    library_workspace = 64 * 2**20 if runtime.gpu else 0
+    used = lowered.compile().memory_analysis().temp_size_in_bytes
+    assert used <= mixer.scratch_bytes(tokens, size.max_context) + library_workspace
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss", "qwen4_exp"])
+def test_no_program_copies_the_cache_or_passes_the_planned_scratch(family, device):
+    config = {"model_type": family, "num_hidden_layers": 4, "num_experts": 8, "vocab_size": 1024}
+    config |= {
+        "hidden_size": 512,
+        "intermediate_size": 512,
+        "num_experts_per_tok": 8,
+        "ple_layer_ids": [2],
+        "eos_token_id": 0,
+    }
+    setup = Setup.of(random_checkpoint(config, None), None, None, 131072, None, 4, {"resident": 0, "device": device})
+    model, layout = setup.load(lambda *_: None), setup.plan.layout
+    bound = model.decoder.scratch_bytes(layout.chunk, layout.span, layout.max_context, model.dtype)
+    with model.pool:
+        programs = Programs(model, layout)
+        steps = [Key("decode", 1), Key("decode", 16), Key("sample", 16), Key("copy_page")]
+        chunks = [key for key in programs.prefill_keys([layout.chunk], [layout.span]) if key.name != "allocate"]
+        programs.compile(steps + chunks, lambda *_: None)
+        used = {key: programs[key].compiled.memory_analysis().temp_size_in_bytes for key in steps + chunks}
+    assert max(used.values()) <= bound + (64 * 2**20 if device.platform == "gpu" else 0), used
+    assert max(used[key] for key in steps) < nbytes(programs.shapes.cache[3]) / 8, used

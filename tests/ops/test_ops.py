@@ -1,0 +1,362 @@
+"""The operations around the experts. Kernels and references are both held to NumPy in float64, or to each other."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.checkpoints import relative_error
+from support.packings import in_int8, random_tiled
+from support.reference import assert_close, assert_same_bits
+
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops import attention, delta_chunk, delta_step, mamba, qkv, route
+from jax_moe_offload.ops.activate import activate
+from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
+from jax_moe_offload.ops.linear import linear
+from jax_moe_offload.ops.norm import Residual, add_norm
+from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
+from jax_moe_offload.ops.rope import Rope
+from jax_moe_offload.ops.router import Routing
+from jax_moe_offload.ops.tiled import take_rows
+
+DTYPES = ["float32", "bfloat16", "float16"]
+on_gpu = pytest.mark.parametrize("device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def normal(rng, *shape, dtype="float32"):
+    return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+
+
+def exact(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def run(runtime, function, *arrays):
+    """`function(runtime, *arrays)` as one program."""
+    return jax.jit(lambda handle, *arrays: function(Runtime(runtime.gpu, handle), *arrays))(runtime.handle, *arrays)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns"), [(1, 131, 64), (3, 70, 2368), (16, 33, 4160), (9, 16, 512), (53, 9, 128), (2, 5, 50)]
+)
+def test_linear(runtime, rng, dtype, tokens, rows, columns):
+    x, matrix = normal(rng, 1, tokens, columns, dtype=dtype), normal(rng, rows, columns, dtype=dtype)
+    bias = normal(rng, rows + 1, dtype=dtype) if tokens > 1 else None
+
+    def call(runtime, x, matrix, bias):
+        return linear(x, matrix, runtime, bias)
+
+    y = run(runtime, call, x, matrix, bias)
+    assert_close(y, exact(x) @ exact(matrix).T + (0 if bias is None else exact(bias[:rows])))
+    if tokens <= 16:
+        assert_same_bits(run(runtime, call, x[:, -1:], matrix, bias), y[:, -1:])
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(
+    ("bands", "columns", "dtype"),
+    [
+        ({"bfloat16": 40, "q4_k": 70, "q6_k": 16, "float32": 1}, 2304, "bfloat16"),
+        ({"q8_0": 300, "nvfp4": 33}, 544, "float16"),
+        ({"fp8": 130, "int8": 5}, 50, "float32"),
+    ],
+)
+def test_linear_and_rows_of_packed_matrices(runtime, rng, bands, columns, dtype, int8):
+    matrix, weights = random_tiled(rng, bands, columns, dtype, int8_activations=int8)
+    x, ids = normal(rng, 90, columns, dtype=dtype), np.array([[0, 39, 40], [126, -4, 9999]], np.int32)
+
+    def call(runtime, x, ids, matrix):
+        return [linear(x[:count], matrix, runtime) for count in (1, 11, 64, 90)], take_rows(matrix, ids, runtime)
+
+    (one, few, many, prompt), rows = run(runtime, call, x, ids, matrix)
+    meets = [in_int8(x) if int8 and format.is_integer else exact(x) for format, _ in matrix.bands]
+    expected = np.concatenate([met @ band.T for met, band in zip(meets, weights, strict=True)], axis=1)
+    assert_close(many, expected[:64])
+    assert_same_bits(few, many[:11]), assert_same_bits(one, many[:1])
+    assert relative_error(prompt, expected) < 0.02
+    np.testing.assert_array_equal(rows, np.concatenate(weights).take(ids, axis=0, mode="clip"))
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("order", [(0, 2, 5, 1, 4, 3), (1, 3, 0, 2)])
+def test_linear_puts_x_in_the_order_of_the_stored_columns(runtime, rng, order, int8):
+    matrix, (weights,) = random_tiled(rng, {"q4_k": 16}, 768, "float32", input_order=order, int8_activations=int8)
+    x, bias = normal(rng, 2, 768), normal(rng, 16)
+    y = run(runtime, lambda runtime, x, matrix, bias: linear(x, matrix, runtime, bias), x, matrix, bias)
+    stored = np.concatenate([np.split(x, len(order), axis=1)[place] for place in order], axis=1)
+    assert_close(y, (in_int8(stored) if int8 else stored) @ weights.T + bias)
+
+
+def test_a_weight_that_the_runtime_does_not_list_is_refused(runtime, rng):
+    def call(runtime, x, matrix):
+        return linear(x, matrix, dataclasses.replace(runtime, listed={id(matrix): 7}))
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="lists no dense weight 7"):
+        run(
+            runtime, call, normal(rng, 1, 64, dtype="bfloat16"), normal(rng, 8, 64, dtype="bfloat16")
+        ).block_until_ready()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("hidden", "kinds"), [(48, ""), (2048, "wn"), (2880, "n"), (8192, "w"), (8200, "nw")])
+def test_add_norm(runtime, rng, dtype, hidden, kinds):
+    """`kinds` has a letter for each term: wide for float32, narrow for the model's dtype."""
+
+    def call(runtime, x, scale, *terms):
+        stream = Residual(x).add(*terms, factor=0.25)
+        return add_norm(stream, scale, 0.5, 1.0, dtype, runtime), stream.total()
+
+    x, scale = normal(rng, 3, 1, hidden), normal(rng, hidden, dtype=dtype)
+    terms = [normal(rng, *x.shape, dtype={"w": "float32", "n": dtype}[kind]) for kind in kinds]
+    normed, total = run(runtime, call, x, scale, *terms)
+    expected = exact(x) + 0.25 * sum(map(exact, terms))
+    assert (total.dtype, normed.dtype) == (np.float32, dtype)
+    assert_close(total, expected)
+    assert_close(normed, expected / np.sqrt((expected**2).mean(axis=-1, keepdims=True) + 0.5) * (exact(scale) + 1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "relu2"])
+def test_activate(runtime, rng, dtype, scaled, activation):
+    projected = 3 * normal(rng, 3, 1, 620)
+    inner = run(
+        runtime, lambda runtime, x: activate(x, activation, 7, 300, scaled, jnp.dtype(dtype), runtime), projected
+    )
+    _, gate, up, logit, _ = np.split(exact(projected), [7, 307, 607, 608], axis=-1)
+    expected, logit = {
+        "silu": (gate / (1 + np.exp(-gate)) * up, logit),
+        "gelu": (gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up, logit),
+        "relu2": (np.maximum(gate, 0) ** 2, up[..., :1]),
+    }[activation]
+    assert inner.dtype == dtype
+    assert_close(inner, expected / (1 + scaled * np.exp(-logit)))
+
+
+ATTENTIONS = {  # heads, KV heads, key size, value size, window, sinks, gates
+    "256 with gates": (16, 2, 256, 256, None, False, True),
+    "128": (6, 2, 128, 128, None, False, False),
+    "64 with a window and sinks": (8, 1, 64, 64, 100, True, False),
+    "64 in groups of one": (3, 3, 64, 64, None, True, False),
+    "512": (16, 2, 512, 512, None, False, False),
+    "latent": (40, 1, 576, 512, None, False, False),
+    "a size with no kernel": (4, 2, 12, 12, 70, True, True),
+}
+CALLS = {  # tokens, and each sequence's first position and real tokens
+    "decode": (1, [(0, 1), (63, 1), (5, 0), (64, 1), (8500, 1)]),
+    "short chunk": (16, [(1000, 11)]),
+    "first chunk": (512, [(0, 450)]),
+    "long chunk": (1100, [(130, 1030)]),
+}
+
+
+def paged_inputs(rng, sizes, call, dtype):
+    """Pages in a random order. Whatever no query may see is NaN, as a reused page could hold."""
+    (heads, kv_heads, key_size, value_size, window, sinks, gates), (tokens, sequences) = sizes, call
+    planes = kv_heads * (1 + (key_size == value_size))
+    lengths = [-(-(start + tokens) // PAGE_TOKENS) for start, _ in sequences]
+    pages, order = np.full((sum(lengths), planes, PAGE_TOKENS, key_size), np.nan, dtype), rng.permutation(sum(lengths))
+    table, entries = np.zeros((len(sequences), max(lengths)), np.int32), []
+    for index, ((start, count), own) in enumerate(
+        zip(sequences, np.split(order, np.cumsum(lengths)[:-1]), strict=True)
+    ):
+        table[index, : len(own)] = own
+        entries.append(normal(rng, start + count, planes, key_size, dtype=dtype))
+        seen = np.arange(max(0, start - window + 1) if window else 0, start + count)
+        pages[own[seen // PAGE_TOKENS], :, seen % PAGE_TOKENS] = entries[-1][seen]
+    starts, counts = np.array(sequences, np.int32).T[..., None]
+    where = PageTable(table, starts + np.arange(tokens, dtype=np.int32), np.arange(tokens) < counts)
+    queries = normal(rng, len(sequences), tokens, heads, key_size, dtype=dtype)
+    extras = normal(rng, heads) + 2 if sinks else None, normal(rng, *queries.shape[:3], value_size) if gates else None
+    return (queries, pages.view(f"uint{8 * dtype.itemsize}"), where, *extras), entries
+
+
+def exact_attention(softmax, queries, entries, position, sinks):
+    """For one token."""
+    entries = exact(entries[max(0, position - (softmax.window or 10**9) + 1) : position + 1]).swapaxes(0, 1)
+    keys, values = entries[: softmax.kv_heads], entries[-softmax.kv_heads :, :, : softmax.value_size]
+    weights = np.exp(exact(queries).reshape(softmax.kv_heads, -1, keys.shape[-1]) @ keys.swapaxes(1, 2) * softmax.scale)
+    total = weights.sum(axis=-1, keepdims=True) + (0 if sinks is None else np.exp(sinks).reshape(len(keys), -1, 1))
+    return (weights @ values / total).reshape(len(queries), -1)
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "dtype"),
+    [
+        *(
+            (name, call, "bfloat16")
+            for name in ATTENTIONS
+            for call in CALLS
+            if (name, call) != ("latent", "long chunk")
+        ),
+        *(("64 with a window and sinks", call, dtype) for call in ("decode", "first chunk") for dtype in DTYPES[::2]),
+    ],
+)
+def test_attention(runtime, rng, name, call, dtype):
+    _, kv_heads, key_size, value_size, window, *_ = ATTENTIONS[name]
+    softmax = attention.Softmax(kv_heads, value_size, 2 * key_size**-0.5, window)
+    inputs, entries = paged_inputs(rng, ATTENTIONS[name], CALLS[call], jnp.dtype(dtype))
+    queries, pages, where, sinks, gates = inputs
+
+    def chosen(runtime, *inputs):
+        return attention.attention(softmax, *inputs, dtype=jnp.float32, runtime=runtime)
+
+    found, plain = (
+        np.asarray(run(runtime, chosen, *inputs)),
+        jax.jit(attention.reference, static_argnums=0)(softmax, *inputs),
+    )
+    tolerance = 1e-5 if dtype == "float32" or not runtime.gpu else 6e-3  # The tensor cores take rounded weights.
+    assert relative_error(found, np.asarray(plain)) < tolerance
+    assert not found[~where.mask].any()
+    real = np.argwhere(where.mask)
+    for sequence, token in (*real[:: len(real) // 8 + 1], real[-1]):
+        at = sequence, token
+        expected = exact_attention(softmax, queries[at], entries[sequence], where.positions[at], sinks)
+        assert relative_error(found[at], expected if gates is None else expected / (1 + np.exp(-gates[at]))) < tolerance
+    if call == "decode":
+        last = jax.tree.map(lambda array: array[-1:], (queries, where, gates))
+        assert_same_bits(run(runtime, chosen, last[0], pages, last[1], sinks, last[2]), found[-1:])
+
+
+@on_gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("size", "pairs", "norms", "options"),
+    [(256, 32, (1, 1), dict(gated=True, norm_offset=1.0)), (128, 64, (6, 2), dict(clip=1.1)), (64, 32, None, {})],
+)
+def test_qkv_to_cache(runtime, rng, dtype, size, pairs, norms, options):
+    dtype, rope = jnp.dtype(dtype), Rope(tuple(1e6 ** -(np.arange(pairs) / pairs)), 1.2)
+    heads = qkv.Heads(6, 2, size, rope, 0.1, **options)
+    scales = (None, None) if norms is None else tuple(normal(rng, n * size, dtype=dtype) for n in norms)
+    positions = np.array([[62], [120_000]], np.int32) + np.arange(3, dtype=np.int32)
+    where = PageTable(np.array([[3, 0], [2, 1]], np.int32), positions, np.array([[1, 1, 1], [1, 0, 0]], bool))
+    pages = normal(rng, 4, 4, PAGE_TOKENS, size, dtype=dtype).view(f"uint{8 * dtype.itemsize}")
+    inputs = scales, normal(rng, 2, 3, sum(heads.widths)), pages, where
+    assert qkv.supports(runtime, heads)
+    found, expected = (
+        run(runtime, lambda runtime, *inputs, op=op: op(heads, *inputs, dtype, runtime), *inputs)
+        for op in (qkv.qkv_to_cache, qkv.reference)
+    )
+    tolerance = 2 * jnp.finfo(dtype).eps + 1e-5
+    assert relative_error(*(exact(np.asarray(side[0]).view(dtype)) for side in (found, expected))) < tolerance
+    assert relative_error(exact(found[1]), exact(expected[1])) < tolerance
+    np.testing.assert_array_equal(found[2], expected[2])
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("experts", "routing", "biased", "traced"),
+    [
+        (260, Routing(4), False, False),
+        (260, Routing(4, scale=2.0), False, True),
+        (60, Routing(4, renormalize=False), False, False),
+        (160, Routing(4, renormalize=False, scale=16.0, groups=8, top_groups=3), False, False),
+        (128, Routing(4, "sigmoid"), True, False),
+        (256, Routing(4, "sigmoid", scale=2.5, groups=8, top_groups=2), True, False),
+        (8, Routing(4, "sigmoid", groups=8, top_groups=5), True, False),
+    ],
+)
+def test_route(runtime, rng, experts, routing, biased, traced):
+    projected = normal(rng, 16, 300) + 9 * (np.arange(300) >= experts).astype(np.float32)
+    choices, bias = np.full((16, 3, 4), route.OWN_CHOICE, np.int32), normal(rng, experts) / 4 if biased else None
+    choices[1], choices[3, 2], choices[4, 1] = -1, [7, 0, 3, 2], 5
+    assert route.supports(runtime, routing, experts)
+
+    def call(runtime, projected, bias, choices, layer):
+        return route.route(routing, experts, projected, bias, choices, layer if traced else 2, runtime)
+
+    ids, weights = run(runtime, call, projected, bias, choices, 2)
+    expected = route.reference(routing, projected[:, :experts], bias, choices[:, 2])
+    np.testing.assert_array_equal(ids, expected[0])
+    assert_close(weights, exact(expected[1]))
+
+
+def delta_inputs(rng, dtype, tokens, key_heads=3, taps=4):
+    heads = DeltaHeads(key_heads, 6, 128, 128, taps, 1e-6, "sigmoid" if taps == 3 else "silu")
+    vectors = normal(rng, 128, dtype=dtype), normal(rng, 6) - 3, normal(rng, 6)
+    weights = DeltaWeights(normal(rng, heads.channels, 1, taps, dtype=dtype), *vectors)
+    windows = jax.vmap(heads.to_window)(normal(rng, 4, taps - 1, heads.channels))
+    states = DeltaState(np.asarray(windows), normal(rng, 4, 6, 128, 128))
+    return heads, (weights, normal(rng, tokens, sum(heads.widths)), states)
+
+
+@on_gpu
+@pytest.mark.parametrize(("dtype", "key_heads", "taps"), list(zip(DTYPES, (3, 2, 6), (4, 3, 2), strict=True)))
+def test_delta_step(runtime, rng, dtype, key_heads, taps):
+    (heads, inputs), rows = delta_inputs(rng, dtype, 3, key_heads, taps), np.array([3, -1, 0], np.int32)
+    assert delta_step.supports(runtime, heads)
+    found = run(runtime, lambda runtime, *inputs: delta_step.delta_step(heads, *inputs, runtime), *inputs, rows)
+    expected = jax.jit(functools.partial(delta_step.reference, heads))(*inputs, rows)
+    assert_close(found[0], exact(expected[0]))
+    assert_same_bits(found[1].window, expected[1].window)
+    assert_close(found[1].memory, exact(expected[1].memory))
+    assert_same_bits(found[1].memory[1:3], inputs[2].memory[1:3])
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("dtype", "heads", "biased"),
+    [
+        ("bfloat16", mamba.MambaHeads(8, 64, 2, 128, 4, 1e-5), True),
+        ("float32", mamba.MambaHeads(6, 80, 3, 150, 2, 1e-5), False),
+        ("float16", mamba.MambaHeads(3, 12, 1, 7, 3, 1e-5), True),
+    ],
+)
+def test_mamba_step(runtime, rng, dtype, heads, biased):
+    convolution = normal(rng, heads.channels, 1, heads.taps, dtype=dtype)
+    bias, scale = normal(rng, heads.channels, dtype=dtype) if biased else None, normal(rng, heads.width, dtype=dtype)
+    weights = mamba.MambaWeights(convolution, bias, scale, *normal(rng, 3, heads.count))
+    states, rows = tuple(normal(rng, 4, *part.shape) for part in heads.state), np.array([3, -1, 0], np.int32)
+    inputs = normal(rng, 3, 1, heads.width + heads.channels + heads.count), states, rows
+    assert mamba.supports(runtime, heads)
+    found = run(runtime, lambda runtime, *inputs: mamba.mamba_step(heads, *inputs, runtime), weights, *inputs)
+    wide = jax.tree.map(lambda array: array.astype(np.float32), weights)
+    output, (window, memory) = jax.jit(functools.partial(mamba.reference, heads))(wide, *inputs)
+    assert_close(found[0], exact(output))
+    assert_same_bits(found[1][0], window)
+    assert_close(found[1][1], exact(memory))
+    assert_same_bits(found[1][1][1:3], states[1][1:3])
+
+
+def test_a_block_without_a_kernel_is_reported_once_and_only_on_a_gpu(rng, caplog):
+    heads = DeltaHeads(1, 1, 24, 40, 4, 1e-6)
+    weights = DeltaWeights(normal(rng, heads.channels, 1, 4), normal(rng, 40), *normal(rng, 2, 1))
+    states = DeltaState(normal(rng, 1, 3, heads.window_columns), normal(rng, 1, 1, 24, 40))
+    for gpu, reports in ((False, 0), (True, 1), (True, 1)):
+        step = functools.partial(delta_step.delta_step, heads, runtime=Runtime(gpu, None))
+        jax.eval_shape(step, weights, normal(rng, 1, sum(heads.widths)), states, np.zeros(1, np.int32))
+        assert caplog.text.count("no GPU kernel takes a delta net with heads of 24 by 40") == reports
+
+
+@on_gpu
+@pytest.mark.parametrize(("tokens", "count"), [(16, 1), (64, 64), (200, 171)])
+def test_delta_scan(runtime, rng, tokens, count):
+    (heads, inputs), mask = delta_inputs(rng, "float32", tokens), np.arange(tokens) < count
+    inputs[1][count:] = np.nan
+    assert delta_chunk.supports(runtime, heads)
+
+    def call(runtime, *inputs):
+        return delta_chunk.delta_chunk(heads, *inputs, 2, jnp.asarray(mask), runtime)
+
+    found, expected = (run(dataclasses.replace(runtime, gpu=gpu), call, *inputs) for gpu in (True, False))
+    assert relative_error(exact(found[0][:count]), exact(expected[0][:count])) < 1e-4
+    assert relative_error(exact(found[1].memory), exact(expected[1].memory)) < 1e-5
+
+
+@pytest.mark.parametrize("size", [2, 11, 64])
+def test_the_triangular_inverse_survives_repeated_keys(size, device):
+    """One key with a beta of one gives a triangle of ones, whose powers grow too large for a series to be summed."""
+    matrices = np.stack([np.ones((size, size)), np.random.default_rng(0).uniform(-0.3, 0.3, (size, size))])
+    inverse = jax.jit(functools.partial(delta_chunk._unit_lower_inverse, precision="highest"))(
+        matrices.astype(np.float32)
+    )
+    np.testing.assert_allclose(inverse, np.linalg.inv(np.tril(matrices, -1) + np.eye(size)), atol=1e-5)

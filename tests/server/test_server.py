@@ -1,0 +1,316 @@
+"""The server's guards and limits, and how its requests and its process end."""
+
+import concurrent.futures
+import contextlib
+import json
+import math
+import os
+import signal
+import socket
+import threading
+import time
+
+import httpx
+import jax
+import pytest
+from support.probes import wait_for
+from support.serving import (
+    BODIES,
+    CHAT,
+    COMPLETIONS,
+    CONTEXT,
+    COUNT,
+    HELLO,
+    KEY,
+    MESSAGES,
+    ORIGIN,
+    PLACES,
+    RESPONSES,
+    client_of,
+    endless,
+    events,
+    load_tiny,
+    metric,
+    refusal,
+    serving,
+    user,
+    write_tiny_model,
+)
+
+from jax_moe_offload.cli import main, serve
+from jax_moe_offload.generation import LLM, load
+from jax_moe_offload.server.server import Server
+from jax_moe_offload.server.settings import MOST_BODY_BYTES, MOST_SCHEMA_BYTES, ServerSettings
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with load_tiny(folder) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def url(llm):
+    with serving(llm, api_key=KEY, cors_origins=(ORIGIN,), max_requests=PLACES, ping_seconds=0.05) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def http(url):
+    with client_of(url) as client:
+        yield client
+
+
+class Brake:
+    """On the CPU, the engine's own thread calls a pool's observers after each step. This one holds it there."""
+
+    def __init__(self):
+        self.released, self.steps = threading.Event(), 0
+
+    def __call__(self, usage):
+        self.steps += 1
+        assert self.released.wait(60)
+
+
+@pytest.fixture
+def brake(llm, http):
+    for route in BODIES:  # A request waits for the engine if it needs a program compiled.
+        http.post(route, json=endless(route) | BODIES[route]).raise_for_status()
+    llm.pool.observers.append(brake := Brake())
+    yield brake
+    brake.released.set()
+    wait_for(lambda: metric(http, "jmo_requests_open") == 0)
+    llm.pool.observers.remove(brake)
+
+
+def sent(url, route, body, length=None):
+    """A connection that has sent a request, and has read nothing."""
+    address, data = httpx.URL(url), json.dumps(body).encode()
+    connection = socket.create_connection((address.host, address.port), timeout=60)
+    headers = f"Host: localhost\r\nx-api-key: {KEY}\r\nContent-Length: {length or len(data)}"
+    connection.sendall(f"POST {route} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
+    return connection
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "cause"),
+    [
+        *((route, {"model": None}, "model is missing") for route in BODIES),
+        *((route, {"mirostat": 2}, "mirostat is not a field") for route in BODIES),
+        *((route, {"temperature": -1, "stream": True}, "temperature=-1") for route in BODIES),
+        (CHAT, {"temperature": 10**400}, "temperature is too large"),
+        (CHAT, {"max_tokens": True}, "max_tokens is true"),
+        (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": "data:,"}})}, "image_url"),
+        (CHAT, {"messages": user({"type": "text", "text": "x" * CONTEXT}), "stream": True}, "prompt is too long"),
+        (CHAT, {"messages": user({"type": "text", "text": "x " * 2**20})}, "prompt is too long"),
+        (CHAT, {"messages": user({"type": "text", "text": "\ud800"})}, "not valid JSON"),
+        (CHAT, {"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages[0].images"),
+        (CHAT, {"top_p": math.nan}, "not valid JSON"),
+        (CHAT, {"logit_bias": {"the": 1}}, "logit_bias has the key 'the'"),
+        (CHAT, {"n": PLACES + 1}, "--max_requests"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"modalities": ["audio"]}, "only text"),
+        (CHAT, {"tools": [{}] * 257}, "limit is 256"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "json_schema"),
+        (COMPLETIONS, {"prompt": [[1, 2], [999]]}, "token id 999"),
+        (COMPLETIONS, {"prompt": [1, "a"]}, "prompt is not valid"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (COMPLETIONS, {"best_of": 3}, "best_of"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "stores nothing"),
+        (RESPONSES, {"input": user({"type": "input_image", "image_url": "data:,"})}, "input[0].content[0].type"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": {"a": "b" * MOST_SCHEMA_BYTES}}}}, "limit"),
+        (RESPONSES, {"text": {"formats": {"type": "json_object"}}}, "text.formats is not a field"),
+        (RESPONSES, {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        (RESPONSES, {"input": []}, "input is empty"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget": 9}}, "thinking.budget is not a field"),
+        (MESSAGES, {"max_tokens": None}, "max_tokens is missing"),
+        (
+            MESSAGES,
+            {"messages": user({"type": "tool_result", "tool_use_id": "", "content": [{"type": "image"}]})},
+            "image",
+        ),
+        (MESSAGES, {"messages": [*HELLO, {"role": "assistant", "content": "I"}]}, "assistant's turn"),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        (MESSAGES, {"system": "x" * CONTEXT}, f"tokens > {CONTEXT} maximum"),
+    ],
+)
+def test_a_bad_request_gets_a_400_that_names_the_cause(http, route, fields, cause):
+    assert cause in refusal(http.post(route, content=json.dumps(BODIES[route] | fields)), 400)
+
+
+def test_the_key_guards_every_route_but_health(http):
+    for route in (*BODIES, COUNT, "/v1/models", "/v1/models/tiny", "/metrics", "/docs", "/health/"):
+        for method in ("GET", "POST"):
+            assert "API key" in refusal(http.request(method, route, headers={"x-api-key": "wrong"}), 401)
+    assert http.get("/health", headers={"x-api-key": ""}).status_code == 200
+    assert http.get("/metrics", headers={"x-api-key": "", "authorization": f"bearer {KEY}"}).status_code == 200
+    for route, status in {"/docs": 404, "/redoc": 404, "/openapi.json": 404, MESSAGES: 405}.items():
+        assert "not a route" in refusal(http.get(route), status)
+
+
+def test_only_loopback_hosts_and_listed_origins_get_in(http):
+    for host in ("localhost:1", "127.0.0.1", "[::1]:8000"):
+        assert http.get("/health", headers={"host": host}).status_code == 200
+    for host in ("rebound.example", "localhost.example:80", "127.0.0.1.example", "localhost:80@example"):
+        assert "Host" in refusal(http.get("/health", headers={"host": host}), 403)
+    for origin in ("http://page.example", "null", "http://localhost:3001"):
+        assert "--cors_origins" in refusal(http.post(CHAT, json=BODIES[CHAT], headers={"origin": origin}), 403)
+    preflight = {"origin": ORIGIN, "x-api-key": "", "access-control-request-method": "POST"}
+    for response in (http.options(CHAT, headers=preflight), http.get("/v1/models", headers={"origin": ORIGIN})):
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, ORIGIN)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bind": "0.0.0.0"}, "give an api_key"),
+        ({"bind": ""}, "give an api_key"),
+        ({"api_key": ""}, "not empty"),
+        ({"cors_origins": ("*",)}, "every web page"),
+        ({"cors_origins": ("localhost:3000/",)}, "origins such as"),
+    ],
+)
+def test_unsafe_settings_are_refused(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        ServerSettings("tiny", **options)
+
+
+def test_a_body_is_refused_once_it_is_too_large_or_too_slow(http, url, llm):
+    with sent(url, CHAT, {}, length=MOST_BODY_BYTES + 1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    assert "limit" in refusal(http.post(MESSAGES, content=iter([b" " * MOST_BODY_BYTES, b"{}"])), 413)
+    with serving(llm, body_seconds=0.05) as server, sent(server.url, CHAT, {}, length=3) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_gets_a_429_and_clients_that_leave_are_cancelled(http, url, llm, brake, stream):
+    left = metric(http, "jmo_requests_total", status="499")
+    with contextlib.ExitStack() as clients:
+        for route in BODIES:
+            clients.enter_context(sent(url, route, endless(route, stream=stream)))
+        wait_for(lambda: sum(llm.activity()) == PLACES)
+        assert metric(http, "jmo_requests_waiting") > 0
+        assert "--max_requests" in refusal(response := http.post(MESSAGES, json=BODIES[MESSAGES]), 429)
+        assert response.headers["retry-after"]
+    wait_for(lambda: metric(http, "jmo_requests_total", status="499") == left + PLACES)
+    brake.released.set()
+    wait_for(lambda: sum(llm.activity()) == 0)
+    assert brake.steps <= 3
+
+
+def test_prompts_are_not_scored_for_a_client_that_has_left(http, url, llm, brake):
+    left, prompt = metric(http, "jmo_requests_total", status="499"), [1] * 16
+    scoring = {"model": "any", "prompt": [prompt] * (PLACES - 1), "echo": True, "logprobs": 0, "max_tokens": 0}
+    llm.stream(prompt, 1, logprobs=0).close()  # It compiles what the server asks for before it scores.
+    with sent(url, CHAT, endless(CHAT)):
+        wait_for(lambda: brake.steps)
+        before = llm.pool.stats()
+        with sent(url, COMPLETIONS, scoring):
+            wait_for(lambda: sum(llm.activity()) == PLACES)
+    wait_for(lambda: metric(http, "jmo_requests_total", status="499") == left + 2)
+    brake.released.set()
+    wait_for(lambda: sum(llm.activity()) == 0)
+    computed = llm.pool.stats() - before
+    assert computed.hits + computed.misses < len(prompt)
+
+
+@pytest.mark.parametrize(
+    ("route", "ping"), [(CHAT, ": ping"), (RESPONSES, "event: response.in_progress"), (MESSAGES, "event: ping")]
+)
+def test_a_stream_pings_while_its_prompt_is_read(http, brake, route, ping):
+    with http.stream("POST", route, json=endless(route, stream=True)) as response:
+        lines, pings = response.iter_lines(), 0
+        while pings < 3:
+            pings += next(lines) == ping
+        brake.released.set()
+        rest = list(lines)
+    deltas = [line for line in rest if "Sure" in line and '"delta"' in line]
+    assert "".join(deltas).count("Sure") == 100 > len(deltas)  # Tokens that come together are written together.
+
+
+def test_a_request_that_outlasts_the_drain_gets_an_error(llm, brake):
+    with serving(llm, drain_seconds=0.05) as server, sent(server.url, CHAT, endless(CHAT)) as connection:
+        wait_for(lambda: brake.steps)
+        server.stop()
+        server.wait()
+        assert connection.recv(12) == b"HTTP/1.1 503"
+
+
+@pytest.fixture
+def command(folder, monkeypatch):
+    """Runs `serve` in this thread, and `client(http, llm, brake)` in another. Gives the status and a future."""
+    servers, warmed, brake = [], concurrent.futures.Future(), Brake()
+    enter, handler = Server.__enter__, signal.getsignal(signal.SIGTERM)
+
+    def warm_up(llm):
+        http = httpx.Client(base_url=servers[0].url, timeout=60, trust_env=False)
+        assert "loading" in refusal(http.get("/health"), 503)
+        llm.generate("Hello", 2, logit_bias={1: 1})
+        llm.pool.observers.append(brake)
+        warmed.set_result((http, llm))
+
+    def guarded(client):
+        http, llm = warmed.result(120)
+        try:
+            with contextlib.closing(http):
+                wait_for(lambda: http.get("/health").status_code == 200)
+                return client(http, llm, brake)
+        finally:
+            brake.released.set()
+            servers[0].stop()
+
+    def run(client, model=folder):
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            result = thread.submit(guarded, client)
+            return main(["serve", f"--model={model}", "--port=0", f"--max_context={CONTEXT}", "--max_batch=2"]), result
+
+    cpu = jax.devices("cpu")[0]
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")  # Or the command sets it for the rest of the run.
+    monkeypatch.setattr(serve, "load", lambda *args, **options: load(*args, **options, resident=0.5, device=cpu))
+    monkeypatch.setattr(Server, "__enter__", lambda server: servers.append(server) or enter(server))
+    monkeypatch.setattr(LLM, "warm_up", warm_up)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+def test_a_model_under_the_home_folder_is_served_by_its_own_name(command, folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    _, name = command(lambda http, *_: http.get("/v1/models").json()["first_id"], f"~/{folder.name}")
+    assert name.result() == folder.name
+
+
+def test_sigterm_lets_an_open_request_finish(command):
+    def client(http, llm, brake):
+        with http.stream("POST", COMPLETIONS, json=endless(COMPLETIONS, stream=True)) as response:
+            os.kill(os.getpid(), signal.SIGTERM)
+            with pytest.raises(httpx.TransportError):
+                for _ in range(1000):
+                    http.get("/health")
+                    time.sleep(0.02)
+            brake.released.set()
+            return response.read().decode()
+
+    status, text = command(client)
+    assert status == 0 and text.result().count("Sure") == 100 and text.result().endswith("data: [DONE]\n\n")
+
+
+def test_a_failed_pool_ends_open_requests_and_the_process(command, capsys):
+    def client(http, llm, brake):
+        with (
+            http.stream("POST", COMPLETIONS, json=endless(COMPLETIONS, stream=True)) as stream,
+            sent(str(http.base_url), COMPLETIONS, endless(COMPLETIONS)) as whole,
+        ):
+            wait_for(lambda: sum(llm.activity()) == 2)
+            llm.pool.binding().owner.pool.fail("a fault")
+            return events(stream.read().decode())[-1], whole.recv(12)
+
+    status, endings = command(client)
+    event, status_line = endings.result()
+    assert "a fault" in event["error"]["message"] and status_line == b"HTTP/1.1 503"
+    assert status == 1 and "a fault" in capsys.readouterr().err

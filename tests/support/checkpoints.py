@@ -1,0 +1,271 @@
+"""Random checkpoints written by transformers, which is also the reference that they are held to."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers.initialization
+from hypothesis import strategies as st
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+VOCABULARY = 256
+END_ID = 85  # Some n-grams of the tests' prompts reach back to it.
+PLAIN = {"experts_implementation": "eager"}  # The grouped kernel takes only aligned sizes.
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=2),
+    max_leaves=5,
+)
+
+_ROPE = {"rope_type": "default", "rope_theta": 500.0}
+_YARN = _ROPE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_COMMON = dict(
+    hidden_size=48,
+    num_hidden_layers=2,
+    num_attention_heads=6,
+    num_key_value_heads=2,
+    num_experts_per_tok=3,
+    rms_norm_eps=1e-2,
+    rope_parameters=_ROPE,
+)
+_QWEN = _COMMON | dict(num_experts=7, moe_intermediate_size=20)
+_DEEPSEEK = _COMMON | dict(
+    num_hidden_layers=3,
+    first_k_dense_replace=1,
+    intermediate_size=36,
+    moe_intermediate_size=20,
+    n_routed_experts=12,
+    n_group=4,
+    topk_group=2,
+    n_shared_experts=2,
+    routed_scaling_factor=1.7,
+    attention_bias=True,
+)
+
+_LATENT = dict(
+    num_hidden_layers=2,
+    num_key_value_heads=6,
+    q_lora_rank=18,
+    kv_lora_rank=22,
+    qk_nope_head_dim=10,
+    qk_rope_head_dim=8,
+    v_head_dim=14,
+    max_position_embeddings=1024,
+    rope_parameters=_YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
+)
+_DELTA = _QWEN | dict(
+    layer_types=["linear_attention", "full_attention"],
+    head_dim=16,
+    attention_bias=True,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=12,
+    linear_value_head_dim=10,
+    shared_expert_intermediate_size=28,
+)
+
+# Each family's small config. Every multiplier is away from 1 and few sizes agree, so that a mix-up shows.
+SMALL_CONFIGS = {
+    "deepseek_v2": _DEEPSEEK | _LATENT | dict(topk_method="group_limited_greedy"),
+    "deepseek_v3": _DEEPSEEK | _LATENT,
+    "gemma4": dict(
+        hidden_size=48,
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+        num_attention_heads=6,
+        num_key_value_heads=3,
+        num_global_key_value_heads=2,
+        head_dim=12,
+        global_head_dim=16,
+        attention_k_eq_v=True,
+        sliding_window=9,
+        intermediate_size=36,
+        enable_moe_block=True,
+        num_experts=7,
+        top_k_experts=3,
+        moe_intermediate_size=20,
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=4.0,
+        rms_norm_eps=1e-2,
+    ),
+    "glm4_moe_lite": _DEEPSEEK | _LATENT,
+    "minimax_m2": dict(
+        _COMMON,
+        head_dim=12,
+        rotary_dim=6,
+        rope_parameters=_ROPE | {"partial_rotary_factor": 0.5},
+        intermediate_size=20,
+        num_local_experts=7,
+    ),
+    "nemotron_h": dict(
+        hidden_size=48,
+        hybrid_override_pattern="ME*",
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        head_dim=12,
+        mamba_num_heads=6,
+        mamba_head_dim=16,
+        n_groups=2,
+        ssm_state_size=10,
+        chunk_size=32,
+        n_routed_experts=12,
+        num_experts_per_tok=3,
+        n_group=1,
+        topk_group=1,
+        routed_scaling_factor=1.7,
+        moe_intermediate_size=20,
+        moe_shared_expert_intermediate_size=28,
+        layer_norm_epsilon=1e-2,
+    ),
+    "qwen3_next": _DELTA,
+    "qwen4_exp": dict(
+        _DELTA,
+        rope_parameters=_ROPE | {"partial_rotary_factor": 0.5},
+        output_gate_type="sigmoid",
+        hc_count=3,
+        hc_lowrank=10,
+        indexer_n_heads=16,  # so that no group scores exactly zero, which would be a tie
+        indexer_kv_heads=1,
+        indexer_head_dim=12,
+        indexer_budget=20,
+        indexer_compress_ratio=4,
+        ple_layer_ids=[1],
+        ple_embed_dim=24,
+        heads_per_ngram=2,
+        ngram_vocab_size_base=50,
+        split_ngram_parts=4,
+        eos_token_id=END_ID,
+    ),
+    "glm4_moe": dict(_DEEPSEEK, head_dim=12, use_qk_norm=True),
+    "gpt_oss": dict(
+        _COMMON,
+        head_dim=16,
+        intermediate_size=48,  # as in the real model, where it hides a transpose
+        num_local_experts=7,
+        sliding_window=9,
+        max_position_embeddings=1024,
+        rope_parameters=_YARN | {"truncate": False, "beta_fast": 16.0, "beta_slow": 2.0},
+    ),
+    "granitemoe": dict(
+        _COMMON,
+        num_hidden_layers=3,
+        intermediate_size=20,
+        num_local_experts=7,
+        attention_bias=True,
+        attention_multiplier=0.9,
+        embedding_multiplier=0.6,
+        residual_multiplier=0.7,
+        logits_scaling=1.6,
+    ),
+    "mixtral": dict(_COMMON, intermediate_size=20, num_local_experts=7, sliding_window=9),
+    "olmoe": dict(_COMMON, intermediate_size=20, num_experts=7, attention_bias=True, clip_qkv=1.2),
+    "qwen2_moe": dict(_QWEN, intermediate_size=36, shared_expert_intermediate_size=28, mlp_only_layers=[0]),
+    "qwen3_5_moe": _DELTA,
+    "qwen3_moe": dict(_QWEN, head_dim=12, norm_topk_prob=True),
+}
+
+# Changes to the small configs that take the other side of each switch.
+OTHER_SETTINGS = {
+    "deepseek_v2": dict(q_lora_rank=None, topk_method="greedy", first_k_dense_replace=0, rope_parameters=_ROPE),
+    "gemma4": dict(attention_k_eq_v=False, attention_bias=True, final_logit_softcapping=None),
+    "glm4_moe_lite": dict(mlp_layer_types=["sparse", "dense"], rope_interleave=False, n_group=1, topk_group=1),
+    "minimax_m2": dict(rotary_dim=12, rope_parameters=_ROPE),
+    "nemotron_h": dict(
+        hybrid_override_pattern="*EM-",
+        intermediate_size=36,
+        n_group=4,
+        topk_group=2,
+        norm_topk_prob=False,
+        use_bias=True,
+        use_conv_bias=False,
+    ),
+    "qwen3_next": dict(norm_topk_prob=False, mlp_only_layers=[0], intermediate_size=36, linear_num_value_heads=6),
+    "qwen4_exp": dict(output_gate_type=None, ngram_size=4, indexer_compress_ratio=5, norm_topk_prob=False),
+    "deepseek_v3": dict(q_lora_rank=None, rope_interleave=False, norm_topk_prob=False, rope_parameters=_ROPE),
+    "glm4_moe": dict(use_qk_norm=False, attention_bias=False, n_group=1, topk_group=1, first_k_dense_replace=2),
+    "gpt_oss": dict(intermediate_size=20, layer_types=["full_attention", "sliding_attention"], attention_bias=False),
+    "granitemoe": dict(attention_bias=False),
+    "mixtral": dict(head_dim=12, sliding_window=None),
+    "olmoe": dict(attention_bias=False, clip_qkv=None, norm_topk_prob=True),
+    "qwen2_moe": dict(mlp_only_layers=[], use_sliding_window=True, sliding_window=9, norm_topk_prob=True),
+    "qwen3_5_moe": dict(attention_bias=False, linear_num_key_heads=4, linear_conv_kernel_dim=3),
+    "qwen3_moe": dict(
+        intermediate_size=36,
+        decoder_sparse_step=2,
+        norm_topk_prob=False,
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=9,
+        max_position_embeddings=1024,
+        rope_parameters=_YARN,
+    ),
+}
+
+
+def reference_config(family, **values):
+    suffix = "_text" if family in ("gemma4", "qwen3_5_moe", "qwen4_exp", "qwen4_moe") else ""
+    return transformers.AutoConfig.for_model(family + suffix, **copy.deepcopy(values))
+
+
+def random_model(family, config):
+    """Randomises every tensor: a fresh model's constant norms and zero biases would let a loader ignore them."""
+    config = reference_config(family, **{"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, **config})
+    with transformers.initialization.no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **PLAIN)
+    model.tie_weights()
+    generator = torch.Generator().manual_seed(0)
+    buffers = [(name, tensor) for name, tensor in model.named_buffers() if name.endswith(("correction_bias", "scalar"))]
+    for name, tensor in [*model.named_parameters(), *buffers]:
+        if name.endswith("A_log"):  # Some heads forget within a few tokens, and some remember across blocks.
+            tensor.data.copy_(torch.linspace(-5, 1, len(tensor)))
+        elif name.endswith(("sinks", "dt_bias", ".D")):
+            tensor.data.normal_(generator=generator)
+        elif family == "gpt_oss" and name.endswith("gate_up_proj"):  # large enough to be clamped
+            tensor.data.normal_(0.0, 4 * config.hidden_size**-0.5, generator=generator)
+        elif family == "gpt_oss" and name.endswith("down_proj"):
+            tensor.data.normal_(0.0, config.intermediate_size**-0.5 / 8, generator=generator)
+        elif tensor.ndim == 1:
+            tensor.data.normal_(*((1.0, 0.3) if "norm" in name or "scal" in name else (0.0, 0.05)), generator=generator)
+        else:
+            tensor.data.normal_(0.0, tensor.shape[-1] ** -0.5, generator=generator)
+    return model.eval()
+
+
+def small_model(family="granitemoe", **changes):
+    return random_model(family, {"vocab_size": VOCABULARY, **SMALL_CONFIGS[family], **changes})
+
+
+def write_byte_tokenizer(folder):
+    """One token per byte, so that every character beyond ASCII spans several."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(Path(folder) / "tokenizer.json"))
+
+
+def update_json(path, **changes):
+    values = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(values | changes))
+
+
+@torch.no_grad()
+def reference_logits(model, token_ids):
+    return model(torch.tensor([list(map(int, token_ids))])).logits[0].float().numpy()
+
+
+def reference_tokens(model, token_ids, count):
+    prompt = torch.tensor([list(map(int, token_ids))])
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False)
+    return output[0, len(token_ids) :].tolist()
+
+
+def relative_error(actual, expected):
+    return abs(actual - expected).max() / abs(expected).max()
+
+
+PROMPT = np.random.default_rng(2).integers(VOCABULARY, size=90)

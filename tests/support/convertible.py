@@ -1,0 +1,43 @@
+"""Small checkpoints of every family that llama.cpp's converter accepts."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from support.checkpoints import SMALL_CONFIGS, VOCABULARY, small_model, update_json, write_byte_tokenizer
+
+SPECIAL = ["<|endoftext|>", "[gMASK]", "<|user|>", "<|observation|>", "<|return|>", "<|call|>", "<|end|>"]
+LATENT = "deepseek_v2", "deepseek_v3", "glm4_moe_lite"
+WITH_DELTA_NETS = "qwen3_5_moe", "qwen3_next", "qwen4_exp"
+CONVERTIBLE = {
+    **{family: dict(rope_parameters=SMALL_CONFIGS[family]["rope_parameters"] | {"mscale": 1.3}) for family in LATENT},
+    "gemma4": dict(vocab_size=VOCABULARY + 1 + len(SPECIAL)),
+    "glm4_moe": dict(num_nextn_predict_layers=1),
+    "mixtral": dict(sliding_window=None),
+    "nemotron_h": dict(mamba_num_heads=4),
+    "olmoe": dict(clip_qkv=None, rms_norm_eps=1e-5),
+    "qwen2_moe": dict(mlp_only_layers=[]),
+    **{family: dict(linear_num_value_heads=6) for family in WITH_DELTA_NETS},
+}
+
+
+def save(family, folder, **changes):
+    model = small_model(family, **{"vocab_size": VOCABULARY + 16} | CONVERTIBLE.get(family, {}) | changes)
+    model.save_pretrained(folder)
+    write_byte_tokenizer(folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["ab"], tokenizer["model"]["merges"] = VOCABULARY, [["a", "b"]]
+    if family == "gemma4":  # The converter insists on SentencePiece's kind.
+        tokenizer["model"]["byte_fallback"], tokenizer["decoder"] = True, {"type": "Sequence", "decoders": []}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(tokenizer))
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    update_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", eos_token=SPECIAL[0])
+    if family in WITH_DELTA_NETS:  # The converter insists on the block for multi-token prediction.
+        tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+        norm = "mlp_hyper_connection.hc_norm" if family == "qwen4_exp" else "input_layernorm"
+        tensors[f"mtp.layers.0.{norm}.weight"] = np.ones(model.config.hidden_size, np.float32)
+        safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return model
