@@ -7,15 +7,18 @@ import numbers
 def check_count(name: str, value: object, least: int, most: float = math.inf) -> int:
     """Returns the option `name` if it is a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise ValueError(f"{name}={value!r} is not valid; give a whole number {_span(least, most)}")
+        raise ValueError(f"{name}={value!r:.100} is not valid; give a whole number {_span(least, most)}")
     return int(value)
 
 
 def check_number(name: str, value: object, least: float, most: float = math.inf) -> float:
     """Returns the option `name` if it is a finite number from `least` to `most`."""
-    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    try:
+        number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        number = math.inf
     if not (math.isfinite(number) and least <= number <= most):
-        raise ValueError(f"{name}={value!r} is not valid; give a number {_span(least, most)}")
+        raise ValueError(f"{name}={value!r:.100} is not valid; give a number {_span(least, most)}")
     return number
 
 

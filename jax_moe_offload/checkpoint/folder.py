@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -97,12 +97,31 @@ class Folder:
         held = ", ".join(files[:_FILES_SHOWN]) or "no files"
         return CheckpointError(f"{name} is missing from {self.hub_id or self.path}, which holds {held}{rest}; {advice}")
 
+    def read_text(self, name: str) -> str:
+        return read_text(self.path / name, MAX_JSON_BYTES)
+
     def read_json(self, name: str) -> dict[str, Any]:
-        path = self.path / name
-        return parse_object(read_text(path, MAX_JSON_BYTES), str(path))
+        return parse_object(self.read_text(name), str(self.path / name))
 
     def read_optional_json(self, name: str) -> dict[str, Any]:
         return self.read_json(name) if self.has(name) else {}
+
+    def hold(self, names: Sequence[str]) -> "HeldFolder":
+        """Reads those of the files that are there."""
+        return HeldFolder(self.path, texts={name: self.read_text(name) for name in names if self.has(name)})
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldFolder(Folder):
+    """Small files in memory, which outlast a move or an edit of the folder. `path` only names them in errors."""
+
+    texts: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+
+    def has(self, name: str) -> bool:
+        return name in self.texts
+
+    def read_text(self, name: str) -> str:
+        return self.texts[name]
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

@@ -9,6 +9,7 @@ import tokenizers
 from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.folder import (
     ADDED_TOKENS,
+    CHAT_TEMPLATE,
     CONFIG,
     GENERATION_CONFIG,
     MAX_JSON_BYTES,
@@ -22,18 +23,22 @@ from jax_moe_offload.checkpoint.special_tokens import DeclaredTokens
 from jax_moe_offload.checkpoint.tiktoken_file import has_kimi_tokenizer, read_kimi_tokenizer
 from jax_moe_offload.checkpoint.tokenizer_classes import tokenizer_class
 
+_CONVERSATION_FILES = CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, CHAT_TEMPLATE
+
 
 class Tokenizer:
     """Text to token ids and back, from a `tokenizer.json` and the files beside it.
 
     Attributes:
+        folder: the files with the chat template and the sampling defaults, as they were when this was made.
         named_tokens: the text of `eos_token`, `bos_token` and their like.
         eos_id: the id of `eos_token`.
         special_ids: those that `decode` leaves out.
     """
 
     def __init__(self, path: Path) -> None:
-        self.folder = Folder(path.parent)
+        folder = Folder(path.parent)
+        self.folder = folder.hold(_CONVERSATION_FILES)
         text = read_text(path, MAX_JSON_BYTES)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
@@ -51,7 +56,7 @@ class Tokenizer:
             kind.apply(self._tokenizer, bool(settings.get("add_prefix_space")))
         defaults = kind.tokens if kind else {}
         in_file = self._tokenizer.get_added_tokens_decoder()
-        declared = DeclaredTokens.read(self.folder, defaults, in_file)
+        declared = DeclaredTokens.read(folder, defaults, in_file)
         self.named_tokens = {name: token.content for name, token in declared.named.items()}
         vocabulary_lacks = {text for text in defaults.values() if self.token_id(text) is None}
         made_up = vocabulary_lacks - {token.content for token in declared.numbered.values()}
@@ -68,7 +73,7 @@ class Tokenizer:
     def of(cls, backend: tokenizers.Tokenizer, folder: Folder, named_tokens: Mapping[str, str]) -> Self:
         """For a finished tokenizer that has no `tokenizer.json`. `folder` has its template and sampling defaults."""
         self = cls.__new__(cls)
-        self._tokenizer, self.folder, self.named_tokens = backend, folder, dict(named_tokens)
+        self._tokenizer, self.folder, self.named_tokens = backend, folder.hold(_CONVERSATION_FILES), dict(named_tokens)
         self.special_ids = _special_ids(backend)
         self.eos_id = self.token_id(named_tokens["eos_token"]) if "eos_token" in named_tokens else None
         return self

@@ -14,13 +14,12 @@ from jax_moe_offload.checkpoint.folder import (
     CHAT_TEMPLATE,
     CONFIG,
     GENERATION_CONFIG,
-    MAX_JSON_BYTES,
     TOKENIZER_CONFIG,
     Folder,
     damaged,
-    read_text,
 )
 from jax_moe_offload.checkpoint.special_tokens import DeclaredTokens
+from jax_moe_offload.checkpoint.tokenizer import Tokenizer
 from jax_moe_offload.conversation import sandbox
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.errors import CheckpointError
@@ -44,34 +43,36 @@ class ChatTemplate:
         # The clock stands still, or a conversation would stop being a continuation of its cache.
         functions = {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
         self._variables = {"tools": None, "documents": None} | dict(named_tokens) | functions
-        self._origin = f"the chat template in {folder.path}"
-        self.source = source = _source(folder, folder.read_optional_json(TOKENIZER_CONFIG))
+        origin = f"the chat template in {folder.path}"
+        if (source := template_source(folder)) is None:
+            raise CheckpointError("the model has no chat template; use an instruct model, or generate instead of chat")
+        self.source = source
         if len(source) > MOST_SOURCE_CHARACTERS:
             raise CheckpointError(
-                f"{self._origin} has {len(source):,} characters, and the limit is {MOST_SOURCE_CHARACTERS:,};"
-                " correct it, or use generate"
+                f"{origin} has {len(source):,} characters, and the limit is {MOST_SOURCE_CHARACTERS:,}; correct it"
             )
         try:
             with sandbox.limited(source):
                 self._template = environment.load(source)
-        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-            raise damaged(self._origin, f"it is not a Jinja template ({error})") from error
+        except (jinja2.TemplateError, sandbox.LimitError, RecursionError, SyntaxError, ValueError) as error:
+            raise damaged(origin, f"it is not a Jinja template ({error})") from error
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], opening: bool = True) -> str:
-        """The conversation so far, and the `opening` of the assistant's next turn."""
+        """The conversation so far, and the `opening` of the assistant's next turn.
+
+        Its errors name no path, since a server passes them on to its clients.
+        """
         try:
             with sandbox.limited([messages, variables], len(messages)):
                 return self._template.render(
                     {**self._variables, **variables}, messages=messages, add_generation_prompt=opening
                 )
         except sandbox.LimitError as error:
-            raise CheckpointError(f"{self._origin} was stopped: {error}; correct it, or use generate") from None
+            raise CheckpointError(f"the chat template was stopped: {error}; correct it") from None
         except _Refusal as refusal:
             raise ValueError(f"the chat template refuses this conversation: {refusal}") from None
         except Exception as error:  # A template can raise whatever Python's operators do.
-            raise CheckpointError(
-                f"{self._origin} failed ({type(error).__name__}: {error}); correct it, or use generate"
-            ) from error
+            raise CheckpointError(f"the chat template failed ({type(error).__name__}: {error}); correct it") from error
 
 
 def sampling_defaults(folder: Folder) -> Sampling:
@@ -91,15 +92,38 @@ def sampling_defaults(folder: Folder) -> Sampling:
     return sampling if config.get("do_sample") else dataclasses.replace(sampling, temperature=0.0)
 
 
-def _source(folder: Folder, config: dict[str, Any]) -> str:
+def template_source(folder: Folder) -> str | None:
+    """None for a checkpoint without a template, as most base models are."""
     if folder.has(CHAT_TEMPLATE):
-        return read_text(folder.path / CHAT_TEMPLATE, MAX_JSON_BYTES)
-    found = config.get("chat_template")
+        return folder.read_text(CHAT_TEMPLATE)
+    found = folder.read_optional_json(TOKENIZER_CONFIG).get("chat_template")
+    if not isinstance(found, str | list | dict | None):
+        raise damaged(folder.path / TOKENIZER_CONFIG, f"its chat_template is {found!r:.40}, which is no template")
     for candidate in found if isinstance(found, list) else [found]:
         match candidate:
             case str(source) | {"name": "default", "template": str(source)} | {"default": str(source)}:
                 return source
-    raise CheckpointError(f"{folder.path} has no chat template; use an instruct model, or generate instead of chat")
+    return None
+
+
+def check_conversation_files(tokenizer: Tokenizer) -> None:
+    """Refuses sampling defaults or a template that would fail every request, so that no request takes the blame."""
+    folder = tokenizer.folder
+    sampling_defaults(folder)
+    if template_source(folder) is None:
+        return
+    template = ChatTemplate(folder, tokenizer.named_tokens)
+    question, failures = {"role": "user", "content": "Hello"}, []
+    for messages in ([question], [{"role": "system", "content": "Be brief."}, question]):
+        try:
+            template.render(messages, {})
+        except CheckpointError as error:
+            failures.append(error)
+        except ValueError:  # It runs, and has rules of its own.
+            return
+        else:
+            return
+    raise CheckpointError(f"{folder.path} cannot be loaded: {failures[0]}") from failures[0]
 
 
 class _Refusal(Exception):

@@ -7,6 +7,7 @@ import jax
 from jax.typing import DTypeLike
 
 from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.conversation.template import check_conversation_files
 from jax_moe_offload.generation.llm import LLM
 from jax_moe_offload.loading.setup import MAX_CONTEXT, Setup, warn_past_training
 from jax_moe_offload.models import Progress
@@ -48,6 +49,8 @@ def load(
     tokens = MAX_CONTEXT if max_context is None else max_context
     options = pool_options | {"mesh": mesh}
     setup = Setup.of(model, gpu_memory, dtype, tokens, quantize, max_batch, options, revision, quantize_dense)
+    if setup.checkpoint.tokenizer is not None:
+        check_conversation_files(setup.checkpoint.tokenizer)
     if max_context is not None:
         warn_past_training(setup.decoder, max_context)
     progress = progress or (lambda stage, done, total: None)

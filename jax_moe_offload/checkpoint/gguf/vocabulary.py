@@ -1,6 +1,6 @@
 """The tokenizer, the chat template, the stop ids and the sampling defaults in a GGUF's metadata."""
 
-import dataclasses
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
 from jax_moe_offload.checkpoint.config import Config
-from jax_moe_offload.checkpoint.folder import GENERATION_CONFIG, TOKENIZER_CONFIG, Folder, damaged
+from jax_moe_offload.checkpoint.folder import GENERATION_CONFIG, TOKENIZER_CONFIG, HeldFolder, damaged
 from jax_moe_offload.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from jax_moe_offload.checkpoint.tiktoken_file import merges_making, ranked_bpe
 from jax_moe_offload.checkpoint.tokenizer import Tokenizer
@@ -37,19 +37,6 @@ _GEMMA_MARKERS = frozenset(
 _SPACE = "\u2581"
 
 
-@dataclasses.dataclass(frozen=True)
-class _MetadataFolder(Folder):
-    """Stands for the JSON files that the converter read. Its path is the GGUF's."""
-
-    files: Mapping[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-
-    def has(self, name: str) -> bool:
-        return name in self.files
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        return dict(self.files[name])
-
-
 def read_tokenizer(metadata: Config, origin: str, vocabulary_size: int) -> Tokenizer | None:
     kind = metadata.choice(_PREFIX + "model", ("gpt2", "llama", "gemma4", "none", "no_vocab"), "none")
     if kind in ("none", "no_vocab"):
@@ -74,8 +61,8 @@ def read_tokenizer(metadata: Config, origin: str, vocabulary_size: int) -> Token
     backend.add_tokens(_added_tokens(tokens, types, origin))
     backend.post_processor = _post_processor(metadata, named_ids, kind)
     settings = {**named, "chat_template": metadata.text("tokenizer.chat_template")}
-    folder = _MetadataFolder(Path(origin), files={TOKENIZER_CONFIG: settings, GENERATION_CONFIG: _sampling(metadata)})
-    return Tokenizer.of(backend, folder, named)
+    files = {TOKENIZER_CONFIG: json.dumps(settings), GENERATION_CONFIG: json.dumps(_sampling(metadata))}
+    return Tokenizer.of(backend, HeldFolder(Path(origin), texts=files), named)
 
 
 def read_stop_ids(metadata: Config, tokenizer: Tokenizer | None, vocabulary_size: int) -> frozenset[int]:
