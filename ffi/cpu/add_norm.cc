@@ -17,21 +17,31 @@ float mean_square(const float* x, int columns) {
   return total / columns;
 }
 
+template <DType kType>
+void normalize(const Norm& norm, std::vector<float>& x) {
+  if (!norm.scale) return;
+  const float gain = norm.gain / sqrtf(mean_square(x.data(), x.size()) + norm.epsilon);
+  for (size_t c = 0; c < x.size(); ++c) x[c] = x[c] * gain * (read_as_float(kType, norm.scale, c) + norm.offset);
+}
+
 }  // namespace
 
 void run_add_norm_on_cpu(const AddNorm& norm) {
   const ExactMode exact;
   const int columns = norm.columns;
-  std::vector<float> x(columns);
+  const float scalar = norm.scalar ? *norm.scalar : 1;
+  std::vector<float> x(columns), narrow(norm.narrow ? columns : 0);
   with_dtype(norm.dtype, [&](auto dtype) {
     for (size_t start = 0; start < size_t(norm.rows) * columns; start += columns) {
       for (int c = 0; c < columns; ++c) x[c] = norm.wide ? norm.wide[start + c] : 0;
-      for (int c = 0; norm.narrow && c < columns; ++c) x[c] += read_as_float(dtype, norm.narrow, start + c);
-      for (int c = 0; c < columns; ++c) x[c] = norm.x[start + c] + norm.factor * x[c];
+      for (size_t c = 0; c < narrow.size(); ++c) narrow[c] = read_as_float(dtype, norm.narrow, start + c);
+      normalize<dtype()>(norm.of_wide, x), normalize<dtype()>(norm.of_narrow, narrow);
+      for (size_t c = 0; c < narrow.size(); ++c) x[c] += narrow[c];
+      normalize<dtype()>(norm.of_terms, x);
+      for (int c = 0; c < columns; ++c) x[c] = (norm.x[start + c] + norm.factor * x[c]) * scalar;
       if (norm.total) std::copy(x.begin(), x.end(), norm.total + start);
-      const float gain = 1 / sqrtf(mean_square(x.data(), columns) + norm.epsilon);
-      for (int c = 0; c < columns; ++c) x[c] = x[c] * gain * (read_as_float(dtype, norm.scale, c) + norm.offset);
-      round_row(norm.normed_dtype, x.data(), columns, norm.normed, start);
+      normalize<dtype()>(norm.of_total, x);
+      if (norm.normed) round_row(norm.normed_dtype, x.data(), columns, norm.normed, start);
     }
   });
 }

@@ -72,6 +72,7 @@ struct AttentionWork final : Work {
 }  // namespace
 
 void run_attention_on_cpu(const Attention& attention, Workers& workers) {
+  if (attention.slots) throw Error("attention on the CPU takes no list of slots");
   const auto work = std::make_shared<AttentionWork>(attention);
   workers.run(work);
   const ExactMode exact;

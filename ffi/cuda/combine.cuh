@@ -14,7 +14,7 @@ inline dim3 combine_grid(const Shape& shape, const Call& call) {
 
 // The routes and weights of some choices of this block's row, from the one of rank `first`.
 struct Terms {
-  static constexpr int kCount = 8;
+  static constexpr int kCount = 12;  // No family chooses more, so one round of loads serves them all.
   Route route[kCount];
   float weight[kCount];
 

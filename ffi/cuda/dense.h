@@ -18,7 +18,6 @@ inline Queue launch_first(const AddNorm& norm, Queue queue) {
 void launch_linear(const Linear& linear, const AddNorm& norm, Queue queue);
 void launch_tiled_linear(const Linear& linear, AddNorm norm, Queue queue);
 void launch_take_rows(const TakeRows& take, Queue queue);
-void launch_attention(const Attention& attention, Queue queue);
 
 // The inside of a dense MLP. Gate and up lie side by side in each row.
 struct Activate {
@@ -51,9 +50,10 @@ struct TopK {
   Scoring scoring = kSoftmaxOfChosen;
   bool renormalize = true;
   float scale = 1;
-  int groups = 1, top_groups = 1;
+  int groups = 1, top_groups = 1, group_best = 2;
   const float* choice_bias = nullptr;
-  const int32_t* choices = nullptr;  // Each that is not kOwnChoice replaces an id.
+  const float* expert_scales = nullptr;  // Each multiplies its expert's weight.
+  const int32_t* choices = nullptr;      // Each that is not kOwnChoice replaces an id.
   int choices_stride = 0;
 };
 void launch_top_k(const TopK& top, Queue queue);
@@ -65,22 +65,6 @@ struct Prologue {
   Activate activate;
   TopK routing;
 };
-
-// From the QKV projection to queries and cache entries: the norms, the clip and RoPE.
-struct QkvToCache {
-  int tokens, heads, kv_heads, size, pairs;
-  int query_norm_size, key_norm_size;  // one head's columns, or those of all
-  DType dtype;                         // of the norms, the queries and the cache
-  float epsilon, offset, clip, magnitude;
-  const float* projected;             // [tokens, heads (each followed by its gates, if any) + 2 * kv_heads, size]
-  const int32_t* positions;           // [tokens]
-  const int32_t* slots;               // [tokens]: page * kPageTokens + offset; negative for padding
-  const float* frequencies;           // [pairs]
-  const void *query_norm, *key_norm;  // or null
-  void *cache, *queries;
-  float* gates;  // or null
-};
-void launch_qkv_to_cache(const QkvToCache& qkv, Queue queue);
 
 // Keys and values have 128 columns, and the convolution has two to four taps.
 struct DeltaStep {

@@ -1,10 +1,10 @@
-#include "cuda/dense.h"
+#include "cuda/attention.h"
 #include "cuda/warp.cuh"
 
 namespace jmo {
 namespace {
 
-constexpr int kMostColumns = 256;
+constexpr int kMostColumns = 512;
 
 // A block takes one head of one token, and a thread one column.
 template <DType kType>
@@ -13,24 +13,25 @@ __global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_consta
   const int token = blockIdx.x, column = threadIdx.x, size = qkv.size;
   const int plane = int(blockIdx.y) - qkv.heads;  // negative for a query
   const bool is_query = plane < 0, is_value = plane >= qkv.kv_heads;
-  const int index = is_query ? blockIdx.y : plane, query_stride = qkv.gates ? 2 * size : size;
+  const int kv_planes = qkv.values_are_keys ? qkv.kv_heads : 2 * qkv.kv_heads;  // in the projection
+  const int index = is_query ? blockIdx.y : plane % kv_planes, query_stride = qkv.gates ? 2 * size : size;
   const int stride = is_query ? query_stride : size, query_columns = qkv.heads * query_stride;
   const float* first =
-      qkv.projected + size_t(token) * (query_columns + 2 * qkv.kv_heads * size) + (is_query ? 0 : query_columns);
+      qkv.projected + size_t(token) * (query_columns + kv_planes * size) + (is_query ? 0 : query_columns);
   const void* norm = is_query ? qkv.query_norm : is_value ? nullptr : qkv.key_norm;
-  const int norm_size = is_query ? qkv.query_norm_size : qkv.key_norm_size;
+  const int norm_size = is_query ? qkv.query_norm_size : is_value ? size : qkv.key_norm_size;
 
   release_next();
   const bool rotated = !is_value && column < 2 * qkv.pairs, leads = column < qkv.pairs;
   const float angle = rotated ? float(qkv.positions[token]) * qkv.frequencies[leads ? column : column - qkv.pairs] : 0;
   const int slot = qkv.slots[token];
-  const float scale = norm ? read_as_float(kType, norm, (index * size + column) % norm_size) + qkv.offset : 0;
+  const float scale = norm ? read_as_float(kType, norm, (index * size + column) % norm_size) + qkv.offset : 1;
   float sine, cosine;
   sincosf(angle, &sine, &cosine);
   await_previous();
   float x = first[index * stride + column];
   const float gate = is_query && qkv.gates ? first[index * stride + size + column] : 0;
-  if (norm) {
+  if (norm || (is_value && qkv.norms_values)) {
     float squares = norm_size == size ? x * x : 0;
     for (int other = 0; norm_size != size && other < norm_size / size; ++other) {
       squares = fmaf(first[other * stride + column], first[other * stride + column], squares);

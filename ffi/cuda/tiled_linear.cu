@@ -114,7 +114,7 @@ void launch_tiled_linear(const Linear& linear, AddNorm norm, Queue queue) {
     grid.first_block[b + 1] = grid.first_block[b] + (matrix.band[b].rows + rows - 1) / rows;
   }
   const dim3 blocks(grid.first_block[matrix.count] << grid.pass_shift);
-  if (!can_make_x(linear, division)) queue = launch_first(std::exchange(norm, {}), queue);
+  if (!norm.is_pre_norm() || !can_make_x(linear, division)) queue = launch_first(std::exchange(norm, {}), queue);
   Launch launch{blocks, division.threads(), queue, size_t(division.shared_bytes)};
   if (!grid.pass_shift) launch.weights = matrix.bytes();
   if (linear.tokens > 1) return launch(multiply, linear, grid);

@@ -38,7 +38,7 @@ __device__ __forceinline__ Best take_best(uint32_t (&key)[kPerLane]) {
   return {winner, column};
 }
 
-// Removes the keys of all groups but those whose best two sum highest.
+// Removes the keys of all groups but those whose best `group_best` sum highest.
 template <int kPerLane>
 __device__ __forceinline__ void drop_groups(const TopK& top, uint32_t (&key)[kPerLane]) {
   const int size = top.columns / top.groups;
@@ -48,7 +48,7 @@ __device__ __forceinline__ void drop_groups(const TopK& top, uint32_t (&key)[kPe
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) own[i] = unsigned(column_of(i) - group * size) < size ? key[i] : 0;
     float sum = from_key(take_best(own).key);
-    if (size > 1) sum += from_key(take_best(own).key);
+    for (int rank = 1; rank < min(top.group_best, size); ++rank) sum += from_key(take_best(own).key);
     if (lane() == group) group_key[0] = to_key(sum);
   }
   for (int rank = 0; rank < top.top_groups; ++rank) kept |= 1u << take_best(group_key).column;
@@ -66,7 +66,8 @@ struct Chosen {
   __device__ __forceinline__ void write(const TopK& top, size_t row) const {
     if (lane() >= top.k) return;
     top.ids[row * top.k + lane()] = id;
-    top.weights[row * top.k + lane()] = weight;
+    const bool scaled = top.expert_scales && unsigned(id) < top.columns;
+    top.weights[row * top.k + lane()] = scaled ? weight * top.expert_scales[id] : weight;
   }
 };
 
@@ -127,6 +128,7 @@ void with_router(const TopK& top, Body body) {
   };
   if (top.columns <= 64) return of_size(std::integral_constant<int, 2>{});
   if (top.columns <= 256) return of_size(std::integral_constant<int, 8>{});
+  if (top.columns <= 512) return of_size(std::integral_constant<int, 16>{});
   of_size(std::integral_constant<int, 32>{});
 }
 

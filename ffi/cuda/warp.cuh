@@ -27,4 +27,20 @@ __device__ __forceinline__ float block_sum(float value, unsigned warp, unsigned 
   return warp_sum(lane() < warps ? partial[lane()] : 0);
 }
 
+// The same for several values, over a block of one dimension. A kernel may call it again.
+template <int kCount>
+__device__ __forceinline__ void block_sums(float (&values)[kCount]) {
+  __shared__ float partial[kCount][32];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = warp_sum(values[i]);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (lane() == 0) partial[i][threadIdx.x / 32] = values[i];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = warp_sum(lane() < blockDim.x / 32 ? partial[i][lane()] : 0);
+}
+
 }  // namespace jmo

@@ -29,16 +29,51 @@ struct Chain {
   }
 };
 
-// One operation. Its views are its results, its operands, and those weights that the runtime does not list.
+// One of an operation's arrays. It converts to a pointer, which is null if the array is absent or empty.
+class Array {
+ public:
+  explicit Array(const XLA_FFI_Buffer* view) : view_(view) {}
+
+  bool given() const { return view_->dtype != XLA_FFI_DataType_INVALID; }
+  ffi::AnyBuffer buffer() const { return ffi::AnyBuffer(view_); }
+  DType dtype() const { return dtype_of(buffer()); }
+  // A negative axis counts from the last.
+  int extent(int axis) const {
+    if (axis < -view_->rank || axis >= view_->rank) throw Error("a kernel's array has no axis ", axis);
+    return view_->dims[axis < 0 ? view_->rank + axis : axis];
+  }
+  // The product of all extents but the last.
+  int rows() const { return buffer().element_count() / extent(-1); }
+
+  template <class T>
+  operator T*() const {
+    if (!given() || !buffer().element_count()) return nullptr;
+    using Element = std::remove_const_t<T>;
+    if ((std::is_same_v<Element, float> && view_->dtype != XLA_FFI_DataType_F32) ||
+        (std::is_same_v<Element, int32_t> && view_->dtype != XLA_FFI_DataType_S32)) {
+      throw Error("a kernel's array has the wrong dtype");
+    }
+    return static_cast<T*>(view_->data);
+  }
+
+ private:
+  const XLA_FFI_Buffer* view_;
+};
+
+// One operation. A kernel asks for each array by the role and the name that `Runtime.call` declared for it, so the two
+// sides cannot disagree unnoticed. `Role` in native/chain.py says what each role allows.
 class Link {
  public:
   Link(const Chain& chain, int index) : chain_(chain), prefix_(std::to_string(index) + ".") {
-    // For each view: its buffer, its offset there, its dtype, its rank and its dimensions.
+    // For each array: its buffer, its offset there, its dtype, its rank and its dimensions.
     const auto words = attribute<ffi::Span<const int64_t>>("views");
+    std::string_view names = attribute<std::string_view>("names");
     for (const int64_t* at = words.begin(); at < words.end(); at += 4 + at[3]) {
-      char* start = static_cast<char*>(chain.buffer(at[0]).untyped_data()) + at[1];
-      views_.push_back(
-          {XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType(at[2]), start, at[3], const_cast<int64_t*>(at + 4)});
+      const size_t length = names.find(' ');
+      arrays_.push_back({names.substr(0, length),
+                         {XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType(at[2]), address(at[0], at[1]), at[3],
+                          const_cast<int64_t*>(at + 4)}});
+      names.remove_prefix(length + 1);
     }
   }
 
@@ -46,13 +81,14 @@ class Link {
   Workers& workers() const { return pool().runtime().workers(); }
 
   template <class T>
-  T attribute(const char* name) const {
-    const auto value = chain_.attributes.get<T>(prefix_ + name);
+  T attribute(std::string_view name) const {
+    const auto value = chain_.attributes.get<T>(std::string(prefix_).append(name));
     if (!value.has_value()) throw Error("a kernel's attribute ", name, " is missing or of the wrong type");
     return *value;
   }
-  float number(const char* name) const { return attribute<float>(name); }
-  int integer(const char* name) const { return attribute<int32_t>(name); }
+  float number(std::string_view name) const { return attribute<float>(name); }
+  int integer(std::string_view name) const { return attribute<int32_t>(name); }
+  bool flag(std::string_view name) const { return integer(name); }
 
   std::string_view operation() const { return attribute<std::string_view>("operation"); }
 
@@ -64,44 +100,31 @@ class Link {
     return found->second;
   }
 
-  ffi::AnyBuffer operand(size_t index) const { return view(results_ + index); }
-  ffi::AnyBuffer result(size_t index) const { return view(index); }
-
-  // An empty array stands for one that is absent, and gives null.
-  template <class T = void>
-  static T* data(const ffi::AnyBuffer& buffer) {
-    return buffer.element_count() ? static_cast<T*>(buffer.untyped_data()) : nullptr;
-  }
-  template <class T = void>
-  const T* in(size_t index) const {
-    return data<T>(operand(index));
-  }
-  template <class T = void>
-  T* out(size_t index) const {
-    return data<T>(result(index));
-  }
-
-  template <class T = void>
-  const T* weight(size_t index) const {
-    const auto indices = attribute<ffi::Span<const int32_t>>("weights");
-    if (index >= indices.size()) throw Error("a kernel was called with too few weights");
-    if (indices[index] == kAbsent) return nullptr;
-    if (indices[index] != kArgument) return static_cast<const T*>(pool().runtime().weight(indices[index]));
-    return data<T>(view(views_.size() - std::count(indices.begin() + index, indices.end(), kArgument)));
-  }
+  Array input(std::string_view name) const { return find("input:", name); }
+  Array early(std::string_view name) const { return find("early:", name); }
+  Array state(std::string_view name) const { return find("state:", name); }
+  Array weight(std::string_view name) const { return find("weight:", name); }
+  Array result(std::string_view name) const { return find("result:", name); }
 
  private:
-  static constexpr int32_t kArgument = -1, kAbsent = -2;
+  static constexpr int64_t kListed = -1, kAbsent = -2;  // in the place of a buffer
 
-  ffi::AnyBuffer view(size_t index) const {
-    if (index >= views_.size()) throw Error("a kernel was called with too few arrays");
-    return ffi::AnyBuffer(&views_[index]);
+  void* address(int64_t buffer, int64_t offset) const {
+    if (buffer == kAbsent) return nullptr;
+    if (buffer == kListed) return const_cast<void*>(pool().runtime().weight(offset));
+    return static_cast<char*>(chain_.buffer(buffer).untyped_data()) + offset;
+  }
+
+  Array find(std::string_view role, std::string_view name) const {
+    for (const auto& [declared, view] : arrays_) {
+      if (declared.starts_with(role) && declared.substr(role.size()) == name) return Array(&view);
+    }
+    throw Error("the kernel of ", operation(), " takes ", role, name, ", which its call does not declare");
   }
 
   const Chain& chain_;
   const std::string prefix_;
-  const int results_ = integer("results");
-  std::vector<XLA_FFI_Buffer> views_;
+  std::vector<std::pair<std::string_view, XLA_FFI_Buffer>> arrays_;
 };
 
 }  // namespace jmo

@@ -14,6 +14,7 @@ const std::map<std::string_view, void (*)(const Link&)> kOperations = {
     {"attention", [](const Link& link) { run_attention_on_cpu(decode_attention(link), link.workers()); }},
     {"experts", [](const Link& link) { run_experts(link, false); }},
     {"linear", [](const Link& link) { run_linear_on_cpu(decode_linear(link), link.workers()); }},
+    {"ngram_rows", [](const Link& link) { decode_ngram_rows(link).run_on_cpu(); }},
     {"take_rows", [](const Link& link) { take_rows_on_cpu(decode_take_rows(link)); }}};
 
 ffi::Error run_chain(ffi::Dictionary attributes, ffi::RemainingArgs arguments, ffi::RemainingRets results) {

@@ -6,32 +6,39 @@
 
 namespace jmo {
 
-inline int extent(const ffi::AnyBuffer& buffer, int axis) { return buffer.dimensions()[axis]; }
-
-// The attribute `bands` has the format and the rows of each; see Tiled in ops/tiled.py.
-inline Bands decode_bands(const Link& link, const char* start, int columns) {
+// An attribute has the format and the rows of each band; see Tiled in ops/tiled.py.
+inline Bands decode_bands(const Link& link, std::string_view name, int columns) {
   if (columns % kSums) throw Error("a dense matrix's ", columns, " columns are not a multiple of ", kSums);
-  const auto numbers = link.attribute<ffi::Span<const int32_t>>("bands");
+  const auto numbers = link.attribute<ffi::Span<const int32_t>>(std::string(name) + "_bands");
+  const char* const start = link.weight(name);
   Bands bands;
   for (size_t i = 0; i + 1 < numbers.size(); i += 2)
     bands.add(load<Format>(&numbers[i]), numbers[i + 1], columns, start);
   return bands;
 }
 
+// See `Norm.numbers` in ops/norm.py.
+inline Norm decode_norm(const Link& link, std::string_view name) {
+  const Array scale = link.weight(name);
+  if (!scale.given()) return {};
+  const auto numbers = link.attribute<ffi::Span<const float>>(name);
+  return {.scale = scale, .epsilon = numbers[0], .offset = numbers[1], .gain = numbers[2]};
+}
+
 inline Linear decode_linear(const Link& link) {
-  const ffi::AnyBuffer x = link.operand(0);
-  Linear linear{.matrix = decode_bands(link, link.weight<char>(0), extent(x, 1)),
-                .tokens = extent(x, 0),
-                .int8_activations = bool(link.integer("int8_activations")),
-                .x_dtype = dtype_of(x),
-                .bias_dtype = DType(link.integer("bias_dtype")),
-                .x = x.untyped_data(),
-                .bias = link.weight(1),
-                .y = link.out<float>(0),
-                .independent = bool(link.integer("independent"))};
+  const Array x = link.input("x"), bias = link.weight("bias");
+  Linear linear{.matrix = decode_bands(link, "matrix", x.extent(1)),
+                .tokens = x.extent(0),
+                .int8_activations = link.flag("int8_activations"),
+                .x_dtype = x.dtype(),
+                .bias_dtype = bias.given() ? bias.dtype() : DType::kFloat32,
+                .x = x,
+                .bias = bias,
+                .y = link.result("y"),
+                .independent = link.flag("independent")};
   if (const auto runs = link.attribute<ffi::Span<const int32_t>>("input_order"); runs.size() > 1) {
     if (runs.size() > Linear::kMostRuns) throw Error("a matrix's columns are in ", runs.size(), " runs");
-    linear.run_shift = __builtin_ctz(extent(x, 1) / runs.size());
+    linear.run_shift = __builtin_ctz(x.extent(1) / runs.size());
     std::copy(runs.begin(), runs.end(), linear.run);
   }
   return linear;
@@ -40,8 +47,9 @@ inline Linear decode_linear(const Link& link) {
 // A captured call. The last three arguments are a GPU's.
 inline void run_experts(const Link& link, bool on_gpu, void* stream = nullptr, bool early = false,
                         const Prologue* prologue = nullptr) {
-  const LayerBuffers buffers{link.operand(0), link.operand(1), link.operand(2), link.operand(3),
-                             link.result(0),  link.result(1),  link.result(2)};
+  const LayerBuffers buffers{link.input("x").buffer(),       link.input("ids").buffer(), link.input("weights").buffer(),
+                             link.early("layer").buffer(),   link.result("y").buffer(),  link.result("routes").buffer(),
+                             link.result("scratch").buffer()};
   Call captured = buffers.call();
   captured.stream = stream, captured.early = early, captured.prologue = prologue;
   buffers.check(link.pool(), on_gpu, captured);
@@ -49,56 +57,71 @@ inline void run_experts(const Link& link, bool on_gpu, void* stream = nullptr, b
 }
 
 inline TakeRows decode_take_rows(const Link& link) {
-  const ffi::AnyBuffer rows = link.result(0);
-  return {.matrix = decode_bands(link, link.weight<char>(0), extent(rows, 1)),
-          .count = extent(rows, 0),
-          .ids = link.in<int32_t>(0),
-          .dtype = dtype_of(rows),
-          .rows = rows.untyped_data()};
+  const Array rows = link.result("rows");
+  return {.matrix = decode_bands(link, "matrix", rows.extent(2)),
+          .count = rows.extent(0),
+          .copies = rows.extent(1),
+          .scale = link.number("scale"),
+          .ids = link.input("ids"),
+          .dtype = rows.dtype(),
+          .rows = rows};
 }
 
 inline AddNorm decode_add_norm(const Link& link) {
-  const ffi::AnyBuffer x = link.operand(0);
-  const int columns = x.dimensions().back();
-  return {.rows = int(x.element_count() / columns),
-          .columns = columns,
-          .dtype = dtype_of(link.operand(2)),
-          .normed_dtype = dtype_of(link.result(1)),
+  const Array x = link.input("x"), normed = link.result("normed");
+  return {.rows = x.rows(),
+          .columns = x.extent(-1),
+          .dtype = DType(link.integer("dtype")),
+          .normed_dtype = normed.given() ? normed.dtype() : DType::kFloat32,
           .factor = link.number("factor"),
-          .epsilon = link.number("epsilon"),
-          .offset = link.number("offset"),
-          .x = link.in<float>(0),
-          .wide = link.in<float>(1),
-          .narrow = link.in(2),
-          .scale = link.weight(0),
-          .total = link.out<float>(0),
-          .normed = link.out(1)};
+          .x = x,
+          .wide = link.input("wide"),
+          .narrow = link.input("narrow"),
+          .scalar = link.weight("scalar"),
+          .of_wide = decode_norm(link, "of_wide"),
+          .of_narrow = decode_norm(link, "of_narrow"),
+          .of_terms = decode_norm(link, "of_terms"),
+          .of_total = decode_norm(link, "of_total"),
+          .total = link.result("total"),
+          .normed = normed};
 }
 
 inline Attention decode_attention(const Link& link) {
-  const ffi::AnyBuffer queries = link.operand(0), output = link.result(0);
-  return {.sequences = extent(queries, 0),
-          .tokens = extent(queries, 1),
-          .heads = extent(queries, 2),
+  const Array queries = link.input("queries"), pages = link.input("pages"), output = link.result("output");
+  const Array table = link.early("table"), slots = link.input("slots");
+  return {.sequences = queries.extent(0),
+          .tokens = queries.extent(1),
+          .heads = queries.extent(2),
           .kv_heads = link.integer("kv_heads"),
-          .key_size = extent(queries, 3),
-          .value_size = extent(output, 3),
-          .planes = extent(link.operand(1), 1),
-          .table_pages = extent(link.operand(2), 1),
+          .key_size = queries.extent(3),
+          .value_size = output.extent(3),
+          .planes = pages.extent(1),
+          .table_pages = table.given() ? table.extent(1) : 0,
+          .most_slots = slots.given() ? slots.extent(-1) : 0,
           .window = link.integer("window"),
           .splits = link.integer("splits"),
           .scale = link.number("scale"),
-          .dtype = dtype_of(queries),
-          .output_dtype = dtype_of(output),
-          .queries = link.in(0),
-          .cache = link.in(1),
-          .table = link.in<int32_t>(2),
-          .starts = link.in<int32_t>(3),
-          .counts = link.in<int32_t>(4),
-          .sinks = link.weight<float>(0),
-          .gates = link.in<float>(5),
-          .output = link.out(0),
-          .partial = link.out<float>(1)};
+          .dtype = queries.dtype(),
+          .output_dtype = output.dtype(),
+          .queries = queries,
+          .cache = pages,
+          .table = table,
+          .slots = slots,
+          .starts = link.early("starts"),
+          .counts = link.early("counts"),
+          .sinks = link.weight("sinks"),
+          .gates = link.input("gates"),
+          .output = output,
+          .partial = link.result("partial")};
+}
+
+inline NgramRows decode_ngram_rows(const Link& link) {
+  const Array ngrams = link.input("ngrams"), rows = link.result("rows");
+  return {.lookup = link.pool().runtime().lookup(link.integer("table")),
+          .count = ngrams.rows(),
+          .dtype = rows.dtype(),
+          .ngrams = ngrams,
+          .rows = rows};
 }
 
 }  // namespace jmo

@@ -1,10 +1,12 @@
-// What a model needs of a device besides its experts: the CPU workers, and the addresses of its dense weights.
+// What a model needs of a device besides its experts: the CPU workers, the addresses of its dense weights, and its
+// n-gram tables.
 #pragma once
 
 #include <mutex>
 #include <vector>
 
 #include "store/backend.h"
+#include "store/ngram_lookup.h"
 #include "workers/workers.h"
 
 namespace jmo {
@@ -25,10 +27,20 @@ class Runtime {
     return weights_.size() - 1;
   }
 
+  // Returns the index by which operations find the table, or none if a GPU is refused the pinned memory to reach it.
+  std::optional<int> add_table(const NgramTable& table) {
+    auto lookup = std::make_unique<NgramLookup>(table, *backend_);
+    if (backend_->is_gpu() && !lookup->is_pinned()) return std::nullopt;
+    std::lock_guard lock(mutex_);
+    lookups_.push_back(std::move(lookup));
+    return lookups_.size() - 1;
+  }
+
   // Programs that hold an index must not run again.
   void forget_weights() {
     std::lock_guard lock(mutex_);
     weights_.clear();
+    lookups_.clear();
   }
 
   const void* weight(int index) {
@@ -37,11 +49,18 @@ class Runtime {
     return weights_[index];
   }
 
+  const NgramLookup& lookup(int index) {
+    std::lock_guard lock(mutex_);
+    if (index < 0 || size_t(index) >= lookups_.size()) throw Error("the runtime lists no n-gram table ", index);
+    return *lookups_[index];
+  }
+
  private:
   const std::shared_ptr<Backend> backend_;
   Workers workers_;
   std::mutex mutex_;
   std::vector<const void*> weights_;
+  std::vector<std::unique_ptr<NgramLookup>> lookups_;
 };
 
 }  // namespace jmo

@@ -116,6 +116,17 @@ void bind_shapes(nb::module_& m) {
             s.write(rows, columns, {s.packing.format, padded_rows, padded_columns, reinterpret_cast<const char*>(to)});
           },
           NoGil());
+  using Numbers = std::vector<int64_t>;
+  nb::class_<NgramTable>(m, "NgramTable")
+      .def(nb::init<Numbers, Numbers, Numbers, std::vector<Tensor>, std::optional<Packing>, int, float>(),
+           "multipliers"_a, "sizes"_a, "offsets"_a, "parts"_a, "blocks"_a.none(), "columns"_a, "scale"_a)
+      .def(
+          "look_up",
+          [](const NgramTable& table, uintptr_t ngrams, int count, uintptr_t to) {
+            table.look_up(reinterpret_cast<const int32_t*>(ngrams), count, DType::kFloat32,
+                          reinterpret_cast<void*>(to));
+          },
+          NoGil());
   m.def(
       "quantize",
       [](const Tensor& tensor, int bits, uintptr_t codes, uintptr_t scales) {
@@ -205,7 +216,10 @@ void bind_pool(nb::module_& m) {
           "reserve", [](PoolId pool, int staging, int swaps) { pool->reserve(staging, swaps); }, NoGil())
       .def("add_weight",
            [](PoolId pool, uintptr_t at) { return pool->runtime().add_weight(reinterpret_cast<const void*>(at)); })
-      .def("forget_weights", [](PoolId pool) { pool->runtime().forget_weights(); })
+      .def(
+          "add_table", [](PoolId pool, const NgramTable& table) { return pool->runtime().add_table(table); }, NoGil())
+      .def(
+          "forget_weights", [](PoolId pool) { pool->runtime().forget_weights(); }, NoGil())
       .def("set_handle", [](PoolId pool, uintptr_t at) { register_handle(reinterpret_cast<const void*>(at), pool.id); })
       .def("join",
            [](PoolId pool, int64_t group, int device_ordinal) { register_member(group, device_ordinal, pool.id); })

@@ -62,10 +62,11 @@ struct Linear {
   }
 };
 
-// Rows of a matrix as floats.
+// Rows of a matrix as floats, times `scale`, each written `copies` times.
 struct TakeRows {
   Bands matrix;
-  int count;
+  int count, copies;
+  float scale;
   const int32_t* ids;  // which are clipped to the matrix; null for the first `count` rows
   DType dtype;
   void* rows;
@@ -75,7 +76,7 @@ struct TakeRows {
     const int band = matrix.band_of(id);
     float weights[kRunColumns];
     matrix.band[band].read(id - matrix.top[band], column, weights);
-    const int64_t start = int64_t(index) * matrix.columns() + column;
+    const int64_t start = int64_t(index) * copies * matrix.columns() + column;
     if (dtype == DType::kFloat32) return write_run<float>(start, weights, [](float w) { return w; });
     if (dtype == DType::kFloat16) return write_run<uint16_t>(start, weights, [](float w) { return to_float16(w); });
     write_run<uint16_t>(start, weights, [](float w) { return to_bfloat16(w); });
@@ -84,23 +85,34 @@ struct TakeRows {
   template <class T, class Round>
   JMO_SHARED void write_run(int64_t start, const float* weights, Round round) const {
     Several<T, kRunColumns> run;
-    for (int i = 0; i < kRunColumns; ++i) run.at[i] = round(weights[i]);
-    *reinterpret_cast<decltype(run)*>(static_cast<T*>(rows) + start) = run;
+    for (int i = 0; i < kRunColumns; ++i) run.at[i] = round(weights[i] * scale);
+    for (int copy = 0; copy < copies; ++copy)
+      *reinterpret_cast<decltype(run)*>(static_cast<T*>(rows) + start + copy * matrix.columns()) = run;
   }
 };
 
-// total = x + factor * (wide + narrow), and its RMS norm.
+// An RMS norm, times gain * (scale + offset). One without a scale is absent, and leaves its input as it is.
+struct Norm {
+  const void* scale;
+  float epsilon, offset, gain;
+};
+
+// total = (x + factor * of_terms(of_wide(wide) + of_narrow(narrow))) * scalar, and normed = of_total(total).
 struct AddNorm {
   int rows, columns;
-  DType dtype;  // of narrow and scale
+  DType dtype;  // of narrow and the norms' scales
   DType normed_dtype;
-  float factor, epsilon, offset;
+  float factor;
   const float* x;
-  const float* wide;  // Either term may be null, and so may the total.
+  const float* wide;  // Either term may be null, and so may the scalar and either result.
   const void* narrow;
-  const void* scale;
+  const float* scalar;
+  Norm of_wide, of_narrow, of_terms, of_total;
   float* total;
   void* normed;
+
+  // Whether it is the addition and the one norm that stand before most blocks.
+  bool is_pre_norm() const { return of_total.scale && !(scalar || of_wide.scale || of_narrow.scale || of_terms.scale); }
 };
 
 constexpr int kPageTokens = 64;
@@ -110,13 +122,17 @@ struct Attention {
   int sequences, tokens, heads, kv_heads, key_size, value_size;
   int planes;       // of a page: the keys of each KV head, then its values unless they are the keys' first columns
   int table_pages;  // A sequence's page `p` is entry `p % table_pages` of its table, so a window's table is a ring.
+  int most_slots;   // in a sequence's list
   int window;       // how many tokens a query sees; zero for all
   int splits;       // the most parts into which a GPU cuts a sequence's keys
   float scale;
   DType dtype, output_dtype;
-  const void* queries;    // [sequences, tokens, heads, key_size]
-  const void* cache;      // [pages, planes, kPageTokens, key_size]
-  const int32_t* table;   // [sequences, table_pages]
+  const void* queries;   // [sequences, tokens, heads, key_size]
+  const void* cache;     // [pages, planes, kPageTokens, key_size]
+  const int32_t* table;  // [sequences, table_pages]
+  // On a GPU, in the place of the table: [sequences, most_slots], the keys of a sequence of one token, each as
+  // page * kPageTokens + offset. A key's place in that list counts as its position.
+  const int32_t* slots;
   const int32_t* starts;  // [sequences]: the first token's position
   const int32_t* counts;  // [sequences]: the real tokens; the others' output is zero
   const float* sinks;     // [heads], or null

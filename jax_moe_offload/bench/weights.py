@@ -125,9 +125,7 @@ class RandomTensors:
         """Far shorter than a real one, whose rows may have to come from the disk."""
         rows, parts = _windows(_TABLE_ROWS, columns, 1, self._dtype), np.ones((order - 1, heads), np.int64)
         multipliers = 2 * np.random.default_rng(0).integers(2**40, size=order) + 1
-        return NgramTable(
-            name, multipliers, parts * len(rows), parts * 0, len(rows), lambda at: rows[at].astype(np.float32)
-        )
+        return NgramTable(name, multipliers, parts * len(rows), parts * 0, [rows], columns)
 
 
 class RandomGguf(RandomTensors):

@@ -1,8 +1,9 @@
 """A table of hashed n-gram embeddings. It is too large to load, so its rows are read from the mapped files."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,34 +12,60 @@ import numpy as np
 from jax_moe_offload.checkpoint.index import Index
 from jax_moe_offload.checkpoint.safetensors import FLOATS
 from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.native import core
+from jax_moe_offload.store.formats import Format
+from jax_moe_offload.store.part import tensor_at
 
-Rows = Callable[[np.ndarray], np.ndarray]  # from indices [n] to float32 [n, columns]
+_PLAIN = "float32", "bfloat16", "float16", "float8_e4m3fn"
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class NgramTable:
-    """An n-gram's hash is the xor of its ids times `multipliers`. Each head takes that modulo the size of its part."""
+    """An n-gram's hash is the xor of its ids times `multipliers`. Each head takes that modulo the size of its range."""
 
     name: str
     multipliers: np.ndarray  # int64 [order]
     sizes: np.ndarray  # int64 [order - 1, heads]
-    offsets: np.ndarray  # where each of those parts starts
-    length: int
-    rows: Rows
+    offsets: np.ndarray  # where each of those ranges starts
+    parts: Sequence[np.ndarray]  # its rows, one part below the other: floats, e4m3, or the bytes of `packing`
+    columns: int
+    packing: str | None = None  # one of GGUF's
+    scale: float = 1.0
 
     def __post_init__(self) -> None:
-        if (self.sizes < 1).any() or (self.offsets < 0).any() or (self.sizes > self.length - self.offsets).any():
+        length = sum(map(len, self.parts))
+        if (self.sizes < 1).any() or (self.offsets < 0).any() or (self.sizes > length - self.offsets).any():
             raise CheckpointError(
-                f"{self.name} has {self.length:,} rows, and its heads' parts do not all lie within them;"
+                f"{self.name} has {length:,} rows, and its heads' parts do not all lie within them;"
                 " download the checkpoint again"
             )
+        row = Format(self.packing).shapes(1, self.columns).codes[1] if self.packing else self.columns
+        stored = self.parts[0].dtype, (row,)
+        if any((part.dtype, part.shape[1:]) != stored or part.strides[1] != part.itemsize for part in self.parts):
+            raise CheckpointError(f"the parts of {self.name} do not all have whole rows of {self.columns} in one dtype")
+        if self.parts[0].dtype.name not in (("uint8",) if self.packing else _PLAIN):
+            raise CheckpointError(f"{self.name} is in {self.parts[0].dtype}; convert it to one of {list(_PLAIN)}")
+
+    @property
+    def width(self) -> int:
+        return self.sizes.size * self.columns
+
+    @functools.cached_property
+    def native(self) -> core.NgramTable:
+        """It reads `parts` by their addresses, so whoever keeps it must keep this."""
+        views = (part.view(np.uint8) if part.itemsize == 1 else part for part in self.parts)
+        parts = [tensor_at(view, None, view.ctypes.data) for view in views]
+        multipliers, sizes, offsets = (array.ravel().tolist() for array in (self.multipliers, self.sizes, self.offsets))
+        blocks = Format(self.packing).native if self.packing else None
+        return core.NgramTable(multipliers, sizes, offsets, parts, blocks, self.columns, self.scale)
 
     def __call__(self, ngrams: Any) -> np.ndarray:
-        """From ids `[..., order]`, the latest first, to all heads' rows side by side."""
-        ids = np.asarray(ngrams, np.int64)
-        hashes = np.bitwise_xor.accumulate(ids * self.multipliers, axis=-1)[..., 1:, None]
-        return self.rows((hashes % self.sizes + self.offsets).ravel()).reshape(*ids.shape[:-1], -1)
+        """From ids `[..., order]`, the latest first, to all heads' rows side by side, in float32."""
+        ids = np.ascontiguousarray(ngrams, np.int32).reshape(-1, len(self.multipliers))
+        rows = np.empty((len(ids), self.width), np.float32)
+        self.native.look_up(ids.ctypes.data, len(ids), rows.ctypes.data)
+        return rows.reshape(*np.shape(ngrams)[:-1], self.width)
 
 
 def read_ngram_table(index: Index, name: str, order: int, heads: int, columns: int) -> NgramTable:
@@ -58,13 +85,4 @@ def read_ngram_table(index: Index, name: str, order: int, heads: int, columns: i
         index.read(f"{name}.ngram_heads_{kind}", ((order - 1) * heads,), ("I64",)).reshape(-1, heads)
         for kind in ("vocab_sizes", "offsets")
     )
-    return NgramTable(prefix, multipliers, sizes, offsets, sum(map(len, parts)), lambda at: _take(parts, at) * scale)
-
-
-def _take(parts: Sequence[np.ndarray], indices: np.ndarray) -> np.ndarray:
-    starts = np.cumsum([0, *map(len, parts)])
-    owners = np.searchsorted(starts, indices, "right") - 1
-    rows = np.empty((len(indices), parts[0].shape[1]), np.float32)
-    for owner in np.unique(owners):
-        rows[owners == owner] = parts[owner][indices[owners == owner] - starts[owner]]
-    return rows
+    return NgramTable(prefix, multipliers, sizes, offsets, parts, columns, scale=scale)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_moe_offload.checkpoint.ngram_table import NgramTable
 from jax_moe_offload.engine import sampler
 from jax_moe_offload.engine.compiler import Program, Source, compile_all
 from jax_moe_offload.engine.constraint import mask_bytes
@@ -50,6 +51,8 @@ class Programs:
         self.model, self._decoder, self.layout, self._binding = model, model.decoder, layout, model.pool.binding()
         self.handle = self._binding.new_handle()
         self._listed = self._binding.list_weights(jax.tree.leaves(model.weights))
+        nodes = jax.tree.leaves(model.weights, is_leaf=lambda node: isinstance(node, NgramTable))
+        self._tables = self._binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
         self._compiled: dict[Key, Program] = {}
         self._buffer = jax.ShapeDtypeStruct((layout.buffer_tokens, model.decoder.residual_width), np.float32)
         self.lookahead = _gains_by_lookahead(model.pool)
@@ -123,7 +126,7 @@ class Programs:
             live &= rows >= 0
             current = self._pass(
                 handle,
-                dict(zip(map(id, jax.tree.leaves(weights)), self._listed, strict=True)),
+                dict(zip(map(id, jax.tree.leaves(weights)), self._listed, strict=True)) | self._tables,
                 decode=True,
                 positions=position[:, None],
                 mask=live[:, None],

@@ -36,7 +36,13 @@ def forward(
         if handle is None:
             found = _call(binding, "jmo_captured" if captured else "jmo_hosted", results, layer, x, ids, weights)
         elif captured:
-            found = Runtime(binding.gpu, handle).call("experts", results, (x, ids, weights, layer))
+            named = Runtime(binding.gpu, handle).call(
+                "experts",
+                inputs={"x": x, "ids": ids, "weights": weights},
+                early={"layer": layer},
+                results=dict(zip(("y", "routes", "scratch"), results, strict=True)),
+            )
+            found = named["y"], named["routes"]
         elif upcoming is None:
             found = jax.ffi.ffi_call("jmo_hosted_by_handle", results)(handle, x, ids, weights, layer)
         else:

@@ -19,6 +19,7 @@ from jax_moe_offload.models.layer import Layer
 from jax_moe_offload.models.weights import Weight
 from jax_moe_offload.ops.attention import Softmax
 from jax_moe_offload.ops.delta_heads import DeltaHeads
+from jax_moe_offload.ops.latent import LatentHeads
 from jax_moe_offload.ops.qkv import Heads
 from jax_moe_offload.ops.router import Routing
 from jax_moe_offload.store.shape import MOST_EXPERTS
@@ -111,14 +112,16 @@ def latent_attention(config: Config, layer: str) -> LatentAttention:
     return LatentAttention(
         f"{layer}.self_attn",
         hidden=config.integer("hidden_size"),
-        heads=heads,
+        heads=LatentHeads(
+            heads,
+            rank=config.integer("kv_lora_rank"),
+            plain_size=plain_size,
+            rotated_size=rotated_size,
+            value_size=config.integer("v_head_dim"),
+            rope=rope_from_config(config, rotated_size),
+            interleaved=config.flag("rope_interleave", True),
+        ),
         query_rank=config.optional_integer("q_lora_rank"),
-        rank=config.integer("kv_lora_rank"),
-        plain_size=plain_size,
-        rotated_size=rotated_size,
-        value_size=config.integer("v_head_dim"),
-        rope=rope_from_config(config, rotated_size),
-        interleaved=config.flag("rope_interleave", True),
         scale=gain * gain * (plain_size + rotated_size) ** -0.5,
         bias=config.flag("attention_bias"),
     )

@@ -135,8 +135,7 @@ class Decoder:
         return dataclasses.replace(current, experts=functools.partial(current.experts, upcoming=upcoming))
 
     def embed(self, weights: Tree, token_ids: jax.Array, runtime: Runtime) -> jax.Array:
-        embedded = take_rows(weights["embedding"], token_ids, runtime) * self.embedding_scale
-        return embedded if self.streams == 1 else jnp.tile(embedded, self.streams)
+        return take_rows(weights["embedding"], token_ids, runtime, self.embedding_scale, self.streams)
 
     def logits(self, weights: Tree, x: Residual, runtime: Runtime) -> jax.Array:
         """From the last layer's output `[..., residual_width]` to float32 `[..., vocabulary]`."""

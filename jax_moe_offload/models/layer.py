@@ -59,8 +59,8 @@ class Layer:
         if self.ngrams is None:
             return self._mix(weights, x, cache, current)
         mixer_rows, own_rows = cache.rows or (None, None)
-        streams, own_rows = self.ngrams(weights["ngrams"], x.total(), own_rows, current)
-        x, cache = self._mix(weights, Residual(streams), cache._replace(rows=mixer_rows), current)
+        x, own_rows = self.ngrams(weights["ngrams"], x, own_rows, current)
+        x, cache = self._mix(weights, x, cache._replace(rows=mixer_rows), current)
         return x, cache._replace(rows=(cache.rows, own_rows))
 
     @jax.named_scope("mixer")

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_moe_offload.layers.moe import Frozen
-from jax_moe_offload.models.blocks.projection import Affine
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.linear import linear
+from jax_moe_offload.ops.linear import Affine, linear
 
 _PROBES, _TOLERANCE = 8, 0.02  # for telling an adapter that is linear from one that is not, in 16 bits too
 

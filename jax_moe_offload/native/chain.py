@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import enum
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -12,7 +13,18 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 _ALIGNMENT = 256
+_LISTED, _ABSENT = -1, -2  # in the place of a buffer
 _XLA_TYPES = {"int32": 4, "uint8": 6, "uint16": 7, "uint32": 8, "float16": 10, "float32": 11, "bfloat16": 16}
+
+
+class Role(enum.StrEnum):
+    """What a kernel may do with an array. On a GPU it starts early, and then waits for the kernel before it."""
+
+    INPUT = enum.auto()  # It reads it after its wait, so an earlier link may compute it.
+    EARLY = enum.auto()  # It may read it before its wait, so it must be complete when the chain starts.
+    WEIGHT = enum.auto()  # The same, and the runtime may list it.
+    STATE = enum.auto()  # It may read it before its wait, and updates it in place.
+    RESULT = enum.auto()
 
 
 class View(NamedTuple):
@@ -29,13 +41,20 @@ class View(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Link:
+    """One operation, with its arrays by name. State is among both its operands and its results."""
+
     operation: str
-    operands: tuple[View, ...]
-    results: tuple[View, ...]
-    attributes: Mapping[str, Any]
-    in_place: int = 0  # So many results take over the first operands, which must be arguments of the chain.
+    roles: Mapping[str, Role]  # of all the arrays that it declares, absent ones too
+    operands: Mapping[str, View]
+    results: Mapping[str, View]
+    listed: Mapping[str, View] = dataclasses.field(default_factory=dict)  # weights, whose values are their indices
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     independent: bool = False  # On a GPU it runs beside the link before it.
     deferred: bool = False  # It runs inside the first kernel of the next link that is not deferred.
+
+    @property
+    def state(self) -> list[str]:
+        return [name for name in self.operands if self.roles[name] is Role.STATE]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,14 +73,22 @@ class Chain:
         buffers = {value: index for index, value in enumerate(values)}
         offsets, workspace_bytes = self._workspace(buffers)
         attributes, aliases = {"links": np.int32(len(self.links))}, {}
+
+        def describe(link: Link, name: str) -> list[int]:
+            if (view := link.results.get(name) or link.operands.get(name)) is not None:
+                place = (len(values), offsets[view.value]) if view.value in offsets else (buffers[view.value], 0)
+            elif (view := link.listed.get(name)) is not None:
+                place = _LISTED, cast(int, view.value)
+            else:
+                return [_ABSENT, 0, 0, 0]
+            return [*place, _XLA_TYPES[view.dtype.name], len(view.shape), *view.shape]
+
         for index, link in enumerate(self.links):
-            for operand, result in zip(link.operands[: link.in_place], link.results, strict=False):
-                aliases[buffers[operand.value]] = buffers[result.value] - len(arguments)
-            views = []
-            for value, shape, dtype in (*link.results, *link.operands):
-                place = (len(values), offsets[value]) if value in offsets else (buffers[value], 0)
-                views += [*place, _XLA_TYPES[dtype.name], len(shape), *shape]
-            own = {"operation": link.operation, "views": np.array(views, np.int64), "results": len(link.results)}
+            for name in link.state:
+                aliases[buffers[link.operands[name].value]] = buffers[link.results[name].value] - len(arguments)
+            names = "".join(f"{role}:{name} " for name, role in link.roles.items())
+            views = np.array([number for name in link.roles for number in describe(link, name)], np.int64)
+            own: dict[str, Any] = {"operation": link.operation, "names": names, "views": views}
             own |= {"independent": link.independent, "deferred": link.deferred, **link.attributes}
             attributes |= {f"{index}.{name}": _typed(value) for name, value in own.items()}
         results = [jax.ShapeDtypeStruct(view.shape, view.dtype) for view in self.results]
@@ -77,12 +104,12 @@ class Chain:
             while first and self.links[first - 1].deferred:
                 first -= 1
             for running in self.links[first : index + 1]:
-                last_use |= {view.value: index for view in (*running.operands, *running.results)}
+                last_use |= {view.value: index for view in (*running.operands.values(), *running.results.values())}
         offsets, total = {}, 0
         free: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by size
         dying: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)  # sizes and offsets, by last use
         for index, link in enumerate(self.links):
-            for view in link.results:
+            for view in link.results.values():
                 if view.value in elsewhere:
                     continue
                 size = view.nbytes + -view.nbytes % _ALIGNMENT

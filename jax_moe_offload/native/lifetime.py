@@ -45,7 +45,7 @@ class Owner:
         global _reaper
         self.pool = pool
         self.arrays: list[jax.Array] = []
-        self._listed: set[int] = set()  # the `id` of each dense weight among them
+        self._listed: set[int] = set()  # the `id` of each dense weight and table among them
         with _lock:
             _arrays[pool.id], _claims[pool.id], _owned[pool.id] = self.arrays, claim, self
             if _reaper is None:
@@ -60,8 +60,14 @@ class Owner:
         self._listed.add(id(array))
         return self.pool.add_weight(array.block_until_ready().unsafe_buffer_pointer())
 
+    def list_table(self, table: Any) -> int | None:
+        """The same for an `NgramTable`. None if a GPU cannot reach it."""
+        self.arrays.append(table)
+        self._listed.add(id(table))
+        return self.pool.add_table(table.native)
+
     def forget_weights(self) -> None:
-        """Lets go of the listed weights. No program that has one's index may run again."""
+        """Lets go of the listed weights and tables. No program that has one's index may run again."""
         self.pool.forget_weights()
         self.arrays[:] = [array for array in self.arrays if id(array) not in self._listed]
         self._listed.clear()

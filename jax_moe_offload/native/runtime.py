@@ -1,16 +1,19 @@
 """What a traced operation knows of its device."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import types
+from collections.abc import Container, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe_offload.native.chain import Chain, Link, View
+from jax_moe_offload.native.chain import Chain, Link, Role, View
 
-_ARGUMENT, _ABSENT = -1, -2
+Arrays = Mapping[str, Any]
+
+_NONE: Arrays = types.MappingProxyType({})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +25,7 @@ class Runtime:
             place would be a constant, and the next model would not find the program in the compilation cache.
         listed: the runtime's index of a weight, by the `id` of the tracer that stands for it. Kernels then find that
             weight by its address. JAX spends microseconds on each argument, which for a deep model is a step's time.
+            An n-gram table's index is here too, by the table's own `id`.
         kernels: False makes every operation take its reference, which JAX can differentiate on any device.
     """
 
@@ -43,21 +47,36 @@ class Runtime:
     def call(
         self,
         operation: str,
-        results: Any,
-        operands: Sequence[Any],
-        weights: Sequence[jax.Array | None] = (),
         *,
-        in_place: int = 0,
+        inputs: Arrays = _NONE,
+        early: Arrays = _NONE,
+        weights: Arrays = _NONE,
+        state: Arrays = _NONE,
+        results: Arrays = _NONE,
         **attributes: float | np.ndarray,
-    ) -> Any:
-        """Calls a native kernel. Its first `in_place` results take over the memory of its first operands."""
-        indices = [_ABSENT if weight is None else self.listed.get(id(weight), _ARGUMENT) for weight in weights]
-        arguments: list[Any] = [weight for weight, index in zip(weights, indices, strict=True) if index == _ARGUMENT]
-        arrays, (shapes, structure) = (*operands, *arguments), jax.tree.flatten(results)
-        views = [View(index, array.shape, np.dtype(array.dtype)) for index, array in enumerate((*arrays, *shapes), 1)]
-        inputs, outputs = tuple(views[: len(arrays)]), tuple(views[len(arrays) :])
-        link = Link(
-            operation, inputs, outputs, attributes | {"weights": np.array([*indices, _ABSENT], np.int32)}, in_place
-        )
-        chain = Chain(tuple(range(1 + len(arrays))), (link,), outputs)
-        return jax.tree.unflatten(structure, chain(self.handle, *arrays))
+    ) -> dict[str, Any]:
+        """Declares a native operation's arrays by role and name, and calls it; see `Role`. None is an absent array.
+
+        `results` are shapes. Returns them and the new state, by name.
+        """
+        by_role = {Role.INPUT: inputs, Role.EARLY: early, Role.WEIGHT: weights, Role.STATE: state, Role.RESULT: results}
+        roles = {name: role for role, arrays in by_role.items() for name in arrays}
+        if len(roles) != sum(map(len, by_role.values())):
+            raise ValueError(f"{operation} gives two of its arrays one name")
+        listed = {
+            name: _view(self.listed[id(array)], array) for name, array in weights.items() if id(array) in self.listed
+        }
+        given = _given({**inputs, **early, **weights, **state}, but=listed)
+        operands = {name: _view(name, array) for name, array in given.items()}
+        made = {name: _view((name, "after"), array) for name, array in _given({**state, **results}).items()}
+        link = Link(operation, roles, operands, made, listed, attributes)
+        found = Chain((None, *operands), (link,), tuple(made.values()))(self.handle, *given.values())
+        return dict.fromkeys(results) | dict(zip(made, found, strict=True))
+
+
+def _given(arrays: Arrays, but: Container[str] = ()) -> dict[str, Any]:
+    return {name: array for name, array in arrays.items() if array is not None and name not in but}
+
+
+def _view(value: Hashable, array: Any) -> View:
+    return View(value, array.shape, np.dtype(array.dtype))

@@ -40,12 +40,12 @@ def activate(
     rows, settings = projected.reshape(-1, projected.shape[-1]), Activation.named(activation)
     return runtime.call(
         "activate",
-        jax.ShapeDtypeStruct((len(rows), width), dtype),
-        [rows],
+        inputs={"projected": rows},
+        results={"inner": jax.ShapeDtypeStruct((len(rows), width), dtype)},
         first=first,
         scaled=scaled,
         gated=activation != UNGATED,
         function=core.Function[settings.function].value,
         slope=float(settings.slope),
         cubic=float(settings.cubic),
-    ).reshape(*projected.shape[:-1], width)
+    )["inner"].reshape(*projected.shape[:-1], width)

@@ -6,17 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from jax_moe_offload.native import core
 
 DECODE_ROWS = core.EXACT_TOKENS
-
-
-def absent(dtype: DTypeLike = np.float32) -> np.ndarray:
-    """Stands for an operand or a result that a kernel is not given."""
-    return np.zeros(0, dtype)
 
 
 def like(array: Any, dtype: DTypeLike | None = None) -> jax.ShapeDtypeStruct:

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import absent, precision_for
+from jax_moe_offload.native.runtime import Arrays, Runtime
+from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
 
 _GPU_SIZES = (64, 64), (128, 128), (256, 256), (512, 512), (576, 512)  # of keys and values
+_LIST_SIZES = 128, 256, 512
 _GPU_BLOCKS, _GPU_BLOCK_QUERIES, _MOST_SPLITS = 256, 64, 128
 _BLOCK_PAGES = 2  # that the reference takes at a time
 _BLOCK_QUERIES = 256  # that it takes at a time without a cache
@@ -76,23 +77,60 @@ def attention(
     The pages already hold the queries' own tokens. `sinks` `[heads]` are logits that take a share of the softmax and
     add nothing. The sigmoids of `gates` multiply the result.
     """
-    batch, tokens, heads, key_size = queries.shape
+    _, tokens, heads, key_size = queries.shape
     if not supports(runtime, key_size, softmax.value_size, queries.dtype):
         report_fallback(runtime, f"attention in {queries.dtype} with heads of {key_size} by {softmax.value_size}")
         return reference(softmax, queries, pages, where, sinks, gates).astype(dtype)
     splits = _splits(softmax, tokens, heads) if runtime.gpu else 1
-    output = jax.ShapeDtypeStruct((batch, tokens, heads, softmax.value_size), dtype)
-    partial = jax.ShapeDtypeStruct((batch * tokens * heads * (splits > 1), splits, softmax.value_size + 2), jnp.float32)
+    inputs = {"queries": queries, "pages": pages, "gates": gates, "slots": None}
+    early = {"table": where.table, "starts": where.positions[:, 0], "counts": where.counts()}
+    return _in_kernel(softmax, inputs, early, sinks, splits, dtype, runtime)
+
+
+def supports_lists(runtime: Runtime, size: int, dtype: np.dtype) -> bool:
+    return runtime.gpu and size in _LIST_SIZES and dtype != jnp.float32
+
+
+def attention_to_lists(
+    softmax: Softmax,
+    queries: jax.Array,
+    pages: jax.Array,
+    slots: jax.Array,
+    lengths: jax.Array,
+    gates: jax.Array | None,
+    runtime: Runtime,
+) -> jax.Array:
+    """Each token attends to the keys at its first `lengths` `[batch, tokens]` of `slots` `[batch, tokens, most]`."""
+    batch, tokens, heads, size = queries.shape
+    splits = max(1, min(_GPU_BLOCKS // (softmax.kv_heads * tokens), -(-slots.shape[-1] // PAGE_TOKENS), _MOST_SPLITS))
+    # To the kernel, each token is a sequence of its own, whose positions count along its list.
+    inputs = {"queries": queries.reshape(-1, 1, heads, size), "pages": pages, "gates": gates, "slots": slots}
+    early = {"table": None, "starts": jnp.maximum(lengths - 1, 0), "counts": jnp.minimum(lengths, 1)}
+    return _in_kernel(softmax, inputs, early, None, splits, queries.dtype, runtime).reshape(batch, tokens, heads, -1)
+
+
+def _in_kernel(
+    softmax: Softmax,
+    inputs: Arrays,
+    early: Arrays,
+    sinks: jax.Array | None,
+    splits: int,
+    dtype: DTypeLike,
+    runtime: Runtime,
+) -> jax.Array:
+    rows = inputs["queries"].shape[:3]
+    partial = jax.ShapeDtypeStruct((*rows, splits, softmax.value_size + 2), jnp.float32) if splits > 1 else None
     return runtime.call(
         "attention",
-        (output, partial),
-        (queries, pages, where.table, where.positions[:, 0], where.counts(), absent() if gates is None else gates),
-        [sinks],
+        inputs=inputs,
+        early=early,
+        weights={"sinks": sinks},
+        results={"output": jax.ShapeDtypeStruct((*rows, softmax.value_size), dtype), "partial": partial},
         kv_heads=softmax.kv_heads,
         window=softmax.window or 0,
         splits=splits,
         scale=float(softmax.scale),
-    )[0]
+    )["output"]
 
 
 def _splits(softmax: Softmax, tokens: int, heads: int) -> int:

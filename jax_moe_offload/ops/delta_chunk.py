@@ -66,8 +66,14 @@ def delta_chunk(
     history, window = slide(heads.from_window(states.window[row]), projected[:, : heads.channels], mask)
     inputs = heads.inputs(weights, history, projected)
     if supports(runtime, heads):
-        results = like(memory), like(inputs.value)
-        memory, read = runtime.call("delta_scan", results, (memory, count, *inputs), in_place=1)
+        found = runtime.call(
+            "delta_scan",
+            inputs=inputs._asdict(),
+            early={"count": count},
+            state={"memory": memory},
+            results={"read": like(inputs.value)},
+        )
+        memory, read = found["memory"], found["read"]
     else:
         memory, read = reference(inputs, memory, mask, precision_for(weights.norm.dtype))
     states = DeltaState(states.window.at[row].set(heads.to_window(window)), states.memory.at[row].set(memory))

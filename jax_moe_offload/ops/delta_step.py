@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import like
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
 from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.sequences import for_each_sequence
@@ -50,14 +49,15 @@ def delta_step(
         report_fallback(runtime, f"a delta net with {sizes}")
         return reference(heads, weights, projected[:, : sum(heads.widths)], states, rows)
     output = jax.ShapeDtypeStruct((len(rows), heads.value_heads * heads.value_size), weights.norm.dtype)
-    window, memory, output = runtime.call(
+    found = runtime.call(
         "delta_step",
-        (*map(like, states), output),
-        (*states, projected, rows),
-        weights,
-        in_place=2,
+        inputs={"projected": projected},
+        early={"rows": rows},
+        weights=weights._asdict(),
+        state=states._asdict(),
+        results={"output": output},
         epsilon=float(heads.epsilon),
         key_heads=heads.key_heads,
         sigmoid_gate=heads.gate == "sigmoid",
     )
-    return output, DeltaState(window, memory)
+    return found["output"], DeltaState(found["window"], found["memory"])

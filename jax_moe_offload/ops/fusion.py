@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jax_moe_offload.native.chain import Chain, Link, View, chain_p
+from jax_moe_offload.native.chain import Chain, Link, Role, View, chain_p
 
 _VIEWS = "reshape", "squeeze", "broadcast_in_dim", "slice"  # Those that keep the size move no element.
 
@@ -42,10 +42,11 @@ class _Run:
     def must_end_before(self, equation: JaxprEqn) -> bool:
         if equation.primitive is not chain_p:
             return self._computes(equation.invars) and not _is_view(equation)
-        # A kernel may read its state before the last has ended. And a chain has one handle.
-        handle, *operands = equation.invars
-        state = operands[: equation.params["chain"].links[0].in_place]
-        return self._computes(state) or any(call.invars[0] is not handle for call in self._calls[:1])
+        # A kernel waits for the one before it only to read its inputs. And a chain has one handle.
+        (link,), (handle, *variables) = equation.params["chain"].links, equation.invars
+        named = zip(link.operands, variables, strict=True)
+        read_early = [variable for name, variable in named if link.roles[name] is not Role.INPUT]
+        return self._computes(read_early) or any(call.invars[0] is not handle for call in self._calls[:1])
 
     def take(self, equation: JaxprEqn) -> bool:
         if equation.primitive is chain_p:
@@ -65,7 +66,7 @@ class _Run:
         for view in reversed(self._views):
             if id(view.outvars[0]) in wanted:
                 wanted.add(id(view.invars[0]))
-        wanted |= {view.value for link in self._links for view in link.results[: link.in_place]}
+        wanted |= {link.results[name].value for link in self._links for name in link.state}
         outputs = [variable for call in self._calls for variable in call.outvars if id(variable) in wanted]
         chain = Chain(tuple(self._arguments), tuple(self._links), tuple(map(_view, outputs)))
         call = self._calls[0].replace(invars=list(self._arguments.values()), outvars=outputs, params={"chain": chain})
@@ -76,15 +77,16 @@ class _Run:
 
     def _add_call(self, call: JaxprEqn) -> None:
         (link,), (handle, *variables) = call.params["chain"].links, call.invars
-        self._arguments[id(handle)], operands = handle, []
-        for place, variable in enumerate(variables):
+        self._arguments[id(handle)], operands = handle, {}
+        for name, variable in zip(link.operands, variables, strict=True):
             # State is an argument apart, so that XLA copies it if anything else reads it.
-            value = object() if place < link.in_place else self._owner.get(id(variable), id(variable))
+            value = object() if link.roles[name] is Role.STATE else self._owner.get(id(variable), id(variable))
             if id(variable) not in self._owner:
                 self._arguments[value] = variable
-            operands.append(_view(variable)._replace(value=value))
+            operands[name] = _view(variable)._replace(value=value)
         self._owner |= {id(variable): id(variable) for variable in call.outvars}
-        link = dataclasses.replace(link, operands=tuple(operands), results=tuple(map(_view, call.outvars)))
+        results = dict(zip(link.results, map(_view, call.outvars), strict=True))
+        link = dataclasses.replace(link, operands=operands, results=results)
         for index in range(-_prologue_length(link, self._links), 0):
             self._links[index] = dataclasses.replace(self._links[index], deferred=True)
         self._links.append(dataclasses.replace(link, independent=_is_independent(link, self._links)))
@@ -107,20 +109,21 @@ def _prologue_length(link: Link, before: list[Link]) -> int:
     """How many of the last links can run inside this one's first kernel; see `Prologue` in ffi/cuda/dense.h."""
     operations = [earlier.operation for earlier in (*before[-2:], link)]
     if operations[-2:] == ["add_norm", "linear"]:
-        normed, x = before[-1].results[1], link.operands[0]
-        return int(x.value == normed.value and x.shape[-1] == normed.shape[-1])
-    if operations[-2:] != ["route", "experts"] or _values(link.operands[1:3]) != _values(before[-1].results):
+        normed, x = before[-1].results.get("normed"), link.operands["x"]
+        return int(normed is not None and x.value == normed.value and x.shape[-1] == normed.shape[-1])
+    if operations[-2:] != ["route", "experts"]:
         return 0
-    read = _values((*before[-1].operands, *link.operands))
-    return 2 if operations[0] == "activate" and before[-2].results[0].value not in read else 1
+    if any(link.operands[name].value != before[-1].results[name].value for name in ("ids", "weights")):
+        return 0
+    activates = operations[0] == "activate" and not (_reads(before[-1], before[-2]) or _reads(link, before[-2]))
+    return 1 + activates
 
 
-def _values(views: tuple[View, ...]) -> list[Hashable]:
-    return [view.value for view in views]
+def _reads(link: Link, earlier: Link) -> bool:
+    return not {view.value for view in link.operands.values()}.isdisjoint(v.value for v in earlier.results.values())
 
 
 def _is_independent(link: Link, before: list[Link]) -> bool:
     """A shared expert's last product runs beside the routed ones, which start nothing until all before has ended."""
-    if link.operation != "linear" or [earlier.operation for earlier in before[-1:]] != ["experts"]:
-        return False
-    return set(_values(link.operands)).isdisjoint(_values(before[-1].results))
+    follows_experts = [earlier.operation for earlier in before[-1:]] == ["experts"]
+    return link.operation == "linear" and follows_experts and not _reads(link, before[-1])

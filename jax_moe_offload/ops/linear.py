@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,20 @@ import numpy as np
 from jax_moe_offload.native import core
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.arrays import DECODE_ROWS, on_fixed_rows, precision_for
-from jax_moe_offload.ops.tiled import Matrix, Tiled, as_floats, kernel_arguments
+from jax_moe_offload.ops.tiled import Matrix, Tiled, as_floats, describe_bands, stored
 
 TILED_ROWS = 64  # For more, a GPU decodes a packed matrix once and hands it to cuBLAS.
 _MOST_RUNS = 128
+
+
+class Affine(NamedTuple):
+    """A projection's weights. They apply themselves, so that a Flax module can stand in their place."""
+
+    matrix: Any
+    bias: Any
+
+    def __call__(self, x: jax.Array, runtime: Runtime) -> jax.Array:
+        return linear(x, self.matrix, runtime, self.bias)
 
 
 def reference(x: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -41,18 +52,18 @@ def linear(x: jax.Array, matrix: Matrix, runtime: Runtime, bias: jax.Array | Non
     if not in_kernel:
         y = on_fixed_rows(functools.partial(reference, matrix=as_floats(matrix, runtime)), rows)
         return (y if bias is None else y + bias[None, :outputs].astype(jnp.float32)).reshape(*x.shape[:-1], -1)
-    array, attributes = kernel_arguments(matrix)
+    array = stored(matrix)
     if missing := -inputs % core.ROW_MULTIPLE:  # No published model has such a size.
         rows, array = _padded(rows, missing), array if tiled else _padded(array, missing)
     return runtime.call(
         "linear",
-        jax.ShapeDtypeStruct((count, outputs), jnp.float32),
-        [rows],
-        [array, bias],
-        bias_dtype=core.DType[(matrix if bias is None else bias).dtype.name].value,
+        inputs={"x": rows},
+        weights={"matrix": array, "bias": bias},
+        results={"y": jax.ShapeDtypeStruct((count, outputs), jnp.float32)},
+        matrix_bands=describe_bands(matrix),
+        int8_activations=isinstance(matrix, Tiled) and matrix.int8_activations,
         input_order=np.array(order or [0], np.int32),
-        **attributes,
-    ).reshape(*x.shape[:-1], -1)
+    )["y"].reshape(*x.shape[:-1], -1)
 
 
 def _padded(array: jax.Array, columns: int) -> jax.Array:

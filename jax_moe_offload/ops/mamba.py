@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import norm
-from jax_moe_offload.ops.arrays import like, precision_for
+from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.sequences import convolve, decays, for_each_sequence, from_row, in_blocks, slide
 
@@ -98,16 +98,17 @@ def mamba_step(
         report_fallback(runtime, f"Mamba with heads of {heads.size} and {heads.taps} taps")
         return reference(heads, weights, projected, states, rows)
     output = jax.ShapeDtypeStruct((len(rows), 1, heads.width), weights.norm.dtype)
-    window, memory, output, _ = runtime.call(
+    found = runtime.call(
         "mamba_step",
-        (*map(like, states), output, jax.ShapeDtypeStruct((len(rows), heads.channels), jnp.float32)),
-        (*states, projected[:, 0], rows),
-        weights,
-        in_place=2,
+        inputs={"projected": projected[:, 0]},
+        early={"rows": rows},
+        weights=weights._asdict(),
+        state={"window": states[0], "memory": states[1]},
+        results={"output": output, "scratch": jax.ShapeDtypeStruct((len(rows), heads.channels), jnp.float32)},
         groups=heads.groups,
         epsilon=float(heads.epsilon),
     )
-    return output, (window, memory)
+    return found["output"], (found["window"], found["memory"])
 
 
 def _advance(precision: str, memory: jax.Array, block: list[jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -2,31 +2,79 @@
 
 import dataclasses
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_moe_offload.native import core
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import absent, like, on_fixed_rows
+from jax_moe_offload.ops.arrays import like, on_fixed_rows
 
 _GPU_COLUMNS = 8192
 
 
-@dataclasses.dataclass
+class Norm(NamedTuple):
+    """It multiplies a normalised row by `gain * (scale + offset)`."""
+
+    scale: jax.Array
+    epsilon: float
+    offset: float = 0.0
+    gain: float = 1.0
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """In plain JAX, to float32."""
+        normalize = functools.partial(reference, scale=self.scale, epsilon=self.epsilon, offset=self.offset)
+        normed = on_fixed_rows(normalize, x.astype(jnp.float32).reshape(-1, len(self.scale))).reshape(x.shape)
+        return normed if self.gain == 1 else normed * self.gain
+
+    def numbers(self) -> np.ndarray:
+        """For a kernel: the attribute that has the same name as the weight `scale`."""
+        return np.array([self.epsilon, self.offset, self.gain], np.float32)
+
+
+class Normed(NamedTuple):
+    """A term of a block's output that is still to be normalised."""
+
+    term: jax.Array
+    norm: Norm
+
+
+Term = jax.Array | Normed
+
+
+@dataclasses.dataclass(frozen=True)
 class Residual:
-    """The residual stream, `x + factor * sum(terms)`. An addition waits for the next norm, whose kernel makes it."""
+    """The residual stream, `(x + factor * norm(sum(terms))) * scalar`. The next block's first kernel computes it.
+
+    With `gates` `[..., streams]`, x is several streams side by side, and each takes the sum times its own gate.
+    """
 
     x: jax.Array  # float32, whatever the model's dtype
-    terms: tuple[jax.Array, ...] = ()  # one in float32 and one in the model's dtype, at most
+    terms: tuple[Term, ...] = ()  # one in float32 and one in the model's dtype, at most
     factor: float = 1.0
-
-    def add(self, *terms: jax.Array, factor: float = 1.0) -> "Residual":
-        return Residual(self.total(), terms, factor)
+    norm: Norm | None = None
+    scalar: jax.Array | None = None  # float32 [1]
+    gates: jax.Array | None = None
 
     def total(self) -> jax.Array:
-        return self.x + sum(term.astype(jnp.float32) for term in self.terms) * self.factor if self.terms else self.x
+        """In plain JAX."""
+        if not self.terms:
+            return self.x
+        first, *others = (t.norm(t.term) if isinstance(t, Normed) else t.astype(jnp.float32) for t in self.terms)
+        output = sum(others, first) if self.norm is None else self.norm(sum(others, first))
+        if self.gates is not None:
+            output = (self.gates[..., None] * output[..., None, :]).reshape(self.x.shape)
+        total = self.x + output * self.factor
+        return total if self.scalar is None else total * self.scalar[0]
+
+    def as_streams(self, dtype: np.dtype) -> dict[str, Any]:
+        """The inputs of a kernel that takes several streams."""
+        own = self if self.gates is not None else Residual(self.total())
+        (wide, _), (narrow, _) = _by_dtype(own.terms, dtype)
+        return {"x": own.x, "wide": wide, "narrow": narrow, "term_gates": own.gates}
 
 
 def reference(x: jax.Array, scale: jax.Array, epsilon: float, offset: float = 0.0) -> jax.Array:
@@ -39,38 +87,49 @@ def in_groups(x: jax.Array, scale: jax.Array, groups: int, epsilon: float, offse
     return reference(x.reshape(len(x), groups, -1), scale.reshape(groups, -1), epsilon, offset).reshape(x.shape)
 
 
-def supports(runtime: Runtime, columns: int) -> bool:
-    return columns <= _GPU_COLUMNS and columns % 4 == 0 if runtime.gpu else runtime.cpu
+def supports(runtime: Runtime, stream: Residual) -> bool:
+    columns = stream.x.shape[-1]
+    return stream.gates is None and (columns <= _GPU_COLUMNS and columns % 4 == 0 if runtime.gpu else runtime.cpu)
 
 
-def add_norm(
-    stream: Residual, scale: jax.Array, epsilon: float, offset: float, dtype: DTypeLike, runtime: Runtime
-) -> jax.Array:
-    """The norm of `stream`, times `scale + offset`. Afterwards `stream` holds its total."""
-    x, terms = stream.x, stream.terms
-    if not supports(runtime, len(scale)):
-        stream.x, stream.terms = stream.total(), ()
-        normalize = functools.partial(reference, scale=scale, epsilon=epsilon, offset=offset)
-        return on_fixed_rows(normalize, stream.x.reshape(-1, len(scale))).reshape(x.shape).astype(dtype)
-    total, normed = runtime.call(
+def add_norm(stream: Residual, norm: Norm, dtype: DTypeLike, runtime: Runtime) -> tuple[jax.Array, jax.Array]:
+    """Returns the stream's total, and the norm of that in `dtype`."""
+    if not supports(runtime, stream):
+        total = stream.total()
+        return total, norm(total).astype(dtype)
+    return _in_kernel(stream, norm, like(stream.x, dtype), norm.scale.dtype, runtime)
+
+
+def add(stream: Residual, model_dtype: np.dtype, runtime: Runtime) -> jax.Array:
+    """The stream's total alone."""
+    if not (stream.terms and supports(runtime, stream)):
+        return stream.total()
+    return _in_kernel(stream, None, None, model_dtype, runtime)[0]
+
+
+def _in_kernel(stream: Residual, norm: Norm | None, normed: Any, dtype: np.dtype, runtime: Runtime) -> tuple[Any, Any]:
+    (wide, of_wide), (narrow, of_narrow) = _by_dtype(stream.terms, dtype)
+    norms = {"of_wide": of_wide, "of_narrow": of_narrow, "of_terms": stream.norm, "of_total": norm}
+    numbers: dict[str, Any] = {name: own.numbers() for name, own in norms.items() if own}
+    found = runtime.call(
         "add_norm",
-        (like(x if terms else absent()), like(x, dtype)),
-        (x, *_by_dtype(terms, scale.dtype)),
-        [scale],
+        inputs={"x": stream.x, "wide": wide, "narrow": narrow},
+        weights={"scalar": stream.scalar, **{name: own and own.scale for name, own in norms.items()}},
+        results={"total": like(stream.x) if stream.terms else None, "normed": normed},
+        dtype=core.DType[dtype.name].value,
         factor=float(stream.factor),
-        epsilon=float(epsilon),
-        offset=float(offset),
+        **numbers,
     )
-    stream.x, stream.terms = total if terms else x, ()
-    return normed
+    return found["total"] if stream.terms else stream.x, found["normed"]
 
 
-def _by_dtype(terms: tuple[jax.Array, ...], dtype: np.dtype) -> list[jax.Array | np.ndarray]:
-    """The term in float32 and the one in the model's dtype."""
-    found: list[jax.Array | np.ndarray] = [absent(), absent(dtype)]
-    for term in terms:
-        place = next((i for i, taken in enumerate(found) if taken.dtype == term.dtype and not taken.size), None)
-        if place is None:
-            raise TypeError(f"a block returned terms in {[t.dtype.name for t in terms]}; give float32, {dtype} or both")
-        found[place] = term
+def _by_dtype(terms: tuple[Term, ...], dtype: np.dtype) -> list[tuple[jax.Array | None, Norm | None]]:
+    """The term in float32 and the one in the model's dtype, each with its norm."""
+    left: list[Any] = [term if isinstance(term, Normed) else (term, None) for term in terms]
+    names, found = [term.dtype.name for term, _ in left], []
+    for wanted in (np.dtype(np.float32), dtype):
+        place = next((index for index, (term, _) in enumerate(left) if term.dtype == wanted), None)
+        found.append((None, None) if place is None else left.pop(place))
+    if left:
+        raise TypeError(f"a block returned terms in {names}; give float32, {dtype} or both")
     return found

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import absent, like
-from jax_moe_offload.ops.norm import Residual, add_norm
+from jax_moe_offload.ops.arrays import like
+from jax_moe_offload.ops.norm import Norm, Residual, add_norm
 from jax_moe_offload.ops.pages import PageTable, write_entries
 from jax_moe_offload.ops.rope import Rope
 
@@ -29,11 +29,13 @@ class Heads:
     norm_offset: float = 0.0
     clip: float | None = None  # bounds queries, keys and values, after the norms
     gated: bool = False  # each head's query is followed by as many logits, whose sigmoids multiply its output
+    normed_values: str | None = None  # Values are a norm without a scale, of the projected "values" or "keys".
 
     @property
-    def widths(self) -> tuple[int, int, int]:
-        """The projection's columns for queries (with their gates), keys and values."""
-        return (1 + self.gated) * self.count * self.size, self.kv_heads * self.size, self.kv_heads * self.size
+    def widths(self) -> tuple[int, ...]:
+        """The projection's columns for queries (with their gates), keys and, unless they are the keys, values."""
+        planes = 1 if self.normed_values == "keys" else 2
+        return (1 + self.gated) * self.count * self.size, *[self.kv_heads * self.size] * planes
 
 
 def reference(
@@ -45,15 +47,17 @@ def reference(
     dtype: np.dtype,
     runtime: Runtime,
 ) -> Qkv:
-    def normalize(x: jax.Array, scale: jax.Array | None) -> jax.Array:
+    def normalize(x: jax.Array, scale: jax.Array | None, offset: float = heads.norm_offset) -> jax.Array:
         if scale is None:
             return x
         rows = Residual(x.reshape(-1, len(scale)))
-        return add_norm(rows, scale, heads.norm_epsilon, heads.norm_offset, x.dtype, runtime).reshape(x.shape)
+        return add_norm(rows, Norm(scale, heads.norm_epsilon, offset), x.dtype, runtime)[1].reshape(x.shape)
 
     rows = projected.reshape(*projected.shape[:2], -1, heads.size)
-    first_key = rows.shape[2] - 2 * heads.kv_heads
+    first_key = heads.widths[0] // heads.size
     queries, keys, values = jnp.split(rows, [first_key, first_key + heads.kv_heads], axis=2)
+    if heads.normed_values:
+        values = normalize(keys if heads.normed_values == "keys" else values, jnp.ones(heads.size, dtype), 0.0)
     queries, gates = (queries[:, :, 0::2], queries[:, :, 1::2]) if heads.gated else (queries, None)
     queries, keys = normalize(queries, norms[0]), normalize(keys, norms[1])
     if heads.clip is not None:
@@ -64,7 +68,7 @@ def reference(
 
 
 def supports(runtime: Runtime, heads: Heads) -> bool:
-    return runtime.gpu and heads.size % 32 == 0 and heads.size <= 256
+    return runtime.gpu and heads.size % 32 == 0 and heads.size <= 512
 
 
 def qkv_to_cache(
@@ -80,17 +84,18 @@ def qkv_to_cache(
     if not supports(runtime, heads):
         return reference(heads, norms, projected, pages, where, dtype, runtime)
     queries = jax.ShapeDtypeStruct((*projected.shape[:2], heads.count, heads.size), dtype)
-    pages, queries, gates = runtime.call(
+    found = runtime.call(
         "qkv_to_cache",
-        (like(pages), queries, like(queries if heads.gated else absent(), jnp.float32)),
-        (pages, projected, where.positions, where.slots(), np.array(heads.rope.frequencies, np.float32)),
-        norms,
-        in_place=1,
-        query_norm_size=0 if norms[0] is None else len(norms[0]),
-        key_norm_size=0 if norms[1] is None else len(norms[1]),
+        inputs={"projected": projected},
+        early={"positions": where.positions, "slots": where.slots(), "frequencies": heads.rope.as_array()},
+        weights={"query_norm": norms[0], "key_norm": norms[1]},
+        state={"pages": pages},
+        results={"queries": queries, "gates": like(queries, jnp.float32) if heads.gated else None},
+        norms_values=heads.normed_values is not None,
+        values_are_keys=heads.normed_values == "keys",
         epsilon=float(heads.norm_epsilon),
         offset=float(heads.norm_offset),
         clip=math.inf if heads.clip is None else float(heads.clip),
         magnitude=float(heads.rope.magnitude),
     )
-    return pages, queries, gates if heads.gated else None
+    return found["pages"], found["queries"], found["gates"]

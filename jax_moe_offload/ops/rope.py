@@ -14,10 +14,13 @@ class Rope:
     frequencies: tuple[float, ...]  # radians for each position
     magnitude: float = 1.0  # multiplies the rotated columns
 
+    def as_array(self) -> np.ndarray:
+        return np.array(self.frequencies, np.float32)
+
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """x: float32 `[..., heads, head_size]`; positions: `[...]`."""
         pairs = len(self.frequencies)
-        frequencies = np.array(self.frequencies, np.float32).reshape(*[1] * (x.ndim - 1), pairs)
+        frequencies = self.as_array().reshape(*[1] * (x.ndim - 1), pairs)
         angles = positions.astype(jnp.float32)[..., None, None] * frequencies
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import top_k
-from jax_moe_offload.ops.arrays import on_fixed_rows
+from jax_moe_offload.ops.arrays import like, on_fixed_rows
 from jax_moe_offload.ops.router import Routing
 
 OWN_CHOICE = -2  # among given choices: the router's own stands
@@ -14,15 +14,19 @@ _SCORINGS = "softmax of the chosen", "softmax", "sigmoid"  # as the kernel numbe
 
 
 def reference(
-    routing: Routing, logits: jax.Array, choice_bias: jax.Array | None, choices: jax.Array
+    routing: Routing,
+    logits: jax.Array,
+    choice_bias: jax.Array | None,
+    choices: jax.Array,
+    expert_scales: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     ids, weights = on_fixed_rows(lambda rows: routing(rows, choice_bias), logits)
-    return jnp.where(choices == OWN_CHOICE, ids, choices), weights
+    ids = jnp.where(choices == OWN_CHOICE, ids, choices)
+    return ids, weights if expert_scales is None else weights * expert_scales[ids]
 
 
 def supports(runtime: Runtime, routing: Routing, experts: int) -> bool:
-    takes_groups = routing.groups <= _MOST_GROUPS and routing.group_best == 2
-    return runtime.gpu and top_k.supports(experts, routing.top_k) and takes_groups
+    return runtime.gpu and top_k.supports(experts, routing.top_k) and routing.groups <= _MOST_GROUPS
 
 
 def route(
@@ -33,22 +37,27 @@ def route(
     choices: jax.Array,
     layer: int | jax.Array,
     runtime: Runtime,
+    expert_scales: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The logits are the first `experts` columns of `projected` `[rows, ...]`. Both results are `[rows, top_k]`.
 
-    `choices` `[rows, layers, top_k]` replace the ids, but not the weights. They are -1 for padding.
+    `choices` `[rows, layers, top_k]` replace the ids, but not the weights. They are -1 for padding. Each of the float32
+    `expert_scales` multiplies its expert's weight.
     """
     if not supports(runtime, routing, experts):
-        return reference(routing, projected[:, :experts], choice_bias, choices[:, layer])
+        return reference(routing, projected[:, :experts], choice_bias, choices[:, layer], expert_scales)
     if not isinstance(layer, int):
         choices, layer = choices[:, layer][:, None], 0
-    results = [jax.ShapeDtypeStruct((len(projected), routing.top_k), dtype) for dtype in (jnp.int32, jnp.float32)]
+    ids = jax.ShapeDtypeStruct((len(projected), routing.top_k), jnp.int32)
     routing.check(experts)
-    ids, weights = runtime.call(
+    found = runtime.call(
         "route",
-        results,
-        (projected, choices),
-        [None if choice_bias is None else choice_bias.astype(jnp.float32)],
+        inputs={"projected": projected, "choices": choices},
+        weights={
+            "choice_bias": None if choice_bias is None else choice_bias.astype(jnp.float32),
+            "expert_scales": expert_scales,
+        },
+        results={"ids": ids, "weights": like(ids, jnp.float32)},
         experts=experts,
         layer=layer,
         scoring=0 if routing.is_top_k_softmax and choice_bias is None else _SCORINGS.index(routing.scoring),
@@ -56,5 +65,6 @@ def route(
         scale=float(routing.scale),
         groups=routing.groups,
         top_groups=routing.top_groups,
+        group_best=routing.group_best,
     )
-    return ids, weights
+    return found["ids"], found["weights"]

@@ -34,16 +34,6 @@ def for_each_sequence(step: Callable[..., Any], rows: jax.Array, carry: Any, *in
     return outputs[: len(rows)], carry
 
 
-def for_every_row(step: Callable[..., jax.Array], rows: jax.Array, *inputs: jax.Array) -> jax.Array:
-    """`for_each_sequence` on a GPU, for a step with no carry. The host need not wait to learn the loop's length.
-
-    One row needs no loop at all. The barriers keep its arithmetic that of a loop's body.
-    """
-    barrier = jax.lax.optimization_barrier
-    outputs = jax.lax.map(lambda own: barrier(step(*barrier(own))), inputs)
-    return jnp.where((rows >= 0).reshape(-1, *[1] * (outputs.ndim - 1)), outputs, 0)
-
-
 def from_row(scan: Callable[..., Any], states: Any, row: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, Any]:
     """Runs `scan(state, *inputs) -> (output, state)` on one row of `states`."""
     # Apart from the update, or XLA would copy every row to keep the one that it reads.

@@ -1,7 +1,6 @@
 """A packed dense matrix on the device, and its rows as floats."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from jax.typing import DTypeLike
 
 from jax_moe_offload.native import core
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import absent
 from jax_moe_offload.store.formats import Format
 
 
@@ -42,13 +40,16 @@ class Tiled:
 Matrix = jax.Array | Tiled
 
 
-def kernel_arguments(matrix: Matrix) -> tuple[jax.Array, dict[str, Any]]:
-    """The array that a kernel reads, and the attributes that describe it."""
+def stored(matrix: Matrix) -> jax.Array:
+    """The array that a kernel reads."""
+    return matrix.tiles if isinstance(matrix, Tiled) else matrix
+
+
+def describe_bands(matrix: Matrix) -> np.ndarray:
+    """Each band's native format and rows. A plain matrix is one band."""
     if isinstance(matrix, Tiled):
-        bands = [(format.native.format, rows) for format, rows in matrix.bands]
-        return matrix.tiles, {"bands": np.array(bands, np.int32).ravel(), "int8_activations": matrix.int8_activations}
-    plain = core.Packing.plain(core.DType[matrix.dtype.name])
-    return matrix, {"bands": np.array([plain.format, len(matrix)], np.int32), "int8_activations": False}
+        return np.array([(format.native.format, rows) for format, rows in matrix.bands], np.int32).ravel()
+    return np.array([core.Packing.plain(core.DType[matrix.dtype.name]).format, len(matrix)], np.int32)
 
 
 def top_rows(matrix: Matrix, count: int) -> Matrix:
@@ -59,21 +60,27 @@ def top_rows(matrix: Matrix, count: int) -> Matrix:
     return dataclasses.replace(matrix, bands=matrix.bands[:1])
 
 
-def take_rows(matrix: Matrix, ids: jax.Array, runtime: Runtime) -> jax.Array:
-    """Float32 `[..., in]`. An id out of range is clipped."""
+def take_rows(matrix: Matrix, ids: jax.Array, runtime: Runtime, scale: float = 1.0, copies: int = 1) -> jax.Array:
+    """Float32 `[..., copies * in]`, times `scale`. An id out of range is clipped."""
     if not isinstance(matrix, Tiled):
-        return matrix.at[ids].get(mode="clip").astype(jnp.float32)
-    return _decode(matrix, ids.reshape(-1), ids.size, jnp.float32, runtime).reshape(*ids.shape, -1)
+        return jnp.tile(matrix.at[ids].get(mode="clip").astype(jnp.float32) * scale, copies)
+    return _decode(matrix, ids.reshape(-1), jnp.float32, runtime, scale, copies).reshape(*ids.shape, -1)
 
 
 def as_floats(matrix: Matrix, runtime: Runtime) -> jax.Array:
     """The whole matrix in its dtype, with its columns as they are stored."""
-    if not isinstance(matrix, Tiled):
-        return matrix
-    return _decode(matrix, absent(np.int32), matrix.shape[0], matrix.dtype, runtime)
+    return _decode(matrix, None, matrix.dtype, runtime)[:, 0] if isinstance(matrix, Tiled) else matrix
 
 
-def _decode(matrix: Tiled, ids: Any, count: int, dtype: DTypeLike, runtime: Runtime) -> jax.Array:
-    tiles, attributes = kernel_arguments(matrix)
-    result = jax.ShapeDtypeStruct((count, matrix.columns + -matrix.columns % core.ROW_MULTIPLE), dtype)
-    return runtime.call("take_rows", result, [ids], [tiles], **attributes)[:, : matrix.columns]
+def _decode(
+    matrix: Tiled, ids: jax.Array | None, dtype: DTypeLike, runtime: Runtime, scale: float = 1.0, copies: int = 1
+) -> jax.Array:
+    shape = matrix.shape[0] if ids is None else len(ids), copies, matrix.columns + -matrix.columns % core.ROW_MULTIPLE
+    return runtime.call(
+        "take_rows",
+        inputs={"ids": ids},
+        weights={"matrix": matrix.tiles},
+        results={"rows": jax.ShapeDtypeStruct(shape, dtype)},
+        matrix_bands=describe_bands(matrix),
+        scale=float(scale),
+    )["rows"][..., : matrix.columns]

@@ -1,6 +1,7 @@
 """What a compiled layer call needs of a started pool."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
@@ -48,6 +49,11 @@ class Binding:
             member.owner.forget_weights()
             indices = [member.owner.list_weight(copy[member.device]) for copy in copies]
         return indices
+
+    def list_tables(self, tables: list[Any]) -> dict[int, int]:
+        """After `list_weights`: the index of each n-gram table that every device can reach, by the table's `id`."""
+        found = {id(table): {member.owner.list_table(table) for member in self.members} for table in tables}
+        return {key: index for key, (index, *others) in found.items() if index is not None and not others}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

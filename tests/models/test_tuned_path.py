@@ -36,9 +36,17 @@ MODELS = {
     | dict(head_dim=256, global_head_dim=512, num_key_value_heads=4, top_k_experts=4, sliding_window=128),
     "nemotron_h": dict(head_dim=128, mamba_head_dim=64, ssm_state_size=128)
     | dict(n_routed_experts=4, moe_intermediate_size=64, moe_shared_expert_intermediate_size=64),
-    "qwen4_exp": QWEN | DELTA | dict(head_dim=256, indexer_head_dim=128, indexer_budget=256),
+    "qwen4_exp": QWEN
+    | DELTA
+    | dict(
+        head_dim=256,
+        indexer_head_dim=128,
+        indexer_budget=256,
+        hc_lowrank=64,
+        ple_embed_dim=64,
+        shared_expert_intermediate_size=64,
+    ),
 }
-PARTLY_PLAIN = "gemma4", "qwen4_exp"  # They have blocks that XLA computes.
 
 
 @torch.no_grad()
@@ -59,7 +67,7 @@ def test_decode_steps_match_transformers_in_any_batch(family, device, tmp_path):
         type(narrow).from_pretrained(tmp_path, dtype=d, **PLAIN).to(place) for d in ("float32", "bfloat16")
     )
     # Past an indexer's budget, rounding could flip its choice. And transformers' Mamba is slow on a long prompt.
-    longest = (240, 200) if family in (*PARTLY_PLAIN, "nemotron_h") else (8300 if gpu else 600, 250)
+    longest = (240, 200) if family in ("gemma4", "qwen4_exp", "nemotron_h") else (8300 if gpu else 600, 250)
     random, lengths = np.random.default_rng(0), [*longest, 1, *range(20, 124, 8)]
     prompts = [random.integers(VOCABULARY, size=length, dtype=np.int32) for length in lengths]
     requests = [Request(prompt, STEPS, Sampling(1.0, seed=0, logprobs=20), reuse=False) for prompt in prompts]
@@ -76,11 +84,9 @@ def test_decode_steps_match_transformers_in_any_batch(family, device, tmp_path):
         program = driver.programs[Key("decode", 16)].compiled.as_text()
 
     assert answers[1] == answers[16][:1] and answers[3] == answers[16][:3]
-    if gpu and family not in PARTLY_PLAIN:
-        # Only latent attention has steps that XLA computes, between its projections and after its softmax.
-        chains = program.count('custom_call_target="jmo_chain"')
-        assert chains <= 1 + 4 * len(model.decoder.layers) * (family == "deepseek_v3")
-        assert " while(" not in program
+    if gpu:
+        assert program.count('custom_call_target="jmo_chain"') == 1 and " while(" not in program
+    assert "callback" not in program
     ours, theirs = [], []
     for prompt, answer in zip(prompts, answers[16], strict=True):
         ids = np.array([list(step.top) for step in answer])

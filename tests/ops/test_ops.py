@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.checkpoints import relative_error
+from support.operations import DTYPES, exact, normal, on_gpu, run
 from support.packings import in_int8, random_tiled
 from support.reference import assert_close, assert_same_bits
 
@@ -16,32 +17,11 @@ from jax_moe_offload.ops import attention, delta_chunk, delta_step, mamba, qkv, 
 from jax_moe_offload.ops.activate import activate
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
 from jax_moe_offload.ops.linear import linear
-from jax_moe_offload.ops.norm import Residual, add_norm
+from jax_moe_offload.ops.norm import Norm, Normed, Residual, add, add_norm
 from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
 from jax_moe_offload.ops.rope import Rope
 from jax_moe_offload.ops.router import Routing
 from jax_moe_offload.ops.tiled import take_rows
-
-DTYPES = ["float32", "bfloat16", "float16"]
-on_gpu = pytest.mark.parametrize("device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-def normal(rng, *shape, dtype="float32"):
-    return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
-
-
-def exact(array):
-    return np.asarray(array).astype(np.float64)
-
-
-def run(runtime, function, *arrays):
-    """`function(runtime, *arrays)` as one program."""
-    return jax.jit(lambda handle, *arrays: function(Runtime(runtime.gpu, handle), *arrays))(runtime.handle, *arrays)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -84,6 +64,8 @@ def test_linear_and_rows_of_packed_matrices(runtime, rng, bands, columns, dtype,
     assert_same_bits(few, many[:11]), assert_same_bits(one, many[:1])
     assert relative_error(prompt, expected) < 0.02
     np.testing.assert_array_equal(rows, np.concatenate(weights).take(ids, axis=0, mode="clip"))
+    copies = run(runtime, lambda runtime, matrix, ids: take_rows(matrix, ids, runtime, 0.5, 3), matrix, ids)
+    np.testing.assert_array_equal(copies, np.tile(0.5 * np.asarray(rows), 3))
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -112,16 +94,36 @@ def test_add_norm(runtime, rng, dtype, hidden, kinds):
     """`kinds` has a letter for each term: wide for float32, narrow for the model's dtype."""
 
     def call(runtime, x, scale, *terms):
-        stream = Residual(x).add(*terms, factor=0.25)
-        return add_norm(stream, scale, 0.5, 1.0, dtype, runtime), stream.total()
+        return add_norm(Residual(x, terms, 0.25), Norm(scale, 0.5, 1.0), dtype, runtime)
 
     x, scale = normal(rng, 3, 1, hidden), normal(rng, hidden, dtype=dtype)
     terms = [normal(rng, *x.shape, dtype={"w": "float32", "n": dtype}[kind]) for kind in kinds]
-    normed, total = run(runtime, call, x, scale, *terms)
+    total, normed = run(runtime, call, x, scale, *terms)
     expected = exact(x) + 0.25 * sum(map(exact, terms))
     assert (total.dtype, normed.dtype) == (np.float32, dtype)
     assert_close(total, expected)
     assert_close(normed, expected / np.sqrt((expected**2).mean(axis=-1, keepdims=True) + 0.5) * (exact(scale) + 1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("hidden", "each_normed"), [(2816, True), (52, False), (50, True)])
+def test_add_norm_with_norms_of_the_terms(runtime, rng, dtype, hidden, each_normed):
+    def call(runtime, x, scales, scalar, *terms):
+        norms = [Norm(scale, 0.1 * (index + 1)) for index, scale in enumerate(scales)]
+        terms = tuple(map(Normed, terms, norms)) if each_normed else terms
+        stream = Residual(x, terms, norm=norms[2], scalar=scalar)
+        return *add_norm(stream, norms[3]._replace(gain=0.3), dtype, runtime), add(stream, scales.dtype, runtime)
+
+    def normalized(x, index):
+        return x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + 0.1 * (index + 1)) * exact(scales[index])
+
+    x, scales = normal(rng, 3, 1, hidden), normal(rng, 4, hidden, dtype=dtype)
+    terms = normal(rng, *x.shape), normal(rng, *x.shape, dtype=dtype)
+    total, normed, alone = run(runtime, call, x, scales, np.float32([0.7]), *terms)
+    output = sum(normalized(exact(term), index) if each_normed else exact(term) for index, term in enumerate(terms))
+    expected = (x + normalized(output, 2)) * 0.7
+    assert_close(total, expected), assert_close(alone, expected)
+    assert_close(normed, 0.3 * normalized(expected, 3))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -147,10 +149,13 @@ ATTENTIONS = {  # heads, KV heads, key size, value size, window, sinks, gates
     "128": (6, 2, 128, 128, None, False, False),
     "64 with a window and sinks": (8, 1, 64, 64, 100, True, False),
     "64 in groups of one": (3, 3, 64, 64, None, True, False),
+    "256 with a window": (16, 8, 256, 256, 100, False, False),
+    "128 with sinks": (40, 2, 128, 128, 40, True, False),
     "512": (16, 2, 512, 512, None, False, False),
     "latent": (40, 1, 576, 512, None, False, False),
     "a size with no kernel": (4, 2, 12, 12, 70, True, True),
 }
+FOR_DECODE = "256 with a window", "128 with sinks"  # whose kernel is another for one token
 CALLS = {  # tokens, and each sequence's first position and real tokens
     "decode": (1, [(0, 1), (63, 1), (5, 0), (64, 1), (8500, 1)]),
     "short chunk": (16, [(1000, 11)]),
@@ -196,8 +201,9 @@ def exact_attention(softmax, queries, entries, position, sinks):
             (name, call, "bfloat16")
             for name in ATTENTIONS
             for call in CALLS
-            if (name, call) != ("latent", "long chunk")
+            if (name, call) != ("latent", "long chunk") and (call == "decode" or name not in FOR_DECODE)
         ),
+        ("latent", "decode", "float16"),
         *(("64 with a window and sinks", call, dtype) for call in ("decode", "first chunk") for dtype in DTYPES[::2]),
     ],
 )
@@ -231,7 +237,13 @@ def test_attention(runtime, rng, name, call, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("size", "pairs", "norms", "options"),
-    [(256, 32, (1, 1), dict(gated=True, norm_offset=1.0)), (128, 64, (6, 2), dict(clip=1.1)), (64, 32, None, {})],
+    [
+        (256, 32, (1, 1), dict(gated=True, norm_offset=1.0)),
+        (128, 64, (6, 2), dict(clip=1.1)),
+        (64, 32, None, {}),
+        (256, 128, (1, 1), dict(normed_values="values")),
+        (512, 256, (1, 1), dict(normed_values="keys")),
+    ],
 )
 def test_qkv_to_cache(runtime, rng, dtype, size, pairs, norms, options):
     dtype, rope = jnp.dtype(dtype), Rope(tuple(1e6 ** -(np.arange(pairs) / pairs)), 1.2)
@@ -260,24 +272,29 @@ def test_qkv_to_cache(runtime, rng, dtype, size, pairs, norms, options):
         (260, Routing(4, scale=2.0), False, True),
         (60, Routing(4, renormalize=False), False, False),
         (160, Routing(4, renormalize=False, scale=16.0, groups=8, top_groups=3), False, False),
+        (160, Routing(4, renormalize=False, groups=8, top_groups=3, group_best=1), False, False),
+        (600, Routing(4), False, False),
         (128, Routing(4, "sigmoid"), True, False),
         (256, Routing(4, "sigmoid", scale=2.5, groups=8, top_groups=2), True, False),
         (8, Routing(4, "sigmoid", groups=8, top_groups=5), True, False),
     ],
 )
 def test_route(runtime, rng, experts, routing, biased, traced):
-    projected = normal(rng, 16, 300) + 9 * (np.arange(300) >= experts).astype(np.float32)
+    projected = normal(rng, 16, 700) + 9 * (np.arange(700) >= experts).astype(np.float32)
     choices, bias = np.full((16, 3, 4), route.OWN_CHOICE, np.int32), normal(rng, experts) / 4 if biased else None
     choices[1], choices[3, 2], choices[4, 1] = -1, [7, 0, 3, 2], 5
     assert route.supports(runtime, routing, experts)
 
-    def call(runtime, projected, bias, choices, layer):
-        return route.route(routing, experts, projected, bias, choices, layer if traced else 2, runtime)
+    def call(runtime, projected, bias, choices, layer, scales):
+        return route.route(routing, experts, projected, bias, choices, layer if traced else 2, runtime, scales)
 
-    ids, weights = run(runtime, call, projected, bias, choices, 2)
+    ids, weights = run(runtime, call, projected, bias, choices, 2, None)
     expected = route.reference(routing, projected[:, :experts], bias, choices[:, 2])
     np.testing.assert_array_equal(ids, expected[0])
     assert_close(weights, exact(expected[1]))
+    scales, real = normal(rng, experts), np.asarray(ids) >= 0
+    scaled = run(runtime, call, projected, bias, choices, 2, scales)[1]
+    assert_close(np.asarray(scaled)[real], (exact(weights) * scales[ids])[real])
 
 
 def delta_inputs(rng, dtype, tokens, key_heads=3, taps=4):

@@ -88,19 +88,14 @@ class GgufTensors:
                 raise self._files.metadata.error(key, f"a list of {count} numbers below 2**63")
             return np.array(values, np.int64)
 
-        def rows(at: np.ndarray) -> np.ndarray:
-            if isinstance(table, Packed):
-                return store.dequantize(Packed(table.packing, np.asarray(table.codes)[at]), (len(at), columns))
-            return np.asarray(table)[at].astype(np.float32)
-
         sizes, offsets = (
             constants(key, (order - 1) * heads).reshape(-1, heads) for key in ("head_vocab_sizes", "head_offsets")
         )
         length = self._files.tensors[_TABLE].shape[0] if _TABLE in self._files.tensors else 0
         table = self._view(Stored(_TABLE, (length, columns)))
-        return NgramTable(
-            f"{_TABLE} in {self._files.origin}", constants("layer_multipliers", order), sizes, offsets, length, rows
-        )
+        rows, packing = (table.codes, table.packing) if isinstance(table, Packed) else (table, None)
+        name, multipliers = f"{_TABLE} in {self._files.origin}", constants("layer_multipliers", order)
+        return NgramTable(name, multipliers, sizes, offsets, [np.asarray(rows)], columns, packing)
 
     def _check_rope(self) -> None:
         """Gemma's divisors of RoPE's frequencies are data, so the config had to assume them."""

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.errors import CheckpointError
@@ -12,8 +11,6 @@ from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
 from jax_moe_offload.models.blocks.kv_cache import KvCache
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
-from jax_moe_offload.ops import norm
-from jax_moe_offload.ops.arrays import on_tokens
 from jax_moe_offload.ops.attention import Softmax, attention
 from jax_moe_offload.ops.pages import PageTable
 from jax_moe_offload.ops.qkv import Heads, qkv_to_cache
@@ -31,7 +28,6 @@ class Attention:
     out_bias: bool = False
     qk_norm: str | None = None  # over each "head", or the whole "projection"
     sinks: Weight | None = None
-    normed_values: str | None = None  # Values are a norm without a scale, of the projected "values" or "keys".
 
     def __post_init__(self) -> None:
         heads = self.heads
@@ -64,18 +60,11 @@ class Attention:
         runtime = current.runtime
         pages, where = self._kv.open(cache, current)
         projected = self._qkv(weights["qkv"], x, runtime)
-        if self.normed_values:
-            projected = on_tokens(self._with_normed_values, projected)
         pages, queries, gates = qkv_to_cache(self.heads, weights["norms"], projected, pages, where, x.dtype, runtime)
         return pages, where, queries, gates
 
     def output(self, weights: Tree, attended: jax.Array, current: Pass) -> jax.Array:
         return self._out(weights["out"], attended.reshape(*attended.shape[:2], -1), current.runtime)
-
-    def _with_normed_values(self, projected: jax.Array) -> jax.Array:
-        queries, keys, values = self.heads.widths
-        normed = norm.in_groups(projected[:, -values:], jnp.ones(values), self.heads.kv_heads, self.heads.norm_epsilon)
-        return jnp.concatenate([projected[:, : queries + keys], normed], axis=1)
 
     def _norm(self, tensor: str, heads: int) -> Weight | None:
         if self.qk_norm is None:
@@ -90,7 +79,7 @@ class Attention:
 
     @property
     def _qkv(self) -> Projection:
-        parts = zip("qk" if self.normed_values == "keys" else "qkv", self.heads.widths, strict=False)
+        parts = zip("qkv", self.heads.widths, strict=False)
         outputs = {f"{self.name}.{part}_proj": width for part, width in parts}
         return Projection(self.hidden, outputs, self.qkv_bias)
 

@@ -1,17 +1,14 @@
 """How a block reads the residual stream, and how its output joins it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import on_tokens
-from jax_moe_offload.ops.norm import Residual
+from jax_moe_offload.ops.norm import Residual, add
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +22,8 @@ class PreNorm:
         return self.norm.weights()
 
     def open(self, weights: Tree, x: Residual, runtime: Runtime) -> tuple[jax.Array, Callable[..., Residual]]:
-        return self.norm(weights, x, runtime), functools.partial(x.add, factor=self.factor)
+        total, normed = self.norm.of_stream(weights, x, runtime)
+        return normed, lambda *terms: Residual(total, terms, self.factor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +38,9 @@ class SandwichNorm:
         return {"before": self.before and self.before.weights(), "after": self.after.weights(), "scalar": self.scalar}
 
     def open(self, weights: Tree, x: Residual, runtime: Runtime) -> tuple[jax.Array, Callable[..., Residual]]:
-        def join(stream: jax.Array, output: jax.Array) -> jax.Array:
-            return stream + output if self.scalar is None else (stream + output) * weights["scalar"][0]
-
-        def add(first: jax.Array, *others: jax.Array) -> Residual:
-            normed = self.after(weights["after"], sum(others, first), runtime, jnp.float32)
-            return Residual(on_tokens(join, x.total(), normed))
-
-        return x.total() if self.before is None else self.before(weights["before"], x, runtime), add
+        if self.before is None:
+            total = inputs = add(x, weights["after"].dtype, runtime)
+        else:
+            total, inputs = self.before.of_stream(weights["before"], x, runtime)
+        after = self.after.with_scale(weights["after"])
+        return inputs, lambda *terms: Residual(total, terms, norm=after, scalar=weights["scalar"])

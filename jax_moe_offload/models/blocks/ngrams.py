@@ -12,10 +12,9 @@ from jax_moe_offload.models.blocks.interface import CacheSize, Pass
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.blocks.row_state import rows_of, with_row_state
 from jax_moe_offload.models.weights import HostWeight, Tree, Weight
-from jax_moe_offload.ops import norm
-from jax_moe_offload.ops.sequences import convolve, slide
-
-_LEAST_SCORE = 1e-6  # whose root is taken
+from jax_moe_offload.ops.ngrams import GateWeights, NgramGate, ngram_rows, ngram_step
+from jax_moe_offload.ops.norm import Residual
+from jax_moe_offload.ops.sequences import slide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,16 +49,26 @@ class Ngrams:
     def scratch_bytes(self, tokens: int) -> int:
         return 4 * (tokens + self.taps * self.order) * (2 * self.width + 5 * self._in.width)
 
-    def __call__(self, weights: Tree, x: jax.Array, states: Any, current: Pass) -> tuple[jax.Array, Any]:
+    def __call__(self, weights: Tree, x: Residual, states: Any, current: Pass) -> tuple[Residual, Any]:
         """Returns the streams with its output added, and the new states."""
-        recent, windows = states or (None, None)
-        ngrams, recent = with_row_state(self._latest_ids, self._state[0], recent, current, current.token_ids)
-        rows = jax.ShapeDtypeStruct((*ngrams.shape[:2], self.width), np.float32)
-        embedded = jax.pure_callback(weights["table"], rows, ngrams, vmap_method="expand_dims")
-        projected = self._in(weights["inputs"], embedded, current.runtime)
-        add = functools.partial(self._add, weights)
-        x, windows = with_row_state(add, self._state[1], windows, current, x, projected)
-        return x, states and (recent, windows)
+        (recent, windows), runtime = states or (None, None), current.runtime
+        gate, own = self._gate, GateWeights._make(map(weights.get, GateWeights._fields))
+        ngrams, recent = self._ngrams(recent, current)
+        embedded = ngram_rows(weights["table"], ngrams, own.convolution.dtype, runtime)
+        projected = self._in(weights["inputs"], embedded, runtime)
+        if current.decode:
+            total, windows = ngram_step(gate, own, x, projected, windows, current.rows, runtime)
+        else:
+            scan = functools.partial(gate.scan, own)
+            total, windows = with_row_state(scan, gate.window, windows, current, x.total(), projected)
+        return Residual(total), states and (recent, windows)
+
+    def _ngrams(self, recent: Any, current: Pass) -> tuple[jax.Array, Any]:
+        if not current.decode:
+            return with_row_state(self._latest_ids, self._state[0], recent, current, current.token_ids)
+        # Integers are exact in any batch, so a step needs no loop over its sequences, which would stop its graph.
+        ngrams, latest = jax.vmap(self._latest_ids)(recent[current.rows], current.mask, current.token_ids)
+        return ngrams, recent.at[jnp.where(current.rows < 0, len(recent), current.rows)].set(latest, mode="drop")
 
     def _latest_ids(self, recent: jax.Array, mask: jax.Array, token_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`[tokens, order]`, each token's own first. The state counts from `end_id`, so that it starts as zeros."""
@@ -68,22 +77,13 @@ class Ngrams:
         earlier = jnp.where(jnp.cumsum(earlier == 0, axis=1) > 0, 0, earlier) + self.end_id
         return jnp.concatenate([token_ids[:, None], earlier], axis=1), recent
 
-    def _add(self, weights: Tree, window: jax.Array, mask: jax.Array, x: jax.Array, projected: jax.Array) -> Any:
-        def normed(name: str, rows: jax.Array) -> jax.Array:
-            return norm.in_groups(rows, weights[name], self.streams, self.epsilon, 1)
-
-        keys, value = jnp.split(projected, [x.shape[1]], axis=1)
-        products = (normed("norm_key", keys) * normed("norm_query", x)).reshape(len(x), self.streams, -1)
-        scores = products.sum(axis=-1, keepdims=True) * self.hidden**-0.5
-        gates = jax.nn.sigmoid(jnp.sign(scores) * jnp.sqrt(jnp.maximum(jnp.abs(scores), _LEAST_SCORE)))
-        gated = (gates * value[:, None]).reshape(x.shape)
-        history, window = slide(window, normed("norm_conv", gated), mask)
-        return x + gated + jax.nn.silu(convolve(history, weights["convolution"], self.order)), window
+    @property
+    def _gate(self) -> NgramGate:
+        return NgramGate(self.streams, self.hidden, self.taps, self.order, self.epsilon)
 
     @property
     def _state(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-        window = (self.taps - 1) * self.order, self.streams * self.hidden
-        return jax.ShapeDtypeStruct((self.order - 1,), np.int32), jax.ShapeDtypeStruct(window, np.float32)
+        return jax.ShapeDtypeStruct((self.order - 1,), np.int32), self._gate.window
 
     @property
     def _in(self) -> Projection:

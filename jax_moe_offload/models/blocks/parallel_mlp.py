@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
@@ -11,7 +10,7 @@ from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import on_tokens
+from jax_moe_offload.ops.norm import Normed, Term
 
 _NORMS = {
     "before_dense": "pre_feedforward_layernorm.weight",
@@ -37,21 +36,23 @@ class ParallelMlp(SparseMlp):
             "dense": self.shared.weights(),
         }
 
-    def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
+    def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[Term, ...]:
+        """Its steps are in the order of `SparseMlp`'s, and so share kernels in the same way."""
         assert self.shared is not None
-        runtime, norm = current.runtime, self._norm
-        (dense,) = self.shared(weights["dense"], norm(weights["before_dense"], x, runtime), current)
-        ids, scores = self.route(self.router_logits(weights, x, runtime), None, current)
-        scores *= weights["expert_scales"][ids]
-        routed = self.routed(weights, norm(weights["before_experts"], x, runtime), ids, scores, current)
+        runtime, norm, dense = current.runtime, self._norm, weights["dense"]
+        projected = self.shared.gate_up.padded(dense["gate_up"], norm(weights["before_dense"], x, runtime), runtime)
+        logits, inputs = self.router_logits(weights, x, runtime), norm(weights["before_experts"], x, runtime)
+        inner = self.shared.activate(projected, inputs.dtype, runtime)
+        ids, scores = self.route(weights, logits, current)
+        routed = self.routed(weights, inputs, ids, scores, current)
         return (
-            norm(weights["after_dense"], dense, runtime, jnp.float32),
-            norm(weights["after_experts"], routed.astype(jnp.float32), runtime, jnp.float32),
+            Normed(self.shared.down(dense["down"], inner, runtime), norm.with_scale(weights["after_dense"])),
+            Normed(routed, norm.with_scale(weights["after_experts"])),
         )
 
     def router_logits(self, weights: Tree, x: jax.Array, runtime: Runtime) -> jax.Array:
-        logits = self._router(weights["router"], self._norm(weights["before_router"], x, runtime), runtime)
-        return on_tokens(lambda rows: rows * self.hidden**-0.5, logits)
+        norm = dataclasses.replace(self._norm, gain=self.hidden**-0.5)
+        return self._router(weights["router"], norm(weights["before_router"], x, runtime), runtime)
 
     @property
     def _norm(self) -> RmsNorm:

@@ -2,25 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import jax
 
 from jax_moe_offload.models.weights import MatrixWeight, Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.linear import linear
+from jax_moe_offload.ops.linear import Affine
 
 _OUTPUT_MULTIPLE = 8  # A fused matrix is padded to it, since a GPU's fast products need aligned results.
-
-
-class Affine(NamedTuple):
-    """A projection's weights. They apply themselves, so that a Flax module can stand in their place."""
-
-    matrix: Any
-    bias: Any
-
-    def __call__(self, x: jax.Array, runtime: Runtime) -> jax.Array:
-        return linear(x, self.matrix, runtime, self.bias)
 
 
 @dataclasses.dataclass(frozen=True)

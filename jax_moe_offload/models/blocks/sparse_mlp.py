@@ -15,6 +15,7 @@ from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.linear import linear
+from jax_moe_offload.ops.norm import Term
 from jax_moe_offload.ops.route import OWN_CHOICE, route
 from jax_moe_offload.ops.router import Routing
 from jax_moe_offload.ops.tiled import top_rows
@@ -64,12 +65,12 @@ class SparseMlp:
         routed = self.expert_shape(dtype).scratch_bytes(tokens, self.routing.top_k)
         return 4 * 4 * tokens * self.experts + shared + routed
 
-    def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
+    def __call__(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[Term, ...]:
         """Returns the terms of its output: the routed experts', and the shared one's."""
         projected = self._in.padded(weights["inputs"], x, current.runtime)
         if self.shared is not None:  # Before the routed experts, so that its last product can run beside them.
             inner = self.shared.activate(projected, x.dtype, current.runtime, self.experts, bool(self.shared_gate))
-        ids, scores = self.route(projected, weights["choice_bias"], current)
+        ids, scores = self.route(weights, projected, current)
         y = self.routed(weights, x, ids, scores, current)
         if self.shared is None:
             return (y,)
@@ -79,13 +80,14 @@ class SparseMlp:
         """The chosen experts' sum. A subclass may keep its experts in `weights` instead of the pool."""
         return current.experts(self.layer, x, ids, scores)
 
-    def route(self, projected: jax.Array, choice_bias: jax.Array | None, current: Pass) -> list[jax.Array]:
+    def route(self, weights: Tree, projected: jax.Array, current: Pass) -> list[jax.Array]:
         """From logits, which are the first columns, to each token's expert ids (-1 for padding) and their weights."""
         if current.router_logits is not None:
             current.router_logits.append(projected[..., : self.experts])
         choices = jnp.where(current.mask[..., None, None], current.choices, -1)
         rows, choices = (array.reshape(-1, *array.shape[2:]) for array in (projected, choices))
-        chosen = route(self.routing, self.experts, rows, choice_bias, choices, self.layer, current.runtime)
+        bias, scales = weights.get("choice_bias"), weights.get("expert_scales")
+        chosen = route(self.routing, self.experts, rows, bias, choices, self.layer, current.runtime, scales)
         return [array.reshape(*projected.shape[:2], -1) for array in chosen]
 
     def guess(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:

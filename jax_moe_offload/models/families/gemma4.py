@@ -79,10 +79,10 @@ def _attention(config: Config, index: int, layer: str, window: int | None) -> At
     size = own.integer("head_dim", size, most=assembly.MAX_HEAD_SIZE)
     kv_heads, bias = own.integer("num_key_value_heads", kv_heads), config.flag("attention_bias")
     rope = _rope(config.part("rope_parameters").part("sliding_attention" if window else "full_attention"), size)
-    heads = Heads(config.integer("num_attention_heads"), kv_heads, size, rope, config.number("rms_norm_eps"))
+    epsilon, values = config.number("rms_norm_eps"), "keys" if from_keys else "values"
+    heads = Heads(config.integer("num_attention_heads"), kv_heads, size, rope, epsilon, normed_values=values)
     name, softmax = f"{layer}.self_attn", Softmax(kv_heads, size, 1.0, window)
-    values = "keys" if from_keys else "values"
-    return Attention(name, config.integer("hidden_size"), heads, softmax, bias, bias, "head", normed_values=values)
+    return Attention(name, config.integer("hidden_size"), heads, softmax, bias, bias, "head")
 
 
 def _rope(settings: Config, size: int) -> Rope:

@@ -8,6 +8,8 @@ from jax_moe_offload.models.blocks.ngrams import Ngrams
 from jax_moe_offload.models.decoder import Decoder
 from jax_moe_offload.models.families import qwen3_5_moe
 from jax_moe_offload.models.layer import Layer
+from jax_moe_offload.ops.hyper_connection import Streams
+from jax_moe_offload.ops.indexed_attention import Indexer
 
 DEFAULTS = qwen3_5_moe.DEFAULTS | {
     "partial_rotary_factor": 1.0,
@@ -32,10 +34,10 @@ def build(config: Config) -> Decoder:
     if not all(1 <= number <= len(linear) for number in with_ngrams):
         raise config.error("ple_layer_ids", f"a list of layers from 1 to {len(linear)}")
     routing = assembly.routing(config, renormalize=config.flag("norm_topk_prob", True))
-    sizes = config.integer("hidden_size"), config.integer("hc_count"), config.integer("hc_lowrank")
+    sizes = config.integer("hc_count"), config.integer("hidden_size"), config.integer("hc_lowrank")
 
     def connection(name: str, injects: bool = True) -> HyperConnection:
-        return HyperConnection(name, *sizes, config.number("rms_norm_eps"), injects)
+        return HyperConnection(name, Streams(*sizes, injects), config.number("rms_norm_eps"))
 
     def layer(index: int, name: str) -> Layer:
         return Layer(
@@ -46,7 +48,7 @@ def build(config: Config) -> Decoder:
             _ngrams(config, name) if index + 1 in with_ngrams else None,
         )
 
-    return assembly.stack(config, layer, connection("model.hyper_connection_mixer", False), streams=sizes[1])
+    return assembly.stack(config, layer, connection("model.hyper_connection_mixer", False), streams=sizes[0])
 
 
 def _attention(config: Config, layer: str) -> IndexedAttention:
@@ -55,7 +57,8 @@ def _attention(config: Config, layer: str) -> IndexedAttention:
     if (budget := config.integer("indexer_budget")) % group:
         raise config.error("indexer_budget", f"a multiple of indexer_compress_ratio, {group}")
     size = config.integer("indexer_head_dim", least=max(1, 2 * len(attention.heads.rope.frequencies)))
-    return IndexedAttention(attention, config.integer("indexer_n_heads"), size, group, budget // group)
+    indexer = Indexer(config.integer("indexer_n_heads"), size, group, budget // group, attention.heads.rope)
+    return IndexedAttention(attention, indexer)
 
 
 def _ngrams(config: Config, layer: str) -> Ngrams:

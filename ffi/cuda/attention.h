@@ -1,0 +1,93 @@
+// The launchers of attention, and of the kernels that make its queries, its cache entries and its lists of keys.
+#pragma once
+
+#include "cuda/device.h"
+#include "workers/dense.h"
+
+namespace jmo {
+
+void launch_attention(const Attention& attention, Queue queue);
+// Leaves the splits unmerged. Returns false, having launched nothing, for sizes that it does not take.
+bool launch_token_attention(const Attention& attention, Queue queue);
+
+// From the QKV projection to queries and cache entries: the norms, the clip and RoPE.
+struct QkvToCache {
+  int tokens, heads, kv_heads, size, pairs;
+  int query_norm_size, key_norm_size;  // one head's columns, or those of all
+  bool norms_values;                   // each head's, with no scale
+  bool values_are_keys;                // before their norms. The projection then has no values.
+  DType dtype;                         // of the norms, the queries and the cache
+  float epsilon, offset, clip, magnitude;
+  const float* projected;             // [tokens, heads (each followed by its gates, if any) + 2 * kv_heads, size]
+  const int32_t* positions;           // [tokens]
+  const int32_t* slots;               // [tokens]: page * kPageTokens + offset; negative for padding
+  const float* frequencies;           // [pairs]
+  const void *query_norm, *key_norm;  // or null
+  void *cache, *queries;
+  float* gates;  // or null
+};
+void launch_qkv_to_cache(const QkvToCache& qkv, Queue queue);
+
+constexpr int kLatentRank = 512;
+
+// Latent attention's matrix: for each head, the rows that make its keys from a latent, and then those for its values.
+struct LatentMatrix {
+  int heads, plain_size, value_size;
+  DType dtype;  // 16 bits
+  const void* rows;
+
+  JMO_SHARED const char* row(int head, int index) const {
+    return static_cast<const char*>(rows) + (size_t(head) * (plain_size + value_size) + index) * kLatentRank * 2;
+  }
+};
+
+// From latent attention's projections to queries that meet the latents directly, and to cache entries.
+struct LatentToCache {
+  LatentMatrix matrix;  // Its dtype is that of the norm, the absorbed queries and the cache.
+  int tokens, pairs;
+  bool interleaved;  // RoPE pairs neighbouring columns.
+  float magnitude;
+  Norm norm;
+  const float* queries;      // [tokens, heads, plain_size + 2 * pairs]
+  const float* latents;      // [tokens, kLatentRank + 2 * pairs]
+  const int32_t* positions;  // [tokens]
+  const int32_t* slots;      // as in QkvToCache
+  const float* frequencies;  // [pairs]
+  void* cache;
+  void* absorbed;  // [tokens, heads, kLatentRank + 2 * pairs]
+};
+void launch_latent_to_cache(const LatentToCache& latent, Queue queue);
+
+// From each head's weighted sum of latents to its values.
+struct LatentValues {
+  LatentMatrix matrix;
+  int tokens;
+  const float* attended;  // [tokens, heads, kLatentRank]
+  void* values;           // [tokens, heads, value_size]
+};
+void launch_latent_values(const LatentValues& latent, Queue queue);
+
+// Lists the keys to which each token attends: those of the groups that score highest, and those of the unfinished
+// group, in the order of their positions. See ops/indexed_attention.py.
+struct Indexer {
+  int sequences, tokens, heads, size, pairs, group, top_groups;
+  int table_pages, most_groups;
+  int scored_at_once;  // tokens
+  DType dtype;         // 16 bits: of the norms, both kinds of key and the queries
+  float magnitude;
+  Norm query_norm, key_norm;
+  const float* projected;                  // [sequences, tokens, heads + 1, size]: the queries, and then the key
+  const int32_t *table, *starts, *counts;  // as in Attention
+  const float* frequencies;                // [pairs]
+  void* keys;                              // [pages, kPageTokens, size]
+  void* pooled;                            // [pages, groups_in_page(), size], in the page of a group's last token
+  void* queries;                           // scratch: [sequences, tokens, heads, size]
+  uint32_t* scores;                        // scratch: [scored_at_once, most_groups]
+  int32_t* slots;                          // [sequences, tokens, most_slots()]
+
+  JMO_SHARED int groups_in_page() const { return (kPageTokens + group - 1) / group; }
+  JMO_SHARED int most_slots() const { return (top_groups + 1) * group - 1; }
+};
+void launch_indexer(const Indexer& indexer, Queue queue);
+
+}  // namespace jmo

@@ -1,0 +1,213 @@
+// The indexer of sparse attention, in three kernels: it caches its keys, scores a token's earlier groups, and lists the
+// tokens of the best. Each reads only as far as the sequence has got.
+#include "cuda/attention.h"
+#include "cuda/mma.cuh"
+#include "cuda/warp.cuh"
+
+namespace jmo {
+namespace {
+
+constexpr int kMostSize = 256, kScoringWarps = 8, kGroupsOfWarp = 16, kBlocksThatFillTheGpu = 512;
+constexpr int kChoosingThreads = 1024, kDigitBits = 11, kBins = 1 << kDigitBits;
+
+// The token of a block.
+struct Token {
+  const Indexer& a;
+  const int row;  // among all the sequences' tokens
+  const int sequence = row / a.tokens, index = row % a.tokens;
+  const int position = a.starts[sequence] + index;
+  const bool is_real = index < a.counts[sequence];
+  const int whole_groups = (position + 1) / a.group;
+
+  // Otherwise it attends to every group, and needs no scores.
+  __device__ __forceinline__ bool must_choose() const { return is_real && whole_groups > a.top_groups; }
+
+  __device__ __forceinline__ int page_of(int at) const { return a.table[sequence * a.table_pages + at / kPageTokens]; }
+  __device__ __forceinline__ int slot_of(int at) const { return page_of(at) * kPageTokens + at % kPageTokens; }
+  __device__ __forceinline__ size_t pooled_row(int group) const {
+    const int last = (group + 1) * a.group - 1;
+    return size_t(page_of(last)) * a.groups_in_page() + last % kPageTokens / a.group;
+  }
+};
+
+__device__ __forceinline__ float rounded(DType dtype, float value) {
+  return dtype == DType::kFloat16 ? from_float16(to_float16(value)) : from_bits(uint32_t(to_bfloat16(value)) << 16);
+}
+
+// A block takes one query of a token, or its key, and a thread one column. A group's last token pools the group.
+__global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ Indexer a) {
+  __shared__ float head[kMostSize];
+  release_next();
+  const Token token{a, int(blockIdx.x)};
+  const bool is_key = blockIdx.y == a.heads;
+  if (is_key ? !token.is_real : !token.must_choose()) return await_previous();
+  const int column = threadIdx.x, turned_at = is_key ? token.position + 1 - a.group : token.position;
+  const bool leads = column < a.pairs, rotated = column < 2 * a.pairs;
+  const Norm& norm = is_key ? a.key_norm : a.query_norm;
+  const float scale = read_as_float(a.dtype, norm.scale, column) + norm.offset;
+  const size_t own_slot = token.slot_of(token.position), stride = (a.heads + 1) * a.size;
+  float sine, cosine;
+  sincosf(rotated ? float(turned_at) * a.frequencies[leads ? column : column - a.pairs] : 0, &sine, &cosine);
+  await_previous();
+
+  const float* const projected = a.projected + token.row * stride + blockIdx.y * a.size + column;
+  float x = *projected;
+  if (is_key) {
+    write_rounded(a.dtype, a.keys, own_slot * a.size + column, x);
+    if ((token.position + 1) % a.group) return;
+    x = 0;
+    for (int back = a.group - 1; back >= 0; --back) {  // Other blocks may still be writing this call's keys.
+      x += back <= token.index
+               ? rounded(a.dtype, *(projected - back * stride))
+               : read_as_float(a.dtype, a.keys, size_t(token.slot_of(token.position - back)) * a.size + column);
+    }
+    x /= a.group;
+  }
+  x = x * rsqrtf(block_sum(x * x, column / 32, a.size / 32) / a.size + norm.epsilon) * scale;
+  head[column] = x;
+  __syncthreads();
+  if (rotated) x = (x * cosine + (leads ? -head[column + a.pairs] : head[column - a.pairs]) * sine) * a.magnitude;
+  const size_t row = is_key ? token.pooled_row(token.whole_groups - 1) : token.row * a.heads + blockIdx.y;
+  write_rounded(a.dtype, is_key ? a.pooled : a.queries, row * a.size + column, x);
+}
+
+// A warp's groups are the rows of the tensor cores' product, and eight heads its columns. As in linear.cu, a thread
+// loads eight consecutive columns of both operands.
+template <DType kType>
+__global__ void __launch_bounds__(32 * kScoringWarps) score_groups(const __grid_constant__ Indexer a, int first_row) {
+  release_next();
+  const Token token{a, first_row + int(blockIdx.x)};
+  await_previous();
+  if (!token.must_choose()) return;
+  const int chunks = a.size / 8, step = gridDim.y * kScoringWarps * kGroupsOfWarp;
+  for (int first = (blockIdx.y * kScoringWarps + threadIdx.x / 32) * kGroupsOfWarp; first < token.whole_groups;
+       first += step) {
+    const auto key_of = [&](int group) {
+      return static_cast<const uint4*>(a.pooled) + token.pooled_row(min(group, token.whole_groups - 1)) * chunks;
+    };
+    const int own = first + lane() / 4;
+    const uint4 *const upper = key_of(own), *const lower = key_of(own + 8);
+    float score[2] = {};
+    for (int head = lane() / 4; head < round_up(a.heads, 8); head += 8) {
+      const uint4* const query = static_cast<const uint4*>(a.queries) + (token.row * a.heads + head) * chunks;
+      float sum[4] = {};
+#pragma unroll 4
+      for (int start = 0; start < chunks; start += 4) {
+        const int chunk = start + lane() % 4;
+        const uint4 top = upper[chunk], bottom = lower[chunk], q = head < a.heads ? query[chunk] : uint4{};
+        mma<kType>(sum, top.x, bottom.x, top.y, bottom.y, q.x, q.y);
+        mma<kType>(sum, top.z, bottom.z, top.w, bottom.w, q.z, q.w);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) score[i / 2] += sum[i] < 0 ? 0 : sum[i];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      score[half] += __shfl_xor_sync(~0u, score[half], 1);
+      score[half] += __shfl_xor_sync(~0u, score[half], 2);
+      // No score is negative, so its bits order as it does.
+      if (lane() % 4 == 0 && own + 8 * half < token.whole_groups)
+        a.scores[size_t(blockIdx.x) * a.most_groups + own + 8 * half] = to_bits(score[half]) & 0x7fffffff;
+    }
+  }
+}
+
+// The sum of the values of the threads before this one.
+__device__ __forceinline__ int sum_before(int value) {
+  __shared__ int of_warp[kChoosingThreads / 32];
+  int sum = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(~0u, sum, distance);
+    if (lane() >= distance) sum += earlier;
+  }
+  __syncthreads();
+  if (lane() == 31) of_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  return sum - value + __reduce_add_sync(~0u, lane() < threadIdx.x / 32 ? of_warp[lane()] : 0);
+}
+
+// The lowest score among the best, and how many groups with just that score are among them.
+struct Threshold {
+  uint32_t score;
+  int ties;
+};
+
+// Finds it a digit at a time, from the highest, by counting the scores that have the digits found so far.
+__device__ __forceinline__ Threshold find_threshold(const uint32_t* scores, int count, int wanted, int (&bins)[kBins]) {
+  __shared__ Threshold found;
+  Threshold known{0, wanted};
+  for (int end = 31; end > 0; end -= kDigitBits) {
+    const int shift = max(end - kDigitBits, 0), high = kBins - 1 - 2 * threadIdx.x;
+    bins[high] = bins[high - 1] = 0;
+    __syncthreads();
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count; i += kChoosingThreads) {
+      if (const uint32_t rest = scores[i] ^ known.score; rest >> end == 0) atomicAdd(&bins[rest >> shift], 1);
+    }
+    __syncthreads();
+    int above = sum_before(bins[high] + bins[high - 1]);
+    for (int digit = high; digit >= high - 1; above += bins[digit--]) {
+      if (above < known.ties && known.ties <= above + bins[digit])
+        found = {known.score | digit << shift, known.ties - above};
+    }
+    __syncthreads();
+    known = found;
+  }
+  return known;
+}
+
+// Writes the numbers of the best groups over the bins, in order. Ties go to the earlier group.
+__device__ __forceinline__ void list_best(const uint32_t* scores, int count, int wanted, int (&best)[kBins]) {
+  const Threshold threshold = find_threshold(scores, count, wanted, best);
+  const int each = (count + kChoosingThreads - 1) / kChoosingThreads;
+  const int first = threadIdx.x * each, end = min(first + each, count);
+  int higher = 0, equal = 0;
+#pragma unroll 4
+  for (int i = first; i < end; ++i) higher += scores[i] > threshold.score, equal += scores[i] == threshold.score;
+  higher = sum_before(higher), equal = sum_before(equal);
+  for (int i = first; i < end; ++i) {
+    const bool ties = scores[i] == threshold.score;
+    if (scores[i] > threshold.score || (ties && equal < threshold.ties)) best[higher + min(equal, threshold.ties)] = i;
+    higher += scores[i] > threshold.score, equal += ties;
+  }
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kChoosingThreads) list_slots(const __grid_constant__ Indexer a, int first_row) {
+  __shared__ int best[kBins];
+  release_next();
+  const Token token{a, first_row + int(blockIdx.x)};
+  if (token.is_real && threadIdx.x * 32 * kPageTokens <= token.position)
+    prefetch_to_l1(a.table + token.sequence * a.table_pages + threadIdx.x * 32);
+  await_previous();
+  if (!token.is_real) return;
+  if (token.must_choose())
+    list_best(a.scores + size_t(blockIdx.x) * a.most_groups, token.whole_groups, a.top_groups, best);
+  const int in_best = token.must_choose() ? a.top_groups * a.group : 0;
+  const int skipped = max(token.whole_groups - a.top_groups, 0) * a.group;
+  for (int i = threadIdx.x; i <= token.position - skipped; i += kChoosingThreads) {
+    const int position = i < in_best ? best[i / a.group] * a.group + i % a.group : i + skipped;
+    a.slots[token.row * a.most_slots() + i] = token.slot_of(position);
+  }
+}
+
+}  // namespace
+
+void launch_indexer(const Indexer& a, Queue queue) {
+  if (a.size % 32 || a.size > kMostSize || a.top_groups > kBins || size_of(a.dtype) != 2) {
+    throw Error("the indexer's kernels choose no ", a.top_groups, " groups with keys of ", a.size, " columns");
+  }
+  constexpr int kGroupsOfBlock = kScoringWarps * kGroupsOfWarp;
+  const int all_rows = a.sequences * a.tokens, most_blocks = (a.most_groups + kGroupsOfBlock - 1) / kGroupsOfBlock;
+  Launch{dim3(all_rows, a.heads + 1), dim3(a.size), queue}(cache_keys, a);
+  for (int first = 0; first < all_rows; first += a.scored_at_once) {
+    const int rows = std::min(a.scored_at_once, all_rows - first);
+    Launch{dim3(rows, std::clamp(kBlocksThatFillTheGpu / rows, 1, most_blocks)), 32 * kScoringWarps,
+           queue.overlapping()}(
+        a.dtype == DType::kBFloat16 ? score_groups<DType::kBFloat16> : score_groups<DType::kFloat16>, a, first);
+    Launch{dim3(rows), kChoosingThreads, queue.overlapping()}(list_slots, a, first);
+  }
+}
+
+}  // namespace jmo

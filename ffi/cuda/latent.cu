@@ -1,0 +1,145 @@
+// Latent attention's two products by head, for a decode step. A thread holds its weights in registers before its input
+// is there, and takes the tokens in turn, so a token's bits do not depend on the others.
+#include "cuda/attention.h"
+#include "cuda/eights.cuh"
+#include "cuda/warp.cuh"
+
+namespace jmo {
+namespace {
+
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kBlockColumnsOfLatent = 64, kBlocksOfHead = kLatentRank / kBlockColumnsOfLatent;
+constexpr int kMostPlainSize = 256, kValueRowsOfWarp = 4;
+
+// Some columns of one head's queries times its keys' matrix. Eight threads cover the columns, for every 32nd row.
+__device__ __forceinline__ void absorb(const LatentToCache& a, int head, int first) {
+  __shared__ float partial[kWarps][kBlockColumnsOfLatent];
+  const LatentMatrix& matrix = a.matrix;
+  const int own_row = threadIdx.x / 8, own_column = threadIdx.x % 8 * 8;
+  uint4 weights[kMostPlainSize / 32] = {};
+#pragma unroll
+  for (int i = 0; i < kMostPlainSize / 32; ++i) {
+    if (32 * i + own_row < matrix.plain_size)
+      weights[i] = load<uint4>(matrix.row(head, 32 * i + own_row) + 2 * (first + own_column));
+  }
+  await_previous();
+#pragma unroll 1
+  for (int token = 0; token < a.tokens; ++token) {
+    const size_t row = size_t(token) * matrix.heads + head;
+    const float* query = a.queries + row * (matrix.plain_size + 2 * a.pairs);
+    float factor[kMostPlainSize / 32], sum[8] = {};
+#pragma unroll
+    for (int i = 0; i < kMostPlainSize / 32; ++i)
+      factor[i] = 32 * i + own_row < matrix.plain_size ? query[32 * i + own_row] : 0;
+#pragma unroll
+    for (int i = 0; i < kMostPlainSize / 32; ++i) {
+      const Eight weight = Eight::widened(matrix.dtype, weights[i]);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sum[j] = fmaf(factor[i], weight.at[j], sum[j]);
+    }
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      sum[j] += __shfl_xor_sync(~0u, sum[j], 8);
+      sum[j] += __shfl_xor_sync(~0u, sum[j], 16);
+      if (lane() < 8) partial[threadIdx.x / 32][own_column + j] = sum[j];
+    }
+    __syncthreads();
+    if (threadIdx.x < kBlockColumnsOfLatent) {
+      float total = 0;
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) total += partial[warp][threadIdx.x];
+      write_rounded(matrix.dtype, a.absorbed, row * (kLatentRank + 2 * a.pairs) + first + threadIdx.x, total);
+    }
+    __syncthreads();
+  }
+}
+
+// A warp turns the last columns of one query. The one after a token's last head turns its key, and norms its latent.
+__device__ __forceinline__ void rotate(const LatentToCache& a, int token, int head) {
+  const LatentMatrix& matrix = a.matrix;
+  const bool is_key = head == matrix.heads;
+  const int entry_size = kLatentRank + 2 * a.pairs, slot = a.slots[token], pair = min(int(lane()), a.pairs - 1);
+  float sine, cosine;
+  sincosf(float(a.positions[token]) * a.frequencies[pair], &sine, &cosine);
+  const int columns[] = {8 * int(lane()), 8 * int(lane()) + kLatentRank / 2};
+  const Eight scales[] = {Eight::read(matrix.dtype, a.norm.scale, columns[0]),
+                          Eight::read(matrix.dtype, a.norm.scale, columns[1])};
+  await_previous();
+  if (is_key && slot < 0) return;
+
+  const size_t row = size_t(token) * matrix.heads + head, start = (is_key ? slot : row) * entry_size;
+  const float* const latent = a.latents + size_t(token) * entry_size;
+  const float* const from =
+      is_key ? latent + kLatentRank : a.queries + row * (matrix.plain_size + 2 * a.pairs) + matrix.plain_size;
+  const float x = from[a.interleaved ? 2 * pair : pair], y = from[a.interleaved ? 2 * pair + 1 : pair + a.pairs];
+  Eight values[] = {Eight::read(DType::kFloat32, latent, columns[0]), Eight::read(DType::kFloat32, latent, columns[1])};
+  void* const to = is_key ? a.cache : a.absorbed;
+  if (lane() < a.pairs) {
+    write_rounded(matrix.dtype, to, start + kLatentRank + pair, (x * cosine - y * sine) * a.magnitude);
+    write_rounded(matrix.dtype, to, start + kLatentRank + a.pairs + pair, (y * cosine + x * sine) * a.magnitude);
+  }
+  if (!is_key) return;
+  const float squares = warp_sum(values[0].dot(values[0]) + values[1].dot(values[1]));
+  const float gain = rsqrtf(squares / kLatentRank + a.norm.epsilon) * a.norm.gain;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[half].at[i] *= gain * (scales[half].at[i] + a.norm.offset);
+    values[half].write(matrix.dtype, to, start + columns[half]);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) latent_to_cache(const __grid_constant__ LatentToCache a) {
+  release_next();
+  const int heads = a.matrix.heads, block = int(blockIdx.x) - heads * kBlocksOfHead;
+  if (block < 0) return absorb(a, blockIdx.x / kBlocksOfHead, blockIdx.x % kBlocksOfHead * kBlockColumnsOfLatent);
+  const int index = block * kWarps + threadIdx.x / 32;
+  if (index < a.tokens * (heads + 1)) return rotate(a, index / (heads + 1), index % (heads + 1));
+  await_previous();
+}
+
+// A warp takes a few rows of one head's values.
+__global__ void __launch_bounds__(kThreads) latent_values(const __grid_constant__ LatentValues a) {
+  release_next();
+  const LatentMatrix& matrix = a.matrix;
+  const int head = blockIdx.y, first = (blockIdx.x * kWarps + threadIdx.x / 32) * kValueRowsOfWarp;
+  uint4 weights[kValueRowsOfWarp][2];
+#pragma unroll
+  for (int r = 0; r < kValueRowsOfWarp; ++r) {
+    const char* const row = matrix.row(head, matrix.plain_size + min(first + r, matrix.value_size - 1)) + 16 * lane();
+    weights[r][0] = load<uint4>(row), weights[r][1] = load<uint4>(row + kLatentRank);
+  }
+  await_previous();
+#pragma unroll 1
+  for (int token = 0; token < a.tokens; ++token) {
+    const size_t row = size_t(token) * matrix.heads + head, at = row * kLatentRank + 8 * lane();
+    const Eight low = Eight::read(DType::kFloat32, a.attended, at),
+                high = Eight::read(DType::kFloat32, a.attended, at + kLatentRank / 2);
+    float own = 0;
+#pragma unroll
+    for (int r = 0; r < kValueRowsOfWarp; ++r) {
+      const float sum = warp_sum(low.dot(Eight::widened(matrix.dtype, weights[r][0])) +
+                                 high.dot(Eight::widened(matrix.dtype, weights[r][1])));
+      if (lane() == r) own = sum;
+    }
+    if (lane() < kValueRowsOfWarp && first + lane() < matrix.value_size)
+      write_rounded(matrix.dtype, a.values, row * matrix.value_size + first + lane(), own);
+  }
+}
+
+}  // namespace
+
+void launch_latent_to_cache(const LatentToCache& a, Queue queue) {
+  if (a.matrix.plain_size > kMostPlainSize || a.pairs > 32 || a.pairs % 4 || size_of(a.matrix.dtype) != 2) {
+    throw Error("latent attention's kernel takes no keys of ", a.matrix.plain_size, " and ", 2 * a.pairs, " columns");
+  }
+  const int rotating = (a.tokens * (a.matrix.heads + 1) + kWarps - 1) / kWarps;
+  Launch{dim3(a.matrix.heads * kBlocksOfHead + rotating), kThreads, queue}(latent_to_cache, a);
+}
+
+void launch_latent_values(const LatentValues& a, Queue queue) {
+  constexpr int kRows = kWarps * kValueRowsOfWarp;
+  Launch{dim3((a.matrix.value_size + kRows - 1) / kRows, a.matrix.heads), kThreads, queue}(latent_values, a);
+}
+
+}  // namespace jmo

@@ -1,0 +1,301 @@
+#include "handlers/cuda_chain.h"
+
+#include <map>
+
+#include "cuda/attention.h"
+#include "cuda/dense.h"
+#include "cuda/streams.h"
+#include "handlers/operations.h"
+
+namespace jmo {
+namespace {
+
+Activate decode_activate(const Link& link) {
+  const Array projected = link.input("projected"), inner = link.result("inner");
+  return {.rows = inner.extent(0),
+          .width = inner.extent(1),
+          .stride = projected.extent(1),
+          .activation = {.slope = link.number("slope"),
+                         .cubic = link.number("cubic"),
+                         .function = Activation::Function(link.integer("function")),
+                         .gated = link.flag("gated")},
+          .scaled = link.flag("scaled"),
+          .dtype = inner.dtype(),
+          .first = static_cast<const float*>(projected) + link.integer("first"),
+          .output = inner};
+}
+
+TopK decode_route(const Link& link) {
+  const Array projected = link.input("projected"), choices = link.input("choices"), ids = link.result("ids");
+  const int k = ids.extent(1);
+  return {.rows = projected.extent(0),
+          .columns = link.integer("experts"),
+          .stride = projected.extent(1),
+          .k = k,
+          .logits = projected,
+          .ids = ids,
+          .weights = link.result("weights"),
+          .scoring = TopK::Scoring(link.integer("scoring")),
+          .renormalize = link.flag("renormalize"),
+          .scale = link.number("scale"),
+          .groups = link.integer("groups"),
+          .top_groups = link.integer("top_groups"),
+          .group_best = link.integer("group_best"),
+          .choice_bias = link.weight("choice_bias"),
+          .expert_scales = link.weight("expert_scales"),
+          .choices = static_cast<const int32_t*>(choices) + link.integer("layer") * k,
+          .choices_stride = choices.extent(1) * k};
+}
+
+QkvToCache decode_qkv_to_cache(const Link& link) {
+  const Array pages = link.state("pages"), queries = link.result("queries"), frequencies = link.early("frequencies");
+  const Array query_norm = link.weight("query_norm"), key_norm = link.weight("key_norm");
+  return {.tokens = queries.extent(0) * queries.extent(1),
+          .heads = queries.extent(2),
+          .kv_heads = pages.extent(1) / 2,
+          .size = queries.extent(3),
+          .pairs = frequencies.extent(0),
+          .query_norm_size = query_norm.given() ? query_norm.extent(0) : 0,
+          .key_norm_size = key_norm.given() ? key_norm.extent(0) : 0,
+          .norms_values = link.flag("norms_values"),
+          .values_are_keys = link.flag("values_are_keys"),
+          .dtype = queries.dtype(),
+          .epsilon = link.number("epsilon"),
+          .offset = link.number("offset"),
+          .clip = link.number("clip"),
+          .magnitude = link.number("magnitude"),
+          .projected = link.input("projected"),
+          .positions = link.early("positions"),
+          .slots = link.early("slots"),
+          .frequencies = frequencies,
+          .query_norm = query_norm,
+          .key_norm = key_norm,
+          .cache = pages,
+          .queries = queries,
+          .gates = link.result("gates")};
+}
+
+LatentMatrix decode_latent_matrix(const Link& link) {
+  const Array matrix = link.weight("matrix");
+  const int heads = link.integer("heads"), plain_size = link.integer("plain_size");
+  if (matrix.extent(1) != kLatentRank) throw Error("latent attention's kernels take no rank of ", matrix.extent(1));
+  return {heads, plain_size, matrix.extent(0) / heads - plain_size, matrix.dtype(), matrix};
+}
+
+LatentToCache decode_latent_to_cache(const Link& link) {
+  const Array latents = link.input("latents"), frequencies = link.early("frequencies");
+  return {.matrix = decode_latent_matrix(link),
+          .tokens = latents.rows(),
+          .pairs = frequencies.extent(0),
+          .interleaved = link.flag("interleaved"),
+          .magnitude = link.number("magnitude"),
+          .norm = decode_norm(link, "norm"),
+          .queries = link.input("queries"),
+          .latents = latents,
+          .positions = link.early("positions"),
+          .slots = link.early("slots"),
+          .frequencies = frequencies,
+          .cache = link.state("pages"),
+          .absorbed = link.result("absorbed")};
+}
+
+LatentValues decode_latent_values(const Link& link) {
+  const Array values = link.result("values");
+  return {.matrix = decode_latent_matrix(link),
+          .tokens = values.rows(),
+          .attended = link.input("attended"),
+          .values = values};
+}
+
+Indexer decode_indexer(const Link& link) {
+  const Array queries = link.result("queries"), scores = link.result("scores");
+  const Array table = link.early("table"), frequencies = link.early("frequencies");
+  return {.sequences = queries.extent(0),
+          .tokens = queries.extent(1),
+          .heads = queries.extent(2),
+          .size = queries.extent(3),
+          .pairs = frequencies.extent(0),
+          .group = link.integer("group"),
+          .top_groups = link.integer("top_groups"),
+          .table_pages = table.extent(1),
+          .most_groups = scores.extent(1),
+          .scored_at_once = scores.extent(0),
+          .dtype = queries.dtype(),
+          .magnitude = link.number("magnitude"),
+          .query_norm = decode_norm(link, "query_norm"),
+          .key_norm = decode_norm(link, "key_norm"),
+          .projected = link.input("projected"),
+          .table = table,
+          .starts = link.early("starts"),
+          .counts = link.early("counts"),
+          .frequencies = frequencies,
+          .keys = link.state("keys"),
+          .pooled = link.state("pooled"),
+          .queries = queries,
+          .scores = scores,
+          .slots = link.result("slots")};
+}
+
+// See `Residual.as_streams` in ops/norm.py.
+Streams decode_streams(const Link& link, DType dtype) {
+  const Array x = link.input("x");
+  const int count = link.integer("streams");
+  return {.tokens = x.rows(),
+          .count = count,
+          .hidden = x.extent(-1) / count,
+          .dtype = dtype,
+          .x = x,
+          .wide = link.input("wide"),
+          .narrow = link.input("narrow"),
+          .gates = link.input("term_gates")};
+}
+
+HyperConnection decode_hyper_connection(const Link& link) {
+  const Array mixed = link.result("mixed"), total = link.result("total");
+  return {.streams = decode_streams(link, mixed.dtype()),
+          .norm = decode_norm(link, "norm"),
+          .down = decode_bands(link, "down", total.extent(-1)),
+          .up = decode_bands(link, "up", link.integer("rank")),
+          .total = total,
+          .gates = link.result("gates"),
+          .mixed = mixed,
+          .normed = link.result("normed"),
+          .partial = link.result("partial")};
+}
+
+NgramStep decode_ngram_step(const Link& link) {
+  const Array projected = link.input("projected"), convolution = link.weight("convolution");
+  return {.streams = decode_streams(link, convolution.dtype()),
+          .taps = convolution.extent(-1),
+          .dilation = link.integer("dilation"),
+          .stride = projected.extent(-1),
+          .epsilon = link.number("epsilon"),
+          .projected = projected,
+          .rows = link.early("rows"),
+          .key_norm = link.weight("norm_key"),
+          .query_norm = link.weight("norm_query"),
+          .convolution_norm = link.weight("norm_conv"),
+          .convolution = convolution,
+          .window = link.state("window"),
+          .total = link.result("total")};
+}
+
+DeltaStep decode_delta_step(const Link& link) {
+  const Array projected = link.input("projected"), window = link.state("window"), memory = link.state("memory");
+  const Array output = link.result("output");
+  return {.batch = projected.extent(0),
+          .key_heads = link.integer("key_heads"),
+          .heads = memory.extent(1),
+          .taps = window.extent(1) + 1,
+          .stride = projected.extent(1),
+          .dtype = output.dtype(),
+          .epsilon = link.number("epsilon"),
+          .sigmoid_gate = link.flag("sigmoid_gate"),
+          .projected = projected,
+          .rows = link.early("rows"),
+          .convolution = link.weight("convolution"),
+          .norm = link.weight("norm"),
+          .log_rate = link.weight("log_rate"),
+          .step_bias = link.weight("step_bias"),
+          .window = window,
+          .memory = memory,
+          .output = output};
+}
+
+MambaStep decode_mamba_step(const Link& link) {
+  const Array projected = link.input("projected"), window = link.state("window"), memory = link.state("memory");
+  const Array output = link.result("output");
+  return {.batch = projected.extent(0),
+          .heads = memory.extent(1),
+          .head_size = memory.extent(3),
+          .groups = link.integer("groups"),
+          .state_size = memory.extent(2),
+          .taps = window.extent(1) + 1,
+          .stride = projected.extent(1),
+          .dtype = output.dtype(),
+          .epsilon = link.number("epsilon"),
+          .projected = projected,
+          .rows = link.early("rows"),
+          .convolution = link.weight("convolution"),
+          .convolution_bias = link.weight("convolution_bias"),
+          .norm = link.weight("norm"),
+          .log_rate = link.weight("log_rate"),
+          .step_bias = link.weight("step_bias"),
+          .skip = link.weight("skip"),
+          .window = window,
+          .memory = memory,
+          .output = output,
+          .scratch = link.result("scratch")};
+}
+
+DeltaScan decode_delta_scan(const Link& link) {
+  const Array query = link.input("query"), memory = link.state("memory");
+  return {.tokens = query.extent(0),
+          .key_heads = query.extent(1),
+          .heads = memory.extent(0),
+          .count = link.early("count"),
+          .query = query,
+          .key = link.input("key"),
+          .value = link.input("value"),
+          .beta = link.input("beta"),
+          .log_decay = link.input("log_decay"),
+          .memory = memory,
+          .read = link.result("read")};
+}
+
+template <auto kDecode, auto kLaunch>
+void launch(const Link& link, Queue queue) {
+  kLaunch(kDecode(link), queue);
+}
+
+const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
+    {"activate", launch<decode_activate, launch_activate>},
+    {"add_norm", launch<decode_add_norm, launch_add_norm>},
+    {"attention", launch<decode_attention, launch_attention>},
+    {"delta_scan", launch<decode_delta_scan, launch_delta_scan>},
+    {"delta_step", launch<decode_delta_step, launch_delta_step>},
+    {"hyper_connection", launch<decode_hyper_connection, launch_hyper_connection>},
+    {"indexer", launch<decode_indexer, launch_indexer>},
+    {"latent_to_cache", launch<decode_latent_to_cache, launch_latent_to_cache>},
+    {"latent_values", launch<decode_latent_values, launch_latent_values>},
+    {"mamba_step", launch<decode_mamba_step, launch_mamba_step>},
+    {"ngram_rows", launch<decode_ngram_rows, launch_ngram_rows>},
+    {"ngram_step", launch<decode_ngram_step, launch_ngram_step>},
+    {"qkv_to_cache", launch<decode_qkv_to_cache, launch_qkv_to_cache>},
+    {"route", launch<decode_route, launch_top_k>},
+    {"take_rows", launch<decode_take_rows, launch_take_rows>}};
+
+void add_to(Prologue& prologue, const Link& link) {
+  if (link.operation() == "add_norm") {
+    prologue.norm = decode_add_norm(link);
+  } else if (link.operation() == "route") {
+    prologue.routing = decode_route(link);
+  } else {
+    prologue.activate = decode_activate(link);
+  }
+}
+
+}  // namespace
+
+void launch_chain(const Chain& chain, cudaStream_t stream) {
+  Queue queue(stream);
+  Prologue prologue{};
+  for (int index = 0, links = chain.links(); index < links; ++index) {
+    const Link link(chain, index);
+    if (link.flag("deferred")) {
+      add_to(prologue, link);
+      continue;
+    }
+    if (link.operation() == "experts") {
+      run_experts(link, true, stream, queue.early, &prologue);
+    } else if (link.operation() == "linear") {
+      launch_linear(decode_linear(link), prologue.norm, queue);
+    } else {
+      link.find_in(kOperations)(link, queue);
+    }
+    prologue = {};
+    queue = queue.overlapping();
+  }
+}
+
+}  // namespace jmo

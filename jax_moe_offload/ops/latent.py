@@ -1,0 +1,130 @@
+"""The products by head around latent attention's softmax.
+
+Every head's key and value are linear in one short vector for each token, so only that latent and one rotated key are
+cached. The keys' matrix is applied to the queries instead, and the values' matrix after the softmax.
+
+Axes: t token, h head, r column of the latent, k and v columns of a key and a value.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.arrays import DECODE_ROWS, on_fixed_rows, precision_for
+from jax_moe_offload.ops.norm import Norm, Residual, add_norm
+from jax_moe_offload.ops.pages import PageTable, write_entries
+from jax_moe_offload.ops.rope import Rope
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentHeads:
+    """A query and a key are `plain_size` columns, and then `rotated_size` that RoPE turns.
+
+    Their matrix `[count * (plain_size + value_size), rank]` has each head's rows for keys, and then those for values.
+    """
+
+    count: int
+    rank: int
+    plain_size: int
+    rotated_size: int
+    value_size: int
+    rope: Rope
+    interleaved: bool  # RoPE pairs neighbouring columns
+
+    def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        if self.interleaved:  # Queries and keys are reordered alike, which leaves their products as they were.
+            x = jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1)
+        return self.rope(x, positions)
+
+    def halves(self, matrix: jax.Array, runtime: Runtime) -> list[jax.Array]:
+        """For keys and for values. A GPU multiplies by all of it twice, since XLA would copy a slice."""
+        by_head = matrix.reshape(self.count, -1, self.rank)
+        return [by_head, by_head] if runtime.gpu else jnp.split(by_head, [self.plain_size], axis=1)
+
+
+def to_cache_reference(
+    heads: LatentHeads,
+    matrix: jax.Array,
+    norm: Norm,
+    queries: jax.Array,
+    latents: jax.Array,
+    pages: jax.Array,
+    where: PageTable,
+    runtime: Runtime,
+) -> tuple[jax.Array, jax.Array]:
+    dtype, to_keys = matrix.dtype, heads.halves(matrix, runtime)[0]
+    latent, key = jnp.split(latents[:, :, None], [heads.rank], axis=-1)
+    entries = add_norm(Residual(latent), norm, dtype, runtime)[1], heads.rotate(key, where.positions).astype(dtype)
+    plain, rotated = jnp.split(queries.reshape(*queries.shape[:2], heads.count, -1), [heads.plain_size], axis=-1)
+    plain = jnp.pad(plain, [(0, 0)] * 3 + [(0, to_keys.shape[1] - heads.plain_size)])
+    absorbed = _by_head("thk,hkr->thr", plain, to_keys, runtime), heads.rotate(rotated, where.positions)
+    pages = write_entries(pages, jnp.concatenate(entries, axis=-1), where)
+    return pages, jnp.concatenate(absorbed, axis=-1).astype(dtype)
+
+
+def values_reference(heads: LatentHeads, matrix: jax.Array, attended: jax.Array, runtime: Runtime) -> jax.Array:
+    values = _by_head("thr,hvr->thv", attended, heads.halves(matrix, runtime)[1], runtime)
+    return values[..., -heads.value_size :].reshape(*attended.shape[:2], -1)
+
+
+def supports(runtime: Runtime, heads: LatentHeads, matrix: jax.Array, tokens: int) -> bool:
+    """For a prompt, cuBLAS is the quicker."""
+    has_sizes = (heads.rank, heads.rotated_size) == (512, 64) and heads.plain_size <= 256
+    return runtime.gpu and tokens <= DECODE_ROWS and has_sizes and matrix.dtype != jnp.float32
+
+
+def latent_to_cache(
+    heads: LatentHeads,
+    matrix: jax.Array,
+    norm: Norm,
+    queries: jax.Array,
+    latents: jax.Array,
+    pages: jax.Array,
+    where: PageTable,
+    runtime: Runtime,
+) -> tuple[jax.Array, jax.Array]:
+    """Takes both projections, `[batch, tokens, ...]`. Returns the pages, and queries as wide as their entries."""
+    if not supports(runtime, heads, matrix, where.positions.size):
+        return to_cache_reference(heads, matrix, norm, queries, latents, pages, where, runtime)
+    found = runtime.call(
+        "latent_to_cache",
+        inputs={"queries": queries, "latents": latents},
+        early={"positions": where.positions, "slots": where.slots(), "frequencies": heads.rope.as_array()},
+        weights={"matrix": matrix, "norm": norm.scale},
+        state={"pages": pages},
+        results={"absorbed": jax.ShapeDtypeStruct((*latents.shape[:2], heads.count, latents.shape[2]), matrix.dtype)},
+        norm=norm.numbers(),
+        heads=heads.count,
+        plain_size=heads.plain_size,
+        interleaved=heads.interleaved,
+        magnitude=float(heads.rope.magnitude),
+    )
+    return found["pages"], found["absorbed"]
+
+
+def latent_values(heads: LatentHeads, matrix: jax.Array, attended: jax.Array, runtime: Runtime) -> jax.Array:
+    """From float32 `[batch, tokens, heads, rank]` to `[batch, tokens, heads * value_size]`."""
+    if not supports(runtime, heads, matrix, math.prod(attended.shape[:2])):
+        return values_reference(heads, matrix, attended, runtime)
+    return runtime.call(
+        "latent_values",
+        inputs={"attended": attended},
+        weights={"matrix": matrix},
+        results={"values": jax.ShapeDtypeStruct((*attended.shape[:2], heads.count * heads.value_size), matrix.dtype)},
+        heads=heads.count,
+        plain_size=heads.plain_size,
+    )["values"]
+
+
+def _by_head(subscripts: str, x: jax.Array, matrices: jax.Array, runtime: Runtime) -> jax.Array:
+    """XLA on the CPU lacks one of these products in bfloat16."""
+    dtype, precision = matrices.dtype if runtime.gpu else jnp.float32, precision_for(matrices.dtype)
+
+    def multiply(rows: jax.Array) -> jax.Array:
+        operands = rows.astype(dtype), matrices.astype(dtype)
+        return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=jnp.float32)
+
+    return on_fixed_rows(multiply, x.reshape(-1, *x.shape[2:])).reshape(*x.shape[:3], -1)
