@@ -62,7 +62,7 @@ def main(_: Sequence[str]) -> None:
     checkpoint = open_model(MODEL.value, PACKING.value)
     options = {"resident": RESIDENT.value, "policy": policy, "host": "all", "threads": THREADS.value}
     setup = Setup.of(checkpoint, None, None, MAX_CONTEXT, PACKING.value, max(CLIENTS.value), options)
-    work = Workload.of(setup.decoder, None, None, _REQUESTS_ALONE, TOKENS.value)
+    work = Workload.of(checkpoint, None, _REQUESTS_ALONE, TOKENS.value, text=False)
     alone, crowds = work.decode(), [work.prompts(SHORT_PROMPT, n * _REQUESTS_EACH, work.tokens) for n in CLIENTS.value]
     model = setup.load(_silent)
     print(f"{setup.plan}; loaded in {time.perf_counter() - started:.1f} s", flush=True)

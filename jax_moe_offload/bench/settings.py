@@ -9,7 +9,6 @@ from jax_moe_offload.bench.weights import GGUF_TAG, RANDOM_MODELS, random_checkp
 from jax_moe_offload.bench.workload import Workload
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, parse_object, read_text
-from jax_moe_offload.models import checkpoint_decoder
 from jax_moe_offload.placement import Trace
 
 DEFAULT_PARTS = ("decode", "block", "prompt", "batch", "memory")
@@ -62,10 +61,8 @@ class Settings:
         return open_model(self.model, self.quantize)
 
     def workload(self, text: bool = True) -> Workload:
-        """Without a trace, a checkpoint routes for itself if it has a tokenizer and `text` allows it."""
-        checkpoint, trace = self.open_checkpoint(), None if self.trace is None else Trace.load(self.trace)
-        tokenizer = checkpoint.tokenizer if text else None
-        return Workload.of(checkpoint_decoder(checkpoint), tokenizer, trace, self.requests, self.tokens)
+        trace = None if self.trace is None else Trace.load(self.trace)
+        return Workload.of(self.open_checkpoint(), trace, self.requests, self.tokens, text)
 
     def loads(self, shares: Sequence[T]) -> list[Sequence[T]]:
         """Groups falling shares by the load that serves them. Only a pool with every expert in RAM can shrink."""

@@ -5,14 +5,15 @@ from typing import Self
 
 import numpy as np
 
-from jax_moe_offload.checkpoint import Tokenizer
+from jax_moe_offload.checkpoint import Checkpoint, Tokenizer
 from jax_moe_offload.engine.sequence import Request
-from jax_moe_offload.models import Decoder
+from jax_moe_offload.models import Decoder, checkpoint_decoder
 from jax_moe_offload.placement import Trace, synthesize
 
 SHORT_PROMPT = 64
 BATCH_PROMPT, BATCH_TOKENS = 16, 128
 _GENERATED_TOKENS = 2048  # A longer request repeats this much routing, which takes a second to generate.
+_FLAT_FAMILIES = ("qwen4_",)  # how the `model_type` starts, for those whose routers are known to spread their choices
 
 _TEXTS = (
     "The harbour town had grown rich on herring, and when the shoals moved north it had to find another trade. ",
@@ -32,17 +33,20 @@ class Workload:
     trace: Trace | None
     requests: int
     tokens: int
+    flat: bool  # Generated routing is that of `synthesize` with this flag.
 
     @classmethod
-    def of(cls, decoder: Decoder, tokenizer: Tokenizer | None, trace: Trace | None, requests: int, tokens: int) -> Self:
-        work = cls(decoder, tokenizer, trace, requests, tokens)
+    def of(cls, checkpoint: Checkpoint, trace: Trace | None, requests: int, tokens: int, text: bool = True) -> Self:
+        """Without a trace, a checkpoint routes for itself if it has a tokenizer and `text` allows it."""
+        flat = (checkpoint.config.text("model_type") or "").startswith(_FLAT_FAMILIES)
+        work = cls(
+            checkpoint_decoder(checkpoint), checkpoint.tokenizer if text else None, trace, requests, tokens, flat
+        )
         shape = work.routing_shape
         if trace is None:
-            return (
-                work
-                if tokenizer
-                else dataclasses.replace(work, trace=synthesize(*shape, requests, SHORT_PROMPT, tokens))
-            )
+            if work.tokenizer:
+                return work
+            return dataclasses.replace(work, trace=work._generate(requests, SHORT_PROMPT, tokens))
         if (found := (trace.layers, trace.num_experts, trace.top_k)) != shape:
             raise ValueError(f"the trace has (layers, experts, top_k) = {found}; give one for this model, with {shape}")
         if not work.decode():
@@ -70,7 +74,7 @@ class Workload:
         """A trace is too short for long prompts, so its place is taken by generated routing."""
         if self.trace is None:
             return [self._request(index, length, steps) for index in range(count)]
-        generated = synthesize(*self.routing_shape, count, min(length + steps, _GENERATED_TOKENS), 0).experts
+        generated = self._generate(count, min(length + steps, _GENERATED_TOKENS), 0).experts
         repeated = (own.take(np.arange(length + steps), axis=0, mode="wrap") for own in np.split(generated, count))
         return [self._request(index, length, steps, choices) for index, choices in enumerate(repeated)]
 
@@ -82,6 +86,9 @@ class Workload:
         starts = np.arange(sequences)[:, None] * self.trace.tokens // sequences
         choices = self.trace.experts.take(starts + np.arange(BATCH_PROMPT + steps), axis=0, mode="wrap")
         return [self._request(index, BATCH_PROMPT, steps, own) for index, own in enumerate(choices)]
+
+    def _generate(self, requests: int, prompt: int, decode: int) -> Trace:
+        return synthesize(*self.routing_shape, requests, prompt, decode, flat=self.flat)
 
     def _request(self, text: int, length: int, steps: int, choices: np.ndarray | None = None) -> Request:
         """No prefix is reused. A request with choices never finds one, and pays for its snapshots like any other."""

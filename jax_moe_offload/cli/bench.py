@@ -227,10 +227,11 @@ def _title(settings: Settings, experts_only: bool) -> str:
     """Says what is real and what is made up."""
     work = settings.workload(text=not experts_only)  # Refuses a wrong model or trace before anything runs.
     weights = "random" if experts_only or bare_config(settings.model) is not None else "its own"
+    synthetic = "flat synthetic" if work.flat else "synthetic"
     if settings.trace:
-        routing = f"routing from {Path(settings.trace).name} (synthetic in the prompt rows)"
+        routing = f"routing from {Path(settings.trace).name} ({synthetic} in the prompt rows)"
     else:
-        routing = "synthetic routing" if work.trace else "its own routing"
+        routing = f"{synthetic} routing" if work.trace else "its own routing"
     packed = {"experts": settings.quantize, "dense weights": settings.quantize_dense}
     packing = "".join(f", {format} {part}" for part, format in packed.items() if format)
     return output.printable(f"{os.path.basename(settings.model.rstrip('/'))}: {weights} weights{packing}, {routing}")

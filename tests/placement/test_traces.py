@@ -172,3 +172,18 @@ def test_the_generator_has_the_published_statistics_of_a_trained_model():
     assert 0.36 <= reused.mean() <= 0.42
     assert 0.89 <= 1 - simulate(trace, "lru", 3976).misses_per_token / 320 <= 0.95
     assert 0.945 <= 1 - simulate_belady(trace, 3976).misses_per_token / 320 <= 0.973
+
+
+def test_flat_routing_has_the_lru_hits_that_are_published_for_flash_next():
+    """As published: 300 tokens from cold, with a cache for each layer. Layers are independent, so 12 stand for 48."""
+    published = {93: 0.435, 186: 0.62, 279: 0.72, 372: 0.789, 512: 0.85}  # by the slots of a layer
+    trace, depths = synthesize(12, 512, 10, requests=1, prompt=0, decode=300, flat=True), []
+    for layer in trace.experts.swapaxes(0, 1):
+        latest_first = []
+        for expert in layer.ravel().tolist():
+            if expert in latest_first:
+                depths.append(latest_first.index(expert))
+                del latest_first[depths[-1]]
+            latest_first.insert(0, expert)
+    hits = {slots: np.sum(np.array(depths) < slots) / trace.experts.size for slots in published}
+    assert hits == pytest.approx(published, abs=0.02)
