@@ -8,8 +8,8 @@ import jax
 from absl import app, flags, logging
 
 from jax_moe_offload import plotting
-from jax_moe_offload.bench.machine import describe_hardware, versions
 from jax_moe_offload.cli import output
+from jax_moe_offload.native.hardware import describe_hardware, versions
 from jax_moe_offload.placement import Trace, synthesize
 
 MEANINGS = {

@@ -11,9 +11,9 @@ import jax_moe_offload
 
 PACKAGE = Path(jax_moe_offload.__file__).parent
 ORDER = (
-    *("cli", "bench", "server", "generation", "conversation", "streams", "loading", "engine", "models", "linen"),
-    *("layers", "ops", "checkpoint", "pool", "placement", "store", "native", "checks", "plotting", "sizes", "errors"),
-    "interrupts",
+    *("cli", "bench", "stand_ins", "server", "generation", "conversation", "streams", "loading", "engine"),
+    *("models", "linen", "layers", "ops", "checkpoint", "pool", "placement", "store", "native", "checks"),
+    *("plotting", "sizes", "errors", "interrupts"),
 )
 
 
@@ -43,6 +43,10 @@ def test_the_package_imports_jax_only_once_a_name_is_used():
         "from jax_moe_offload import *; assert load is jmo.generation.load and 'Chat' in dir(jmo)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_only_its_own_command_imports_the_benchmarks():
+    assert [path.name for path in PACKAGE.glob("cli/*.py") if "bench" in imported_parts(path)] == ["bench.py"]
 
 
 def test_a_source_folder_that_hides_the_installed_package_says_so(tmp_path):

@@ -5,12 +5,12 @@ import gc
 import jax.numpy as jnp
 
 from jax_moe_offload.bench.floors import with_floor
-from jax_moe_offload.bench.machine import Bandwidths
 from jax_moe_offload.bench.report import Report
 from jax_moe_offload.bench.rows import Row
 from jax_moe_offload.bench.settings import GPU_SHARES, SLOW_TOKENS, Settings
 from jax_moe_offload.bench.stack import Replayed, Stack, random_pool, shrink_cold
 from jax_moe_offload.loading.setup import default_activations
+from jax_moe_offload.native.hardware import Bandwidths
 from jax_moe_offload.placement import Trace
 
 

@@ -15,14 +15,14 @@ import optax
 from absl import app, flags, logging
 from flax import nnx
 
-from jax_moe_offload.bench.machine import describe_machine
 from jax_moe_offload.bench.settings import open_model
-from jax_moe_offload.bench.weights import RANDOM_MODELS
 from jax_moe_offload.engine.compiler import GPU_OPTIONS
 from jax_moe_offload.generation import load
+from jax_moe_offload.native.hardware import describe_machine
+from jax_moe_offload.stand_ins import NAMES
 from jax_moe_offload.store.quantize import QUANTIZE
 
-MODEL = flags.DEFINE_string("model", next(iter(RANDOM_MODELS)), "As for bench: a checkpoint, a config.json or a name.")
+MODEL = flags.DEFINE_string("model", NAMES[0], "As for bench: a checkpoint, a config.json or a name.")
 GPU_MEMORY = flags.DEFINE_string("gpu_memory", None, "For the model. The step's own memory comes on top.")
 PACKING = flags.DEFINE_enum("quantize", None, QUANTIZE, "Pack the experts.")
 TOKENS = flags.DEFINE_integer("tokens", 512, "Of the one sequence in a step.", lower_bound=2)

@@ -1,7 +1,7 @@
 """The least time that a row's bytes could take, at the bandwidths measured in the same run."""
 
-from jax_moe_offload.bench.machine import Bandwidths
 from jax_moe_offload.bench.rows import Row
+from jax_moe_offload.native.hardware import Bandwidths
 
 
 def with_floor(part: str, row: Row, bandwidths: Bandwidths) -> Row:

@@ -46,7 +46,8 @@ class Report:
 def _against_llama_cpp(part: str, row: Row, peers: list[Row]) -> Row:
     """Of the peers, only llama.cpp is given the same lengths as these rows."""
     for peer in peers:
-        same_share = peer["resident"] == row["resident"] or "routing_agreement" not in peer  # llama-bench has no shares
+        # llama-bench has no shares, and in the same `gpu_memory` each engine has a share of its own.
+        same_share = peer["resident"] == row["resident"] or "routing_agreement" not in peer or "gpu_memory" in peer
         if peer["peer"] != "llama.cpp" or not same_share:
             continue
         if part == "decode":
@@ -128,8 +129,10 @@ def _peer(row: Row) -> str:
     line += f" over {row['tokens']} tokens"
     if "misses_per_token" in row:
         line += f"; {row['misses_per_token']:.1f} misses a token"
+    if "gpu_memory" in row:
+        line += f", in {format_size(row['gpu_bytes'])} of {format_size(row['gpu_memory'])}"
     if "cache_cpu_share" in row:
-        line += f", with {row['cache_cpu_share']:.0%} of its cache's misses on the CPU"
+        line += f", with {row['cache_cpu_share']:.0%} of its cache's misses on the CPU ({row['threads']} threads)"
     for part in ("prompt", "long"):
         if ms := row.get(f"{part}_ms"):
             tokens = row[f"{part}_tokens"]

@@ -24,7 +24,6 @@ from jax_moe_offload.bench.http_client import Timing, time_clients
 from jax_moe_offload.bench.rows import Meter, Pausable
 from jax_moe_offload.bench.settings import open_model
 from jax_moe_offload.bench.stack import SCORED_REQUESTS
-from jax_moe_offload.bench.weights import RANDOM_MODELS
 from jax_moe_offload.bench.workload import SHORT_PROMPT, Workload
 from jax_moe_offload.checkpoint import Checkpoint, Tokenizer
 from jax_moe_offload.engine.sequence import Request
@@ -33,9 +32,10 @@ from jax_moe_offload.loading.setup import MAX_CONTEXT, Setup
 from jax_moe_offload.placement import make_policy
 from jax_moe_offload.server.server import Server
 from jax_moe_offload.server.settings import ServerSettings
+from jax_moe_offload.stand_ins import NAMES
 from jax_moe_offload.store.quantize import QUANTIZE
 
-MODEL = flags.DEFINE_string("model", next(iter(RANDOM_MODELS)), "As for bench: a checkpoint, a config.json or a name.")
+MODEL = flags.DEFINE_string("model", NAMES[0], "As for bench: a checkpoint, a config.json or a name.")
 RESIDENT = flags.DEFINE_float("resident", 0.5, "The share of experts to keep resident.")
 PACKING = flags.DEFINE_enum("quantize", None, QUANTIZE, "Pack the experts.")
 THREADS = flags.DEFINE_integer("threads", None, "CPU workers. By default they follow the cores.")

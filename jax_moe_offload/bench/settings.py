@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
-from jax_moe_offload.bench.weights import GGUF_TAG, RANDOM_MODELS, random_checkpoint
+from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.bench.workload import Workload
 from jax_moe_offload.checkpoint import Checkpoint
-from jax_moe_offload.checkpoint.folder import MAX_JSON_BYTES, parse_object, read_text
+from jax_moe_offload.loading.setup import MAX_CONTEXT
 from jax_moe_offload.placement import Trace
+from jax_moe_offload.stand_ins import find_stand_in
 
 DEFAULT_PARTS = ("decode", "block", "prompt", "batch", "memory")
 PARTS = (*DEFAULT_PARTS, "depth", "long", "compile")
@@ -21,20 +21,11 @@ SLOW_TOKENS = 16  # for a slow peer
 T = TypeVar("T")
 
 
-def bare_config(model: str) -> dict[str, Any] | None:
-    """The config of a model that comes without weights: one known by name, or a JSON file on its own."""
-    path = Path(model).expanduser()
-    if path.suffix.lower() == ".json":
-        return parse_object(read_text(path, MAX_JSON_BYTES), str(path))
-    return RANDOM_MODELS.get(model.lower().removesuffix(GGUF_TAG))
-
-
 def open_model(model: str, quantize: str | None) -> Checkpoint:
     """What `--model` names. One that comes without weights gets random ones, already packed as `quantize` says."""
-    config = bare_config(model)
-    if config is None:
+    if (stand_in := find_stand_in(model)) is None:
         return Checkpoint.open(model)
-    return random_checkpoint(config, quantize, gguf=model.lower().endswith(GGUF_TAG))
+    return random_checkpoint(stand_in.config, quantize, stand_in.mixture)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +47,7 @@ class Settings:
     quantize: str | None
     pool_options: dict[str, Any]
     quantize_dense: str | None = None
+    max_context: int | None = None
 
     def open_checkpoint(self) -> Checkpoint:
         return open_model(self.model, self.quantize)
@@ -63,6 +55,14 @@ class Settings:
     def workload(self, text: bool = True) -> Workload:
         trace = None if self.trace is None else Trace.load(self.trace)
         return Workload.of(self.open_checkpoint(), trace, self.requests, self.tokens, text)
+
+    def context(self, longest: int) -> int:
+        """The `max_context` that both engines get, if the longest request has this many tokens."""
+        if self.max_context is not None and self.max_context < longest:
+            raise ValueError(
+                f"--max_context={self.max_context} is less than the longest request's {longest} tokens; raise it"
+            )
+        return self.max_context or max(MAX_CONTEXT, longest)
 
     def loads(self, shares: Sequence[T]) -> list[Sequence[T]]:
         """Groups falling shares by the load that serves them. Only a pool with every expert in RAM can shrink."""

@@ -11,7 +11,6 @@ from jax_moe_offload import native
 from jax_moe_offload.bench.compiling import time_compiling
 from jax_moe_offload.bench.driver import Driver
 from jax_moe_offload.bench.floors import with_floor
-from jax_moe_offload.bench.machine import Bandwidths
 from jax_moe_offload.bench.report import Report
 from jax_moe_offload.bench.rows import Meter, Pausable, Row
 from jax_moe_offload.bench.settings import (
@@ -27,8 +26,9 @@ from jax_moe_offload.bench.stack import shrink_cold
 from jax_moe_offload.bench.workload import SHORT_PROMPT
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.loading.plan import NoRoomError
-from jax_moe_offload.loading.setup import MAX_CONTEXT, Setup
+from jax_moe_offload.loading.setup import Setup
 from jax_moe_offload.models import Progress
+from jax_moe_offload.native.hardware import Bandwidths
 from jax_moe_offload.placement import make_policy
 from jax_moe_offload.sizes import parse_size
 
@@ -113,16 +113,16 @@ class Sweep:
                 settings.open_checkpoint(),
                 settings.gpu_memory,
                 settings.dtype,
-                max([MAX_CONTEXT, *(request.positions for batch in batches for request in batch)]),
+                settings.context(max((request.positions for batch in batches for request in batch), default=0)),
                 settings.quantize,
                 max([1, *map(len, batches)]),
                 settings.pool_options | {"resident": share, "policy": policy},
                 quantize_dense=settings.quantize_dense,
             )
         except NoRoomError as error:
-            if error.changes.keys().isdisjoint({"max_batch", "max_context"}):
+            if error.changes.keys().isdisjoint({"max_batch"} if settings.max_context else {"max_batch", "max_context"}):
                 raise
-            raise ValueError(  # Those two would be offered as flags, which `bench` does not have.
+            raise ValueError(  # It would offer flags for what the rows decide.
                 f"{error}. Here max_batch is the most --sequences and max_context the longest request, so run the"
                 " batch and long rows apart, or make them smaller"
             ) from None

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_moe_offload.bench.rows import Row
-from jax_moe_offload.bench.settings import CPU_PROMPT, GPU_SHARES, SLOW_TOKENS, TIMED_PROMPTS, Settings, bare_config
+from jax_moe_offload.bench.settings import CPU_PROMPT, GPU_SHARES, SLOW_TOKENS, TIMED_PROMPTS, Settings
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.native.machine import default_threads
+from jax_moe_offload.stand_ins import find_stand_in
 
 _WARM_UP_PROMPT = 16
 
@@ -45,9 +46,10 @@ def _load(settings: Settings, device: str) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    if (values := bare_config(settings.model)) is None:
+    if (stand_in := find_stand_in(settings.model)) is None:
         source = os.path.expanduser(settings.model)
         return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=settings.dtype or "auto").to(device)
+    values = stand_in.config
     text_only = f"{values['model_type']}_text"
     if text_only in transformers.CONFIG_MAPPING and "text_config" not in values:
         values = values | {"model_type": text_only}

@@ -18,31 +18,34 @@ from jax_moe_offload.bench.llama_cpp import LLAMA_CPP
 from jax_moe_offload.bench.llama_cpp.driver import find_build
 from jax_moe_offload.bench.llama_cpp.llama_bench import check_comparable, find_llama_bench, has_gguf
 from jax_moe_offload.bench.llama_cpp.replay import model_file
-from jax_moe_offload.bench.machine import Bandwidths, describe_machine
 from jax_moe_offload.bench.peers import PEERS, TORCH_PEERS, run_peers
 from jax_moe_offload.bench.perplexity import WINDOW, measure_perplexity
 from jax_moe_offload.bench.plain_jax import can_gather
 from jax_moe_offload.bench.report import Report
-from jax_moe_offload.bench.settings import DEFAULT_PARTS, PARTS, Settings, bare_config
+from jax_moe_offload.bench.settings import DEFAULT_PARTS, PARTS, Settings
 from jax_moe_offload.bench.sweep import Sweep
-from jax_moe_offload.bench.weights import RANDOM_MODELS
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checkpoint.gguf import GgufTensors
 from jax_moe_offload.cli import options, output
 from jax_moe_offload.engine.layout import MOST_SEQUENCES
 from jax_moe_offload.generation import load
 from jax_moe_offload.loading.plan import NoRoomError
+from jax_moe_offload.loading.setup import MAX_CONTEXT
 from jax_moe_offload.models import Progress, checkpoint_decoder
+from jax_moe_offload.native.hardware import Bandwidths, describe_machine
 from jax_moe_offload.pool import ExpertPool
+from jax_moe_offload.stand_ins import NAMES, find_stand_in
 
 
 def define_flags(flags: FlagValues) -> None:
     string, listing, integer = absl_flags.DEFINE_string, absl_flags.DEFINE_list, absl_flags.DEFINE_integer
-    models = f"A Hub id, a folder or a GGUF; or, with random weights, a config.json or {', '.join(RANDOM_MODELS)}."
-    string("model", next(iter(RANDOM_MODELS)), models, flag_values=flags)
+    models = f"A Hub id, a folder or a GGUF; or, with random weights, a config.json or {', '.join(NAMES)}."
+    string("model", NAMES[0], models, flag_values=flags)
     string("trace", None, "Routing to replay. By default a checkpoint's own, or synthetic.", flag_values=flags)
     listing("resident", None, "Shares to run. By default 1,0.9023,0.5,0.25,0, or 0 without a GPU.", flag_values=flags)
     string("gpu_memory", None, "GPU memory for everything. Without --resident, it sets the share.", flag_values=flags)
+    context = f"The tokens that the cache has room for. By default {MAX_CONTEXT}, or the longest request's."
+    integer("max_context", None, context, lower_bound=1, flag_values=flags)
     listing(
         "parts",
         ",".join(DEFAULT_PARTS),
@@ -80,6 +83,8 @@ def run(flags: FlagValues) -> None:
     llama_cpp = _llama_cpp(flags, peers, settings)
     if flags.reference and not flags.perplexity:
         raise ValueError(f"--reference={flags.reference} needs a text to compare on; add --perplexity=FILE")
+    if flags.max_context and (flags.perplexity or flags.experts_only):
+        raise ValueError("--max_context has no effect with --perplexity or --experts_only; leave it out")
     json_path = flags.json and output.output_path("json", flags.json)
     if flags.plot:
         plotting.check_plot(output.output_path("plot", flags.plot))
@@ -122,6 +127,7 @@ def _settings(flags: FlagValues) -> Settings:
         dtype=flags.dtype,
         quantize=flags.quantize,
         quantize_dense=flags.quantize_dense,
+        max_context=flags.max_context,
         # A timing must not depend on what RAM happens to be free, and one load serves many shares only with "all".
         pool_options=({} if flags.perplexity else {"host": "all"}) | options.pool_options(flags),
     )
@@ -226,7 +232,7 @@ def _names(flags: FlagValues, flag: str, known: Sequence[str]) -> tuple[str, ...
 def _title(settings: Settings, experts_only: bool) -> str:
     """Says what is real and what is made up."""
     work = settings.workload(text=not experts_only)  # Refuses a wrong model or trace before anything runs.
-    weights = "random" if experts_only or bare_config(settings.model) is not None else "its own"
+    weights = "random" if experts_only or find_stand_in(settings.model) is not None else "its own"
     synthetic = "flat synthetic" if work.flat else "synthetic"
     if settings.trace:
         routing = f"routing from {Path(settings.trace).name} ({synthetic} in the prompt rows)"

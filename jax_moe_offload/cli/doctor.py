@@ -7,10 +7,10 @@ import jax
 from absl.flags import FlagValues
 
 from jax_moe_offload import native
-from jax_moe_offload.bench.machine import describe_hardware, measure_bandwidths, versions
 from jax_moe_offload.cli.options import define_json_flag
 from jax_moe_offload.cli.output import output_path, write_json
 from jax_moe_offload.native import machine
+from jax_moe_offload.native.hardware import describe_hardware, measure_bandwidths, versions
 from jax_moe_offload.sizes import format_size
 
 

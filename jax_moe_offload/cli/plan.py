@@ -9,8 +9,6 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from jax_moe_offload import native
-from jax_moe_offload.bench.settings import bare_config
-from jax_moe_offload.bench.weights import GGUF_TAG, random_checkpoint
 from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.cli import options, output
 from jax_moe_offload.loading.fitting import Fit, Planner
@@ -20,6 +18,7 @@ from jax_moe_offload.loading.setup import MAX_CONTEXT, architecture, config_dtyp
 from jax_moe_offload.models import Decoder, build_decoder
 from jax_moe_offload.pool import ExpertPool
 from jax_moe_offload.sizes import format_size
+from jax_moe_offload.stand_ins import MixtureFormats, find_stand_in
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -75,15 +74,15 @@ def _without_target(planner: Planner, for_any_card: bool) -> Fit:
 
 
 def _architecture(model: str, revision: str | None, dtype: str | None) -> tuple[Decoder, np.dtype]:
-    if (values := bare_config(model)) is None:
+    if (stand_in := find_stand_in(model)) is None:
         return architecture(Checkpoint.open(model, revision), dtype)
     if revision is not None:
         raise ValueError(f"--revision={revision} needs a model on the Hub, and {model} is not one; leave it out")
-    if model.lower().endswith(GGUF_TAG):
-        return architecture(random_checkpoint(values, None, gguf=True), dtype)
-    config = Config(values, model)
-    named = parse_dtype(dtype) if dtype else config_dtype(config)
-    return build_decoder(config), jnp.dtype("bfloat16") if named is None else named
+    config = Config(stand_in.config, model)
+    decoder, named = build_decoder(config), parse_dtype(dtype) if dtype else config_dtype(config)
+    if stand_in.mixture:
+        decoder = decoder.with_formats(MixtureFormats(config, stand_in.mixture))
+    return decoder, jnp.dtype("bfloat16") if named is None else named
 
 
 def _print(plan: Plan) -> None:

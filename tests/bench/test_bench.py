@@ -17,16 +17,17 @@ from jax_moe_offload import PoolError, load, plotting
 from jax_moe_offload.bench import divergence, perplexity
 from jax_moe_offload.bench.driver import Run
 from jax_moe_offload.bench.llama_cpp import llama_bench
-from jax_moe_offload.bench.machine import Bandwidths
 from jax_moe_offload.bench.rows import Meter
 from jax_moe_offload.bench.settings import Settings
 from jax_moe_offload.bench.stack import Stack
-from jax_moe_offload.bench.weights import RandomGguf, random_checkpoint
+from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.cli import bench as command
 from jax_moe_offload.cli import main
+from jax_moe_offload.native.hardware import Bandwidths
 from jax_moe_offload.placement import Trace, synthesize
 from jax_moe_offload.pool import Activation, ExpertShape
+from jax_moe_offload.stand_ins import Mixture
 from jax_moe_offload.store.formats import Format
 
 LAYERS, EXPERTS, TOP_K = 3, 7, 3
@@ -167,9 +168,10 @@ def test_the_expert_blocks_have_no_gate_if_the_family_has_none(bench, tmp_path, 
 def test_floors_count_each_layers_own_records(bench, tmp_path, monkeypatch):
     """A slot has room for the widest layer's, which here is only the last."""
     narrow, wide = ((Format("q4_k"), Format("q4_k"), Format(down)) for down in ("q4_k", "q6_k"))
-    monkeypatch.setattr(RandomGguf, "expert_formats", lambda _, block, *__: wide if ".2." in block else narrow)
+    types = {"ffn_gate_inp": "float32", "ffn_down_exps": {0: "q4_k", 1: "q4_k", 2: "q6_k"}}
+    mixture = Mixture("q8_0", types | {"ffn_gate_exps": "q4_k", "ffn_up_exps": "q4_k"})
     config = json.loads((tmp_path / "tiny.json").read_text()) | {"hidden_size": 768, "intermediate_size": 256}
-    monkeypatch.setattr(Settings, "open_checkpoint", lambda _: random_checkpoint(config, None, gguf=True))
+    monkeypatch.setattr(Settings, "open_checkpoint", lambda _: random_checkpoint(config, None, mixture))
     sizes = [ExpertShape(1, 768, 256, "float32", packing=[layer]).record_bytes for layer in (narrow, narrow, wide)]
     flags = "--resident=0", "--requests=1"
     results = bench(*flags, "--parts=decode,block")
@@ -178,9 +180,11 @@ def test_floors_count_each_layers_own_records(bench, tmp_path, monkeypatch):
     assert bench(*flags, "--experts_only")["stack"][0]["bytes_per_layer"] == TOP_K * sizes[0]  # All are as the first.
 
 
-def test_a_stand_in_for_a_gguf_is_planned_only_if_its_types_fit_the_model(capsys):
-    assert main(["plan", "--model=gpt-oss-20b:UD-Q4_K_M"]) == 1
-    assert "2880 x 2880 are not whole blocks of q4_k" in capsys.readouterr().err
+def test_the_cache_has_room_for_the_context_that_is_asked_for(bench, capsys):
+    flags = "--resident=0", "--requests=1", "--parts=decode"
+    assert bench(*flags, "--max_context=512")["plan"]["max_context"] == 512
+    bench(*flags, "--max_context=70", status=1)
+    assert "--max_context=70 is less than the longest request's 7" in capsys.readouterr().err
 
 
 def test_peers_run_on_random_weights_in_processes_of_their_own(bench):

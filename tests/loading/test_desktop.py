@@ -22,7 +22,7 @@ from jax._src.compilation_cache import compress_executable
 from support.checkpoints import small_model
 
 from jax_moe_offload import ExpertPool, load
-from jax_moe_offload.bench.weights import RANDOM_MODELS, random_checkpoint
+from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.cli import main
 from jax_moe_offload.engine.disk_cache import use_disk_cache
 from jax_moe_offload.loading.limits import device_limit
@@ -31,6 +31,7 @@ from jax_moe_offload.loading.setup import Setup
 from jax_moe_offload.models import build_decoder
 from jax_moe_offload.native import lifetime, machine
 from jax_moe_offload.pool import device_memory
+from jax_moe_offload.stand_ins import CONFIGS
 
 MIB, GIB = 2**20, 2**30
 
@@ -162,8 +163,8 @@ def make_card(monkeypatch):
 @pytest.mark.parametrize(
     ("config", "size", "context"),
     [
-        (RANDOM_MODELS["qwen3.5-35b-a3b"], 24, 4096),
-        (RANDOM_MODELS["qwen3-30b-a3b"], 12, 32768),
+        (CONFIGS["qwen3.5-35b-a3b"], 24, 4096),
+        (CONFIGS["qwen3-30b-a3b"], 12, 32768),
         ({"model_type": "mixtral"}, 24, 4096),  # An expert has 336 MiB.
     ],
 )
@@ -207,7 +208,7 @@ def test_a_budget_past_the_free_memory_names_what_holds_the_rest(make_card, othe
         device_limit(make_card(24 * GIB, others, True), "23GiB")
 
 
-@pytest.mark.parametrize("model", RANDOM_MODELS)
+@pytest.mark.parametrize("model", CONFIGS)
 def test_planning_puts_nothing_on_the_device(model):
     """The first array makes the allocator take its region, which must wait until the headroom is held."""
     with jax.transfer_guard("disallow_explicit"):
@@ -270,7 +271,7 @@ def test_load_chooses_a_host_that_fits_and_gives_the_same_tokens(tmp_path, free_
 
 
 def test_experts_go_to_the_disk_only_where_that_saves_ram(free_ram, monkeypatch):
-    checkpoint = random_checkpoint(RANDOM_MODELS["qwen3-30b-a3b"], None)
+    checkpoint = random_checkpoint(CONFIGS["qwen3-30b-a3b"], None)
     arguments = checkpoint, None, None, 4096, None, 1, {"device": jax.devices("cpu")[0]}
     free_ram(8 * GIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=2**50))

@@ -5,8 +5,8 @@ import os
 import pytest
 
 import jax_moe_offload as jmo
-from jax_moe_offload.bench.machine import describe_hardware
 from jax_moe_offload.native import machine
+from jax_moe_offload.native.hardware import describe_hardware
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 // Loads a file from model_file.py into llama.cpp, and times the requests that driver.py sends.
 //
-// Usage: driver LIBRARIES FILE THREADS PLACEMENT
+// Usage: driver LIBRARIES FILE PLACEMENT
 // PLACEMENT is "gpu", "offloaded" (the experts stay in host memory) or "cpu". Each line of input gets one of output:
-//   context CACHE_BYTES CPU_SHARE POSITIONS BATCH  ->  ready
-//   request PROMPT_LENGTH TOKEN...                 ->  the milliseconds of the prompt, and of all the decode steps
+//   context CACHE_BYTES CPU_SHARE POSITIONS BATCH THREADS  ->  the GPU memory that the model and the context take
+//   request PROMPT_LENGTH TOKEN...                         ->  the milliseconds of the prompt, and of all decode steps
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -93,8 +93,9 @@ class PaddedFile {
       std::normal_distribution<float> normal(0, kNoiseDeviation);
       std::vector<float> weights(kNoiseWeights);
       std::generate(weights.begin(), weights.end(), [&] { return normal(generator); });
+      const std::vector<float> importance(kNoiseWeights, 1);  // The smallest types cannot be made without one.
       bytes.resize(ggml_row_size(type, kNoiseWeights));
-      ggml_quantize_chunk(type, weights.data(), bytes.data(), 0, 1, kNoiseWeights, nullptr);
+      ggml_quantize_chunk(type, weights.data(), bytes.data(), 0, 1, kNoiseWeights, importance.data());
     }
     return bytes;
   }
@@ -117,12 +118,23 @@ ggml_backend_dev_t FindGpu(const std::string& libraries) {
   Fail("JAX has a GPU, but this llama.cpp has none; build it with -DGGML_CUDA=ON");
 }
 
-ggml_threadpool_t NewThreadpool(int threads) {
+int64_t FreeBytes(ggml_backend_dev_t gpu) {
+  size_t free = 0, total = 0;
+  if (gpu) ggml_backend_dev_memory(gpu, &free, &total);
+  return free;
+}
+
+template <typename Function>
+Function* CpuFunction(const char* name) {
   ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
   if (!cpu) Fail("llama.cpp's CPU backend did not load");
-  void* create = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_threadpool_new");
+  return reinterpret_cast<Function*>(ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), name));
+}
+
+ggml_threadpool_t ReplaceThreadpool(ggml_threadpool_t old, int threads) {
+  if (old) CpuFunction<decltype(ggml_threadpool_free)>("ggml_threadpool_free")(old);
   ggml_threadpool_params params = ggml_threadpool_params_default(threads);
-  return reinterpret_cast<decltype(&ggml_threadpool_new)>(create)(&params);
+  return CpuFunction<decltype(ggml_threadpool_new)>("ggml_threadpool_new")(&params);
 }
 
 llama_model* Load(const char* path, ggml_backend_dev_t gpu, bool offloaded) {
@@ -142,12 +154,12 @@ llama_model* Load(const char* path, ggml_backend_dev_t gpu, bool offloaded) {
   return model;
 }
 
-llama_context* NewContext(llama_model* model, int threads, std::istream& words) {
+llama_context* NewContext(llama_model* model, std::istream& words) {
   llama_context_params params = llama_context_default_params();
-  words >> params.moe_cache_size >> params.moe_cache_cpu_share >> params.n_ctx >> params.n_batch;
+  words >> params.moe_cache_size >> params.moe_cache_cpu_share >> params.n_ctx >> params.n_batch >> params.n_threads;
   params.n_ubatch = params.n_batch;
   params.n_outputs_max = 1;
-  params.n_threads = params.n_threads_batch = threads;
+  params.n_threads_batch = params.n_threads;
   params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
   llama_context* context = llama_init_from_model(model, params);
   if (!context) Fail("llama.cpp did not create a context");
@@ -180,14 +192,15 @@ void TimeRequest(llama_context* context, std::istream& words) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 5) Fail("usage: driver LIBRARIES FILE THREADS gpu|offloaded|cpu");
-  const std::string libraries = argv[1], placement = argv[4];
-  const int threads = std::stoi(argv[3]);
+  if (argc != 4) Fail("usage: driver LIBRARIES FILE gpu|offloaded|cpu");
+  const std::string libraries = argv[1], placement = argv[3];
   llama_log_set(LogErrors, nullptr);
   ggml_backend_load_all_from_path(libraries.c_str());
   llama_backend_init();
-  llama_model* model = Load(argv[2], placement == "cpu" ? nullptr : FindGpu(libraries), placement == "offloaded");
-  ggml_threadpool_t threadpool = NewThreadpool(threads);
+  ggml_backend_dev_t gpu = placement == "cpu" ? nullptr : FindGpu(libraries);
+  const int64_t free_at_start = FreeBytes(gpu);  // CUDA's own context is in neither engine's budget.
+  llama_model* model = Load(argv[2], gpu, placement == "offloaded");
+  ggml_threadpool_t threadpool = nullptr;
   llama_context* context = nullptr;
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
@@ -195,9 +208,10 @@ int main(int argc, char** argv) {
     words >> command;
     if (command == "context") {
       llama_free(context);
-      context = NewContext(model, threads, words);
+      context = NewContext(model, words);
+      threadpool = ReplaceThreadpool(threadpool, llama_n_threads(context));
       llama_attach_threadpool(context, threadpool, nullptr);
-      std::cout << "ready" << std::endl;
+      std::cout << free_at_start - FreeBytes(gpu) << std::endl;
     } else {
       TimeRequest(context, words);
     }

@@ -71,8 +71,8 @@ class DriverProcess:
         self._process: subprocess.Popen[str] | None = None
         self._open = contextlib.ExitStack()
 
-    def new_context(self, cache_bytes: int, cpu_share: float, positions: int, batch: int) -> None:
-        """Replaces the last one, so the MoE cache starts empty."""
+    def new_context(self, cache_bytes: int, cpu_share: float, positions: int, batch: int, threads: int) -> int:
+        """Replaces the last one, so the MoE cache starts empty. Returns the bytes that llama.cpp now has on the GPU."""
         if self._process is None:
             self._errors = self._open.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
             environment = os.environ | {"GGML_NO_BACKTRACE": "1"}  # A backtrace would bury the reason for a crash.
@@ -82,7 +82,7 @@ class DriverProcess:
                     self._command, stdin=pipe, stdout=pipe, stderr=self._errors, text=True, env=environment
                 )
             )
-        self._ask("context", cache_bytes, cpu_share, positions, batch)
+        return int(self._ask("context", cache_bytes, cpu_share, positions, batch, threads))
 
     def time(self, request: Tokens) -> Timing:
         """The KV cache starts empty."""

@@ -35,6 +35,7 @@ def plant(choices: np.ndarray, experts: int, hidden: int) -> Planted:
     tokens, layers, _ = choices.shape
     random = np.random.default_rng(0)
     routers = random.standard_normal((layers, experts, hidden), np.float32) * hidden**-0.5
+    routers = routers.astype(jnp.bfloat16).astype(np.float32)  # Some files keep them in that type.
     chunks = -(-tokens // _CHUNK_TOKENS)
     rows = np.arange(chunks * -(-tokens // chunks)) % tokens  # Equal chunks share one program.
     on_device, embeddings, followed = jnp.asarray(routers), [], []

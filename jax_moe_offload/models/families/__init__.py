@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import pkgutil
+from types import ModuleType
 
 from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.checkpoint.formats import PackedSource
@@ -19,11 +20,17 @@ _ALIASES = {
 }
 
 
-def build_decoder(config: Config) -> Decoder:
+def _family(config: Config) -> ModuleType:
     model_type = config.choice("model_type", (*FAMILIES, *_ALIASES))
-    family = _ALIASES.get(model_type, model_type)
-    module = importlib.import_module(f"{__name__}.{family}")
-    decoder = module.build(config.with_defaults(module.DEFAULTS))
+    return importlib.import_module(f"{__name__}.{_ALIASES.get(model_type, model_type)}")
+
+
+def with_family_defaults(config: Config) -> Config:
+    return config.with_defaults(_family(config).DEFAULTS)
+
+
+def build_decoder(config: Config) -> Decoder:
+    decoder = _family(config).build(with_family_defaults(config))
     return decoder.with_formats(declared_formats(config))
 
 
