@@ -171,6 +171,7 @@ def test_floors_count_each_layers_own_records(bench, tmp_path, monkeypatch):
     types = {"ffn_gate_inp": "float32", "ffn_down_exps": {0: "q4_k", 1: "q4_k", 2: "q6_k"}}
     mixture = Mixture("q8_0", types | {"ffn_gate_exps": "q4_k", "ffn_up_exps": "q4_k"})
     config = json.loads((tmp_path / "tiny.json").read_text()) | {"hidden_size": 768, "intermediate_size": 256}
+    config["head_dim"] = 768 // config["num_attention_heads"]  # A GGUF always gives it.
     monkeypatch.setattr(Settings, "open_checkpoint", lambda _: random_checkpoint(config, None, mixture))
     sizes = [ExpertShape(1, 768, 256, "float32", packing=[layer]).record_bytes for layer in (narrow, narrow, wide)]
     flags = "--resident=0", "--requests=1"
