@@ -51,7 +51,8 @@ def qwen4exp(decoder: Decoder) -> Architecture:
     model, hidden, wide, mixing = _hybrid("qwen4exp", decoder), decoder.hidden, decoder.residual_width, decoder.norm
     assert isinstance(mixing, HyperConnection)
     model.metadata.update({"hyper_connection.count": decoder.streams, "hyper_connection.low_rank": mixing.rank})
-    gates, norm = {"down": (mixing.rank, wide), "up": (wide, mixing.rank)}, np.full(wide, _STREAM_SCALE)
+    gates: _Shapes = {"down": (mixing.rank, wide), "up": (wide, mixing.rank)}
+    norm = np.full(wide, _STREAM_SCALE)
     model.add("output_hc_", gates, {"norm.weight": norm})
     ratios = []
     for index, layer in enumerate(decoder.layers):
