@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import norm
-from jax_moe_offload.ops.arrays import on_tokens, precision_for
+from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.attention import Softmax, attention_to_lists, supports_lists
 from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.norm import Norm
@@ -69,9 +69,9 @@ class Indexer:
         return self.rope(norm.reference(x, own.scale, own.epsilon, own.offset), positions).astype(own.scale.dtype)
 
     def pool(self, own: Norm, keys: jax.Array, firsts: jax.Array) -> jax.Array:
-        """From groups' keys `[n, group * size]` and first positions `[n, 1]` to `[n, size]`."""
-        means = keys.reshape(len(keys), self.group, self.size).mean(axis=1, keepdims=True, dtype=jnp.float32)
-        return self.turn(own, means, firsts[:, 0])[:, 0]
+        """From groups' keys `[n, group, size]` and first positions `[n]` to `[n, size]`."""
+        means = keys.mean(axis=1, keepdims=True, dtype=jnp.float32)
+        return self.turn(own, means, firsts)[:, 0]
 
     def pooled_rows(self, last_slots: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The page and the row of a group's pooled key, from its last token's slot."""
@@ -104,8 +104,8 @@ def reference(
     keys, by_token = rows[:, :, -1].astype(dtype), (where.positions, rows[:, :, :-1], queries, gates)
 
     def whole(entries: jax.Array, keys: jax.Array, *own: jax.Array) -> jax.Array:
-        groups = jnp.pad(keys, ((0, -len(keys) % indexer.group), (0, 0))).reshape(-1, indexer.group * indexer.size)
-        pooled = indexer.pool(norms.key, groups, jnp.arange(len(groups))[:, None] * indexer.group)
+        groups = jnp.pad(keys, ((0, -len(keys) % indexer.group), (0, 0))).reshape(-1, indexer.group, indexer.size)
+        pooled = indexer.pool(norms.key, groups, jnp.arange(len(groups)) * indexer.group)
         return attend(lambda at: entries.at[at].get(mode="clip"), pooled, *own)
 
     def cached(table: jax.Array, *own: jax.Array) -> jax.Array:
@@ -120,12 +120,7 @@ def reference(
     if where.table is None:
         return jax.vmap(whole)(pages, keys, *by_token), None
     index_pages = _cache_keys(indexer, norms.key, keys, index_pages, where)
-    if queries.shape[1] > 1:
-        return cached(where.table[0], *(array[0] for array in by_token))[None], index_pages
-    attended, _ = for_each_sequence(
-        lambda _, row, *own: (cached(*own), None), where.counts() - 1, None, where.table, *by_token
-    )
-    return attended, index_pages
+    return _by_sequence(cached, where, *by_token), index_pages
 
 
 def supports(runtime: Runtime, indexer: Indexer, size: int, dtype: np.dtype) -> bool:
@@ -185,14 +180,25 @@ def indexed_attention(
 def _cache_keys(indexer: Indexer, own: Norm, keys: jax.Array, pages: IndexPages, where: PageTable) -> IndexPages:
     """Stores the tokens' keys `[batch, tokens, size]`, and the pooled keys of the groups that they end."""
     stored, firsts = write_entries(pages.keys, keys[:, :, None], where), where.positions + 1 - indexer.group
-    members = jnp.maximum(firsts[..., None] + jnp.arange(indexer.group)[None, None], 0)
-    bits = stored.reshape(-1, indexer.size)[where.slots_at(members.reshape(len(keys), -1))]
-    groups = jax.lax.bitcast_convert_type(bits, keys.dtype).reshape(*firsts.shape, -1)
-    pooled = on_tokens(functools.partial(indexer.pool, own), groups, firsts[..., None])
+
+    def pool(table: jax.Array, firsts: jax.Array) -> jax.Array:
+        members = jnp.maximum(firsts[:, None] + jnp.arange(indexer.group)[None], 0)
+        bits = stored[table[members // PAGE_TOKENS], members % PAGE_TOKENS]
+        return indexer.pool(own, jax.lax.bitcast_convert_type(bits, keys.dtype), firsts)
+
+    pooled = _by_sequence(pool, where, firsts)
     page, row = indexer.pooled_rows(where.slots())
     page = jnp.where(where.mask & (firsts % indexer.group == 0), page, len(pages.pooled))
     bits = jax.lax.bitcast_convert_type(pooled, pages.pooled.dtype)
     return IndexPages(stored, pages.pooled.at[page, row].set(bits, mode="drop"))
+
+
+def _by_sequence(function: Callable[..., jax.Array], where: PageTable, *by_token: jax.Array) -> jax.Array:
+    """Calls `function(table, *own)` for a chunk's one sequence, or for each of a step's."""
+    if where.positions.shape[1] > 1:
+        return function(where.table[0], *(array[0] for array in by_token))[None]
+    rows = where.counts() - 1
+    return for_each_sequence(lambda _, row, *own: (function(*own), None), rows, None, where.table, *by_token)[0]
 
 
 def _attend(

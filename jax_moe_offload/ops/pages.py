@@ -26,12 +26,9 @@ class PageTable(NamedTuple):
 
     def slots(self) -> jax.Array:
         """Each token's `page * PAGE_TOKENS + offset`, or -1 for padding."""
-        return jnp.where(self.mask, self.slots_at(self.positions), -1)
-
-    def slots_at(self, positions: jax.Array) -> jax.Array:
-        """Those of any positions `[batch, n]`."""
-        pages = jnp.take_along_axis(self.table, positions // PAGE_TOKENS % self.table.shape[1], axis=1, mode="clip")
-        return pages * PAGE_TOKENS + positions % PAGE_TOKENS
+        entries = self.positions // PAGE_TOKENS % self.table.shape[1]
+        pages = jnp.take_along_axis(self.table, entries, axis=1, mode="clip")
+        return jnp.where(self.mask, pages * PAGE_TOKENS + self.positions % PAGE_TOKENS, -1)
 
     def counts(self) -> jax.Array:
         return self.mask.sum(axis=1, dtype=jnp.int32)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_moe_offload import native
-from jax_moe_offload.bench.weights import RANDOM_MODELS, RandomTensors
+from jax_moe_offload.bench.weights import RandomTensors
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import build_decoder
 from jax_moe_offload.models.blocks.interface import CacheSize, Pass
@@ -18,10 +18,11 @@ from jax_moe_offload.native.chain import chain_p
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.fusion import fuse
 from jax_moe_offload.ops.tiled import Tiled
+from jax_moe_offload.stand_ins import CONFIGS as STAND_INS
 
 DTYPE, ROWS = jnp.dtype("bfloat16"), 2
 CONFIGS = {family: {"model_type": family} for family in FAMILIES}
-CONFIGS |= {config["model_type"]: config for config in RANDOM_MODELS.values()}
+CONFIGS |= {config["model_type"]: config for config in STAND_INS.values()}
 CONFIGS["glm4_moe"]["head_dim"] = 128  # as published. Its defaults leave it out.
 
 

@@ -50,20 +50,22 @@ def qwen35moe(decoder: Decoder) -> Architecture:
 def qwen4exp(decoder: Decoder) -> Architecture:
     model, hidden, wide, mixing = _hybrid("qwen4exp", decoder), decoder.hidden, decoder.residual_width, decoder.norm
     assert isinstance(mixing, HyperConnection)
-    model.metadata.update({"hyper_connection.count": decoder.streams, "hyper_connection.low_rank": mixing.rank})
-    gates: _Shapes = {"down": (mixing.rank, wide), "up": (wide, mixing.rank)}
+    rank = mixing.streams.rank
+    model.metadata.update({"hyper_connection.count": decoder.streams, "hyper_connection.low_rank": rank})
+    gates: _Shapes = {"down": (rank, wide), "up": (wide, rank)}
     norm = np.full(wide, _STREAM_SCALE)
     model.add("output_hc_", gates, {"norm.weight": norm})
     ratios = []
     for index, layer in enumerate(decoder.layers):
         for half in "attn", "ffn":
             model.add(f"blk.{index}.hc_{half}_", gates | {"inject": (decoder.streams, wide)}, {"norm.weight": norm})
-        ratios.append(mixer.group if isinstance(mixer := layer.mixer, IndexedAttention) else 0)
-        if isinstance(mixer, IndexedAttention):
-            sizes = {"head_count": mixer.heads, "key_length": mixer.size, "top_k": mixer.top_groups * mixer.group}
+        own = layer.mixer.indexer if isinstance(layer.mixer, IndexedAttention) else None
+        ratios.append(own.group if own else 0)
+        if own:
+            sizes = {"head_count": own.heads, "key_length": own.size, "top_k": own.top_groups * own.group}
             model.metadata.update({f"attention.indexer.{key}": size for key, size in sizes.items()})
-            matrices: _Shapes = {"q_proj": (mixer.heads * mixer.size, hidden), "k_proj": (mixer.size, hidden)}
-            model.add(f"blk.{index}.indexer.", matrices, {f"{part}_norm.weight": np.ones(mixer.size) for part in "qk"})
+            matrices: _Shapes = {"q_proj": (own.heads * own.size, hidden), "k_proj": (own.size, hidden)}
+            model.add(f"blk.{index}.indexer.", matrices, {f"{part}_norm.weight": np.ones(own.size) for part in "qk"})
     model.metadata["attention.compress_ratios"] = ratios
     _add_ngrams(model, decoder)
     return model
