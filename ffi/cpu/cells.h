@@ -1,7 +1,7 @@
 // What the CPU's float and integer kernels for tiles share. Only the tiers' own files include this.
 #pragma once
 
-#include "workers/cpu_kernels.h"
+#include "cpu/tiers.h"
 
 namespace jmo {
 
@@ -11,7 +11,9 @@ struct Lanes {
   static constexpr int kWidth = kRows, kSlices = kTileRows / kRows;
   typedef float Floats __attribute__((vector_size(4 * kRows)));
   typedef int32_t Ints __attribute__((vector_size(4 * kRows)));
+  typedef uint32_t Uints __attribute__((vector_size(4 * kRows)));
   typedef uint64_t Words __attribute__((vector_size(4 * kRows)));
+  typedef uint16_t Halves __attribute__((vector_size(2 * kRows)));
   typedef uint8_t Bytes __attribute__((vector_size(4 * kRows)));
 };
 
@@ -20,7 +22,7 @@ template <class L, Code kCode>
 JMO_SHARED typename L::Words read_values(const char* chunk, int slice, unsigned quad) {
   const auto codes = read_quad<kCode, typename L::Words>(chunk + 4 * slice * L::kWidth, quad);
   if constexpr (has_table(kCode)) {
-    static constexpr Table kTable = table_of(kCode);
+    static constexpr Table kTable = traits_of(kCode).table;
     return L::look_up(kTable, codes);
   }
   return codes;
@@ -32,7 +34,15 @@ JMO_SHARED void with_numbers(Number kind, const char* plane, Body body) {
   using Floats = typename L::Floats;
   const auto floats = [](typename L::Ints whole) { return __builtin_convertvector(whole, Floats); };
   const auto bytes = [=](int index) { return L::signed_bytes(plane + index); };
+  const auto words = [=](int line, unsigned index) {
+    return load<typename L::Uints>(plane + line * kLineBytes + index % kTileRows * 4);
+  };
+  const auto odd = [=](Number own, unsigned index) {
+    const unsigned group = index / kTileRows;
+    return floats(typename L::Ints(odd_number(own, words(odd_line(own, group), index), group)));
+  };
   switch (kind) {
+    case Number::kEnd:
     case Number::kNone:
       return body([](int) { return L::all(1); });
     case Number::kFloat32:
@@ -53,6 +63,18 @@ JMO_SHARED void with_numbers(Number kind, const char* plane, Body body) {
       return body([=](int index) { return floats(bytes(index) >> 4 & 15); });
     case Number::kSharedFloat32:
       return body([=](int index) { return L::all(load<float>(plane + index / kTileRows * 4)); });
+    case Number::kOddNibble:
+      return body([=](int index) { return odd(Number::kOddNibble, index); });
+    case Number::kOddTriple:
+      return body([=](int index) { return odd(Number::kOddTriple, index); });
+    case Number::kOddTopNibble:
+      return body([=](int index) { return odd(Number::kOddTopNibble, index); });
+    case Number::kSpreadFloat16:
+      return body([=](int index) {
+        const auto halves =
+            __builtin_convertvector(spread_float16(words(0, index), words(1, index)), typename L::Halves);
+        return L::template decode<Code::kFloat16>(&halves);
+      });
   }
 }
 
@@ -61,6 +83,7 @@ struct OpenCell : Cell {
   alignas(64) float scale[kMostGroups][kTileRows], minimum[kMostGroups][kTileRows];
   const char* ahead;
   int group_count, scales_at, minimums_at, factors_at;
+  float unit;
 
   JMO_SHARED void set_columns(int count) {
     columns = count, group_count = groups();
@@ -77,7 +100,7 @@ struct OpenCell : Cell {
       const auto own = [=](float* numbers) -> Floats& { return *reinterpret_cast<Floats*>(numbers + row); };
       Floats factor[2] = {};
       with_numbers<L>(format.factor, start + factors_at, [&](auto read) {
-        factor[0] = read(row) * unit_of(format.code);
+        factor[0] = read(row) * unit;
         if (has_minimums) factor[1] = read(kTileRows + row);
       });
       with_numbers<L>(format.scale, start + scales_at, [&](auto read) {
@@ -99,7 +122,7 @@ using TileSums = float (*)[kTileRows];  // by token
 // Fetches enough lines for each kColumns of one slice that the next cells arrive at the pace of the arithmetic.
 template <Code kCode, int kColumns, int kSlices>
 JMO_SHARED void fetch_ahead(const char*& ahead) {
-  constexpr int kBytes = (bits_of(kCode) + 1) * kColumns * kTileRows / 8 / kSlices;
+  constexpr int kBytes = (eighths_of(kCode) + 8 + has_codebook(kCode)) * kColumns * kTileRows / 64 / kSlices;
 #pragma GCC unroll 32
   for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
   ahead += kBytes;
@@ -115,7 +138,7 @@ JMO_SHARED void project_cells(const Matrix& matrix, int first, int rows, float* 
   const char* const last = top.start + matrix.bytes(rows) - cell_bytes;
   for (int line = 0; line < kAheadBytes; line += 64) __builtin_prefetch(top.start + line, 0, 2);
   OpenCell cell;
-  cell.format = matrix.format, cell.start = top.start, cell.columns = 0;
+  cell.format = matrix.format, cell.start = top.start, cell.columns = 0, cell.unit = unit_of(matrix.format.code);
   for (int r = 0; r < rows; r += kTileRows) {
     alignas(64) float total[kTokensAtOnce][kTileRows], sums[kTokensAtOnce][kTileRows];
     for (int t = 0; t < tokens; ++t) memset(total[t], 0, sizeof *total), memset(sums[t], 0, sizeof *sums);

@@ -1,7 +1,7 @@
 // Tiles times float activations, over a vector type V as in cpu/kernels.h.
 #pragma once
 
-#include "cpu/cells.h"
+#include "cpu/codebook_cells.h"
 
 namespace jmo {
 
@@ -11,8 +11,12 @@ class FloatCells {
   static void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out, int tokens) {
     project_cells<V>(matrix, first, rows, out, tokens, [&](const OpenCell& cell, int column, TileSums sums) {
       alignas(64) Weights weights;
-      with_code(cell.format.code, [&](auto code) {
-        tokens == 1 ? stream<code()>(cell, x[0] + column, sums[0]) : expand<code()>(cell, weights);
+      Unfolded unfolded;
+      const bool unfolds = has_codebook(cell.format.code);
+      if (unfolds) unfolded.fill<V, Lookup::kLoads>(cell);
+      const char* codes = unfolds ? unfolded.codes : cell.start;
+      with_code<kStoredCodes & ~kCodebookCodes>(unfolds ? Code::kUint8 : cell.format.code, [&](auto code) {
+        tokens == 1 ? stream<code()>(cell, codes, x[0] + column, sums[0]) : expand<code()>(cell, codes, weights);
       });
       for (int done = 0; tokens > 1 && done < tokens; done += kTokens) {
         multiply<kTokens>(weights, cell.columns, x + done, column, tokens - done, sums + done);
@@ -28,20 +32,20 @@ class FloatCells {
 
   // Calls `use(column, quad % 4, weights)` for each column of one slice, in order.
   template <Code kCode, class Use>
-  JMO_SHARED static void decode(const OpenCell& cell, int slice, const char*& ahead, Use use) {
+  JMO_SHARED static void decode(const OpenCell& cell, const char* codes, int slice, const char*& ahead, Use use) {
     const int row = slice * V::kWidth;
     const uint8_t zero = cell.format.zero;
     for (int column = 0; column < cell.columns; column += kRunColumns) {
       fetch_ahead<kCode, kRunColumns, V::kSlices>(ahead);
       const int group = column >> cell.format.group_shift;
       Floats scale{}, offset = -Floats{};
-      if (kCode >= Code::kE4m3) scale = load<Floats>(cell.scale[group] + row);
+      if (is_integer(kCode) || kCode == Code::kE4m3) scale = load<Floats>(cell.scale[group] + row);
       if (cell.format.has_minimums()) offset = -load<Floats>(cell.minimum[group] + row);
 #pragma GCC unroll 4
       for (unsigned quad = 0; quad < 4; ++quad) {
         Ints values{};
         if constexpr (is_integer(kCode)) {
-          const char* chunk = cell.start + unsigned(column) / kChunkColumns * chunk_bytes(kCode);
+          const char* chunk = codes + unsigned(column) / kChunkColumns * chunk_bytes(kCode);
           const auto bytes =
               typename V::Bytes(read_values<V, kCode>(chunk, slice, unsigned(column) / 16 % 4 * 4 + quad));
           values = Ints(bytes - zero);
@@ -52,7 +56,7 @@ class FloatCells {
           if constexpr (is_integer(kCode)) {
             use(at, quad, V::fma(scale, __builtin_convertvector(values << (24 - 8 * i) >> 24, Floats), offset));
           } else {
-            const Floats value = V::template decode<kCode>(cell.start + (at * kTileRows + row) * (bits_of(kCode) / 8));
+            const Floats value = V::template decode<kCode>(codes + (at * kTileRows + row) * (bits_of(kCode) / 8));
             use(at, quad, kCode == Code::kE4m3 ? scale * value : value);
           }
         }
@@ -62,11 +66,11 @@ class FloatCells {
 
   // One token: each weight is used as it is decoded.
   template <Code kCode>
-  static void stream(const OpenCell& cell, const float* x, float* sums) {
+  static void stream(const OpenCell& cell, const char* codes, const float* x, float* sums) {
     const char* ahead = cell.ahead;
     for (int slice = 0; slice < V::kSlices; ++slice) {
       Floats sum[4] = {};
-      decode<kCode>(cell, slice, ahead, [&](int column, int phase, Floats weight) {
+      decode<kCode>(cell, codes, slice, ahead, [&](int column, int phase, Floats weight) {
         sum[phase] = V::fma(weight, V::all(x[column]), sum[phase]);
       });
       add_to(sums + slice * V::kWidth, (sum[0] + sum[1]) + (sum[2] + sum[3]));
@@ -74,10 +78,10 @@ class FloatCells {
   }
 
   template <Code kCode>
-  static void expand(const OpenCell& cell, Weights& weights) {
+  static void expand(const OpenCell& cell, const char* codes, Weights& weights) {
     const char* ahead = cell.ahead;
     for (int slice = 0; slice < V::kSlices; ++slice) {
-      decode<kCode>(cell, slice, ahead, [&](int column, int, Floats weight) {
+      decode<kCode>(cell, codes, slice, ahead, [&](int column, int, Floats weight) {
         *reinterpret_cast<Floats*>(weights[column] + slice * V::kWidth) = weight;
       });
     }

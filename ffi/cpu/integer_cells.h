@@ -1,10 +1,11 @@
 // Tiles times int8 activations, over a type I that is private to a tier's file.
 //
-// I is a Lanes with fma and look_up; kTokens, how many share each unpacked code; and Dot<code>, which sums one step:
-// add(values, x, quad of the step, is last), then total(), which is short by kOffset times the sum of x.
+// I is a Lanes with fma and what cpu/codebook_cells.h needs; kTokens, how many share each unpacked code; and Dot<code>,
+// which sums one step: add(values, x, quad of the step, is last), then total(), which is short by kOffset times the sum
+// of x.
 #pragma once
 
-#include "cpu/cells.h"
+#include "cpu/codebook_cells.h"
 
 namespace jmo {
 
@@ -12,20 +13,34 @@ template <class I>
 class IntegerCells {
  public:
   static void project(const Matrix& matrix, int first, int rows, const Int8Cell* const* x, float* const* out,
-                      int tokens) {
+                      int tokens, Lookup lookup) {
     project_cells<I>(matrix, first, rows, out, tokens, [&](const OpenCell& cell, int column, TileSums sums) {
-      multiply(cell, x, column / kCellColumns, tokens, sums);
+      const int index = column / kCellColumns;
+      if (!has_codebook(cell.format.code)) return multiply(cell, cell.format.code, cell.start, x, index, tokens, sums);
+      if (tokens > 1) {
+        Unfolded unfolded;
+        unfold(cell, lookup, unfolded);
+        return multiply(cell, Code::kUint7, unfolded.codes, x, index, tokens, sums);
+      }
+      with_integer_steps<kCodebookCodes>(cell.format.code, cell.format, [&](auto code, auto step) {
+        with_lookup(lookup, [&](auto way) { stream<code(), step(), way()>(cell, x[0][index], sums[0]); });
+      });
     });
   }
 
-  // `index` is that of the cell among a token's.
-  static void multiply(const OpenCell& cell, const Int8Cell* const* x, int index, int tokens, TileSums sums) {
-    with_integer_steps(cell.format, [&](auto code, auto step) {
+  static void unfold(const Cell& cell, Lookup lookup, Unfolded& to) {
+    with_lookup(lookup, [&](auto way) { to.fill<I, way()>(cell); });
+  }
+
+  // `codes` are the cell's own, or those that it was unfolded into. `index` is that of the cell among a token's.
+  static void multiply(const OpenCell& cell, Code code, const char* codes, const Int8Cell* const* x, int index,
+                       int tokens, TileSums sums) {
+    with_integer_steps<kIntegerCodes & ~kCodebookCodes>(code, cell.format, [&](auto constant, auto step) {
       int done = 0;
       for (; done + I::kTokens <= tokens; done += I::kTokens) {
-        multiply<code(), step(), I::kTokens>(cell, x + done, index, sums + done);
+        multiply<constant(), step(), I::kTokens>(cell, codes, x + done, index, sums + done);
       }
-      for (; done < tokens; ++done) multiply<code(), step(), 1>(cell, x + done, index, sums + done);
+      for (; done < tokens; ++done) multiply<constant(), step(), 1>(cell, codes, x + done, index, sums + done);
     });
   }
 
@@ -46,9 +61,49 @@ class IntegerCells {
   using Floats = typename I::Floats;
   static constexpr auto kFma = [](Floats a, Floats b, Floats c) { return I::fma(a, b, c); };
 
+  template <class Body>
+  JMO_SHARED static void with_lookup(Lookup lookup, Body body) {
+    if constexpr (I::kCanGather) {
+      if (lookup == Lookup::kGathers) return body(std::integral_constant<Lookup, Lookup::kGathers>{});
+    }
+    body(std::integral_constant<Lookup, Lookup::kLoads>{});
+  }
+
+  // One token and a codebook. The lookups keep the load ports busy, so the arithmetic costs least if it runs among
+  // them.
+  template <Code kCode, int kStep, Lookup kLookup>
+  __attribute__((noinline)) static void stream(const OpenCell& cell, const Int8Cell& x, float* sums) {
+    using Dot = typename I::template Dot<kCode>;
+    constexpr int kQuads = kStep / 4;
+    constexpr float kOffset = Dot::kOffset - int(uint8_t(CodebookCell<kCode>::kZeros));
+    const char* ahead = cell.ahead;
+    const CodebookDecoder<I, kCode, kLookup> decoder(cell.start);
+#pragma GCC unroll 1
+    for (size_t row = 0; row < kTileRows; row += I::kWidth) {
+      Floats product{};
+#pragma GCC unroll 1
+      for (size_t block = 0; block < kCellColumns / kBlockColumns; ++block) {
+        fetch_ahead<kCode, kBlockColumns, I::kSlices>(ahead);
+        Dot dot;
+        decoder.decode(row, block, [&](int quad, typename I::Words values) __attribute__((always_inline)) {
+          const bool last = quad % kQuads == kQuads - 1;
+          dot.add(values, load<int32_t>(x.codes + block * kBlockColumns + 4 * quad), quad % kQuads, last);
+          if (!last) return;
+          const size_t step = block * (kBlockColumns / kStep) + quad / kQuads;
+          const Floats exact =
+              I::fma(I::all(kOffset), I::all(x.sum<kStep>(step)), __builtin_convertvector(dot.total(), Floats));
+          product =
+              add_step<false>(product, exact, load<Floats>(cell.scale[step] + row), Floats{}, x.scales[block], 0, kFma);
+          dot = {};
+        });
+      }
+      add_to(sums + row, product);
+    }
+  }
+
   template <Code kCode, int kStep, int kTokens>
-  __attribute__((noinline)) static void multiply(const OpenCell& cell, const Int8Cell* const* rows, int index,
-                                                 TileSums sums) {
+  __attribute__((noinline)) static void multiply(const OpenCell& cell, const char* codes, const Int8Cell* const* rows,
+                                                 int index, TileSums sums) {
     using Dot = typename I::template Dot<kCode>;
     const float offset = Dot::kOffset - int(cell.format.zero);
     const char* ahead = cell.ahead;
@@ -56,7 +111,7 @@ class IntegerCells {
     for (int t = 0; t < kTokens; ++t) x[t] = rows[t] + index;
     for (int slice = 0; slice < I::kSlices; ++slice) {
       Floats product[kTokens] = {};
-      const char* chunk = cell.start;
+      const char* chunk = codes;
       for (int first = 0; first < cell.columns; first += kChunkColumns, chunk += chunk_bytes(kCode)) {
 #pragma GCC unroll 4
         for (int step = 0; step < kChunkColumns; step += kStep) {

@@ -33,6 +33,29 @@ struct PortableLanes : Lanes<4> {
     for (int i = 0; i < 16; ++i) values[i] = table.value[Bytes(codes)[i]];
     return Words(values);
   }
+
+  static Words look_up_nibbles(const Table& table, Words bytes) { return look_up(table, Words(Bytes(bytes) & 15)); }
+
+  static Bytes negate_where(Uints bytes, Uints signs, int bit) {
+    return (Bytes(signs) & uint8_t(1 << bit)) != 0 ? -Bytes(bytes) : Bytes(bytes);
+  }
+
+  static constexpr bool kCanGather = false;
+
+  template <class Layout, Lookup>
+  struct Entries {
+    const char* cell;
+
+    void read(size_t row, size_t line, Uints (&to)[4]) const {
+      const Uints low = Layout::template line<Uints>(cell + 4 * row, line);
+      const Uints high = Layout::template high_bytes<Uints>(cell + 4 * row, line);
+      const uint32_t* codebook = Layout::entries();
+      for (int i = 0; i < 4; ++i) {
+        const Uints index = (low >> 8 * i & 0xffu) | (high >> 8 * i & 0xffu) << 8;
+        to[i] = Uints{codebook[index[0]], codebook[index[1]], codebook[index[2]], codebook[index[3]]};
+      }
+    }
+  };
 };
 
 }  // namespace

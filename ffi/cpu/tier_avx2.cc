@@ -4,6 +4,7 @@
 
 #include "cpu/integer_cells.h"
 #include "cpu/kernels.h"
+#include "cpu/x86_lookups.h"
 
 namespace jmo {
 namespace {
@@ -41,6 +42,26 @@ struct Avx2 : Lanes<8> {
   static Words look_up(const Table& table, Words codes) {
     return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(&table)), __m256i(codes)));
   }
+
+  static Words look_up_nibbles(const Table& table, Words bytes) { return look_up(table, bytes); }
+
+  // A sign of zero would clear its byte, so each is given a one below the bit that counts.
+  static Bytes negate_where(Uints bytes, Uints signs, int bit) {
+    const Uints on_top = bit == 7 ? signs | 0x01010101u : (signs << 1 | 0x01010101u) << (6 - bit);
+    return Bytes(_mm256_sign_epi8(__m256i(bytes), __m256i(on_top)));
+  }
+
+  static constexpr bool kCanGather = true;
+
+  static Uints gather(const uint32_t* codebook, Uints indices) {
+    __m256i all = _mm256_set1_epi32(-1);
+    asm("" : "+x"(all));  // With a mask that it knows, the compiler gathers into a register that may still be busy.
+    return Uints(
+        _mm256_mask_i32gather_epi32(__m256i{}, reinterpret_cast<const int*>(codebook), __m256i(indices), all, 4));
+  }
+
+  template <class Layout, Lookup kLookup>
+  using Entries = std::conditional_t<kLookup == Lookup::kGathers, GatheredEntries<Layout, Avx2>, LoadedEntries<Layout>>;
 
   static void fold(float (*sums)[kSums], float* out) {
     __m128 row[4];
@@ -86,11 +107,13 @@ struct Avx2Integers : Avx2 {
 }  // namespace
 
 void project_avx2_integers(const Matrix& matrix, int first, int rows, const Int8Cell* const* x, float* const* out,
-                           int tokens) {
-  IntegerCells<Avx2Integers>::project(matrix, first, rows, x, out, tokens);
+                           int tokens, Lookup lookup) {
+  IntegerCells<Avx2Integers>::project(matrix, first, rows, x, out, tokens, lookup);
 }
 
-const Kernels* make_avx2_kernels(ProjectIntegers* integers) { return new VectorKernels<Avx2>(integers); }
+const Kernels* make_avx2_kernels(ProjectIntegers* integers, Lookup lookup) {
+  return new VectorKernels<Avx2>(integers, lookup);
+}
 
 }  // namespace jmo
 #endif

@@ -85,7 +85,9 @@ class Avx512Kernels final : public VectorKernels<Avx512> {
 
 }  // namespace
 
-const Kernels* make_avx512_kernels(ProjectIntegers* integers) { return new Avx512Kernels(integers); }
+const Kernels* make_avx512_kernels(ProjectIntegers* integers, Lookup lookup) {
+  return new Avx512Kernels(integers, lookup);
+}
 
 }  // namespace jmo
 #endif

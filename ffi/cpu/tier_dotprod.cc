@@ -16,6 +16,8 @@ struct DotProducts : PortableLanes {
     return Words(vqtbl1q_u8(vld1q_u8(table.value), uint8x16_t(codes)));
   }
 
+  static Words look_up_nibbles(const Table& table, Words bytes) { return look_up(table, Words(Bytes(bytes) & 15)); }
+
   // sdot takes both sides as signed.
   template <Code kCode>
   struct Dot {
@@ -32,8 +34,8 @@ struct DotProducts : PortableLanes {
 }  // namespace
 
 void project_dotprod_integers(const Matrix& matrix, int first, int rows, const Int8Cell* const* x, float* const* out,
-                              int tokens) {
-  IntegerCells<DotProducts>::project(matrix, first, rows, x, out, tokens);
+                              int tokens, Lookup lookup) {
+  IntegerCells<DotProducts>::project(matrix, first, rows, x, out, tokens, lookup);
 }
 
 }  // namespace jmo

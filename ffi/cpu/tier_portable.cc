@@ -43,10 +43,12 @@ struct PortableIntegers : PortableLanes {
 }  // namespace
 
 void project_portable_integers(const Matrix& matrix, int first, int rows, const Int8Cell* const* x, float* const* out,
-                               int tokens) {
-  IntegerCells<PortableIntegers>::project(matrix, first, rows, x, out, tokens);
+                               int tokens, Lookup lookup) {
+  IntegerCells<PortableIntegers>::project(matrix, first, rows, x, out, tokens, lookup);
 }
 
-const Kernels* make_portable_kernels(ProjectIntegers* integers) { return new VectorKernels<Portable>(integers); }
+const Kernels* make_portable_kernels(ProjectIntegers* integers, Lookup lookup) {
+  return new VectorKernels<Portable>(integers, lookup);
+}
 
 }  // namespace jmo

@@ -70,33 +70,43 @@ __attribute__((target("amx-tile,amx-int8"))) void multiply_amx(const OpenCell& c
 }  // namespace
 
 void project_vnni_integers(const Matrix& matrix, int first, int rows, const Int8Cell* const* x, float* const* out,
-                           int tokens) {
-  Cells::project(matrix, first, rows, x, out, tokens);
+                           int tokens, Lookup lookup) {
+  Cells::project(matrix, first, rows, x, out, tokens, lookup);
 }
 
 __attribute__((target("amx-tile"))) void project_amx_integers(const Matrix& matrix, int first, int rows,
-                                                              const Int8Cell* const* x, float* const* out, int tokens) {
-  if (tokens < kAmxTokens || matrix.format.group_shift == 4) return Cells::project(matrix, first, rows, x, out, tokens);
+                                                              const Int8Cell* const* x, float* const* out, int tokens,
+                                                              Lookup lookup) {
+  if (tokens < kAmxTokens || matrix.format.group_shift == 4)
+    return Cells::project(matrix, first, rows, x, out, tokens, lookup);
   static constexpr AmxLayout kLayout;
   _tile_loadconfig(&kLayout);
   project_cells<Vnni>(matrix, first, rows, out, tokens, [&](const OpenCell& cell, int column, TileSums sums) {
-    Vnni::Words values[kCellColumns / 4];
-    with_code<Code::kUint2>(cell.format.code, [&](auto code) {
-      const char* ahead = cell.ahead;
-      for (int chunk = 0; chunk < cell.columns / kChunkColumns; ++chunk) {
-        fetch_ahead<code(), kChunkColumns, 1>(ahead);
+    Unfolded unfolded;
+    auto* values = reinterpret_cast<Vnni::Words*>(unfolded.codes);
+    const bool looks_up = has_codebook(cell.format.code);
+    const char* ahead = cell.ahead;
+    if (looks_up) {
+      fetch_ahead<Code::kIq3s, kCellColumns, 1>(ahead);  // the largest
+      Cells::unfold(cell, lookup, unfolded);
+    } else {
+      with_code<kStoredCodes & kIntegerCodes & ~kCodebookCodes>(cell.format.code, [&](auto code) {
+        for (int chunk = 0; chunk < cell.columns / kChunkColumns; ++chunk) {
+          fetch_ahead<code(), kChunkColumns, 1>(ahead);
 #pragma GCC unroll 16
-        for (int quad = 0; quad < 16; ++quad) {
-          values[16 * chunk + quad] = read_values<Vnni, code()>(cell.start + chunk * chunk_bytes(code()), 0, quad);
+          for (int quad = 0; quad < 16; ++quad) {
+            values[16 * chunk + quad] = read_values<Vnni, code()>(cell.start + chunk * chunk_bytes(code()), 0, quad);
+          }
         }
-      }
-    });
+      });
+    }
     const int index = column / kCellColumns;
     int done = 0;
     for (; done + kAmxTokens <= tokens; done += kAmxTokens) {
       multiply_amx(cell, values, x[done] + index, x[1] - x[0], sums + done);
     }
-    Cells::multiply(cell, x + done, index, tokens - done, sums + done);
+    Cells::multiply(cell, looks_up ? Code::kUint7 : cell.format.code, looks_up ? unfolded.codes : cell.start, x + done,
+                    index, tokens - done, sums + done);
   });
   _tile_release();
 }

@@ -1,6 +1,7 @@
 // Chooses the CPU kernels at run time.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,20 +9,24 @@
 
 namespace jmo {
 
+// How a vector of entries is read from a codebook. Gathers are quicker on recent Intel cores, but far slower on AMD's
+// and under the microcode that mends Downfall. No flag tells which, so each tier times both, and the bits are the same.
+enum class Lookup { kLoads, kGathers };
+
 // A tier is float kernels and an integer one. Each is in a file that is compiled for its instructions.
 using ProjectIntegers = void(const Matrix& matrix, int first, int rows, const Int8Cell* const* x, float* const* out,
-                             int tokens);
+                             int tokens, Lookup lookup);
 ProjectIntegers project_portable_integers, project_dotprod_integers, project_avx2_integers, project_vnni_integers,
     project_amx_integers;
 
 // They are never freed.
-const Kernels* make_portable_kernels(ProjectIntegers* integers);
-const Kernels* make_avx2_kernels(ProjectIntegers* integers);
-const Kernels* make_avx512_kernels(ProjectIntegers* integers);
+const Kernels* make_portable_kernels(ProjectIntegers* integers, Lookup lookup);
+const Kernels* make_avx2_kernels(ProjectIntegers* integers, Lookup lookup);
+const Kernels* make_avx512_kernels(ProjectIntegers* integers, Lookup lookup);
 
 // Those that this processor runs, best first.
 std::vector<std::string> available_tiers();
-// An empty name gives the best.
-const Kernels& find_kernels(const std::string& tier);
+// An empty name gives the best, and no `lookup` the quicker way.
+const Kernels& find_kernels(const std::string& tier, std::optional<Lookup> lookup = {});
 
 }  // namespace jmo

@@ -107,9 +107,7 @@ __device__ __forceinline__ void multiply_integers(const WarpCell& cell, const Qu
 #pragma unroll
   for (int step = 0; step < kCellColumns / kStep; ++step) {
     const int block = step / kHalves, chunk = step / kChunkSteps;
-    const auto quads = [&](int half) {
-      return cell.values<kCode>(cell.start + chunk * chunk_bytes(kCode), block % 2 * 8 | half * 4 | quarter());
-    };
+    const auto quads = [&](int half) { return cell.values<kCode>(chunk, block % 2 * 8 | half * 4 | quarter()); };
     const uint2 codes = token(row_pair()).codes[block][quarter()];
     BiasedSums dots;
     if constexpr (kHalves == 1) {

@@ -3,8 +3,7 @@
 // As in the tensor cores' instructions, a thread has two neighbouring rows, and a quarter of the columns.
 #pragma once
 
-#include "cuda/device.h"
-#include "cuda/warp.cuh"
+#include "cuda/codebook_quads.cuh"
 #include "formats/int8_activations.h"
 
 namespace jmo {
@@ -33,10 +32,17 @@ __device__ __forceinline__ T unknown(T value) {
   return bits_as<T>(bits);
 }
 
+// The bits of an offset that swizzled() may flip, in 32s. All the quarters read the same words of a codebook's cell.
+JMO_SHARED constexpr Digits<Code, 2> swizzle_masks() {
+  return Digits<Code, 2>([](Code code) {
+    return has_codebook(code) ? 0 : is_integer(code) ? 1 - bits_of(code) % 2 : bits_of(code) == 16 ? 3 : 0;
+  });
+}
+
 // Where a byte of a cell's codes lies in shared memory. The quarters' reads would otherwise meet in the same banks.
 __device__ __forceinline__ unsigned swizzled(Code code, unsigned offset) {
-  const unsigned bits = is_integer(code) ? (bits_of(code) % 2 ? 0 : 32) : bits_of(code) == 16 ? 96 : 0;
-  return offset ^ (offset >> 2 & bits);
+  constexpr Digits<Code, 2> kMasks = swizzle_masks();
+  return offset ^ (offset >> 2 & 32 * kMasks[code]);
 }
 
 // `most` bounds the cell's bytes. The copies have no cache hint, with which ptxas 13.0 can emit an illegal instruction.
@@ -67,7 +73,7 @@ __device__ __forceinline__ void prefetch(const Tile& tile, int first, int end) {
 template <Code kCode>
 __device__ __forceinline__ uint32_t look_up(uint32_t codes) {
   if constexpr (!has_table(kCode)) return codes;
-  constexpr Table kTable = table_of(kCode);
+  constexpr Table kTable = traits_of(kCode).table;
   const auto word = [&](int i) {
     const uint8_t* bytes = kTable.value + 4 * i;
     return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | uint32_t(bytes[3]) << 24;
@@ -97,21 +103,28 @@ struct WarpCell : Cell {
     return load<float2>(numbers + (column >> format.group_shift) * kTileRows + 2 * row_pair());
   }
 
-  // The values of a quad's codes, plus Format::zero: a byte each, and a word for each of the thread's rows.
+  // The values of the codes of a chunk's quad, plus Format::zero: a byte each, and a word for each of the thread's
+  // rows.
   template <Code kCode>
-  __device__ __forceinline__ uint2 values(const char* chunk, unsigned quad) const {
-    const uint2 low = plane<kCode, low_bits(kCode)>(chunk, quad);
-    uint2 high{};
-    if constexpr (constexpr int kHigh = bits_of(kCode) - low_bits(kCode))
-      high = plane<kCode, kHigh>(chunk + 2 * low_bits(kCode) * kLineBytes, quad);
-    return {look_up<kCode>(low.x | high.x << low_bits(kCode)), look_up<kCode>(low.y | high.y << low_bits(kCode))};
+  __device__ __forceinline__ uint2 values(unsigned chunk, unsigned quad) const {
+    if constexpr (has_codebook(kCode)) {
+      const char* rows = start + 8 * row_pair();
+      const unsigned block = 2 * chunk + quad / 8;
+      return {codebook_quad<kCode>(rows, block, quad % 8), codebook_quad<kCode>(rows + 4, block, quad % 8)};
+    } else {
+      constexpr int kLow = low_bits(kCode), kHigh = bits_of(kCode) - kLow, kChunkBytes = chunk_bytes(kCode);
+      const uint2 low = plane<kCode, kLow>(start + chunk * kChunkBytes, quad);
+      uint2 high{};
+      if constexpr (kHigh > 0) high = plane<kCode, kHigh>(start + chunk * kChunkBytes + 2 * kLow * kLineBytes, quad);
+      return {look_up<kCode>(low.x | high.x << kLow), look_up<kCode>(low.y | high.y << kLow)};
+    }
   }
 
   // The weights of the thread's two rows in the quad at `column`.
   template <Code kCode>
   __device__ __forceinline__ void weights(unsigned column, float (&to)[2][4]) const {
     if constexpr (is_integer(kCode)) {
-      const uint2 bytes = values<kCode>(start + column / kChunkColumns * chunk_bytes(kCode), column / 4 % 16);
+      const uint2 bytes = values<kCode>(column / kChunkColumns, column / 4 % 16);
       const float2 scale = at(scales, column), minimum = format.has_minimums() ? at(minimums, column) : float2{};
       const float zero = 0x1p23f + format.zero;
 #pragma unroll

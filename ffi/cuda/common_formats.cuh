@@ -2,65 +2,130 @@
 #pragma once
 
 #include "cuda/cells.cuh"
+#include "formats/packings.h"
 
 namespace jmo {
 
-// Finding its way through a format is half of a warp's work, unless the format is a constant. These are those of
-// `quantize` and of most GGUF files.
-struct CommonFormat {
-  Format format;
-  bool int8;
+// A format's bits, and in the one that it leaves unused, whether it meets x in int8.
+JMO_SHARED constexpr uint32_t format_key(uint32_t bits, bool int8) { return bits | uint32_t(int8) << 31; }
+
+// Finding its way through a format is half of a warp's work, unless the format is a constant. So every packing that
+// fixes its format has code for int8 activations, and all but GGUF's, which take int8 by default, for floats as well.
+struct CommonFormats {
+  struct Entry {
+    Format format;
+    bool int8;
+    uint32_t key;
+  } at[2 * kPackings] = {};  // in the order of their keys
+  int count = 0;
+  CodeSet other_floats = 0, other_integers = 0;  // the codes of the formats that are left
+
+  constexpr CommonFormats() {
+    for (int index = 0; index < kPackings; ++index) {
+      const NamedPacking packing = packing_at(index);
+      const Format format = packing.format;
+      if (packing.is_grouped()) {
+        other_floats |= only(format.code), other_integers |= only(format.code) & kIntegerCodes;
+        continue;
+      }
+      if (is_integer(format.code)) add(format, true);
+      if (packing.order != CodeOrder::kBlocks) add(format, false);
+      if (!has(format_key(format.bits(), false))) other_floats |= only(format.code);
+    }
+  }
+
+  constexpr bool has(uint32_t key) const {
+    for (int i = 0; i < count; ++i) {
+      if (at[i].key == key) return true;
+    }
+    return false;
+  }
+
+  constexpr void add(Format format, bool int8) {
+    const uint32_t key = format_key(format.bits(), int8);
+    if (has(key)) return;
+    int place = count++;
+    for (; place && at[place - 1].key > key; --place) at[place] = at[place - 1];
+    at[place] = {format, int8, key};
+  }
 };
 
-__host__ __device__ constexpr CommonFormat common_format(int index) {
-  using enum Code;
-  constexpr Number kNone = Number::kNone, kF16 = Number::kFloat16, kBf16 = Number::kBFloat16, kI8 = Number::kInt8;
-  constexpr CommonFormat kFormats[] = {
-      {{kUint8, true, 128, 6, kBf16}, true},            // int8
-      {{kUint4, true, 8, 5, kBf16}, true},              // int4
-      {{kUint8, true, 128, 5, kF16}, true},             // Q8_0
-      {{kUint4, true, 0, 5, kI8, kI8, kF16}, true},     // Q4_K
-      {{kUint5, true, 0, 5, kI8, kI8, kF16}, true},     // Q5_K
-      {{kUint6, true, 32, 4, kI8, kNone, kF16}, true},  // Q6_K
-      {{kE2m1, true, 12, 5, Number::kE8m0}, true},      // MXFP4
-      {{kUint4, true, 8, 5, kBf16}, false},
-      {{kE2m1, true, 12, 5, Number::kE8m0}, false},
-      {{kBFloat16, true}, false},  // a router
-  };
-  return kFormats[index];
-}
-constexpr int kCommonFormats = 10;
+constexpr CommonFormats kCommonFormats;
 
-// Calls `body(format_of, index)`. For a common format both are constants. For another, the index is kCommonFormats.
-template <int kIndex = 0, class Body>
-__device__ __forceinline__ void with_format(Format format, bool int8, Body body) {
-  if constexpr (kIndex < kCommonFormats) {
-    constexpr bool kInt8 = common_format(kIndex).int8;
-    const auto own = [] {
-      constexpr Format kFormat = common_format(kIndex).format;
-      return kFormat;
-    };
-    if (bits_as<uint32_t>(format) != bits_as<uint32_t>(own()) || (int8 && is_integer(own().code)) != kInt8) {
-      return with_format<kIndex + 1>(format, int8, body);
+// What a kernel knows of a format as it is compiled. Each has `format()`; `kInt8`, whether it meets x in int8; and
+// `with_constants(body)`, which calls `body(code)` or, if it does, `body(code, columns of a step)`.
+template <int kIndex>
+struct CommonFormat {
+  static constexpr bool kInt8 = kCommonFormats.at[kIndex].int8;
+  static constexpr Code kCode = kCommonFormats.at[kIndex].format.code;
+  static constexpr int kStep = kCommonFormats.at[kIndex].format.group_shift == 4 ? 16 : kBlockColumns;
+
+  __device__ __forceinline__ static Format format() {
+    constexpr Format kFormat = kCommonFormats.at[kIndex].format;
+    return kFormat;
+  }
+  __device__ __forceinline__ static void prefetch() {
+    if constexpr (has_codebook(kCode)) prefetch_codebook<kCode>();
+  }
+  template <class Body>
+  __device__ __forceinline__ static void with_constants(Body body) {
+    if constexpr (kInt8) {
+      body(CodeConstant<kCode>{}, std::integral_constant<int, kStep>{});
+    } else {
+      body(CodeConstant<kCode>{});
     }
-    body(own, std::integral_constant<int, kIndex>{});
+  }
+};
+
+template <bool kMeetsInt8>
+struct OtherFormat {
+  static constexpr bool kInt8 = kMeetsInt8;
+  Format given;
+
+  // Only grouped packings are left to meet int8. Saying what those lack takes most of the branches out of their code.
+  __device__ __forceinline__ Format format() const {
+    Format own = unknown(given);
+    if constexpr (kInt8) {
+      static_assert(int(Number::kFloat32) < 4 && int(Number::kBFloat16) < 4 && int(Number::kFloat16) < 4);
+      own.scale = Number(int(own.scale) & 3), own.factor = Number::kNone;
+      own.minimum = own.zero_points ? Number::kInt8 : Number::kNone;
+    }
+    return own;
+  }
+  __device__ __forceinline__ static void prefetch() {}
+  template <class Body>
+  __device__ __forceinline__ void with_constants(Body body) const {
+    constexpr CodeSet kCodes = kInt8 ? kCommonFormats.other_integers : kCommonFormats.other_floats;
+    const Format own = format();
+    if constexpr (kInt8) {
+      with_integer_steps<kCodes>(own.code, own, body);
+    } else {
+      with_code<kCodes>(own.code, body);
+    }
+  }
+};
+
+// Searches by halves, and returns whether it found the key.
+template <int kFirst, int kEnd, class Body>
+__device__ __forceinline__ bool with_common_format(uint32_t key, Body body) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  constexpr uint32_t kKey = kCommonFormats.at[kMiddle].key;
+  if constexpr (kMiddle > kFirst) {
+    return key < kKey ? with_common_format<kFirst, kMiddle>(key, body) : with_common_format<kMiddle, kEnd>(key, body);
   } else {
-    body([=] { return unknown(format); }, std::integral_constant<int, kIndex>{});
+    if (key != kKey) return false;
+    body(CommonFormat<kFirst>{});
+    return true;
   }
 }
 
-// Inside with_format: calls `integers(code, columns of a step)` if the format meets x in int8, or else `floats(code)`.
-template <int kIndex, class Floats, class Integers>
-__device__ __forceinline__ void with_product(Format format, bool int8, Floats floats, Integers integers) {
-  if constexpr (kIndex == kCommonFormats) {
-    if (int8 && is_integer(format.code)) return with_integer_steps(format, integers);
-    with_code(format.code, floats);
-  } else if constexpr (constexpr CommonFormat kOwn = common_format(kIndex); kOwn.int8) {
-    integers(CodeConstant<kOwn.format.code>{},
-             std::integral_constant<int, kOwn.format.group_shift == 4 ? 16 : kBlockColumns>{});
-  } else {
-    floats(CodeConstant<kOwn.format.code>{});
-  }
+// Calls `body` with a CommonFormat or an OtherFormat.
+template <class Body>
+__device__ __forceinline__ void with_format(Format format, bool int8_activations, Body body) {
+  constexpr int kCount = kCommonFormats.count;
+  const bool int8 = int8_activations && is_integer(format.code);
+  if (with_common_format<0, kCount>(unknown(format_key(bits_as<uint32_t>(format), int8)), body)) return;
+  int8 ? body(OtherFormat<true>{format}) : body(OtherFormat<false>{format});
 }
 
 }  // namespace jmo

@@ -71,8 +71,9 @@ struct Stack {
   // A decode step waits for this product, so a warp's first cells are on their way before x is there.
   __device__ __forceinline__ void start_loading() const {
     if (tiles <= 0) return;
-    with_format(format, int8_activations, [&](auto format_of, auto) __attribute__((always_inline)) {
-      start_cells(format_of(), unknown(threadIdx.y));
+    with_format(format, int8_activations, [&](auto known) __attribute__((always_inline)) {
+      start_cells(known.format(), unknown(threadIdx.y));
+      known.prefetch();
     });
   }
 
@@ -81,9 +82,8 @@ struct Stack {
   __device__ __forceinline__ void multiply(const Tokens& x, bool quantizes) const {
     if (quantizes) quantize(x);
     if (tiles > 0) {
-      with_format(format, int8_activations, [&](auto format_of, auto index) __attribute__((always_inline)) {
-        multiply_cells<decltype(index)::value>(format_of, x);
-      });
+      with_format(format, int8_activations,
+                  [&](auto known) __attribute__((always_inline)) { multiply_cells(known, x); });
     }
     __syncthreads();
   }
@@ -158,36 +158,35 @@ struct Stack {
     __syncthreads();
   }
 
-  template <int kCommon, class FormatOf, class Tokens>
-  __device__ __forceinline__ void multiply_cells(FormatOf format, const Tokens& x) const {
-    const int columns = unknown(this->columns), shift = cell_shift(format().code);
+  template <class Known, class Tokens>
+  __device__ __forceinline__ void multiply_cells(Known known, const Tokens& x) const {
+    const int columns = unknown(this->columns), shift = cell_shift(known.format().code);
 #pragma unroll 1
     for (int number = unknown(threadIdx.y); number << shift < columns; number += division.warps) {
-      if (number >= division.warps) start_cells(format(), number);
+      if (number >= division.warps) start_cells(known.format(), number);
       await_copies_of_warp();
 #pragma unroll 1
       for (int t = 0; t < tiles; ++t) {
-        WarpCell cell{{format(), min(1 << shift, columns - (number << shift)), stored(t)}};
+        WarpCell cell{{known.format(), min(1 << shift, columns - (number << shift)), stored(t)}};
         cell.open(reinterpret_cast<float*>(own_memory()));
         float* const products = division.products(threadIdx.z, t) + number * kTileRows;
-        multiply_cell<kCommon>(cell, number, x, {reinterpret_cast<float2*>(products), division.cells * kTileRows / 2});
+        multiply_cell(known, cell, number, x, {reinterpret_cast<float2*>(products), division.cells * kTileRows / 2});
         __syncwarp();
       }
     }
   }
 
-  template <int kCommon, class Tokens>
-  __device__ __forceinline__ void multiply_cell(const WarpCell& cell, int number, const Tokens& x,
+  template <class Known, class Tokens>
+  __device__ __forceinline__ void multiply_cell(Known known, const WarpCell& cell, int number, const Tokens& x,
                                                 Products products) const {
-    const auto floats = [&](auto code) __attribute__((always_inline)) {
+    known.with_constants([&](auto code, auto... step) __attribute__((always_inline)) {
       constexpr Code kCode = decltype(code)::value;
-      multiply_floats<kCode>(cell, number << cell_shift(kCode), x, products);
-    };
-    const auto integers = [&](auto code, auto step) __attribute__((always_inline)) {
-      constexpr Code kCode = decltype(code)::value;
-      multiply_integers<kCode, decltype(step)::value>(cell, division.quantized(number), x.count, products);
-    };
-    with_product<kCommon>(cell.format, int8_activations, floats, integers);
+      if constexpr (Known::kInt8) {
+        multiply_integers<kCode, decltype(step)::value...>(cell, division.quantized(number), x.count, products);
+      } else {
+        multiply_floats<kCode>(cell, number << cell_shift(kCode), x, products);
+      }
+    });
   }
 };
 

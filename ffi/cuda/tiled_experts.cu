@@ -1,139 +1,7 @@
-// The decode kernels for experts in tiles. A record's formats are data, so one kernel serves every layer of a pool.
-#include "cuda/token_product.cuh"
-#include "cuda/upload.cuh"
+// Divides a decode call on experts in tiles among the blocks of its two kernels.
+#include "cuda/tiled_experts.cuh"
 
 namespace jmo {
-namespace {
-
-__device__ __forceinline__ Matrix matrix_of(const Shape& shape, const Task& task, Part part) {
-  return part == kDown ? shape.matrix(kDown, task) : shape.side(part, task.format[part], task);
-}
-
-__device__ __noinline__ void upload_parts(const Shape& shape, const Task& task, bool is_down, int rows,
-                                          ptrdiff_t distance) {
-  upload_rows(matrix_of(shape, task, is_down ? kDown : kGate), rows, distance);
-  if (!is_down) upload_rows(matrix_of(shape, task, kUp), rows, distance);
-}
-
-// A warp's stack in its block's task. For gate and up, a block's stacks are pairs: the same rows of each side.
-template <bool kIsDown>
-struct Projection {
-  const Batch& batch;
-  const Division& division;
-  const Task task = batch.tasks[blockIdx.y];
-  const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;
-  const bool is_up = !kIsDown && threadIdx.z % 2;
-  const int block_rows = (division.stacks >> !kIsDown) * division.depth() * kTileRows;
-  const int rows = kIsDown ? batch.shape.padded_hidden() : batch.shape.side_rows(task.padded_width);
-  const int top = blockIdx.x * block_rows + (threadIdx.z >> !kIsDown) * division.depth() * kTileRows;
-
-  // Returns whether the block has work. The grid is for the widest layer.
-  __device__ __forceinline__ bool start() const {
-    if (!task.count || blockIdx.x * block_rows >= rows) return false;
-    if (distance) upload_parts(batch.shape, batch.tasks[blockIdx.y], kIsDown, block_rows, distance);
-    return true;
-  }
-
-  __device__ __forceinline__ Stack stack() const {
-    const bool halved = !batch.shape.activation.gated;
-    return {division,
-            kIsDown ? task.format[kDown]
-            : is_up ? task.format[kUp]
-                    : task.format[kGate],
-            batch.shape.int8_activations,
-            kIsDown           ? task.part[kDown]
-            : is_up || halved ? task.part[kUp]
-                              : task.part[kGate],
-            kIsDown ? task.padded_width : division.columns,
-            (is_up && halved ? rows + top : top) / kTileRows,
-            min(division.depth(), (rows - top) / kTileRows)};
-  }
-
-  // Of a row of the stack: down's, or gate's and up's.
-  __device__ __forceinline__ float2 biases(int row) const {
-    if (!batch.shape.biases) return {};
-    const auto of = [&](Part part) { return matrix_of(batch.shape, task, part).bias[top + row]; };
-    return kIsDown ? float2{of(kDown)} : float2{of(kGate), of(kUp)};
-  }
-
-  // The row of y or of hidden for an entry of the sorted order.
-  __device__ __forceinline__ float* output(int at) const {
-    if (kIsDown) return batch.y + size_t(batch.order[at]) * batch.shape.padded_hidden();
-    return static_cast<float*>(batch.hidden) + size_t(at) * batch.shape.padded_width();
-  }
-
-  // Down's stack calls it, or gate's in a pair.
-  __device__ __forceinline__ void write(const Stack& stack, int token, int row, float2 biases, float* to) const {
-    const auto total = [&](Part part, int index) {
-      return stack.total(task.format[part].code, index, row / kTileRows, token, row % kTileRows);
-    };
-    if (kIsDown) {
-      to[top + row] = total(kDown, threadIdx.z) + biases.x;
-    } else {
-      batch.shape.activation.of_sides(top + row, rows, total(kGate, threadIdx.z) + biases.x,
-                                      total(kUp, threadIdx.z + 1) + biases.y,
-                                      [=](int column, float value) { to[column] = value; });
-    }
-  }
-};
-
-// Down's weights load while gate and up are computed.
-template <bool kIsDown>
-__global__ void __launch_bounds__(32 * kProductWarps, 2)
-    project(const __grid_constant__ Batch batch, const __grid_constant__ Division division) {
-  if (!kIsDown) await_previous();
-  release_next();
-  const Projection<kIsDown> own{batch, division};
-  if (!own.start()) return await_previous();
-  const Stack stack = own.stack();
-#pragma unroll 1
-  for (int at = own.task.first, end = at + own.task.count;; __syncthreads()) {
-    const auto row = [&](int t) {
-      const size_t index = kIsDown ? at + t : batch.order[at + t] / batch.top_k;
-      return static_cast<const char*>(kIsDown ? batch.hidden : batch.x) + index * division.columns * sizeof(float);
-    };
-    const auto place = [](int column) { return column; };
-    const Tokens<decltype(row), decltype(place)> x{min(division.tokens, end - at), DType::kFloat32, row, place};
-    stack.start_loading();
-    if (kIsDown) await_previous();
-    stack.multiply(x, batch.shape.int8_activations);
-    if (!own.is_up) {
-      stack.each_result(x.count, [&](int tile, int token, int row) {
-        row += tile * kTileRows;
-        own.write(stack, token, row, own.biases(row), own.output(at + token));
-      });
-    }
-    if ((at += division.tokens) >= end) return;
-  }
-}
-
-template <bool kIsDown>
-__global__ void __launch_bounds__(32 * kProductWarps, 2)
-    project_one(const __grid_constant__ Batch batch, const __grid_constant__ Division division) {
-  if (!kIsDown) await_previous();
-  if (kIsDown) release_next();
-  const Projection<kIsDown> own{batch, division};
-  if (!own.start()) return await_previous();
-  const Stack stack = own.stack();
-  const int first = own.task.first;
-  const bool writes = threadIdx.y == 0 && !own.is_up && int(lane()) < stack.tiles * kTileRows;
-  const float2 biases = writes ? own.biases(lane()) : float2{};
-  float* to = own.output(first);
-  multiply_token(stack, false, [&](int span, float (&value)[8]) {
-    const float* const x = kIsDown ? static_cast<const float*>(batch.hidden) + first * division.columns
-                                   : static_cast<const float*>(batch.x);
-    kIsDown ? await_previous() : release_next();  // So that down's loads come after gate's.
-    read_quads(DType::kFloat32, x, column_in_span(span, stack.columns), value);
-  });
-  if (!writes) return;
-#pragma unroll 1
-  for (int done = 1;; to = own.output(first + done++)) {  // A token may name an expert more than once.
-    own.write(stack, 0, lane(), biases, to);
-    if (done == own.task.count) return;
-  }
-}
-
-}  // namespace
 
 void launch_tiled_experts(const Batch& batch, int tasks, int tokens, Queue queue) {
   constexpr int kDepth = 2;
@@ -146,10 +14,9 @@ void launch_tiled_experts(const Batch& batch, int tasks, int tokens, Queue queue
     const Division division = Division::of(part == kDown ? width : hidden, at_once, together, kDepth, batch.cells);
     const int block_tiles = division.stacks * division.depth();
     const dim3 blocks((tiles + block_tiles - 1) / block_tiles, tasks);
-    const auto for_one = part == kDown ? project_one<true> : project_one<false>;
-    const auto for_several = part == kDown ? project<true> : project<false>;
-    Launch{blocks, division.threads(), queue, size_t(division.shared_bytes)}(tokens == 1 ? for_one : for_several, batch,
-                                                                             division);
+    const auto for_one = part == kDown ? launch_projection<true, true> : launch_projection<false, true>;
+    const auto for_several = part == kDown ? launch_projection<true, false> : launch_projection<false, false>;
+    (tokens == 1 ? for_one : for_several)(batch, division, blocks, queue);
     queue = queue.overlapping();
   }
 }

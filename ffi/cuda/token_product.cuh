@@ -32,9 +32,7 @@ __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const 
     const uint2 codes = row_pair() / 2 == chunk ? x.codes : uint2{};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const auto quads = [&](int half) {
-        return cell.values<kCode>(cell.start + chunk * chunk_bytes(kCode), step / kHalves * 8 | half * 4 | quarter());
-      };
+      const auto quads = [&](int half) { return cell.values<kCode>(chunk, step / kHalves * 8 | half * 4 | quarter()); };
       if constexpr (kHalves == 1) {
         mma_bytes(dots[step].bits, quads(0), quads(1), codes.x, codes.y);
       } else {
@@ -78,8 +76,9 @@ __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const 
   return {product[0], product[1]};
 }
 
-template <int kCommon>
-__device__ __forceinline__ void multiply_cells(const Stack& stack, Format format, int number, const HeldToken& x) {
+template <class Known>
+__device__ __forceinline__ void multiply_cells(const Stack& stack, Known known, int number, const HeldToken& x) {
+  const Format format = known.format();
   const int shift = cell_shift(format.code), columns = min(1 << shift, stack.columns - (number << shift));
   const auto each_tile = [&](auto multiply) __attribute__((always_inline)) {
     await_copies_of_warp();
@@ -90,34 +89,37 @@ __device__ __forceinline__ void multiply_cells(const Stack& stack, Format format
       __syncwarp();
     }
   };
-  const auto floats = [&](auto code) __attribute__((always_inline)) {
+  if constexpr (Known::kInt8) {
+    const QuantizedColumns quantized(x.value);
+    known.with_constants([&](auto code, auto step) __attribute__((always_inline)) {
+      each_tile([&](const WarpCell& cell, Products products) __attribute__((always_inline)) {
+        const float2 product = multiply_integers<decltype(code)::value, decltype(step)::value>(cell, quantized);
+        if (quarter() == 0) products.write(0, product);
+      });
+    });
+  } else {
     each_tile([&](WarpCell cell, Products products) __attribute__((always_inline)) {
       cell.open(reinterpret_cast<float*>(stack.own_memory()));
-      multiply_floats<decltype(code)::value>(cell, number << shift, x, products);
+      known.with_constants([&](auto code) __attribute__((always_inline)) {
+        multiply_floats<decltype(code)::value>(cell, number << shift, x, products);
+      });
     });
-  };
-  const auto integers = [&](auto code, auto step) __attribute__((always_inline)) {
-    const QuantizedColumns quantized(x.value);
-    each_tile([&](const WarpCell& cell, Products products) __attribute__((always_inline)) {
-      const float2 product = multiply_integers<decltype(code)::value, decltype(step)::value>(cell, quantized);
-      if (quarter() == 0) products.write(0, product);
-    });
-  };
-  with_product<kCommon>(format, stack.int8_activations, floats, integers);
+  }
 }
 
 // The whole block calls it. Every warp calls `read(span, value)` at least once, for the 256 columns of x from
 // span * 256, even if they lie past its end. With `paced`, its first cells load slowly; see pace_copies.
 template <class Read>
 __device__ __forceinline__ void multiply_token(const Stack& stack, bool paced, Read read) {
-  with_format(stack.format, stack.int8_activations, [&](auto format, auto index) __attribute__((always_inline)) {
-    const int shift = cell_shift(format().code), warps = stack.division.warps;
+  with_format(stack.format, stack.int8_activations, [&](auto known) __attribute__((always_inline)) {
+    const int shift = cell_shift(known.format().code), warps = stack.division.warps;
 #pragma unroll 1
     for (int number = unknown(threadIdx.y);; number += warps) {
-      stack.start_cells(format(), number, paced && number < warps);
+      stack.start_cells(known.format(), number, paced && number < warps);
+      known.prefetch();
       HeldToken x;
       read((number << shift) / kCellColumns, x.value);
-      if (number << shift < stack.columns) multiply_cells<decltype(index)::value>(stack, format(), number, x);
+      if (number << shift < stack.columns) multiply_cells(stack, known, number, x);
       if ((number + warps) << shift >= stack.columns) return;
     }
   });

@@ -1,4 +1,6 @@
-// Reads GGUF's blocks. Scales of six bits become bytes; everything else keeps its size.
+// Reads GGUF's blocks of plain codes. Scales of six bits become bytes; everything else keeps its size.
+#include <map>
+
 #include "formats/packing.h"
 
 namespace jmo {
@@ -40,6 +42,21 @@ void read_small(const uint8_t* block, CellWriter& to, int row, int column) {
 void read_mxfp4(const uint8_t* block, CellWriter& to, int row, int column) {
   to.set_scale(row, column / 32, block[0]);
   spread<4, 16>(block + 1, 32, to.codes(row) + column);
+}
+
+// A scale has no sign, and e4m3's NaN stands for zero.
+void read_nvfp4(const uint8_t* block, CellWriter& to, int row, int column) {
+  for (int i = 0; i < 4; ++i) to.set_scale<uint8_t>(row, column / 16 + i, block[i] == 0x7f ? 0 : block[i] & 0x7f);
+  spread<4, 8>(block + 4, 64, to.codes(row) + column);
+}
+
+void read_q2_0(const uint8_t* block, CellWriter& to, int row, int column) {
+  to.set_scale(row, column / 64, half_at(block));
+  uint8_t* __restrict codes = to.codes(row) + column;
+  for (int quad = 0; quad < 16; ++quad) {
+    const uint32_t pairs = block[2 + quad] | block[2 + quad] << 12, bytes = (pairs | pairs << 6) & 0x03030303;
+    memcpy(codes + 4 * quad, &bytes, sizeof bytes);
+  }
 }
 
 void read_q2_k(const uint8_t* block, CellWriter& to, int row, int) {
@@ -89,31 +106,27 @@ void read_iq4_xs(const uint8_t* block, CellWriter& to, int row, int) {
   spread<4, 16>(block + 8, 256, to.codes(row));
 }
 
-using enum Number;
-
-constexpr BlockType kTypes[] = {
-    {"q8_0", {Code::kUint8, true, 128, 5, kFloat16}, 32, 34, read_q8_0},
-    {"q4_0", {Code::kUint4, true, 8, 5, kFloat16}, 32, 18, read_small<false, false>},
-    {"q4_1", {Code::kUint4, true, 0, 5, kFloat16, kFloat16}, 32, 20, read_small<true, false>},
-    {"q5_0", {Code::kUint5, true, 16, 5, kFloat16}, 32, 22, read_small<false, true>},
-    {"q5_1", {Code::kUint5, true, 0, 5, kFloat16, kFloat16}, 32, 24, read_small<true, true>},
-    {"q2_k", {Code::kUint2, true, 0, 4, kLowNibble, kHighNibble, kFloat16}, 256, 84, read_q2_k},
-    {"q3_k", {Code::kUint3, true, 4, 4, kInt8, kNone, kFloat16}, 256, 110, read_q3_k},
-    {"q4_k", {Code::kUint4, true, 0, 5, kInt8, kInt8, kFloat16}, 256, 144, read_k_with_minimums<false>},
-    {"q5_k", {Code::kUint5, true, 0, 5, kInt8, kInt8, kFloat16}, 256, 176, read_k_with_minimums<true>},
-    {"q6_k", {Code::kUint6, true, 32, 4, kInt8, kNone, kFloat16}, 256, 210, read_q6_k},
-    {"iq4_nl", {Code::kIq4, true, 128, 5, kFloat16}, 32, 18, read_small<false, false>},
-    {"iq4_xs", {Code::kIq4, true, 128, 5, kInt8, kNone, kFloat16}, 256, 136, read_iq4_xs},
-    {"mxfp4_blocks", {Code::kE2m1, true, 12, 5, kE8m0}, 32, 17, read_mxfp4},
-};
-
 }  // namespace
 
-const BlockType* find_block_type(const std::string& name) {
-  for (const BlockType& type : kTypes) {
-    if (name == type.name) return &type;
-  }
-  return nullptr;
+ReadBlock* find_block_reader(const std::string& name) {
+  static const std::map<std::string, ReadBlock*> readers = {
+      {"q8_0", read_q8_0},
+      {"q4_0", read_small<false, false>},
+      {"q4_1", read_small<true, false>},
+      {"q5_0", read_small<false, true>},
+      {"q5_1", read_small<true, true>},
+      {"q2_0", read_q2_0},
+      {"q2_k", read_q2_k},
+      {"q3_k", read_q3_k},
+      {"q4_k", read_k_with_minimums<false>},
+      {"q5_k", read_k_with_minimums<true>},
+      {"q6_k", read_q6_k},
+      {"iq4_nl", read_small<false, false>},
+      {"iq4_xs", read_iq4_xs},
+      {"mxfp4_blocks", read_mxfp4},
+      {"nvfp4_blocks", read_nvfp4},
+  };
+  return readers.at(name);
 }
 
 }  // namespace jmo

@@ -37,19 +37,18 @@ struct BlockScale {
   JMO_SHARED uint32_t code_bits(float value) const { return to_bits(value * inverse + 0x1.8p23f); }  // in the low byte
 };
 
-// Calls `body` with a format's integer code and the columns of its steps, as constants.
-template <class Body>
-JMO_SHARED void with_integer_steps(Format format, Body body) {
-  with_code<Code::kUint2>(format.code, [&](auto code) {
-    constexpr Code kCode = decltype(code)::value;
-    // No format has the other pairs, and each would be a kernel to compile.
-    if constexpr (kCode != Code::kUint5 && kCode != Code::kUint8 && kCode != Code::kIq4) {
-      if (format.group_shift == 4) return body(code, std::integral_constant<int, 16>{});
+// Calls `body` with an integer code and the columns of a format's steps, as constants.
+template <CodeSet kCodes, class Body>
+JMO_SHARED void with_integer_steps(Code code, Format format, Body body) {
+  with_code<kCodes>(code, [&](auto constant) {
+    constexpr int kSteps = traits_of(decltype(constant)::value).steps;
+    if constexpr (kSteps & 16) {
+      if (format.group_shift == 4) return body(constant, std::integral_constant<int, 16>{});
     }
-    if constexpr (kCode != Code::kUint2 && kCode != Code::kUint3 && kCode != Code::kUint6) {
-      if (format.group_shift > 4) return body(code, std::integral_constant<int, kBlockColumns>{});
+    if constexpr (kSteps & kBlockColumns) {
+      if (format.group_shift > 4) return body(constant, std::integral_constant<int, kBlockColumns>{});
     }
-    refuse_code(kCode);
+    refuse_code(code);
   });
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 
 namespace jmo {
 namespace {
@@ -34,7 +33,7 @@ class SourceReader {
  public:
   SourceReader(const PartSource& source, int rows, int columns)
       : packing_(source.packing), format_(packing_.format), rows_(rows), columns_(columns) {
-    const bool floats = packing_.order == Packing::Order::kFloats;
+    const bool floats = packing_.order == CodeOrder::kFloats;
     const auto shape = floats ? std::array{rows, columns} : packing_.code_shape(rows, columns);
     weights_ = checked(source.weights, floats ? format_.dtype() : DType::kByte, shape);
     stride_ = shape[1];
@@ -43,8 +42,8 @@ class SourceReader {
       groups_ = (*scale_shape)[1];
       scales_ = checked(*source.scales, dtype_of(format_.scale), *scale_shape);
       if (format_.zero_points) zeros_ = checked(source.zeros.value(), DType::kByte, *scale_shape);
-      if (format_.factor != Number::kNone) factor_ = checked(source.factor.value(), DType::kFloat32, {1, 1});
     }
+    if (source.factor) factor_ = load<float>(checked(*source.factor, DType::kFloat32, {1, 1}).get());
   }
 
   // The cell's first row and column are `top` and `left`.
@@ -54,6 +53,7 @@ class SourceReader {
       read_codes(to, r, top + r, left, columns);
       if (scales_) read_scales(to, r, top + r, left, columns);
     }
+    if (format_.factor == Number::kSharedFloat32) to.set_factor(0, 0, factor_);
   }
 
  private:
@@ -76,18 +76,18 @@ class SourceReader {
     const auto* bytes = reinterpret_cast<const uint8_t*>(weights_.get());
     uint8_t* __restrict codes = to.codes(r);
     const int bits = bits_of(format_.code);
-    const uint8_t sign = packing_.order == Packing::Order::kSignedRows ? format_.zero : 0;
+    const uint8_t sign = packing_.order == CodeOrder::kSignedRows ? format_.zero : 0;
     if (bits == 32) return read_floats<uint32_t>(to, r, row, left, columns);
     if (bits == 16) return read_floats<uint16_t>(to, r, row, left, columns);
     if (format_.code == Code::kE4m3) return read_floats<uint8_t>(to, r, row, left, columns);
-    if (const BlockType* type = packing_.blocks) {
-      const uint8_t* block = bytes + row * stride_ + left / type->columns * type->bytes;
-      for (int c = 0; c < columns; c += type->columns, block += type->bytes) type->read(block, to, r, c);
-    } else if (packing_.order == Packing::Order::kAwq) {  // A word has eight rows: the even ones, then the odd.
+    if (const GgufType& type = packing_.gguf; packing_.read_block) {
+      const uint8_t* block = bytes + row * stride_ + left / type.columns * type.bytes;
+      for (int c = 0; c < columns; c += type.columns, block += type.bytes) packing_.read_block(block, to, r, c);
+    } else if (packing_.order == CodeOrder::kAwq) {  // A word has eight rows: the even ones, then the odd.
       const int nibble = row % 2 * 4 + row % 8 / 2, shift = nibble % 2 * 4;
       const uint8_t* first = bytes + left * stride_ + row / 8 * 4 + nibble / 2;
       for (int c = 0; c < columns; ++c) codes[c] = first[c * stride_] >> shift & 15;
-    } else if (packing_.order == Packing::Order::kGptq) {
+    } else if (packing_.order == CodeOrder::kGptq) {
       const int each = 32 / bits;
       for (int c = 0; c < columns; c += each) {
         uint32_t word = load<uint32_t>(bytes + (left + c) / each * stride_ + 4 * row);
@@ -104,7 +104,7 @@ class SourceReader {
 
   void read_scales(CellWriter& to, int r, int64_t row, int left, int columns) const {
     const bool shared = format_.scale == Number::kSharedFloat32;
-    const int size = size_of(format_.scale), shift = format_.group_shift;
+    const int size = bits_of(format_.scale) / 8, shift = format_.group_shift;
     for (int group = 0; group << shift < columns; ++group) {
       const int64_t at = (shared ? row / kSharedRows : row) * groups_ + std::min((left >> shift) + group, groups_ - 1);
       if (shared) to.set_scale(group, 0, load<float>(&scales_[4 * at]));
@@ -113,7 +113,6 @@ class SourceReader {
       if (size == 1) to.set_scale(r, group, scales_[at]);
       if (zeros_) to.set_minimum<int8_t>(r, group, uint8_t(zeros_[at]) - format_.zero);
     }
-    if (factor_) to.set_factor(r, 0, load<float>(factor_.get()));
   }
 
   const Packing& packing_;
@@ -121,7 +120,8 @@ class SourceReader {
   const int rows_, columns_;
   int64_t stride_;
   int groups_ = 0;
-  std::shared_ptr<const char[]> weights_, scales_, zeros_, factor_;
+  std::shared_ptr<const char[]> weights_, scales_, zeros_;
+  float factor_ = 1;
 };
 
 }  // namespace
@@ -132,12 +132,12 @@ CellWriter::CellWriter(Format format, int columns, char* start)
       minimums_(start + cell.minimums_offset()),
       factors_(start + cell.factors_offset()) {
   memset(start, 0, cell.bytes());
-  memset(codes_, has_table(format.code) ? 0 : format.zero, sizeof codes_);
+  if (!has_codebook(format.code)) memset(codes_, has_table(format.code) ? 0 : format.zero, sizeof codes_);
 }
 
 void CellWriter::finish() {
-  if (!is_integer(cell.format.code)) return;
-  with_code<Code::kUint2>(cell.format.code, [&](auto code) {
+  if (!is_integer(cell.format.code) || has_codebook(cell.format.code)) return;
+  with_code<kIntegerCodes & ~kCodebookCodes>(cell.format.code, [&](auto code) {
     constexpr int kLow = low_bits(code()), kHigh = bits_of(code()) - kLow;
     char* chunk = const_cast<char*>(cell.start);
     for (int column = 0; column < cell.columns; column += kChunkColumns, chunk += chunk_bytes(code())) {
@@ -151,31 +151,13 @@ void CellWriter::finish() {
 }
 
 Packing Packing::named(const std::string& name, int group, DType scale_dtype, bool zeros) {
-  using enum Order;
-  // Those without a scale have that of the arguments, or are floats.
-  static const std::map<std::string, Packing> known = {
-      {"float32", {{Code::kFloat32, true}, kFloats}},
-      {"bfloat16", {{Code::kBFloat16, true}, kFloats}},
-      {"float16", {{Code::kFloat16, true}, kFloats}},
-      {"int8", {{Code::kUint8, true, 128, 6, Number::kBFloat16}, kSignedRows}},
-      {"int4", {{Code::kUint4, true, 8, 5, Number::kBFloat16}, kSignedRows}},
-      {"fp8", {{Code::kE4m3, true, 0, 7, Number::kSharedFloat32}, kRows}},
-      {"mxfp4", {{Code::kE2m1, true, 12, 5, Number::kE8m0}, kRows}},
-      {"nvfp4", {{Code::kE2m1, true, 12, 4, Number::kE4m3, Number::kNone, Number::kFloat32}, kRows}},
-      {"int8_groups", {{Code::kUint8, true, 128}, kSignedRows}},
-      {"fp8_groups", {{Code::kE4m3, true}, kRows}},
-      {"uint4", {{Code::kUint4, true, 8}, kRows}},
-      {"uint8", {{Code::kUint8, true, 128}, kRows}},
-      {"gptq4", {{Code::kUint4, true, 8}, kGptq}},
-      {"gptq8", {{Code::kUint8, true, 128}, kGptq}},
-      {"awq4", {{Code::kUint4, true, 8}, kAwq}},
-  };
-  if (const BlockType* type = find_block_type(name)) return {type->format, kBlocks, type};
-  const auto found = known.find(name);
-  if (found == known.end()) throw Error("no packing is named ", name);
-  Packing packing = found->second;
+  const NamedPacking named = packing_named(name);
+  Packing packing{named.format, named.order, named.gguf};
   Format& format = packing.format;
-  if (packing.order == kFloats || format.scale != Number::kNone) return packing;
+  if (named.order == CodeOrder::kBlocks) {
+    packing.read_block = has_codebook(format.code) ? find_codebook_reader(format.code) : find_block_reader(name);
+  }
+  if (!named.is_grouped()) return packing;
   if (!std::has_single_bit(unsigned(group)) || group < 4 * bits_of(format.code) || group > kCellColumns) {
     throw Error("weights packed as ", name, " cannot have groups of ", group);
   }
@@ -185,21 +167,19 @@ Packing Packing::named(const std::string& name, int group, DType scale_dtype, bo
   return packing;
 }
 
-int Packing::row_step() const { return order == Order::kAwq ? 8 : 1; }
+int Packing::row_step() const { return order == CodeOrder::kAwq ? 8 : 1; }
 
-int Packing::column_step() const {
-  return blocks ? blocks->columns : order == Order::kGptq ? 32 / bits_of(format.code) : 1;
-}
+int Packing::column_step() const { return order == CodeOrder::kGptq ? 32 / bits_of(format.code) : gguf.columns; }
 
 std::array<int, 2> Packing::code_shape(int rows, int columns) const {
-  if (blocks) return {rows, columns / blocks->columns * blocks->bytes};
-  if (order == Order::kGptq) return {columns / column_step(), 4 * rows};
-  if (order == Order::kAwq) return {columns, rows / 2};
+  if (read_block) return {rows, columns / gguf.columns * gguf.bytes};
+  if (order == CodeOrder::kGptq) return {columns / column_step(), 4 * rows};
+  if (order == CodeOrder::kAwq) return {columns, rows / 2};
   return {rows, parts_of(columns * bits_of(format.code), 8)};
 }
 
 std::optional<std::array<int, 2>> Packing::scale_shape(int rows, int columns) const {
-  if (blocks || order == Order::kFloats) return {};
+  if (read_block || order == CodeOrder::kFloats) return {};
   return {{format.scale == Number::kSharedFloat32 ? parts_of(rows, kSharedRows) : rows,
            parts_of(columns, 1 << format.group_shift)}};
 }
@@ -213,6 +193,7 @@ bool PartSource::verbatim(const Shape& shape, const Kind& kind, int part) const 
 void PartSource::write(int rows, int columns, const Matrix& to) const {
   if (to.format != packing.format) throw Error("a matrix is not in its layer's format");
   if (!to.format.tiled) return weights.pack(to.format.dtype(), to.rows, to.columns, const_cast<char*>(to.start));
+  if (has_codebook(to.format.code) && to.columns % kCellColumns) throw Error("a codebook's cells cannot be short");
   const SourceReader reader(*this, rows, columns);
   for (int top = 0; top < to.rows; top += kTileRows) {
     const Tile tile = to.tile(top / kTileRows);

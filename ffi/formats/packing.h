@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "formats/packings.h"
 #include "formats/record.h"
 #include "formats/tensor.h"
 
@@ -29,6 +30,8 @@ class CellWriter {
   void set_factor(int row, int which, T value) {
     set(factors_, which * kTileRows + row, value);
   }
+  // A row's word in one of the cell's lines, for codebooks, whose readers write them whole.
+  void set_word(int row, int line, uint32_t word) { set(const_cast<char*>(cell.start), line * kTileRows + row, word); }
   void finish();
 
   const Cell cell;
@@ -43,21 +46,13 @@ class CellWriter {
   uint8_t codes_[kTileRows][kCellColumns];
 };
 
-// One of GGUF's types, whose rows are runs of blocks.
-struct BlockType {
-  const char* name;
-  Format format;
-  int columns, bytes;
-  // `column` is the block's first, within the cell.
-  void (*read)(const uint8_t* block, CellWriter& to, int row, int column);
-};
-const BlockType* find_block_type(const std::string& name);
+// Reads one of GGUF's blocks. `column` is the block's first, within the cell.
+using ReadBlock = void(const uint8_t* block, CellWriter& to, int row, int column);
+ReadBlock* find_block_reader(const std::string& name);
+ReadBlock* find_codebook_reader(Code code);
 
-// See `Packed` in store/packed.py for the names and their arrays.
+// One of formats/packings.h, with nothing left open.
 struct Packing {
-  // Of the codes in a file.
-  enum class Order { kFloats, kRows, kSignedRows, kBlocks, kGptq, kAwq };
-
   static Packing plain(DType dtype) { return {Format::plain(dtype)}; }
   // Always in tiles. The last three arguments are for the names that leave them open.
   static Packing named(const std::string& name, int group, DType scale_dtype, bool zeros);
@@ -68,8 +63,9 @@ struct Packing {
   std::optional<std::array<int, 2>> scale_shape(int rows, int columns) const;
 
   Format format;
-  Order order = Order::kFloats;
-  const BlockType* blocks = nullptr;
+  CodeOrder order = CodeOrder::kFloats;
+  GgufType gguf = {};
+  ReadBlock* read_block = nullptr;
 };
 
 struct PartSource {

@@ -6,7 +6,8 @@
 //
 // A quad is four columns of a row, whose codes unpack to the bytes of one word. Integer codes have a plane of 2, 4 or 8
 // low bits and perhaps one of 1 or 2 high bits. A chunk's plane of b bits is 2b lines of a word for each row: quad q is
-// in line q % 2b, shifted by q / 2b * b. Float codes lie column by column.
+// in line q % 2b, shifted by q / 2b * b. Float codes lie column by column. formats/codebooks.h has the
+// layout of the codes that are indices.
 //
 // A row's columns are cut into at most kSegments segments of whole cells. A segment's sum starts at zero and takes its
 // cells' products in order, and the result starts at zero and takes the segments' sums in order. A cell's product is:
@@ -15,35 +16,44 @@
 //    in it are exact, so any instruction may add them in any order.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/codebooks.h"
 
 namespace jmo {
 
-constexpr int kTileRows = 16, kCellColumns = 256, kChunkColumns = 64, kLineBytes = 4 * kTileRows, kSegments = 8;
 constexpr int kMostGroups = kCellColumns / 16;
 
 JMO_SHARED constexpr int segment_columns(int columns) {
   return (columns + kSegments * kCellColumns - 1) / (kSegments * kCellColumns) * kCellColumns;
 }
 
-// Cells of wide floats have fewer columns, so that any cell fits in a warp's shared memory.
-JMO_SHARED constexpr int cell_shift(Code code) { return code == Code::kFloat32 ? 6 : code <= Code::kFloat16 ? 7 : 8; }
-
-template <class T>
-JMO_SHARED T load(const void* from) {
-#ifdef __CUDA_ARCH__
-  return *static_cast<const T*>(from);
-#else
-  T value;
-  memcpy(&value, from, sizeof value);
-  return value;
-#endif
-}
-
 template <class T, int kCount>
 struct __attribute__((may_alias, aligned(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16))) Several {
   T at[kCount];
 };
+
+// Of kOddNibble, kOddTriple or kOddTopNibble: the line that has a group's, and what it stands for.
+JMO_SHARED constexpr int odd_line(Number kind, unsigned group) {
+  return kind == Number::kOddTopNibble ? group : group / 8;
+}
+template <class Word>
+JMO_SHARED Word odd_number(Number kind, Word word, unsigned group) {
+  const Word bits =
+      word >> (kind == Number::kOddTopNibble ? 28 : group % 8 * 4) & (kind == Number::kOddTriple ? 7u : 15u);
+  return bits + bits + 1u;
+}
+
+// Bits 2i and 2i + 1 of a kSpreadFloat16 are the top ones of nibble i in the scales' first and second line.
+template <class Word>
+JMO_SHARED Word spread_float16(Word first, Word second) {
+  Word bits = (first >> 3 & 0x11111111u) | (second >> 2 & 0x22222222u);
+  bits = (bits | bits >> 2) & 0x0f0f0f0fu;
+  bits = (bits | bits >> 4) & 0x00ff00ffu;
+  return (bits | bits >> 8) & 0xffffu;
+}
+
+JMO_SHARED constexpr int plane_bytes(Number kind, int groups) {
+  return kind == Number::kSharedFloat32 ? kTileRows : groups * bits_of(kind) * (kTileRows / 8);
+}
 
 // kCount neighbouring rows' numbers, from row `row` of group `group`.
 template <int kCount>
@@ -60,6 +70,13 @@ JMO_SHARED void read_numbers(Number kind, const char* plane, int group, int row,
   } else if (kind == Number::kFloat16) {
     const auto halves = load<Several<uint16_t, kCount>>(plane + 2 * index);
     for (int i = 0; i < kCount; ++i) to[i] = from_float16(halves.at[i]);
+  } else if (kind == Number::kOddNibble || kind == Number::kOddTriple || kind == Number::kOddTopNibble) {
+    const auto words = load<Several<uint32_t, kCount>>(plane + odd_line(kind, group) * kLineBytes + 4 * row);
+    for (int i = 0; i < kCount; ++i) to[i] = from_bits(0x4b000000 | odd_number(kind, words.at[i], group)) - 0x1p23f;
+  } else if (kind == Number::kSpreadFloat16) {
+    const auto first = load<Several<uint32_t, kCount>>(plane + 4 * row);
+    const auto second = load<Several<uint32_t, kCount>>(plane + kLineBytes + 4 * row);
+    for (int i = 0; i < kCount; ++i) to[i] = from_float16(spread_float16(first.at[i], second.at[i]));
   } else {
     const auto bytes = load<Several<uint8_t, kCount>>(plane + index);
     if (kind == Number::kInt8) {
@@ -82,18 +99,16 @@ struct Cell {
   JMO_SHARED int groups() const {
     return format.scale == Number::kNone ? 0 : ((columns - 1) >> format.group_shift) + 1;
   }
-  JMO_SHARED int scales_offset() const { return columns * bits_of(format.code) * (kTileRows / 8); }
-  JMO_SHARED int scales_end() const {
-    const int bytes = format.scale == Number::kSharedFloat32 ? 1 : groups() * size_of(format.scale);
-    return scales_offset() + bytes * kTileRows;
-  }
+  JMO_SHARED int scales_offset() const { return unsigned(columns) / 4 * eighths_of(format.code); }
+  JMO_SHARED int scales_end() const { return scales_offset() + plane_bytes(format.scale, groups()); }
   JMO_SHARED int minimums_offset() const {
     return format.minimum == Number::kHighNibble ? scales_offset() : scales_end();
   }
-  JMO_SHARED int factors_offset() const { return scales_end() + groups() * size_of(format.minimum) * kTileRows; }
-  JMO_SHARED int bytes() const {
-    return factors_offset() + (1 + format.has_minimums()) * size_of(format.factor) * kTileRows;
+  JMO_SHARED int minimums_end() const { return scales_end() + plane_bytes(format.minimum, groups()); }
+  JMO_SHARED int factors_offset() const {
+    return format.factor == Number::kSpreadFloat16 ? scales_offset() : minimums_end();
   }
+  JMO_SHARED int bytes() const { return minimums_end() + plane_bytes(format.factor, 1 + format.has_minimums()); }
 
   // Those of kCount neighbouring rows, for every `step`th group from `first` to before `end`. A group's go to
   // [group - first][16]. `minimums` is left alone if the format has none.
@@ -169,14 +184,18 @@ JMO_SHARED void read_run(const Tile& tile, int row, int column, float* to) {
   if (cell.groups()) cell.read_scales<1>(group, group + 1, 1, row, &scale, &minimum);
   with_code(tile.format.code, [&](auto code) {
     constexpr Code kCode = decltype(code)::value;
-    const char* chunk = cell.start + within / kChunkColumns * chunk_bytes(kCode);
+    [[maybe_unused]] const char* chunk = cell.start + within / kChunkColumns * chunk_bytes(kCode);
+    [[maybe_unused]] uint32_t quad = 0;
     for (int i = 0; i < kRunColumns; ++i) {
-      const int at = within % kChunkColumns + i;
+      [[maybe_unused]] const int at = within % kChunkColumns + i;
       float value;
-      if constexpr (is_integer(kCode)) {
+      if constexpr (has_codebook(kCode)) {
+        if (i % 4 == 0) quad = CodebookCell<kCode>::values(cell.start + 4 * row, (within + i) / 4);
+        value = int(quad >> i % 4 * 8 & 0xff) - int(tile.format.zero);
+      } else if constexpr (is_integer(kCode)) {
         uint32_t byte = read_quad<kCode, uint64_t>(chunk + row / 2 * 8, at / 4) >> (row % 2 * 32 + i % 4 * 8) & 0xff;
         if constexpr (has_table(kCode)) {
-          constexpr Table kTable = table_of(kCode);
+          constexpr Table kTable = traits_of(kCode).table;
           byte = kTable.value[byte];
         }
         value = int(byte) - int(tile.format.zero);

@@ -65,6 +65,18 @@ void bind_shapes(nb::module_& m) {
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16)
       .value("uint8", DType::kByte);
+  nb::class_<NamedPacking>(m, "NamedPacking")
+      .def_ro("name", &NamedPacking::name)
+      .def_prop_ro("is_blocked", [](const NamedPacking& p) { return p.order == CodeOrder::kBlocks; })
+      .def_prop_ro("is_grouped", [](const NamedPacking& p) { return p.is_grouped(); })
+      .def_prop_ro("gguf_number", [](const NamedPacking& p) { return p.gguf.number; })
+      .def_prop_ro("block_columns", [](const NamedPacking& p) { return p.gguf.columns; })
+      .def_prop_ro("block_bytes", [](const NamedPacking& p) { return p.gguf.bytes; });
+  m.def("packings", [] {
+    std::vector<NamedPacking> all;
+    for (int index = 0; index < kPackings; ++index) all.push_back(packing_at(index));
+    return all;
+  });
   nb::class_<Packing>(m, "Packing")
       .def(nb::new_(&Packing::named))
       .def_static("plain", &Packing::plain)

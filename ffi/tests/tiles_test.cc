@@ -23,6 +23,11 @@ std::vector<char> random_tiles(Format format, int columns) {
       const Cell cell = tile.cell(column);
       char* codes = const_cast<char*>(cell.start);
       for (int i = 0; i < cell.scales_offset(); ++i) codes[i] = random() >> 8 & (is_integer(format.code) ? 0xff : 0xbf);
+      if (!has_codebook(format.code)) continue;
+      // Their scales may hold signs, and any bits will do but those of the factor's exponent.
+      const bool spread = format.factor == Number::kSpreadFloat16;
+      for (int i = cell.scales_offset(); i < cell.scales_end(); ++i)
+        codes[i] = random() >> 8 & (spread && i % 4 == 3 ? 0x7f : 0xff);
     }
   }
   return bytes;
@@ -86,31 +91,46 @@ void check_tiers(const std::string& name, Format format, int columns, int tokens
                        matrix.bias[kTileRows + row]);
     CHECK(std::isfinite(expected.back()), name);
   }
-  for (const std::string& tier : available_tiers()) {
+  const std::vector<std::string> tiers = available_tiers();
+  for (size_t i = 0; i < tiers.size() * (1 + has_codebook(format.code)); ++i) {
+    const std::string& tier = tiers[i % tiers.size()];
+    const Lookup lookup = i < tiers.size() ? Lookup::kLoads : Lookup::kGathers;
     std::vector<float> y(expected.size(), NAN);
     std::vector<float*> out;
-    Inputs inputs(find_kernels(tier), DType::kFloat32, int8, Inputs::new_version());
+    Inputs inputs(find_kernels(tier, lookup), DType::kFloat32, int8, Inputs::new_version());
     for (int t = 0; t < tokens; ++t)
       inputs.add(reinterpret_cast<char*>(&x[t * columns])), out.push_back(&y[t * kTileRows]);
     inputs.project(matrix, kTileRows, kTileRows, out.data());
     CHECK(!memcmp(y.data(), expected.data(), y.size() * sizeof(float)), tier, ", ", name, ", ", tokens, " by ", columns,
-          int8 ? " in int8" : "");
+          int8 ? " in int8" : "", lookup == Lookup::kGathers ? " with gathers" : "");
   }
 }
 
 TEST(tiers_multiply_tiles_in_the_stated_order) {
-  for (const std::string name : {"float32", "bfloat16", "float16", "int8", "int4", "fp8", "mxfp4", "nvfp4", "uint4",
-                                 "uint8", "q8_0", "q4_1", "q5_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"}) {
-    const Format format = Packing::named(name, name == "uint4" ? 16 : 128, DType::kFloat16, true).format;
+  for (int index = 0; index < kPackings; ++index) {
+    const std::string name = packing_at(index).name;
+    if (name.ends_with("_blocks") || name.starts_with("gptq") || name == "awq4")
+      continue;  // Others have their formats.
+    const Format format =
+        Packing::named(name, name == "uint4" ? 16 : 128, DType::kFloat16, name.starts_with("uint")).format;
     for (int int8 = 0; int8 <= is_integer(format.code); ++int8) {
-      check_tiers(name, format, 2368, 1, int8);
-      check_tiers(name, format, 320, 23, int8);
+      const int short_cell = has_codebook(format.code) ? 0 : kChunkColumns;
+      check_tiers(name, format, 2304 + short_cell, 1, int8);
+      check_tiers(name, format, 256 + short_cell, 23, int8);
     }
   }
 }
 
+// The GPU finds a common format by comparing the two.
+TEST(a_formats_bits_are_those_in_memory) {
+  for (int index = 0; index < kPackings; ++index) {
+    const Format format = Packing::named(packing_at(index).name, 256, DType::kFloat16, true).format;
+    CHECK(format.bits() == load<uint32_t>(&format), packing_at(index).name);
+  }
+}
+
 TEST(a_code_without_a_kernel_is_refused) {
-  CHECK_THROWS(with_code(Code(15), [](auto) {}), "code 15");
+  CHECK_THROWS(with_code(Code(31), [](auto) {}), "code 31");
   CHECK_THROWS(Packing::named("q9_k", 0, DType::kFloat32, false), "q9_k");
 }
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.store import Packed, dequantize
-from jax_moe_offload.store.formats import BLOCKED, Format
+from jax_moe_offload.store.formats import BLOCKED, NAMED, Format
 
 # Where a GGUF block has its float16 scales, and their ratio, which centres the weights.
 _HALVES: dict[str, dict[int, float]] = {
@@ -29,14 +29,10 @@ def random_packed(format: Format, rows: int, columns: int, experts: int | None =
 def _matrices(format: Format, rows: int, columns: int, experts: int | None, scale: float) -> Packed:
     (code_rows, row_bytes), scale_shape = format.shapes(rows, columns)
     codes = _noise((code_rows + (experts or 0)) * row_bytes).reshape(-1, row_bytes).copy()
-    exponent = round(math.log2(scale)) + 127
     if format.packing.startswith("fp8"):
         codes &= 0xFE  # No NaN.
     elif format.packing in BLOCKED:
-        blocks = codes.reshape(-1, row_bytes * format.native.column_step // columns)
-        blocks[:, 0] = exponent if format.packing == "mxfp4_blocks" else blocks[:, 0]
-        for at, ratio in {} if format.packing == "mxfp4_blocks" else _HALVES.get(format.packing, {0: 1}).items():
-            blocks[:, at : at + 2] = np.array([scale * ratio], np.float16).view(np.uint8)
+        _set_scales(format.packing, codes.reshape(-1, NAMED[format.packing].block_bytes), scale)
 
     arrays = {}
     if format.packing == "nvfp4":
@@ -44,8 +40,10 @@ def _matrices(format: Format, rows: int, columns: int, experts: int | None, scal
             "scales": np.ones(scale_shape or (), jnp.float8_e4m3fn),
             "factors": np.full((1, 1), scale, np.float32),
         }
+    elif format.packing == "nvfp4_blocks":
+        arrays = {"factors": np.full((1, 1), scale, np.float32)}
     elif scale_shape and format.packing == "mxfp4":
-        arrays = {"scales": np.full(scale_shape, exponent, np.uint8)}
+        arrays = {"scales": np.full(scale_shape, _e8m0(scale), np.uint8)}
     elif scale_shape:
         arrays = {"scales": np.full(scale_shape, scale, jnp.dtype(format.scale_dtype or "bfloat16"))}
         arrays |= {"zeros": np.full(scale_shape, 128 if "8" in format.packing else 8, np.uint8)} if format.zeros else {}
@@ -53,6 +51,23 @@ def _matrices(format: Format, rows: int, columns: int, experts: int | None, scal
         return Packed(format.packing, codes, **arrays)
     windows = [codes[expert : expert + code_rows] for expert in range(experts)]
     return Packed(format.packing, windows, **{name: [array] * experts for name, array in arrays.items()})
+
+
+def _set_scales(packing: str, blocks: np.ndarray, scale: float) -> None:
+    if packing == "mxfp4_blocks":
+        blocks[:, 0] = _e8m0(scale)
+    elif packing == "nvfp4_blocks":  # The matrix's factor sets the spread.
+        blocks[:, :4] = np.ones(1, jnp.float8_e4m3fn).view(np.uint8)
+    elif packing == "iq1_m":  # Its float16 is in the top nibbles of the last four 16-bit words.
+        nibbles = np.array(scale, np.float16).view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | (nibbles << 4).astype(np.uint8)
+    else:
+        for at, ratio in _HALVES.get(packing, {0: 1}).items():
+            blocks[:, at : at + 2] = np.array([scale * ratio], np.float16).view(np.uint8)
+
+
+def _e8m0(scale: float) -> int:
+    return round(math.log2(scale)) + 127
 
 
 def _noise(size: int) -> np.ndarray:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from jax_moe_offload.native import core
 
+NAMED = {packing.name: packing for packing in core.packings()}  # the table of ffi/formats/packings.h
 FLOATS = ("float32", "bfloat16", "float16")
 GROUPS = (16, 32, 64, 128, 256)
-GGUF_TYPES = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
-BLOCKED = (*GGUF_TYPES, "mxfp4_blocks")  # A row is a run of blocks, each with its scales inside.
-GROUPED = ("uint4", "uint8", "int8_groups", "fp8_groups", "gptq4", "gptq8", "awq4")  # The scales tell the group.
+PACKINGS = tuple(name for name in NAMED if name not in FLOATS)
+BLOCKED = tuple(name for name in PACKINGS if NAMED[name].is_blocked)  # GGUF's: each block has its scales inside.
+GROUPED = tuple(name for name in PACKINGS if NAMED[name].is_grouped)  # The scales tell the group.
 WITH_ZEROS = ("uint4", "uint8", "gptq4", "gptq8", "awq4")
-PACKINGS = ("int8", "int4", "fp8", "mxfp4", "nvfp4", *BLOCKED, *GROUPED)
 
 
 class Shapes(NamedTuple):

@@ -23,6 +23,7 @@ class Packed:
     | "nvfp4"            | e2m1, low half first               | e4m3 for 1 x 16, times `factors`, floats [1, 1]     |
     | "q4_k" and so on   | GGUF's blocks                      | none                                                |
     | "mxfp4_blocks"     | GGUF's blocks of MXFP4             | none                                                |
+    | "nvfp4_blocks"     | GGUF's blocks of NVFP4             | none; `factors`, floats [1, 1], are optional        |
     | "int8_groups"      | two's complement                   | floats [out, groups], which keep their dtype        |
     | "fp8_groups"       | e4m3                               | the same                                            |
     | "uint4", "uint8"   | unsigned, low half first           | the same; `zeros`, bytes shaped alike, are optional |
@@ -42,6 +43,8 @@ class Packed:
     def __post_init__(self) -> None:
         check_packing(self.packing)
         needed = {"scales": self.packing not in BLOCKED, "factors": self.packing == "nvfp4"}
+        if self.packing == "nvfp4_blocks":
+            del needed["factors"]
         for name, is_needed in needed.items():
             if (getattr(self, name) is not None) != is_needed:
                 raise ValueError(f"weights packed as {self.packing} {'need' if is_needed else 'take no'} {name}")

@@ -1,7 +1,5 @@
 """Every family against GGUFs that llama.cpp's own converter writes."""
 
-import itertools
-
 import gguf
 import jax
 import numpy as np
@@ -20,6 +18,7 @@ from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checkpoint.gguf.architectures import ARCHITECTURES
 from jax_moe_offload.checkpoint.gguf.tensor_types import SUPPORTED, unsupported_name
 from jax_moe_offload.checkpoint.tensors import EMBEDDING
+from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.models import checkpoint_decoder
 from jax_moe_offload.models.families import FAMILIES
 from jax_moe_offload.models.weights import HostWeight
@@ -59,8 +58,9 @@ OTHER_SETTINGS = {
 
 def stacked(experts, shape):
     if isinstance(experts, Packed):
-        arrays = zip(experts.codes, itertools.repeat(None) if experts.scales is None else experts.scales, strict=False)
-        return np.stack([dequantize(Packed(experts.packing, *expert), shape) for expert in arrays])
+        arrays = {name: array for name, array in vars(experts).items() if name != "packing" and array is not None}
+        each = (dict(zip(arrays, expert, strict=True)) for expert in zip(*arrays.values(), strict=True))
+        return np.stack([dequantize(Packed(experts.packing, **expert), shape) for expert in each])
     return np.float32(experts)
 
 
@@ -96,11 +96,11 @@ def assert_same_model(ours, theirs, tolerance=0.0):
 def test_every_family_and_format_has_its_gguf():
     assert {architecture.model_type for architecture in ARCHITECTURES.values()} | {*LATENT} == set(FAMILIES)
     assert {kind.packing for kind in SUPPORTED.values()} == {*FLOATS, *BLOCKED}
-    for theirs in ggufs.TYPES:
-        if kind := SUPPORTED.get(theirs.value):
-            assert (kind.name, kind.block, kind.block_bytes) == (theirs.name, *gguf.GGML_QUANT_SIZES[theirs])
+    for name, (number, *sizes) in ggufs.TYPES.items():
+        if kind := SUPPORTED.get(number):
+            assert (kind.name, kind.block, kind.block_bytes) == (name, *sizes)
         else:
-            assert unsupported_name(theirs.value) == theirs.name
+            assert unsupported_name(number) == name
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -150,9 +150,33 @@ def test_deepseek_from_before_kv_b_proj_was_split(convert, tmp_path):
 @pytest.mark.parametrize("kind", ggufs.QUANTISED)
 def test_each_type_decodes_as_the_gguf_package_does(kind, tmp_path):
     packed, decoded = ggufs.quantised_twins(ggufs.write(tmp_path / "m.gguf", *ggufs.tiny_mixtral(256)), [kind])
-    ours, packing = Checkpoint.open(packed), SUPPORTED[ggufs.TYPES[kind]].packing
+    ours, packing = Checkpoint.open(packed), SUPPORTED[ggufs.TYPES[kind].number].packing
     assert checkpoint_decoder(ours).packing == str(ours.tensors.format(EMBEDDING, (8, 256))) == packing
     assert_same_model(ours, Checkpoint.open(decoded))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma4"])
+def test_nvfp4_takes_the_scale_of_each_matrix_and_expert(family, convert, tmp_path):
+    """Gemma's router has the scales of down, so they count once. Powers of two leave the order of products free."""
+    sizes = dict(hidden_size=64, intermediate_size=64, moe_intermediate_size=64, head_dim=16, num_attention_heads=4)
+    save(family, tmp_path, **sizes | IN_BLOCKS.get(family, {}))
+    metadata, decoded = ggufs.read(convert(tmp_path, tmp_path / "model.gguf", pre="qwen2"))
+    rng, packed = np.random.default_rng(0), {}
+    for name, like in decoded.items():
+        if like.ndim > 1 and like.shape[-1] % 64 == 0 and "gate_inp" not in name:
+            blocks, module = ggufs.random_blocks("NVFP4", like, rng), name.removesuffix(".weight")
+            blocks[..., 0, :2] = 0x7F, 0xB8  # zero, and a sign that is ignored
+            scales = np.exp2(rng.integers(1, 5, like.shape[:-2] or 1)).astype(np.float32)
+            packed |= {name: ("NVFP4", blocks), f"{module}.input_scale": scales}
+            decoded[name] = ggufs.dequantize(blocks, "NVFP4")
+            if f"{module}.scale" not in decoded:
+                packed[f"{module}.scale"] = scales
+                decoded[name] *= scales.reshape(*like.shape[:-2], 1, 1)
+    ours = Checkpoint.open(ggufs.write(tmp_path / "packed.gguf", metadata, decoded | packed))
+    assert_same_model(ours, Checkpoint.open(ggufs.write(tmp_path / "decoded.gguf", metadata, decoded)))
+    packed["blk.0.ffn_down_exps.scale"] = packed["output.scale" if "output.scale" in packed else "token_embd.scale"]
+    with pytest.raises(CheckpointError, match=r"ffn_down_exps\.scale has shape \[1\]"):
+        assert_same_model(Checkpoint.open(ggufs.write(tmp_path / "bad.gguf", metadata, decoded | packed)), ours)
 
 
 def quantised(family, convert, folder, **changes):

@@ -157,6 +157,7 @@ REFUSALS = {
     "rotated weights": ({"prism.hadamard.version": 1}, {}, "prism.hadamard.version=1"),
     "temperature": ({"llama.attention.temperature_scale": 0.1}, {}, "temperature_scale=0.1"),
     "unused bias": ({}, {"blk.0.attn_q.bias": np.ones(32, np.float32)}, "'blk.0.attn_q.bias', which a mixtral"),
+    "scale of floats": ({}, {"blk.0.attn_q.scale": np.ones(1, np.float32)}, "'blk.0.attn_q.scale', which a mixtral"),
     "extra layer": ({}, {"blk.1.attn_norm.weight": np.ones(32, np.float32)}, "'blk.1.attn_norm.weight'.*of 1 layers"),
     "no tensor": ({}, {"blk.0.attn_k.weight": None}, "no tensor blk.0.attn_k.weight"),
     "no key": ({"llama.embedding_length": None}, {}, "no llama.embedding_length"),

@@ -205,8 +205,8 @@ def test_a_gguf_is_sized_from_its_headers_then_fetched_alone_and_kept_for_offlin
 
 def test_a_gguf_of_another_type_is_refused_before_it_is_fetched(hub):
     metadata, tensors = ggufs.tiny_mixtral()
-    ggufs.write(hub.folder / "m.gguf", metadata, tensors | {"output.weight": ("IQ2_XS", np.zeros((8, 74), np.uint8))})
-    with pytest.raises(CheckpointError, match=r"owner/name/m\.gguf has tensors of type IQ2_XS"):
+    ggufs.write(hub.folder / "m.gguf", metadata, tensors | {"output.weight": ("TQ1_0", np.zeros((8, 54), np.uint8))})
+    with pytest.raises(CheckpointError, match=r"owner/name/m\.gguf has tensors of type TQ1_0"):
         load(MODEL)
     assert not hub.fetched
 

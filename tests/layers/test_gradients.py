@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from support.packings import random_packed
 from support.reference import (
     ACTIVATIONS,
     HOSTS,
@@ -40,6 +41,19 @@ def test_matches_central_differences(device, activation, dtype, quantize):
         dx, weight_grads = gradients(pool, x, ids, weights, dy)
     assert_close(dx, expected[0])
     assert_close(weight_grads.reshape(1, -1), expected[1].reshape(1, -1))
+
+
+@pytest.mark.parametrize(
+    "packings", [("iq1_s", "iq2_xxs", "iq3_s"), ("iq1_m", "iq2_xs", "q2_0"), ("iq2_s", "nvfp4_blocks", "iq3_xxs")]
+)
+def test_packed_experts_have_the_gradients_of_their_weights(device, packings):
+    rng = np.random.default_rng(0)
+    packed, decoded = zip(*(random_packed(rng, packing, 2, 256, 256) for packing in packings), strict=True)
+    layer = Layer(*decoded)
+    call = (*layer.inputs(rng, 5, 2), layer.inputs(rng, 5, 2)[0])
+    with jmo.ExpertPool(slots=1, threads=2) as pool, pool_of([layer], slots=1) as plain:
+        pool.add_layer(*packed, layout="out_in")
+        jax.tree.map(assert_close, gradients(pool, *call), jax.tree.map(np.asarray, gradients(plain, *call)))
 
 
 def test_placement_changes_no_bit_and_a_gradient_is_not_usage(device):

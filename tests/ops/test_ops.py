@@ -67,6 +67,9 @@ def test_linear(runtime, rng, dtype, tokens, rows, columns):
     [
         ({"bfloat16": 40, "q4_k": 70, "q6_k": 16, "float32": 1}, 2304, "bfloat16"),
         ({"q8_0": 300, "nvfp4": 33}, 544, "float16"),
+        ({"iq3_s": 40, "iq2_xxs": 70, "iq1_m": 16, "iq2_s": 3}, 512, "bfloat16"),
+        ({"iq3_xxs": 40, "iq2_xs": 70, "iq1_s": 16, "q3_k": 3}, 256, "float16"),
+        ({"q2_0": 100, "nvfp4_blocks": 20, "iq4_nl": 16}, 320, "bfloat16"),
         ({"fp8": 130, "int8": 5}, 50, "float32"),
     ],
 )

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from support import ggufs
 from support.packings import PACKINGS, first_of, fitting, in_int8, random_packed
 from support.reference import HOSTS, NATIVE_ROUTES, ROUTES, Churn, Layer, assert_close, assert_same_bits, random_layer
 
@@ -13,6 +14,7 @@ from jax_moe_offload.native import core
 from jax_moe_offload.pool import ExpertShape
 from jax_moe_offload.store import dequantize
 from jax_moe_offload.store.formats import Format
+from jax_moe_offload.store.tiles import tiled_bytes
 
 # Each layer's gate, up and down. The second's records are the largest.
 MIXTURE = [("q4_k", "q4_k", "q5_k"), ("float32", "q8_0", "bfloat16"), ("float16",) * 3, ("q2_k", "fp8", "q6_k")]
@@ -129,6 +131,12 @@ def test_formats_may_differ_by_layer_and_by_part(device, host, misses):
         sizes = [shape.layer_record_bytes(index) for index in range(4)]
         assert pool.plan.record_bytes == sizes[1] == 512 * 256 * (4 + 34 / 32 + 2)
         assert host != "all" or pool.plan.host_bytes == 4 * sum(sizes)
+
+
+@pytest.mark.parametrize("kind", [*ggufs.CODEBOOKS, "Q2_0"])
+def test_few_bits_stay_at_the_size_of_their_file(kind):
+    _, block, block_bytes = ggufs.TYPES[kind]
+    assert tiled_bytes(Format(kind.lower()), 32, 768) == 32 * 768 // block * block_bytes
 
 
 def test_slots_grow_with_the_layers_unless_they_are_filled_as_those_arrive():

@@ -1,20 +1,58 @@
 """GGUF files made or changed with the `gguf` package, whose dequantisers are the reference."""
 
 import itertools
+from typing import NamedTuple
 
 import gguf
+import ml_dtypes
 import numpy as np
 import tokenizers
 
-TYPES = gguf.GGMLQuantizationType
+
+class Type(NamedTuple):
+    number: int
+    block: int
+    block_bytes: int
+
+
+# The package's release lacks Q2_0, which llama.cpp has.
+TYPES = {kind.name: Type(kind.value, *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.GGMLQuantizationType}
+TYPES.setdefault("Q2_0", Type(42, 64, 18))
+CODEBOOKS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 # Where a block has its float16 scales.
 _SCALES = {
     **dict.fromkeys(("Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS"), slice(0, 2)),
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), slice(0, 4)),
     **dict.fromkeys(("Q3_K", "Q6_K"), slice(-2, None)),
     "Q2_K": slice(-4, None),
+    **dict.fromkeys((*(kind for kind in CODEBOOKS if kind != "IQ1_M"), "Q2_0"), slice(0, 2)),
 }
-QUANTISED = (*_SCALES, "MXFP4")
+QUANTISED = (*_SCALES, "IQ1_M", "MXFP4", "NVFP4")
+
+
+def dequantize(blocks, kind):
+    if hasattr(gguf.GGMLQuantizationType, kind):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+    assert kind == "Q2_0"
+    scales, codes = np.split(blocks.reshape(-1, 18), [2], axis=1)
+    bits = np.unpackbits(codes, axis=1, bitorder="little").astype(np.float32)
+    return ((bits[:, ::2] + 2 * bits[:, 1::2] - 1) * scales.view(np.float16)).reshape(*blocks.shape[:-1], -1)
+
+
+def set_scales(blocks, kind, scales):
+    """Gives each of `blocks` one of the floats `scales`, or the nearest that its type can hold."""
+    halves = scales.astype(np.float16)[..., None]
+    if kind == "MXFP4":
+        blocks[..., 0] = np.log2(np.abs(scales)).round() + 127
+    elif kind == "NVFP4":
+        four = np.abs(scales)[..., None] * [1, 1.5, 0.75, 1.25]
+        blocks[..., :4] = np.maximum(four, 2**-9).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+    elif kind == "IQ1_M":
+        nibbles = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
+    else:
+        place = blocks[..., _SCALES[kind]].view(np.float16)
+        place[:] = halves * np.array([1, -0.75][: place.shape[-1]])
 
 
 def write(path, metadata, tensors, **options):
@@ -26,7 +64,11 @@ def write(path, metadata, tensors, **options):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
-            writer.add_tensor(name, tensor[1], raw_dtype=TYPES[tensor[0]])
+            # Given bytes that are signed, the writer takes the shape as it is, and need not know the type.
+            (number, block, size), blocks = TYPES[tensor[0]], tensor[1]
+            writer.add_tensor(
+                name, blocks.view(np.int8), (*blocks.shape[:-1], blocks.shape[-1] // size * block), number
+            )
         elif tensor is not None:
             writer.add_tensor(name, tensor)
     writer.write_header_to_file()
@@ -45,13 +87,10 @@ def read(path):
 
 def random_blocks(kind, like, rng):
     """Blocks with every bit random but the scales', which make them as large as `like`. The package packs few types."""
-    if kind == "MXFP4":
-        return gguf.quantize(like, TYPES[kind])
-    weights, size = gguf.GGML_QUANT_SIZES[TYPES[kind]]
-    blocks = rng.integers(256, size=(like.size // weights, size), dtype=np.uint8)
-    scales = blocks[:, _SCALES[kind]].view(np.float16)
-    scales[:] = rng.choice([-1, -0.75, 0.75, 1], size=scales.shape)
-    scales *= like.std() / gguf.dequantize(blocks, TYPES[kind]).std()
+    blocks = rng.integers(256, size=(like.size // TYPES[kind].block, TYPES[kind].block_bytes), dtype=np.uint8)
+    scales = rng.choice([-1, -0.75, 0.75, 1], len(blocks))
+    set_scales(blocks, kind, scales)
+    set_scales(blocks, kind, scales * like.std() / dequantize(blocks, kind).std())
     return blocks.reshape(*like.shape[:-1], -1)
 
 
@@ -61,9 +100,9 @@ def quantised_twins(path, kinds):
     packed = {}
     for name, like in decoded.items():
         if name.endswith(".weight") and like.ndim > 1 and like.shape[-1] % 32 == 0 and "gate_inp" not in name:
-            kind = next(kind for kind in turns if like.shape[-1] % gguf.GGML_QUANT_SIZES[TYPES[kind]][0] == 0)
+            kind = next(kind for kind in turns if like.shape[-1] % TYPES[kind].block == 0)
             packed[name] = kind, random_blocks(kind, like, rng)
-            decoded[name] = gguf.dequantize(packed[name][1], TYPES[kind])
+            decoded[name] = dequantize(packed[name][1], kind)
     ours, theirs = path.with_name("packed.gguf"), path.with_name("decoded.gguf")
     return write(ours, metadata, decoded | packed), write(theirs, metadata, decoded)
 

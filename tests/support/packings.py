@@ -1,6 +1,5 @@
 """Random matrices in every packing, with the float32 weights that they stand for by an account of the tests' own."""
 
-import gguf
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -9,6 +8,7 @@ import jax_moe_offload as jmo
 from jax_moe_offload.ops.tiled import Tiled
 from jax_moe_offload.store.formats import BLOCKED, Format
 from jax_moe_offload.store.tiles import tiled_bytes, write_tiles
+from support import ggufs
 
 BLOCKS = {"int8": (1, 64), "int4": (1, 32), "fp8": (128, 128), "mxfp4": (1, 32), "nvfp4": (1, 16)}
 # The columns of a group, or None for a whole row; the scales' dtype; and whether there are zero points.
@@ -23,15 +23,6 @@ GROUPS = {
 }
 PACKINGS = [*BLOCKS, *GROUPS, *BLOCKED]
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_HALVES = {
-    "q4_1": [0, 2],
-    "q5_1": [0, 2],
-    "q4_k": [0, 2],
-    "q5_k": [0, 2],
-    "q2_k": [80, 82],
-    "q3_k": [108],
-    "q6_k": [208],
-}
 
 
 def fitting(packing, size):
@@ -104,8 +95,8 @@ def _stored(packing, codes, bits):
 
 
 def _gguf_type(packing):
-    kind = gguf.GGMLQuantizationType[packing.removesuffix("_blocks").upper()]
-    return kind, *gguf.GGML_QUANT_SIZES[kind]
+    kind = packing.removesuffix("_blocks").upper()
+    return kind, ggufs.TYPES[kind].block, ggufs.TYPES[kind].block_bytes
 
 
 def _gguf(rng, packing, experts, rows, columns):
@@ -114,12 +105,9 @@ def _gguf(rng, packing, experts, rows, columns):
     blocks = rng.integers(0, 256, (experts, rows, columns // block_columns, block_bytes), np.uint8)
 
     def with_scales(size):
-        scales = size * rng.uniform(0.5, 1.5, (*blocks.shape[:3], 1))
-        if packing == "mxfp4_blocks":
-            blocks[..., :1] = np.log2(scales).round() + 127
-        for at in [] if packing == "mxfp4_blocks" else _HALVES.get(packing, [0]):
-            blocks[..., at : at + 2] = (scales * rng.choice([-1, 1], scales.shape)).astype(np.float16).view(np.uint8)
-        return gguf.dequantize(blocks.reshape(experts, rows, -1), kind)
+        scales = size * rng.uniform(0.5, 1.5, blocks.shape[:3])
+        ggufs.set_scales(blocks, kind, scales * rng.choice([-1, 1], scales.shape))
+        return ggufs.dequantize(blocks.reshape(experts, rows, -1), kind)
 
     weights = with_scales(1 / with_scales(1).std() / columns**0.5)
     return jmo.Packed(packing, blocks.reshape(experts, rows, -1)), weights

@@ -308,11 +308,20 @@ def _check_tensors(files: Files, model: GgufModel, architecture: _Architecture) 
     known = re.compile(f"{_EVERY}|{architecture.tensors}")
     outside = re.compile(rf"(token_embd|output|{architecture.outside})\.weight")
     for name, kind in model.kinds.items():
+        if _scales_nvfp4(files, name):
+            continue
         if not (outside.fullmatch(name) if kind is None else known.fullmatch(kind)):
             raise CheckpointError(
                 f"{files.origin} has the tensor {name!r:.100}, which a {architecture.model_type} of {model.layers}"
                 " layers has no use for; it is a variant that this library does not run, or needs converting again"
             )
+
+
+def _scales_nvfp4(files: Files, name: str) -> bool:
+    """A `scale` multiplies its matrix. An `input_scale` serves only activations in FP4, which are not used here."""
+    module, _, suffix = name.rpartition(".")
+    matrix = files.tensors.get(f"{module}.weight")
+    return suffix in ("scale", "input_scale") and matrix is not None and matrix.type.name == "NVFP4"
 
 
 def _epsilon(model: GgufModel) -> float:

@@ -1,5 +1,6 @@
 """A GGUF's tensors, under the names and in the order that the Hugging Face checkpoint had them."""
 
+import dataclasses
 import math
 
 import ml_dtypes
@@ -53,7 +54,7 @@ class GgufTensors:
         blocks = self._arrange(stored, self._files.read(stored.name))
         if stored.runs and not self._cuts_blocks(stored.name, stored.runs):
             blocks = _in_order(blocks, stored.runs)
-        return Packed(self._type(stored).packing, blocks)
+        return Packed(self._type(stored).packing, blocks, factors=self._factors(stored, ()))
 
     def input_order(self, name: str) -> tuple[int, ...] | None:
         stored = self._conversion.find(name, ())
@@ -90,7 +91,9 @@ class GgufTensors:
 
         def rows(at: np.ndarray) -> np.ndarray:
             if isinstance(table, Packed):
-                return store.dequantize(Packed(table.packing, np.asarray(table.codes)[at]), (len(at), columns))
+                return store.dequantize(
+                    dataclasses.replace(table, codes=np.asarray(table.codes)[at]), (len(at), columns)
+                )
             return np.asarray(table)[at].astype(np.float32)
 
         sizes, offsets = (
@@ -153,14 +156,25 @@ class GgufTensors:
     def _view(self, stored: Stored) -> Matrices:
         kind = self._type(stored)
         array = self._arrange(stored, self._files.view(stored.name))
-        return Packed(kind.packing, array) if kind.is_packed else array
+        return (
+            Packed(kind.packing, array, factors=self._factors(stored, stored.shape[:-2])) if kind.is_packed else array
+        )
+
+    def _factors(self, stored: Stored, experts: tuple[int, ...]) -> np.ndarray | None:
+        """NVFP4's scale of a whole matrix, or of each expert's. That of Gemma's down is applied by its router."""
+        name = f"{stored.name.removesuffix('.weight')}.scale"
+        in_router = self._config.value("model_type") == "gemma4" and name.endswith(".ffn_down_exps.scale")
+        if self._type(stored).name != "NVFP4" or name not in self._files.tensors or in_router:
+            return None
+        return self._read_floats(Stored(name, (*experts, 1, 1))).astype(np.float32)
 
     def _read_floats(self, stored: Stored) -> np.ndarray:
         kind, data = self._type(stored), self._files.read(stored.name)
         if kind.is_packed:
             *outer, columns = self._files.tensors[stored.name].shape
             rows = math.prod(outer)
-            floats = store.dequantize(Packed(kind.packing, data.reshape(rows, -1)), (rows, columns))
+            packed = Packed(kind.packing, data.reshape(rows, -1), factors=self._factors(stored, ()))
+            floats = store.dequantize(packed, (rows, columns))
             array = _rows_in_order(stored, floats.reshape(stored.shape))
         else:
             array = self._arrange(stored, data)

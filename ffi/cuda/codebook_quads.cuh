@@ -1,0 +1,50 @@
+// Decodes a cell of formats/codebooks.h in shared memory. The codebook stays in global memory: its few kilobytes soon
+// lie in the L1 cache, and no block has to copy it.
+#pragma once
+
+#include "cuda/device.h"
+#include "cuda/warp.cuh"
+#include "formats/codebooks.h"
+
+namespace jmo {
+
+// Unlike __byte_perm, it keeps a selector's fourth bit, which fills a byte with the top bit of the one that it picks.
+__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}
+
+// CodebookCell::values, in fewer instructions.
+template <Code kCode>
+__device__ __forceinline__ uint32_t codebook_quad(const char* row, unsigned block, unsigned quad) {
+  using Layout = CodebookCell<kCode>;
+  const unsigned line = Layout::kColumns == 4 ? 2 * block + quad / 4 : block;
+  const unsigned byte = Layout::kColumns == 4 ? quad % 4 : quad / 2;
+  // No high byte has its top bit set, so the selector 0xc gives zero.
+  const uint32_t index = permute(Layout::template line<uint32_t>(row, line),
+                                 Layout::template high_bytes<uint32_t>(row, line), 0xcc40 + 0x11 * byte);
+  const uint32_t entry = __ldg(Layout::entries() + index), flips = Layout::template flips<uint32_t>(row, block);
+  if constexpr (Layout::kColumns == 4) {
+    const uint32_t negative = permute(flips << (7 - Layout::sign_bit(quad)), 0, 0xba98);
+    return ((Layout::kZeros - entry) & negative) | ((Layout::kZeros + entry) & ~negative);
+  } else {
+    constexpr uint64_t kValues = traits_of(kCode).table.eight(0);
+    constexpr uint32_t kLow = uint32_t(kValues), kHigh = kValues >> 32;
+    const uint32_t places = Layout::flipped_levels(entry, flips, byte);
+    // These are columns 0, 4, 1 and 5 of the octet, and then 2, 6, 3 and 7.
+    return permute(permute(kLow, kHigh, places), permute(kLow, kHigh, places >> 16), 0x6420 + 0x1111 * (quad % 2));
+  }
+}
+
+// The whole warp calls it, so that the codebook arrives while the cell does.
+template <Code kCode>
+__device__ __forceinline__ void prefetch_codebook() {
+  constexpr int kLineEntries = 32, kEntries = CodebookCell<kCode>::kEntries;
+#pragma unroll
+  for (int first = 0; first < kEntries; first += 32 * kLineEntries) {
+    prefetch_to_l1(CodebookCell<kCode>::entries() + (first + lane() * kLineEntries) % kEntries);
+  }
+}
+
+}  // namespace jmo
