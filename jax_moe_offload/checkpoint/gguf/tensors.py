@@ -53,7 +53,7 @@ class GgufTensors:
         blocks = self._arrange(stored, self._files.read(stored.name))
         if stored.runs and not self._cuts_blocks(stored.name, stored.runs):
             blocks = _in_order(blocks, stored.runs)
-        return Packed(self._type(stored).packing, blocks)
+        return Packed(self._type(stored).packing, blocks, factors=self._factors(stored, ()))
 
     def input_order(self, name: str) -> tuple[int, ...] | None:
         stored = self._conversion.find(name, ())
@@ -93,9 +93,11 @@ class GgufTensors:
         )
         length = self._files.tensors[_TABLE].shape[0] if _TABLE in self._files.tensors else 0
         table = self._view(Stored(_TABLE, (length, columns)))
-        rows, packing = (table.codes, table.packing) if isinstance(table, Packed) else (table, None)
         name, multipliers = f"{_TABLE} in {self._files.origin}", constants("layer_multipliers", order)
-        return NgramTable(name, multipliers, sizes, offsets, [np.asarray(rows)], columns, packing)
+        if not isinstance(table, Packed):
+            return NgramTable(name, multipliers, sizes, offsets, [np.asarray(table)], columns)
+        scale = 1.0 if table.factors is None else np.asarray(table.factors).item()
+        return NgramTable(name, multipliers, sizes, offsets, [np.asarray(table.codes)], columns, table.packing, scale)
 
     def _check_rope(self) -> None:
         """Gemma's divisors of RoPE's frequencies are data, so the config had to assume them."""
@@ -148,14 +150,25 @@ class GgufTensors:
     def _view(self, stored: Stored) -> Matrices:
         kind = self._type(stored)
         array = self._arrange(stored, self._files.view(stored.name))
-        return Packed(kind.packing, array) if kind.is_packed else array
+        return (
+            Packed(kind.packing, array, factors=self._factors(stored, stored.shape[:-2])) if kind.is_packed else array
+        )
+
+    def _factors(self, stored: Stored, experts: tuple[int, ...]) -> np.ndarray | None:
+        """NVFP4's scale of a whole matrix, or of each expert's. That of Gemma's down is applied by its router."""
+        name = f"{stored.name.removesuffix('.weight')}.scale"
+        in_router = self._config.value("model_type") == "gemma4" and name.endswith(".ffn_down_exps.scale")
+        if self._type(stored).name != "NVFP4" or name not in self._files.tensors or in_router:
+            return None
+        return self._read_floats(Stored(name, (*experts, 1, 1))).astype(np.float32)
 
     def _read_floats(self, stored: Stored) -> np.ndarray:
         kind, data = self._type(stored), self._files.read(stored.name)
         if kind.is_packed:
             *outer, columns = self._files.tensors[stored.name].shape
             rows = math.prod(outer)
-            floats = store.dequantize(Packed(kind.packing, data.reshape(rows, -1)), (rows, columns))
+            packed = Packed(kind.packing, data.reshape(rows, -1), factors=self._factors(stored, ()))
+            floats = store.dequantize(packed, (rows, columns))
             array = _rows_in_order(stored, floats.reshape(stored.shape))
         else:
             array = self._arrange(stored, data)
