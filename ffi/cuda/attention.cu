@@ -83,47 +83,45 @@ __global__ void __launch_bounds__(32 * kWarps) attend(const __grid_constant__ At
   }
 }
 
-// A block takes 32 columns of one query, and its warps share the splits.
+// A block takes 64 columns of one query, and its warps share the splits. Each warp weighs its own against their own
+// peak, so one barrier is enough.
 __global__ void __launch_bounds__(32 * kMergeWarps) merge_splits(const __grid_constant__ Attention a) {
-  __shared__ float weight[kMostSplits], partial[kMergeWarps][32];
+  constexpr int kAtOnce = 4;
+  __shared__ float4 of_warp[kMergeWarps][32];  // two sums, the peak and the total
   release_next();
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = blockIdx.y * 32 + lane;
-  const size_t row = blockIdx.x, stride = a.value_size + 2;
-  const int sequence = row / a.heads / a.tokens, used = Splits(a, a.starts[sequence], a.counts[sequence]).used;
+  const int warp = threadIdx.x / 32, column = blockIdx.y * 64 + 2 * lane();
+  const size_t row = blockIdx.x, stride = a.value_size + 2, at = row * a.value_size + column;
+  const int sequence = blockIdx.x / a.heads / a.tokens, used = Splits(a, a.starts[sequence], a.counts[sequence]).used;
   const float* parts = a.partial + row * a.splits * stride;
+  if (warp && warp >= used) return;
   await_previous();
-  float value[kMostSplits / kMergeWarps];
+  const float2 gates = warp ? float2{} : float2{gate_at(a, at), gate_at(a, at + 1)};
+  float4 own{0, 0, kNoPeak, 0};
+  const auto add = [&](float4 part) {
+    const float peak = fmaxf(own.z, part.z), kept = exp2f(own.z - peak), weight = exp2f(part.z - peak);
+    own = {fmaf(weight, part.x, kept * own.x), fmaf(weight, part.y, kept * own.y), peak,
+           fmaf(weight, part.w, kept * own.w)};
+  };
+#pragma unroll 1
+  for (int first = warp; first < used; first += kAtOnce * kMergeWarps) {
+    float2 sums[kAtOnce], softmax[kAtOnce];
 #pragma unroll
-  for (int i = 0; i < kMostSplits / kMergeWarps; ++i) {
-    const int split = i * kMergeWarps + warp;
-    value[i] = split < used ? __ldcg(parts + split * stride + column) : 0;
-  }
-  float peak = kNoPeak, total = 0;
-  if (warp == 0) {
-    float2 own[kMostSplits / 32];
-#pragma unroll
-    for (int i = 0; i < kMostSplits / 32; ++i) {
-      const int split = i * 32 + lane;
-      own[i] = split < used ? __ldcg(reinterpret_cast<const float2*>(parts + split * stride + a.value_size))
-                            : float2{kNoPeak, 0};
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float* const part = parts + min(first + i * kMergeWarps, used - 1) * stride;
+      sums[i] = __ldcg(reinterpret_cast<const float2*>(part + column));
+      softmax[i] = __ldcg(reinterpret_cast<const float2*>(part + a.value_size));
     }
 #pragma unroll
-    for (const float2 part : own) peak = fmaxf(peak, part.x);
-    peak = warp_max(peak);
-#pragma unroll
-    for (int i = 0; i < kMostSplits / 32; ++i)
-      total = fmaf(weight[i * 32 + lane] = exp2f(own[i].x - peak), own[i].y, total);
-    total = warp_sum(total);
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kMergeWarps < used) add({sums[i].x, sums[i].y, softmax[i].x, softmax[i].y});
+    }
   }
-  __syncthreads();
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < kMostSplits / kMergeWarps; ++i) sum = fmaf(weight[i * kMergeWarps + warp], value[i], sum);
-  partial[warp][lane] = sum;
+  of_warp[warp][lane()] = own;
   __syncthreads();
   if (warp) return;
-  for (int w = 1; w < kMergeWarps; ++w) sum += partial[w][lane];
-  write_output(a, row, column, sum * normalizer(a, row, peak, total));
+  for (int other = 1; other < min(used, kMergeWarps); ++other) add(of_warp[other][lane()]);
+  const float factor = normalizer(a, row, own.z, own.w);
+  write_output(a, at, own.x * factor, gates.x), write_output(a, at + 1, own.y * factor, gates.y);
 }
 
 template <DType kType, int kKeySize, int kValueSize, int kWarps = 4, int kKeys = kPageTokens>
@@ -156,7 +154,7 @@ void launch_attention(const Attention& a, Queue queue) {
     a.dtype == DType::kBFloat16 ? launch<DType::kBFloat16>(a, queue) : launch<DType::kFloat16>(a, queue);
   }
   if (a.splits == 1) return;
-  const dim3 grid(a.sequences * a.tokens * a.heads, a.value_size / 32);
+  const dim3 grid(a.sequences * a.tokens * a.heads, a.value_size / 64);
   Launch{grid, 32 * kMergeWarps, queue.overlapping()}(merge_splits, a);
 }
 

@@ -16,7 +16,9 @@ inline Queue launch_first(const AddNorm& norm, Queue queue) {
 
 // A plain matrix takes up to kExactTokens tokens, in its own 16-bit dtype. If `norm` has rows, it is what makes x.
 void launch_linear(const Linear& linear, const AddNorm& norm, Queue queue);
-void launch_tiled_linear(const Linear& linear, AddNorm norm, Queue queue);
+// `beside` is another layer with the same x, which can_share_kernel.
+void launch_tiled_linear(Linear linear, AddNorm norm, Queue queue, const Linear* beside = nullptr);
+bool can_share_kernel(const Linear& first, const Linear& second);
 void launch_take_rows(const TakeRows& take, Queue queue);
 
 // The inside of a dense MLP. Gate and up lie side by side in each row.
@@ -58,10 +60,9 @@ struct TopK {
 };
 void launch_top_k(const TopK& top, Queue queue);
 
-// Small operations that run inside the next kernel, which saves one of their own each. One without rows is absent. A
-// dense layer takes the norm, and a captured call its routing and the activation of a shared expert.
+// Small operations that run inside a captured call's first kernel, which saves one of their own each: its routing, and
+// the activation of a shared expert. One without rows is absent.
 struct Prologue {
-  AddNorm norm;
   Activate activate;
   TopK routing;
 };

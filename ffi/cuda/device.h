@@ -35,7 +35,7 @@ constexpr int kSharedBytesOfAnyCard = 99 << 10;  // for a block
 
 // Where a kernel is launched. From Hopper on, an `early` one starts once the kernel before it has called
 // release_next(). Until it calls await_previous(), it may touch only weights, state, and what was complete before that
-// release. It must call it, so that its own end implies the end of all before it.
+// release. Some block must call it, so that its own end implies the end of all before it.
 struct Queue {
   cudaStream_t stream;
   bool early;

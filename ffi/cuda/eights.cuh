@@ -29,12 +29,15 @@ struct Eight {
     return wide;
   }
 
+  __device__ __forceinline__ uint4 narrowed(DType dtype) const {
+    return {narrow(dtype, at), narrow(dtype, at + 2), narrow(dtype, at + 4), narrow(dtype, at + 6)};
+  }
+
   __device__ __forceinline__ void write(DType dtype, void* array, size_t index) const {
     if (dtype == DType::kFloat32) {
       write_quad(dtype, array, index, at), write_quad(dtype, array, index + 4, at + 4);
     } else {
-      static_cast<uint4*>(array)[index / 8] = {narrow(dtype, at), narrow(dtype, at + 2), narrow(dtype, at + 4),
-                                               narrow(dtype, at + 6)};
+      static_cast<uint4*>(array)[index / 8] = narrowed(dtype);
     }
   }
 

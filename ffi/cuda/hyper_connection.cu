@@ -6,11 +6,13 @@
 #include "cuda/cells.cuh"
 #include "cuda/recurrence.cuh"
 #include "cuda/streams.cuh"
+#include "formats/packings.h"
 
 namespace jmo {
 namespace {
 
-constexpr int kDownRows = 8, kUpRows = kTileRows, kUpSharing = 4, kMostThreads = 768;
+constexpr int kDownRows = 8, kUpRows = kTileRows, kUpSharing = 4, kMostThreads = 1024;
+constexpr Format kInt8Format = packing_named("int8").format, kQ8Format = packing_named("q8_0").format;
 
 // Rows of weights in shared memory, in the model's 16-bit dtype.
 template <DType kType>
@@ -24,52 +26,41 @@ struct HeldRows {
   __device__ __forceinline__ char* row(int index) const { return start + index * row_bytes(columns); }
   __device__ __forceinline__ Eight read(int index, int column) const { return Eight::read(kType, row(index), column); }
 
-  // Starts the tile that holds a row towards the L2 cache, so that `fill` waits for memory only once.
-  __device__ __forceinline__ void prefetch(const Bands& matrix, int first_row, int first_column) const {
-    const int band = matrix.band_of(first_row);
-    if (!matrix.band[band].format.tiled) return;
-    const Tile tile = matrix.band[band].tile((first_row - matrix.top[band]) / kTileRows);
-    const int end = tile.offset(min(int(round_up(first_column + columns, kCellColumns)), tile.columns));
-    for (int at = tile.offset(first_column / kCellColumns * kCellColumns) + 128 * threadIdx.x; at < end;
-         at += 128 * blockDim.x) {
-      prefetch_to_l2(tile.start + at);
-    }
-  }
-
-  // Takes kRows of the matrix's rows into its own from `to`. The block must then call `await`.
-  template <int kRows>
-  __device__ __forceinline__ void fill(int to, const Bands& matrix, int first_row, int first_column) const {
-    const int index = threadIdx.x % kRows, wanted = min(first_row + index, matrix.rows() - 1);
-    const int band = matrix.band_of(wanted), within = wanted - matrix.top[band];
+  // Takes four of the matrix's rows, from a multiple of four, into its own from `to`: the kRunColumns at `column`, into
+  // those at `at`. The block must then call `await`.
+  __device__ __forceinline__ void take(const Bands& matrix, int first_row, int column, int to, int at) const {
+    const int band = matrix.band_of(first_row), within = first_row - matrix.top[band];
     const Matrix& own = matrix.band[band];
-    const auto each_run = [&](auto take) __attribute__((always_inline)) {
-#pragma unroll 1
-      for (int at = threadIdx.x / kRows * kRunColumns; at < columns; at += blockDim.x / kRows * kRunColumns)
-        take(first_column + at, row(to + index) + 2 * at);
-    };
-    const auto decode = [&](Format format) __attribute__((always_inline)) {
-      const Tile tile = Matrix{format, own.rows, own.columns, own.start}.tile(within / kTileRows);
-      each_run([&](int column, char* run) __attribute__((always_inline)) {
-        float weights[kRunColumns];
-        read_run(tile, within % kTileRows, column, weights);
+    if (within >= own.rows) return;
+    const auto decode = [&](Format format, int first, auto count) __attribute__((always_inline)) {
+      const Tile tile = Matrix{format, own.rows, own.columns, own.start}.tile(unsigned(within) / kTileRows);
+      constexpr int kCount = decltype(count)::value;
+      uint4 halves[kCount][2];
 #pragma unroll
-        for (int at = 0; at < kRunColumns; at += 8) Eight::of(weights + at).write(kType, run, at);
-      });
+      for (int r = 0; r < kCount; ++r) {
+        float weights[kRunColumns];
+        read_run(tile, unsigned(within) % kTileRows / 4 * 4 + first + r, unsigned(column) / 16 * 16, weights);
+        halves[r][0] = Eight::of(weights).narrowed(kType), halves[r][1] = Eight::of(weights + 8).narrowed(kType);
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kCount; ++i)
+        reinterpret_cast<uint4*>(row(to + first + i / 2) + 2 * at)[i % 2] = halves[i / 2][i % 2];
     };
-    // As constants, the formats that hyper-connections come in take a third of the instructions.
-    constexpr Format kInt8{Code::kUint8, true, 128, 6, Number::kBFloat16},
-        kQ8{Code::kUint8, true, 128, 5, Number::kFloat16};
-    if (!own.format.tiled) {
-      each_run([&](int column, char* run) {
-        copy_async(run, own.row(within) + 2 * column, true);
-        copy_async(run + 16, own.row(within) + 2 * column + 16, true);
-      });
-    } else if (bits_as<uint32_t>(own.format) == bits_as<uint32_t>(kInt8)) {
-      decode(kInt8);
-    } else if (bits_as<uint32_t>(own.format) == bits_as<uint32_t>(kQ8)) {
-      decode(kQ8);
-    } else {
-      decode(own.format);
+    // With the format as a constant, all four rows' loads are made at once. Hyper-connections come in these three.
+    constexpr Format kInt8 = kInt8Format, kQ8 = kQ8Format, kFloats{Code(kType), true};
+    constexpr std::integral_constant<int, 4> kAll;
+    const uint32_t bits = bits_as<uint32_t>(own.format);
+    if (bits == kInt8.bits()) return decode(kInt8, 0, kAll);
+    if (bits == kQ8.bits()) return decode(kQ8, 0, kAll);
+    if (bits == kFloats.bits()) return decode(kFloats, 0, kAll);
+#pragma unroll 1
+    for (int r = 0; r < min(4, own.rows - within); ++r) {
+      if (own.format.tiled) {
+        decode(own.format, r, std::integral_constant<int, 1>{});
+      } else {
+        copy_async(row(to + r) + 2 * at, own.row(within + r) + 2 * column, true);
+        copy_async(row(to + r) + 2 * at + 16, own.row(within + r) + 2 * column + 16, true);
+      }
     }
   }
 
@@ -90,16 +81,16 @@ __global__ void __launch_bounds__(kMostThreads) project_down(const __grid_consta
   const bool is_real = 8 * threadIdx.x < s.hidden;
   const int column = is_real ? 8 * threadIdx.x : 0;
   const HeldRows<kType> held{shared_memory(), s.hidden};
-  held.prefetch(a.down, first_row, stream * s.hidden);
   const Eight scale = Eight::read(kType, a.norm.scale, stream * s.hidden + column);
-  held.template fill<kDownRows>(0, a.down, first_row, stream * s.hidden);
+  const int own_rows = threadIdx.x % 2 * 4, own_run = threadIdx.x / 2 * kRunColumns;
+  if (is_real) held.take(a.down, first_row + own_rows, stream * s.hidden + own_run, own_rows, own_run);
   held.await();
   await_previous();
 
 #pragma unroll 1
   for (int token = 0; token < s.tokens; ++token) {
     const size_t row = size_t(token) * s.count + stream;
-    const Eight total = read_total(s, token, stream, column);
+    const Eight total = read_total(s, kType, token, stream, column);
     Eight scaled;
 #pragma unroll
     for (int i = 0; i < 8; ++i) scaled.at[i] = total.at[i] * (scale.at[i] + a.norm.offset);
@@ -142,10 +133,10 @@ __global__ void __launch_bounds__(kMostThreads) mix_streams(const __grid_constan
   float* const inner = reinterpret_cast<float*>(shared_memory());
   const HeldRows<kType> held{reinterpret_cast<char*>(inner + rank), rank};
 #pragma unroll 1
-  for (int stream = 0; stream < s.count; ++stream) held.prefetch(a.up, stream * s.hidden + first, 0);
-#pragma unroll 1
-  for (int stream = 0; stream < s.count; ++stream)
-    held.template fill<kUpRows>(stream * kUpRows, a.up, stream * s.hidden + first, 0);
+  for (unsigned piece = threadIdx.x; piece < s.count * rank / 4; piece += blockDim.x) {
+    const int stream = piece / (rank / 4), own_rows = piece % 4 * 4, own_run = piece % (rank / 4) / 4 * kRunColumns;
+    held.take(a.up, stream * s.hidden + first + own_rows, own_run, stream * kUpRows + own_rows, own_run);
+  }
   held.await();
   await_previous();
 

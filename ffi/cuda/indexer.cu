@@ -77,8 +77,9 @@ template <DType kType>
 __global__ void __launch_bounds__(32 * kScoringWarps) score_groups(const __grid_constant__ Indexer a, int first_row) {
   release_next();
   const Token token{a, first_row + int(blockIdx.x)};
-  await_previous();
-  if (!token.must_choose()) return;
+  const bool has_groups = token.must_choose() && blockIdx.y * kScoringWarps * kGroupsOfWarp < token.whole_groups;
+  if (has_groups || blockIdx.y == 0) await_previous();  // The others leave at once, to make room for later kernels.
+  if (!has_groups) return;
   const int chunks = a.size / 8, step = gridDim.y * kScoringWarps * kGroupsOfWarp;
   for (int first = (blockIdx.y * kScoringWarps + threadIdx.x / 32) * kGroupsOfWarp; first < token.whole_groups;
        first += step) {

@@ -1,6 +1,7 @@
 // Latent attention's two products by head, for a decode step. A thread holds its weights in registers before its input
 // is there, and takes the tokens in turn, so a token's bits do not depend on the others.
 #include "cuda/attention.h"
+#include "cuda/cells.cuh"
 #include "cuda/eights.cuh"
 #include "cuda/warp.cuh"
 
@@ -11,7 +12,13 @@ constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kBlockColumnsOfLatent = 64, kBlocksOfHead = kLatentRank / kBlockColumnsOfLatent;
 constexpr int kMostPlainSize = 256, kValueRowsOfWarp = 4;
 
+// Otherwise the compiler widens all the weights ahead of the loop over tokens, which takes twice the registers.
+__device__ __forceinline__ uint4 held(uint4 halves) {
+  return {unknown(halves.x), unknown(halves.y), unknown(halves.z), unknown(halves.w)};
+}
+
 // Some columns of one head's queries times its keys' matrix. Eight threads cover the columns, for every 32nd row.
+template <DType kType>
 __device__ __forceinline__ void absorb(const LatentToCache& a, int head, int first) {
   __shared__ float partial[kWarps][kBlockColumnsOfLatent];
   const LatentMatrix& matrix = a.matrix;
@@ -33,7 +40,7 @@ __device__ __forceinline__ void absorb(const LatentToCache& a, int head, int fir
       factor[i] = 32 * i + own_row < matrix.plain_size ? query[32 * i + own_row] : 0;
 #pragma unroll
     for (int i = 0; i < kMostPlainSize / 32; ++i) {
-      const Eight weight = Eight::widened(matrix.dtype, weights[i]);
+      const Eight weight = Eight::widened(kType, held(weights[i]));
 #pragma unroll
       for (int j = 0; j < 8; ++j) sum[j] = fmaf(factor[i], weight.at[j], sum[j]);
     }
@@ -48,13 +55,14 @@ __device__ __forceinline__ void absorb(const LatentToCache& a, int head, int fir
       float total = 0;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) total += partial[warp][threadIdx.x];
-      write_rounded(matrix.dtype, a.absorbed, row * (kLatentRank + 2 * a.pairs) + first + threadIdx.x, total);
+      write_rounded(kType, a.absorbed, row * (kLatentRank + 2 * a.pairs) + first + threadIdx.x, total);
     }
     __syncthreads();
   }
 }
 
 // A warp turns the last columns of one query. The one after a token's last head turns its key, and norms its latent.
+template <DType kType>
 __device__ __forceinline__ void rotate(const LatentToCache& a, int token, int head) {
   const LatentMatrix& matrix = a.matrix;
   const bool is_key = head == matrix.heads;
@@ -62,8 +70,7 @@ __device__ __forceinline__ void rotate(const LatentToCache& a, int token, int he
   float sine, cosine;
   sincosf(float(a.positions[token]) * a.frequencies[pair], &sine, &cosine);
   const int columns[] = {8 * int(lane()), 8 * int(lane()) + kLatentRank / 2};
-  const Eight scales[] = {Eight::read(matrix.dtype, a.norm.scale, columns[0]),
-                          Eight::read(matrix.dtype, a.norm.scale, columns[1])};
+  const Eight scales[] = {Eight::read(kType, a.norm.scale, columns[0]), Eight::read(kType, a.norm.scale, columns[1])};
   await_previous();
   if (is_key && slot < 0) return;
 
@@ -75,8 +82,8 @@ __device__ __forceinline__ void rotate(const LatentToCache& a, int token, int he
   Eight values[] = {Eight::read(DType::kFloat32, latent, columns[0]), Eight::read(DType::kFloat32, latent, columns[1])};
   void* const to = is_key ? a.cache : a.absorbed;
   if (lane() < a.pairs) {
-    write_rounded(matrix.dtype, to, start + kLatentRank + pair, (x * cosine - y * sine) * a.magnitude);
-    write_rounded(matrix.dtype, to, start + kLatentRank + a.pairs + pair, (y * cosine + x * sine) * a.magnitude);
+    write_rounded(kType, to, start + kLatentRank + pair, (x * cosine - y * sine) * a.magnitude);
+    write_rounded(kType, to, start + kLatentRank + a.pairs + pair, (y * cosine + x * sine) * a.magnitude);
   }
   if (!is_key) return;
   const float squares = warp_sum(values[0].dot(values[0]) + values[1].dot(values[1]));
@@ -85,21 +92,24 @@ __device__ __forceinline__ void rotate(const LatentToCache& a, int token, int he
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[half].at[i] *= gain * (scales[half].at[i] + a.norm.offset);
-    values[half].write(matrix.dtype, to, start + columns[half]);
+    values[half].write(kType, to, start + columns[half]);
   }
 }
 
-__global__ void __launch_bounds__(kThreads) latent_to_cache(const __grid_constant__ LatentToCache a) {
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 3) latent_to_cache(const __grid_constant__ LatentToCache a) {
   release_next();
   const int heads = a.matrix.heads, block = int(blockIdx.x) - heads * kBlocksOfHead;
-  if (block < 0) return absorb(a, blockIdx.x / kBlocksOfHead, blockIdx.x % kBlocksOfHead * kBlockColumnsOfLatent);
+  if (block < 0)
+    return absorb<kType>(a, blockIdx.x / kBlocksOfHead, blockIdx.x % kBlocksOfHead * kBlockColumnsOfLatent);
   const int index = block * kWarps + threadIdx.x / 32;
-  if (index < a.tokens * (heads + 1)) return rotate(a, index / (heads + 1), index % (heads + 1));
+  if (index < a.tokens * (heads + 1)) return rotate<kType>(a, index / (heads + 1), index % (heads + 1));
   await_previous();
 }
 
 // A warp takes a few rows of one head's values.
-__global__ void __launch_bounds__(kThreads) latent_values(const __grid_constant__ LatentValues a) {
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 3) latent_values(const __grid_constant__ LatentValues a) {
   release_next();
   const LatentMatrix& matrix = a.matrix;
   const int head = blockIdx.y, first = (blockIdx.x * kWarps + threadIdx.x / 32) * kValueRowsOfWarp;
@@ -118,12 +128,12 @@ __global__ void __launch_bounds__(kThreads) latent_values(const __grid_constant_
     float own = 0;
 #pragma unroll
     for (int r = 0; r < kValueRowsOfWarp; ++r) {
-      const float sum = warp_sum(low.dot(Eight::widened(matrix.dtype, weights[r][0])) +
-                                 high.dot(Eight::widened(matrix.dtype, weights[r][1])));
+      const float sum = warp_sum(low.dot(Eight::widened(kType, held(weights[r][0]))) +
+                                 high.dot(Eight::widened(kType, held(weights[r][1]))));
       if (lane() == r) own = sum;
     }
     if (lane() < kValueRowsOfWarp && first + lane() < matrix.value_size)
-      write_rounded(matrix.dtype, a.values, row * matrix.value_size + first + lane(), own);
+      write_rounded(kType, a.values, row * matrix.value_size + first + lane(), own);
   }
 }
 
@@ -134,12 +144,14 @@ void launch_latent_to_cache(const LatentToCache& a, Queue queue) {
     throw Error("latent attention's kernel takes no keys of ", a.matrix.plain_size, " and ", 2 * a.pairs, " columns");
   }
   const int rotating = (a.tokens * (a.matrix.heads + 1) + kWarps - 1) / kWarps;
-  Launch{dim3(a.matrix.heads * kBlocksOfHead + rotating), kThreads, queue}(latent_to_cache, a);
+  Launch{dim3(a.matrix.heads * kBlocksOfHead + rotating), kThreads, queue}(
+      a.matrix.dtype == DType::kBFloat16 ? latent_to_cache<DType::kBFloat16> : latent_to_cache<DType::kFloat16>, a);
 }
 
 void launch_latent_values(const LatentValues& a, Queue queue) {
   constexpr int kRows = kWarps * kValueRowsOfWarp;
-  Launch{dim3((a.matrix.value_size + kRows - 1) / kRows, a.matrix.heads), kThreads, queue}(latent_values, a);
+  Launch{dim3((a.matrix.value_size + kRows - 1) / kRows, a.matrix.heads), kThreads, queue}(
+      a.matrix.dtype == DType::kBFloat16 ? latent_values<DType::kBFloat16> : latent_values<DType::kFloat16>, a);
 }
 
 }  // namespace jmo

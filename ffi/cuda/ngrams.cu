@@ -1,6 +1,7 @@
 // The n-gram embeddings of a decode step: their rows from the host, and their way into the residual streams.
 #include "cuda/recurrence.cuh"
 #include "cuda/streams.cuh"
+#include "protocol/captured.h"
 #include "store/ngram_lookup.h"
 
 namespace jmo {
@@ -9,11 +10,41 @@ namespace {
 constexpr int kThreads = 256;
 constexpr float kLeastScore = 1e-6f;  // whose root is taken
 
-// A copy engine could be busy with swaps, so a kernel moves these few bytes.
-__global__ void copy_halves(const uint16_t* from, uint16_t* to, int count) {
+// Returns whether the worker has answered. If it stalls, the pool fails.
+__device__ __forceinline__ bool await_rows(const View& view, const NgramMailbox& mailbox, uint64_t request) {
+  StallTimer timer(view.timeout_ns, Block{}.now());
+  while (atomic::load_from_host(mailbox.reply) != request) {  // Pairs with the store in NgramLookup::run.
+    if (timer.over(Block{}.now())) return fail_pool(view, kWorkersStalled), false;
+  }
+  return true;
+}
+
+// One block posts the ids, waits for a worker, and copies the rows, which have `bytes`.
+__global__ void __launch_bounds__(kThreads)
+    fetch_rows(const __grid_constant__ View view, NgramMailbox* mailbox, const int32_t* ids, int count, int order,
+               DType dtype, char* to, int bytes) {
+  __shared__ bool healthy;
   release_next();
   await_previous();
-  if (const int index = blockIdx.x * kThreads + threadIdx.x; index < count) to[index] = __ldcv(from + index);
+  if (threadIdx.x == 0) healthy = atomic::load(view.control->status) == kHealthy;
+  __syncthreads();
+  for (int i = threadIdx.x; healthy && i < count * order; i += kThreads) mailbox->ids()[i] = ids[i];
+  __syncthreads();
+  if (threadIdx.x == 0 && healthy) {
+    const uint64_t request = atomic::load_from_host(mailbox->reply) + 1;
+    mailbox->count = count, mailbox->dtype = dtype;
+    atomic::fence_for_host();  // Covers the whole block's writes. Pairs with NgramLookup::is_asked.
+    atomic::store(mailbox->request, request);
+    healthy = await_rows(view, *mailbox, request);
+  }
+  __syncthreads();
+  const auto copy = [&]<class Word>(int first, int end, Word nan) {
+#pragma unroll 4
+    for (int i = first / sizeof(Word) + threadIdx.x; i < end / sizeof(Word); i += kThreads)
+      reinterpret_cast<Word*>(to)[i] = healthy ? __ldcv(reinterpret_cast<Word*>(mailbox->rows(order)) + i) : nan;
+  };
+  copy(0, bytes, uint4{~0u, ~0u, ~0u, ~0u});
+  copy(bytes / sizeof(uint4) * sizeof(uint4), bytes, uint16_t{0xffff});
 }
 
 // A block takes kThreads columns of one stream. Each finds that stream's gate for itself.
@@ -47,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) add_ngrams(const __grid_constant__ N
   enum { kProducts, kKeys, kQueries, kValues };
   float sums[4] = {};
   for (int at = 8 * threadIdx.x; at < s.hidden; at += 8 * kThreads) {
-    const Eight total = read_total(s, token, stream, at);
+    const Eight total = read_total(s, s.dtype, token, stream, at);
     const Eight key = Eight::read(DType::kFloat32, keys, at), value = Eight::read(DType::kFloat32, values, at);
     const Eight key_scale = Eight::read(s.dtype, a.key_norm, stream * s.hidden + at),
                 query_scale = Eight::read(s.dtype, a.query_norm, stream * s.hidden + at);
@@ -72,21 +103,14 @@ __global__ void __launch_bounds__(kThreads) add_ngrams(const __grid_constant__ N
       state < 0 ? 0 : own_total[threadIdx.x] + gated + convolved * sigmoid(convolved);
 }
 
-void launch_copy(const void* from, void* to, size_t bytes, Queue queue) {
-  const int count = bytes / sizeof(uint16_t);
-  Launch{dim3((count + kThreads - 1) / kThreads), kThreads, queue}(copy_halves, static_cast<const uint16_t*>(from),
-                                                                   static_cast<uint16_t*>(to), count);
-}
-
 }  // namespace
 
-void launch_ngram_rows(const NgramRows& a, Queue queue) {
-  const NgramLookup& lookup = a.lookup;
-  void* const request = lookup.request(a.count, a.dtype);
-  launch_copy(a.ngrams, lookup.ids_for_device(), a.count * lookup.table.order() * sizeof(int32_t), queue);
-  check(cudaLaunchHostFunc(queue.stream, NgramLookup::answer, request), "queueing a lookup of n-grams");
-  launch_copy(lookup.rows_for_device(), a.rows, size_t(a.count) * lookup.table.width() * size_of(a.dtype),
-              queue.stream);
+void launch_ngram_rows(const NgramRows& a, const View& view, Queue queue) {
+  if (a.count > kExactTokens) throw Error("a step looks up at most ", kExactTokens, " n-grams, and not ", a.count);
+  const NgramTable& table = a.lookup.table;
+  Launch{1, kThreads, queue}(fetch_rows, view.for_device(), a.lookup.mailbox_for_device(), a.ngrams, a.count,
+                             table.order(), a.dtype, static_cast<char*>(a.rows),
+                             a.count * table.width() * size_of(a.dtype));
 }
 
 void launch_ngram_step(const NgramStep& a, Queue queue) {

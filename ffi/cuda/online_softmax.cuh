@@ -29,9 +29,10 @@ __device__ __forceinline__ float normalizer(const Attention& a, size_t row, floa
   return 1 / (a.sinks ? total + exp2f(a.sinks[row % a.heads] * kLog2E - peak) : total);
 }
 
-__device__ __forceinline__ void write_output(const Attention& a, size_t row, int column, float value) {
-  const size_t at = row * a.value_size + column;
-  write_rounded(a.output_dtype, a.output, at, a.gates ? __fdividef(value, 1 + __expf(-a.gates[at])) : value);
+__device__ __forceinline__ float gate_at(const Attention& a, size_t at) { return a.gates ? a.gates[at] : 0; }
+
+__device__ __forceinline__ void write_output(const Attention& a, size_t at, float value, float gate) {
+  write_rounded(a.output_dtype, a.output, at, a.gates ? __fdividef(value, 1 + __expf(-gate)) : value);
 }
 
 // A matrix of 16-bit floats in shared memory. Each row's 16-byte chunks are swizzled, so that ldmatrix has no
@@ -141,8 +142,10 @@ struct WarpSoftmax {
     if (a.splits == 1) {
       const float factor = normalizer(a, row, peak[half], all);
 #pragma unroll
-      for (int i = 0; i < kValueSize / 4; ++i)
-        write_output(a, row, column + i / 2 * 8 + i % 2, sum[i / 2][2 * half + i % 2] * factor);
+      for (int i = 0; i < kValueSize / 4; ++i) {
+        const size_t at = row * a.value_size + column + i / 2 * 8 + i % 2;
+        write_output(a, at, sum[i / 2][2 * half + i % 2] * factor, gate_at(a, at));
+      }
       return;
     }
     float* part = a.partial + (row * a.splits + split) * (a.value_size + 2);

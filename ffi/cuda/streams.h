@@ -7,6 +7,7 @@
 namespace jmo {
 
 struct NgramRows;
+struct View;
 
 // The streams of some tokens, to which the last block's output is still to be added: x + gates * (wide + narrow).
 struct Streams {
@@ -34,7 +35,7 @@ struct HyperConnection {
 };
 void launch_hyper_connection(const HyperConnection& connection, Queue queue);
 
-void launch_ngram_rows(const NgramRows& rows, Queue queue);
+void launch_ngram_rows(const NgramRows& rows, const View& view, Queue queue);
 
 // Gates an n-gram embedding into the streams, for one token of each sequence. See ops/ngrams.py.
 struct NgramStep {

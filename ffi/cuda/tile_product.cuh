@@ -13,7 +13,7 @@
 
 namespace jmo {
 
-constexpr int kProductWarps = 16;  // at most
+constexpr int kProductWarps = 16;  // at most, unless a kernel says otherwise
 constexpr int kUsualWarps = 8;     // A block of short rows takes several stacks, to have so many.
 
 // How a block divides its warps and its shared memory. That holds each warp's own part, the cells' products, and x.
@@ -24,7 +24,8 @@ struct Division {
   int numbers_bytes, stored_bytes, warp_bytes, products_offset, x_offset, shared_bytes;
 
   // The block has a multiple of `together` stacks of `depth` tiles.
-  static Division of(int columns, int tokens, int together, int depth, CellSizes sizes) {
+  static Division of(int columns, int tokens, int together, int depth, CellSizes sizes,
+                     int most_warps = kProductWarps) {
     constexpr int kBlockBytes = kSharedBytesOfAnyCard - 128;  // A norm needs the rest.
     const auto parts = [](int whole, int part) { return (whole + part - 1) / part; };
     Division d{.columns = columns, .depth_shift = std::countr_zero(unsigned(depth))};
@@ -33,7 +34,7 @@ struct Division {
     const int x_bytes = parts(columns, kCellColumns) * sizeof(QuantizedCell);
     const int stack_bytes = depth * d.cells * kLineBytes;
     const int room = (kBlockBytes - x_bytes - 4 * stack_bytes) / d.warp_bytes;
-    const int most = std::clamp(room, together, kProductWarps) / together;
+    const int most = std::clamp(room, together, most_warps) / together;
     d.warps = parts(d.cells, parts(d.cells, most));
     d.stacks = together * std::max(1, std::min(most, kUsualWarps / together) / d.warps);
     d.products_offset = d.stacks * d.warps * d.warp_bytes;

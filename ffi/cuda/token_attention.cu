@@ -56,7 +56,7 @@ struct Tiles {
 };
 
 template <DType kType, int kKeySize, int kValueSize, int kWarps>
-__global__ void __launch_bounds__(32 * kWarps) attend_token(const __grid_constant__ Attention a) {
+__global__ void __launch_bounds__(32 * kWarps, kKeySize > kValueSize ? 1 : 2) attend_token(const __grid_constant__ Attention a) {
   using Own = Tiles<kKeySize, kValueSize, kWarps>;
   constexpr int kKeys = Own::kKeys, kColumns = kValueSize / kWarps, kKeySharing = 4, kQuerySharing = 2 * kWarps;
   extern __shared__ uint4 shared[];
@@ -66,67 +66,68 @@ __global__ void __launch_bounds__(32 * kWarps) attend_token(const __grid_constan
   const int position = a.starts[sequence], count = a.counts[sequence], first_query = blockIdx.x * kQueries;
   const Splits splits(a, position, count);
   const int used = a.splits == 1 ? 1 : splits.used;
-  if (blockIdx.y >= used) return await_previous();
+  if (blockIdx.y && blockIdx.y >= used) return;  // At once, to make room for later kernels.
+  if (!used) return await_previous();
 
   const int own_row = threadIdx.x / kKeySharing, offset = threadIdx.x / 32 * kColumns;
   const size_t to_values = a.values_at(0, kv_head, 0) - a.keys_at(0, kv_head, 0);
-  const auto key_at = [&](int index) {
-    if (!a.slots) return a.keys_at(a.page_of(sequence, index), kv_head, index);
-    const int slot = a.slots[size_t(sequence) * a.most_slots + index];
-    return a.keys_at(slot / kPageTokens, kv_head, slot);
+  int first_key, end_key, base;  // of the split, and of its tile
+  const char* key;               // this thread's row of the tile that is loaded next, unless the query cannot see it
+  const auto open_split = [&](int split) {
+    const int start = (splits.first_page + split * splits.pages_each) * kPageTokens;
+    first_key = max(start, a.first_visible(position)), base = first_key / kKeys * kKeys;
+    end_key = count ? min(start + splits.pages_each * kPageTokens, position + 1) : 0;
   };
-  const auto start_of = [&](int split) { return (splits.first_page + split * splits.pages_each) * kPageTokens; };
-  if (const int index = start_of(blockIdx.y) + own_row; !a.slots && index < position) {
-    const char* const key = key_at(index);
-    for (int at = threadIdx.x % kKeySharing * 128; at < 2 * kKeySize; at += kKeySharing * 128)
-      prefetch_to_l2(key + at), prefetch_to_l2(key + to_values + at);
-  }
-  await_previous();
-
-  const int loaded_query = first_query + threadIdx.x / kQuerySharing;
-  const size_t query_row = a.row_of(sequence, kv_head, min(loaded_query, group - 1));
-  if (count) {
-    tiles.queries.template load_row<kQuerySharing>(loaded_query - first_query,
-                                                   static_cast<const char*>(a.queries) + query_row * kKeySize * 2,
-                                                   loaded_query < group);
-  }
-  for (int split = blockIdx.y; split < used; split += gridDim.y) {
-    const int first_key = max(start_of(split), a.first_visible(position));
-    const int end_key = count ? min(start_of(split + 1), position + 1) : 0;
-    const char* key = nullptr;  // this thread's row of the tile that is loaded next, unless the query cannot see it
-    const auto find_key = [&](int base) {
-      key = base + own_row >= first_key && base + own_row < end_key ? key_at(base + own_row) : nullptr;
-    };
-    const auto load = [&](auto& tile, int base, size_t plane) {
-      const char* const source = key ? key + plane : static_cast<const char*>(a.cache);
-      if (base < end_key) tile.template load_row<kKeySharing>(own_row, source, key != nullptr);
-      commit_copies();
-    };
-    int base = first_key / kKeys * kKeys;
-    find_key(base);
+  const auto find_key = [&](int index) {
+    key = nullptr;
+    if (index < first_key || index >= end_key) return;
+    const int slot = a.slots ? a.slots[size_t(sequence) * a.most_slots + index] : index;
+    key = a.keys_at(a.slots ? slot / kPageTokens : a.page_of(sequence, index), kv_head, slot);
+  };
+  const auto load = [&](auto& tile, int at, size_t plane) {
+    const char* const source = key ? key + plane : static_cast<const char*>(a.cache);
+    if (at < end_key) tile.template load_row<kKeySharing>(own_row, source, key != nullptr);
+  };
+  const auto load_first_tile = [&] {
+    find_key(base + own_row);
     load(tiles.keys(), base, 0);
-    Own::kIsLatent ? commit_copies() : load(tiles.values(), base, to_values);
+    if (!Own::kIsLatent) load(tiles.values(), base, to_values);
+  };
 
+  // Earlier steps wrote all keys but the token's own, so those load before the wait. A list is known only after it.
+  open_split(blockIdx.y);
+  bool is_loaded = !a.slots && base + own_row != position;
+  if (is_loaded) load_first_tile();
+  const int loaded_query = threadIdx.x / kQuerySharing, queries = min(group - first_query, kQueries);
+  const size_t first_row = size_t(sequence) * a.heads + kv_head * group + first_query;
+  const char* const query =
+      static_cast<const char*>(a.queries) + (first_row + min(loaded_query, queries - 1)) * kKeySize * 2;
+  await_previous();
+  if (count) tiles.queries.template load_row<kQuerySharing>(loaded_query, query, loaded_query < queries);
+
+  for (int split = blockIdx.y; split < used; is_loaded = false, open_split(split += gridDim.y)) {
+    if (!is_loaded) load_first_tile();
+    commit_copies(), commit_copies();  // The second group is empty, so that the tile's copies are the earlier ones.
     WarpSoftmax<kType, kKeySize, kColumns, kKeys> softmax;
     for (; base < end_key; base += kKeys) {
-      find_key(base + kKeys);
+      find_key(base + kKeys + own_row);
       await_earlier_copies();
       tiles.template score_keys<kType>();
       __syncthreads();
-      if (!Own::kIsLatent) load(tiles.keys(), base + kKeys, 0);
+      if (!Own::kIsLatent) load(tiles.keys(), base + kKeys, 0), commit_copies();
       tiles.read_scores(softmax.score);
 #pragma unroll
       for (int half = 0; half < 2; ++half) softmax.weigh(half, first_key - base, end_key - 1 - base, a.scale * kLog2E);
       if (!Own::kIsLatent) await_earlier_copies();
       softmax.multiply_values(tiles.values(), offset);
       __syncthreads();
-      load(tiles.values(), base + kKeys, to_values);
-      if (Own::kIsLatent) commit_copies();  // An empty group, so that the tile's copies are the earlier ones.
+      load(tiles.values(), base + kKeys, to_values), commit_copies();
+      if (Own::kIsLatent) commit_copies();
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = first_query + lane() / 4 + 8 * half;
-      softmax.write(a, half, query < group, a.row_of(sequence, kv_head, query), split, offset);
+      const int own = lane() / 4 + 8 * half;
+      softmax.write(a, half, own < queries, first_row + own, split, offset);
     }
   }
 }

@@ -259,41 +259,58 @@ const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
     {"latent_to_cache", launch<decode_latent_to_cache, launch_latent_to_cache>},
     {"latent_values", launch<decode_latent_values, launch_latent_values>},
     {"mamba_step", launch<decode_mamba_step, launch_mamba_step>},
-    {"ngram_rows", launch<decode_ngram_rows, launch_ngram_rows>},
+    {"ngram_rows",
+     [](const Link& link, Queue queue) { launch_ngram_rows(decode_ngram_rows(link), link.pool().view(), queue); }},
     {"ngram_step", launch<decode_ngram_step, launch_ngram_step>},
     {"qkv_to_cache", launch<decode_qkv_to_cache, launch_qkv_to_cache>},
     {"route", launch<decode_route, launch_top_k>},
     {"take_rows", launch<decode_take_rows, launch_take_rows>}};
 
-void add_to(Prologue& prologue, const Link& link) {
-  if (link.operation() == "add_norm") {
-    prologue.norm = decode_add_norm(link);
-  } else if (link.operation() == "route") {
-    prologue.routing = decode_route(link);
-  } else {
-    prologue.activate = decode_activate(link);
+// The links that wait to run inside the next one's first kernel; see `_deferrable` in ops/fusion.py.
+struct Deferred {
+  Prologue of_experts{};
+  AddNorm norm{};
+  std::optional<Linear> linear;
+
+  void add(const Link& link) {
+    if (link.operation() == "add_norm") {
+      norm = decode_add_norm(link);
+    } else if (link.operation() == "linear") {
+      linear = decode_linear(link);
+    } else if (link.operation() == "route") {
+      of_experts.routing = decode_route(link);
+    } else {
+      of_experts.activate = decode_activate(link);
+    }
   }
-}
+
+  void launch_with(const Linear& last, Queue queue) const {
+    if (!linear) return launch_linear(last, norm, queue);
+    if (can_share_kernel(*linear, last)) return launch_tiled_linear(*linear, norm, queue, &last);
+    launch_linear(*linear, norm, queue);
+    launch_linear(last, {}, queue.overlapping());
+  }
+};
 
 }  // namespace
 
 void launch_chain(const Chain& chain, cudaStream_t stream) {
   Queue queue(stream);
-  Prologue prologue{};
+  Deferred deferred;
   for (int index = 0, links = chain.links(); index < links; ++index) {
     const Link link(chain, index);
     if (link.flag("deferred")) {
-      add_to(prologue, link);
+      deferred.add(link);
       continue;
     }
     if (link.operation() == "experts") {
-      run_experts(link, true, stream, queue.early, &prologue);
+      run_experts(link, true, stream, queue.early, &deferred.of_experts);
     } else if (link.operation() == "linear") {
-      launch_linear(decode_linear(link), prologue.norm, queue);
+      deferred.launch_with(decode_linear(link), queue);
     } else {
       link.find_in(kOperations)(link, queue);
     }
-    prologue = {};
+    deferred = {};
     queue = queue.overlapping();
   }
 }

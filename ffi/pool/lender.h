@@ -32,6 +32,11 @@ class Claim final : public Event {
   bool done_ = false;
 };
 
+struct Uploads {
+  uint64_t count;                // of all that have gone through a lent slot
+  std::vector<int32_t> on_hand;  // the experts that are still in one
+};
+
 // Not thread-safe.
 class Lender {
  public:
@@ -40,6 +45,13 @@ class Lender {
   void set_quota(int slots) { quota_ = std::min(slots, kOffers); }
   int quota() const { return quota_; }
   int slots() const { return offered_ - seen_ + claims_.size(); }
+
+  Uploads uploads() {
+    collect();
+    Uploads uploads{seen_};
+    for (const auto& claim : claims_) uploads.on_hand.push_back(claim->expert());
+    return uploads;
+  }
 
   // Hands over the slot that holds `expert`, or soon will, if there is one.
   std::shared_ptr<Claim> take(int expert) {

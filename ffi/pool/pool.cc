@@ -238,6 +238,11 @@ std::vector<int32_t> Pool::moving() {
   return swapper_.moving();
 }
 
+Uploads Pool::uploads() {
+  std::lock_guard lock(swapper_mutex_);
+  return swapper_.uploads();
+}
+
 void Pool::read_record(int expert, char* to) {
   check();
   if (!layers_.has(expert)) throw Error("the pool has no expert ", expert);

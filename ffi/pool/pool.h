@@ -49,10 +49,12 @@ class Pool {
   std::vector<Outcome> finish();
   Seconds swap_time();
   std::vector<int32_t> moving();
+  Uploads uploads();
 
   void read_record(int expert, char* to);
   std::vector<Place> places() const { return ledger_.places(); }
   std::map<std::string, uint64_t> stats();
+  const View& view() const { return view_; }
   const Shape& shape() const { return view_.shape; }
   bool is_gpu() const { return backend_->is_gpu(); }
   Runtime& runtime() { return *runtime_; }

@@ -30,9 +30,12 @@ class Runtime {
   // Returns the index by which operations find the table, or none if a GPU is refused the pinned memory to reach it.
   std::optional<int> add_table(const NgramTable& table) {
     auto lookup = std::make_unique<NgramLookup>(table, *backend_);
-    if (backend_->is_gpu() && !lookup->is_pinned()) return std::nullopt;
+    if (backend_->is_gpu() && !lookup->mailbox_for_device()) return std::nullopt;
     std::lock_guard lock(mutex_);
     lookups_.push_back(std::move(lookup));
+    std::vector<Errand*> errands;
+    for (const auto& own : lookups_) errands.push_back(own.get());
+    if (backend_->is_gpu()) workers_.watch_errands(std::move(errands));
     return lookups_.size() - 1;
   }
 
@@ -40,6 +43,7 @@ class Runtime {
   void forget_weights() {
     std::lock_guard lock(mutex_);
     weights_.clear();
+    workers_.watch_errands({});
     lookups_.clear();
   }
 
@@ -57,10 +61,10 @@ class Runtime {
 
  private:
   const std::shared_ptr<Backend> backend_;
+  std::vector<std::unique_ptr<NgramLookup>> lookups_;  // before the workers, which so stop first
   Workers workers_;
   std::mutex mutex_;
   std::vector<const void*> weights_;
-  std::vector<std::unique_ptr<NgramLookup>> lookups_;
 };
 
 }  // namespace jmo

@@ -44,6 +44,7 @@ class Swapper {
 
   // The experts of every move that is not yet published.
   std::vector<int32_t> moving() const;
+  Uploads uploads() { return lender_.uploads(); }
   bool idle() const { return queued_.empty() && loading_.empty() && retiring_.empty(); }
   // Drops what is queued, and says whether the copies that were started are over.
   bool abandon();

@@ -119,10 +119,11 @@ JMO_SHARED void sort_choices(ThreadGroup group, int choices, Planning& p, Plan& 
 template <class ThreadGroup>
 JMO_SHARED void assign_routes(ThreadGroup group, const View& view, const Call& call, Planning& p, Plan& plan) {
   group.each(call.choices(), [&](int c) {
+    // The CPU takes the router's last choices. Its first are the likelier to come again, and an upload can be kept.
     int missed = 0, rank = 0, misses = 0, chosen = 0;
     for (int other = 0; other < call.choices(); ++other) {
       const bool miss = !is_resident(p.place[other]), leads = miss && p.leader[other] == other;
-      missed += leads, rank += leads && other < p.leader[c], misses += miss, chosen += p.id[other] >= 0;
+      missed += leads, rank += leads && other > p.leader[c], misses += miss, chosen += p.id[other] >= 0;
     }
     const int to_cpu = missed ? cpu_share(view, p, missed) : 0;
     const Route route = p.id[c] < 0                        ? Route::kNone

@@ -260,6 +260,11 @@ void bind_pool(nb::module_& m) {
           [](PoolId pool, int expert, uintptr_t to) { pool->read_record(expert, reinterpret_cast<char*>(to)); },
           NoGil())
       .def("places", [](PoolId pool) { return to_numpy(pool->places()); })
+      .def("uploads",
+           [](PoolId pool) {
+             Uploads uploads = pool->uploads();
+             return nb::make_tuple(uploads.count, to_numpy(std::move(uploads.on_hand)));
+           })
       .def("moving", [](PoolId pool) { return to_numpy(pool->moving()); })
       .def(
           "stats", [](PoolId pool) { return pool->stats(); }, NoGil())

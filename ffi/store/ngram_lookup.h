@@ -3,31 +3,39 @@
 
 #include "store/memory.h"
 #include "store/ngram_table.h"
+#include "workers/workers.h"
 
 namespace jmo {
 
-// On a GPU, a kernel copies the ids to pinned memory, the driver calls `answer` on a thread of its own, and a second
-// kernel fetches the rows. The steps of a runtime run one after another, so one such memory serves them all.
-class NgramLookup {
+// The start of the pinned memory in which a kernel and a worker meet. The ids and then the rows follow it.
+struct alignas(128) NgramMailbox {
+  uint64_t request;  // The kernel counts it up once the rest is written.
+  uint64_t reply;    // The worker sets it to `request` once the rows are written. If it has failed, they are NaN.
+  int count;
+  DType dtype;
+
+  JMO_SHARED int32_t* ids() { return reinterpret_cast<int32_t*>(this + 1); }
+  JMO_SHARED char* rows(int order) { return reinterpret_cast<char*>(ids() + kExactTokens * order); }
+};
+
+// The steps of a runtime run one after another, so one mailbox serves them all.
+class NgramLookup final : public Errand {
  public:
   NgramLookup(NgramTable table, Backend& backend);
-  ~NgramLookup();
 
   const NgramTable table;
 
-  bool is_pinned() const { return pin_ != nullptr; }
-  void* ids_for_device() const { return pin_.get(); }
-  const void* rows_for_device() const { return pin_.get() + rows_offset_; }
+  // Null without a GPU, or if the system refused to pin it.
+  NgramMailbox* mailbox_for_device() const { return reinterpret_cast<NgramMailbox*>(pin_.get()); }
 
-  // The argument of `answer`. It is a number and no pointer, since a step may still be queued when this is gone.
-  void* request(int count, DType dtype) const;
-  // It calls nothing of CUDA's and cannot throw: if it fails, the rows are NaN.
-  static void answer(void* request) noexcept;
+  bool is_asked() const override;
+  void run() noexcept override;
 
  private:
-  const size_t rows_offset_, bytes_;
+  NgramMailbox& mailbox() const { return *reinterpret_cast<NgramMailbox*>(pages_.get()); }
+
+  const size_t rows_bytes_, bytes_;
   const Memory pages_, pin_;
-  uint32_t id_;
 };
 
 struct NgramRows {

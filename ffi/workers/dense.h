@@ -18,11 +18,13 @@ struct Bands {
 
   // A plain matrix is alone.
   void add(Format format, int rows, int columns, const char* start_of_first) {
-    if (count == kMostBands) throw Error("a dense matrix has more than ", kMostBands, " bands");
     const Matrix& last = band[count ? count - 1 : 0];
-    const char* start = count ? last.start + last.bytes(round_up(last.rows, kRowStep)) : start_of_first;
-    band[count] = {format, rows, columns, start};
-    top[count + 1] = top[count] + rows;
+    add({format, rows, columns, count ? last.start + last.bytes(round_up(last.rows, kRowStep)) : start_of_first});
+  }
+  void add(const Matrix& next) {
+    if (count == kMostBands) throw Error("a dense matrix has more than ", kMostBands, " bands");
+    band[count] = next;
+    top[count + 1] = top[count] + next.rows;
     ++count;
   }
   JMO_SHARED int rows() const { return top[count]; }

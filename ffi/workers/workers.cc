@@ -11,6 +11,7 @@ namespace {
 
 // Long enough to bridge the gap between two calls of a decode loop.
 constexpr uint64_t kRemoteSpinNs = 20'000'000, kLocalSpinNs = 2'000'000;
+constexpr uint64_t kErrandSpinNs = 100'000'000;  // An errand comes once in a step.
 // Between two looks for work. A paused thread leaves more of a core to the hyperthread beside it, which may be Python.
 constexpr int kIdlePauses = 8;
 
@@ -53,6 +54,26 @@ void Workers::watch_mailboxes(const View& view) {
   std::lock_guard lock(mutex_);
   watching_ = true;  // Publishes the view and the jobs to help(), needed() and sleep().
   woken_.notify_all();
+}
+
+void Workers::watch_errands(std::vector<Errand*> errands) {
+  const std::scoped_lock lock(mutex_, errands_mutex_);
+  errands_ = std::move(errands);
+  has_errands_ = !errands_.empty();
+  woken_.notify_all();
+}
+
+Errand* Workers::asked_errand() const {
+  const auto found = std::ranges::find_if(errands_, &Errand::is_asked);
+  return found == errands_.end() ? nullptr : *found;
+}
+
+bool Workers::run_errand() {
+  if (!has_errands_) return false;
+  const std::lock_guard lock(errands_mutex_);
+  Errand* const errand = asked_errand();
+  if (errand) errand->run();
+  return errand;
 }
 
 void Workers::expect_mail() {
@@ -120,11 +141,13 @@ void Workers::serve(bool sentinel) {
 #ifdef __linux__
   pthread_setname_np(pthread_self(), "moe-worker");
 #endif
+  uint64_t errands_until_ns = 0;
   for (unsigned spins = 0; !stopping_;) {
     if (help()) continue;
+    if (sentinel && run_errand()) errands_until_ns = now_ns() + kErrandSpinNs;
     for (int i = 0; i < kIdlePauses; ++i) relax();
     if (++spins % 32) continue;
-    if (needed()) {
+    if (needed() || now_ns() < errands_until_ns) {
       std::this_thread::yield();  // Gives way when there are more threads than cores.
     } else {
       sleep(sentinel);
@@ -137,13 +160,14 @@ void Workers::sleep(bool sentinel) {
   std::unique_lock lock(mutex_);
   ++sleepers_;
   const auto has_mail = [&] {
-    for (int lane = 0; lane < kMailboxes; ++lane) {
+    for (int lane = 0; watching_ && lane < kMailboxes; ++lane) {
       if (atomic::load(view_.board->request[lane]) != jobs_[lane].ticket) return true;
     }
-    return false;
+    const std::lock_guard errands_lock(errands_mutex_);
+    return asked_errand() != nullptr;
   };
-  while (!stopping_ && !needed() && !(sentinel && watching_ && has_mail())) {
-    if (sentinel && watching_) {
+  while (!stopping_ && !needed() && !(sentinel && has_mail())) {
+    if (sentinel && (watching_ || has_errands_)) {
       const uint64_t nap = std::clamp<uint64_t>((now_ns() - awake_until_ns_) / 64, 100'000, 4'000'000);
       woken_.wait_for(lock, std::chrono::nanoseconds(nap));
     } else {

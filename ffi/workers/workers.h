@@ -16,6 +16,16 @@
 
 namespace jmo {
 
+// What a kernel may ask of the host besides experts. One worker attends to it, and the others may sleep meanwhile.
+class Errand {
+ public:
+  virtual bool is_asked() const = 0;
+  virtual void run() noexcept = 0;
+
+ protected:
+  ~Errand() = default;
+};
+
 class Workers {
  public:
   // `remote` says that mail comes from a GPU, which cannot wake a thread or lend a hand. Otherwise the calling thread
@@ -29,6 +39,8 @@ class Workers {
   // Starts to answer one pool's mail. The pool's board must outlive the workers.
   void watch_mailboxes(const View& view);
   bool watching() const { return watching_; }
+  // Replaces the errands. Once it returns, none of the old ones is running.
+  void watch_errands(std::vector<Errand*> errands);
   // Keeps the workers spinning for a short while.
   void expect_mail();
   // Computes `work` with the workers' help. If they stall it throws, and keeps the work alive for them. So it does if
@@ -57,6 +69,8 @@ class Workers {
   };
 
   bool needed() const;
+  Errand* asked_errand() const;
+  bool run_errand();
   void serve(bool sentinel);
   void sleep(bool sentinel);
   bool collect_mail(int lane);
@@ -76,6 +90,9 @@ class Workers {
   std::atomic<int> sleepers_ = 0;
   alignas(128) std::atomic<bool> watching_ = false;
   std::atomic<bool> stopping_ = false;
+  std::mutex errands_mutex_;  // Held while one runs. Where both are held, it is taken after `mutex_`.
+  std::vector<Errand*> errands_;
+  std::atomic<bool> has_errands_ = false;
   std::mutex mutex_;
   std::condition_variable woken_;
   std::string failure_;

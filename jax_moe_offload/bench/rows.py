@@ -15,7 +15,7 @@ from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.loading.plan import Plan
 from jax_moe_offload.models import Model
 from jax_moe_offload.placement import Policy, Usage
-from jax_moe_offload.placement.policy import NO_MOVES
+from jax_moe_offload.placement.policy import NO_MOVES, KeepsUploads
 from jax_moe_offload.pool import Stats
 
 Row = dict[str, Any]
@@ -31,6 +31,8 @@ class Pausable:
         self.paused = False
         self.reset, self.observe, self.scores = policy.reset, policy.observe, policy.scores
         self._policy = policy
+        if isinstance(policy, KeepsUploads):
+            self.note_uploads = policy.note_uploads
 
     def propose(self, resident: np.ndarray, busy: np.ndarray, limit: int) -> np.ndarray:
         return NO_MOVES if self.paused else self._policy.propose(resident, busy, limit)

@@ -87,7 +87,7 @@ class _Run:
         self._owner |= {id(variable): id(variable) for variable in call.outvars}
         results = dict(zip(link.results, map(_view, call.outvars), strict=True))
         link = dataclasses.replace(link, operands=operands, results=results)
-        for index in range(-_prologue_length(link, self._links), 0):
+        for index in range(-_deferrable(link, self._links), 0):
             self._links[index] = dataclasses.replace(self._links[index], deferred=True)
         self._links.append(dataclasses.replace(link, independent=_is_independent(link, self._links)))
         self._calls.append(call)
@@ -105,12 +105,15 @@ def _is_view(equation: JaxprEqn) -> bool:
     return _view(equation.invars[0]).nbytes == _view(equation.outvars[0]).nbytes
 
 
-def _prologue_length(link: Link, before: list[Link]) -> int:
-    """How many of the last links can run inside this one's first kernel; see `Prologue` in ffi/cuda/dense.h."""
+def _deferrable(link: Link, before: list[Link]) -> int:
+    """How many of the last links can run inside this one's first kernel; see ffi/handlers/cuda_chain.cc."""
     operations = [earlier.operation for earlier in (*before[-2:], link)]
     if operations[-2:] == ["add_norm", "linear"]:
         normed, x = before[-1].results.get("normed"), link.operands["x"]
         return int(normed is not None and x.value == normed.value and x.shape[-1] == normed.shape[-1])
+    if operations[-2:] == ["linear", "linear"]:  # Two layers with one input can share a kernel, but no third.
+        is_free = not before[-1].independent and operations[:-2] != ["linear"]
+        return int(is_free and link.operands["x"] == before[-1].operands["x"])
     if operations[-2:] != ["route", "experts"]:
         return 0
     if any(link.operands[name].value != before[-1].results[name].value for name in ("ids", "weights")):

@@ -37,6 +37,9 @@ class Adaptive:
         if usage.call_tokens.size:
             self._tokens = int(usage.call_tokens[-1])
 
+    def note_uploads(self, experts: np.ndarray) -> None:
+        self._candidates.uploaded = experts
+
     def propose(self, resident: np.ndarray, busy: np.ndarray, limit: int) -> np.ndarray:
         return self._candidates.admit(self._forecast.soon, resident, busy, limit, self._bar)
 

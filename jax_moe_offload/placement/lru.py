@@ -24,6 +24,9 @@ class LRU:
         self._now += len(usage.call_layer)
         self._candidates.add(usage.expert)
 
+    def note_uploads(self, experts: np.ndarray) -> None:
+        self._candidates.uploaded = experts
+
     def propose(self, resident: np.ndarray, busy: np.ndarray, limit: int) -> np.ndarray:
         return self._candidates.admit(lambda: self._last_use, resident, busy, limit)
 

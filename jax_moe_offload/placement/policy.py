@@ -37,6 +37,17 @@ class Policy(Protocol):
         """Returns what a profile saves: float [layers, experts], higher for hotter, best given as uses per token."""
 
 
+@runtime_checkable
+class KeepsUploads(Protocol):
+    """What a `Policy` may also have."""
+
+    def note_uploads(self, experts: np.ndarray) -> None:
+        """Comes before `propose`, with the flat ids of missed experts that calls have uploaded to spare slots.
+
+        To keep one of those copies nothing. `limit` then includes one move for each, which no other expert may use.
+        """
+
+
 def initial_placement(layers: int, experts: int, slots: int, scores: np.ndarray | None = None) -> np.ndarray:
     """Returns bool [layers, experts]: the highest `scores`, and among equals expert 0 of every layer, then 1, ..."""
     if not (isinstance(slots, numbers.Integral) and 0 <= slots <= layers * experts):

@@ -12,6 +12,7 @@ class Candidates:
 
     def __init__(self, layers: int, experts: int) -> None:
         self._waiting = np.zeros(layers * experts, bool)
+        self.uploaded = np.empty(0, np.int32)  # See `KeepsUploads`.
 
     def add(self, expert: np.ndarray) -> None:
         self._waiting.put(expert, True)
@@ -37,10 +38,13 @@ class Candidates:
         incoming = incoming[(-score[incoming]).argsort(kind="stable")]
         outgoing = _lowest(score, (resident & ~busy).nonzero()[0], len(incoming))
         worthwhile = int(np.count_nonzero(score[incoming[: len(outgoing)]] > bar(score[outgoing])))
-        count = min(worthwhile, limit)
         self._waiting[incoming] = False
-        self._waiting[incoming[count:worthwhile]] = True
-        return np.array([incoming[:count], outgoing[:count]]).T
+        incoming = incoming[:worthwhile]
+        is_copied = ~np.isin(incoming, self.uploaded, kind="table")
+        held_back = is_copied & (is_copied.cumsum() > limit - len(self.uploaded))
+        self._waiting[incoming[held_back]] = True
+        incoming = incoming[~held_back]
+        return np.array([incoming, outgoing[: len(incoming)]]).T
 
 
 def _lowest(score: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:

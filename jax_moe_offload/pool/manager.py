@@ -9,10 +9,8 @@ import numpy as np
 from jax_moe_offload import native
 from jax_moe_offload.native import core
 from jax_moe_offload.placement import Policy, Usage, check_moves
-
-# Swaps may queue for two steps, within these bounds. That keeps PCIe busy; a longer queue would only land them late.
-HORIZON_SECONDS = 0.002, 1.0
-FEWEST_SWAPS = 4
+from jax_moe_offload.placement.policy import KeepsUploads
+from jax_moe_offload.pool.pace import Pace
 
 
 class Manager:
@@ -38,7 +36,9 @@ class Manager:
         self._busy = np.zeros_like(resident)
         self._pending = 0
         self._interrupted = False
-        self._last_step = time.monotonic()
+        self._pace = Pace(time.monotonic())
+        self._note_uploads = policy.note_uploads if isinstance(policy, KeepsUploads) else None
+        self._uploaded = np.empty(0, np.int32)
         # The policy sees the live arrays, but cannot write to them.
         self._views = resident.view(), self._busy.view()
         for view in self._views:
@@ -53,6 +53,7 @@ class Manager:
             moves = check_moves(self._policy.propose(*self._views, limit), *self._views, limit)
             moves = moves[self._present.take(moves[:, 0])]
             if len(moves):
+                self._pace.spend(np.count_nonzero(~np.isin(moves[:, 0], self._uploaded, kind="table")))
                 self._start(moves)
         self._interrupted = False
 
@@ -84,13 +85,15 @@ class Manager:
             self._observer(usage)
 
     def _swap_limit(self) -> int:
-        """How many more swaps fit in the horizon, at the speed that the last ones had."""
-        now = time.monotonic()
-        shortest, longest = HORIZON_SECONDS
-        horizon = min(max(shortest, 2 * (now - self._last_step)), longest)
-        self._last_step = now
-        each = self._pool.swap_seconds()
-        return max(FEWEST_SWAPS, int(horizon / each)) - self._pending if each else self.resident.size
+        """How many more swaps the policy may propose."""
+        count, uploaded = self._pool.uploads()
+        if self._note_uploads is None:
+            count = 0  # Its swaps are all copies, so they must not give way to uploads.
+        else:
+            self._uploaded = uploaded
+            self._note_uploads(uploaded)
+        copies = self._pace.allowed(time.monotonic(), self._pool.swap_seconds(), count, self._pending)
+        return min(copies, self.resident.size) + len(self._uploaded)
 
     def _start(self, moves: np.ndarray) -> None:
         self._pool.queue(moves.tolist())

@@ -33,6 +33,7 @@ MODELS = {
     "deepseek_v3": LATENT
     | dict(n_routed_experts=4, n_group=1, topk_group=1, intermediate_size=64, moe_intermediate_size=64),
     "gemma4": QWEN
+    | dict(intermediate_size=128)
     | dict(head_dim=256, global_head_dim=512, num_key_value_heads=4, top_k_experts=4, sliding_window=128),
     "nemotron_h": dict(head_dim=128, mamba_head_dim=64, ssm_state_size=128)
     | dict(n_routed_experts=4, moe_intermediate_size=64, moe_shared_expert_intermediate_size=64),

@@ -22,7 +22,7 @@ from jax_moe_offload.placement import (
     simulate_belady,
     synthesize,
 )
-from jax_moe_offload.pool import manager
+from jax_moe_offload.pool import pace
 
 TRACE = synthesize(3, 16, 4, requests=2, prompt=8, decode=40)
 
@@ -75,7 +75,7 @@ def test_belady_equals_a_search_of_every_placement(slots, seed):
 def test_a_live_pool_has_the_simulators_counts_and_records_the_same_trace(
     device, monkeypatch, policy, slots, prompt_calls
 ):
-    monkeypatch.setattr(manager, "FEWEST_SWAPS", slots)  # The bus limits nothing, however busy the machine is.
+    monkeypatch.setattr(pace, "FEWEST_SWAPS", slots)  # The bus limits nothing, however busy the machine is.
     matrices, ends = np.zeros((3, 16, 8, 8), np.float32), np.cumsum([*prompt_calls, *[1] * 40] * 2)
     recorder, counts = TraceRecorder(3, 16), []
     with jmo.ExpertPool(slots=slots, policy=policy, threads=1) as pool:

@@ -1,0 +1,36 @@
+// A dense matrix in tiles times a few tokens.
+#include "cuda/tiled_linear.cuh"
+
+namespace jmo {
+namespace {
+
+__global__ void __launch_bounds__(32 * kProductWarps, 2)
+    multiply(const __grid_constant__ Linear linear, const __grid_constant__ BandGrid grid) {
+  release_next();
+  const Division& division = grid.division;
+  const int block = blockIdx.x >> grid.pass_shift, at = (blockIdx.x - (block << grid.pass_shift)) * division.tokens;
+  if (at >= linear.tokens) return;
+  const BandStack stack = stack_of(linear, grid, block);
+  stack.start_loading();
+  const auto row = [&](int t) {
+    return static_cast<const char*>(linear.x) + size_t(at + t) * division.columns * size_of(linear.x_dtype);
+  };
+  const auto place = [&](int column) { return linear.column_of_x(column); };
+  const Tokens<decltype(row), decltype(place)> x{min(division.tokens, linear.tokens - at), linear.x_dtype, row, place};
+  if (!linear.independent) await_previous();
+  stack.multiply(x, linear.int8_activations && is_integer(stack.format.code));
+  stack.each_result(x.count, [&](int tile, int token, int row) {
+    const int within = tile * kTileRows + row, r = stack.top + within;
+    const float sum = stack.total(stack.format.code, threadIdx.z, tile, token, row);
+    if (within < stack.rows) stack.y[size_t(at + token) * linear.matrix.rows() + within] = linear.with_bias(r, sum);
+  });
+  if (linear.independent && blockIdx.x == 0) await_previous();
+}
+
+}  // namespace
+
+void launch_for_several(const Launch& launch, const Linear& linear, const BandGrid& grid) {
+  launch(multiply, linear, grid);
+}
+
+}  // namespace jmo
