@@ -53,7 +53,7 @@ class Manager:
             moves = check_moves(self._policy.propose(*self._views, limit), *self._views, limit)
             moves = moves[self._present.take(moves[:, 0])]
             if len(moves):
-                self._pace.spend(np.count_nonzero(~np.isin(moves[:, 0], self._uploaded, kind="table")))
+                self._pace.spend(int(np.isin(moves[:, 0], self._uploaded, invert=True, kind="table").sum()))
                 self._start(moves)
         self._interrupted = False
 

@@ -51,7 +51,8 @@ class Ngrams:
 
     def __call__(self, weights: Tree, x: Residual, states: Any, current: Pass) -> tuple[Residual, Any]:
         """Returns the streams with its output added, and the new states."""
-        (recent, windows), runtime = states or (None, None), current.runtime
+        own_states: Any = states or (None, None)
+        (recent, windows), runtime = own_states, current.runtime
         gate, own = self._gate, GateWeights._make(map(weights.get, GateWeights._fields))
         ngrams, recent = self._ngrams(recent, current)
         embedded = ngram_rows(weights["table"], ngrams, own.convolution.dtype, runtime)
