@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
+from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.engine.engine import Engine
 from jax_moe_offload.engine.sequence import Finished, Logprobs, Sequence, Token
+from jax_moe_offload.engine.text import AnswerText
 from jax_moe_offload.loading.plan import Plan
 
 FinishReason = Literal["stop", "max_new_tokens", "max_context", "cancelled"]
@@ -42,6 +44,13 @@ class Submission(NamedTuple):
     sequence: Sequence
     limit: FinishReason  # the one that it meets if the model does not stop
     plan: Plan
+
+    def fork(self, index: int, text: AnswerText | None) -> Self:
+        """The same request for one more answer, which draws differently for each `index`. Neither may have started."""
+        cancellation_point()
+        request = self.sequence.request
+        request = dataclasses.replace(request, index=index, constraint=request.constraint and request.constraint.fork())
+        return self._replace(sequence=Sequence(request, text))
 
 
 _Item = TypeVar("_Item")

@@ -13,7 +13,7 @@ PACKAGE = Path(jax_moe_offload.__file__).parent
 ORDER = (
     *("cli", "bench", "server", "generation", "conversation", "streams", "loading", "engine", "models", "linen"),
     *("layers", "ops", "checkpoint", "pool", "placement", "store", "native", "checks", "plotting", "sizes", "errors"),
-    "interrupts",
+    *("cancellation", "interrupts"),
 )
 
 

@@ -51,7 +51,7 @@ class _Replaying(LLM):
     def expect(self, requests: Sequence[Request]) -> None:
         self._routing = {request.prompt.tobytes(): request.choices for request in requests}
 
-    def _submission(self, prompt: Any, max_new_tokens: int, sampling: Any, choices: Any = None, **fields: Any) -> Any:
+    def _submission(self, prompt: Any, max_new_tokens: Any, sampling: Any, choices: Any = None, **fields: Any) -> Any:
         choices = self._routing[np.asarray(prompt, np.int32).tobytes()]
         return super()._submission(prompt, max_new_tokens, sampling, choices, **fields)
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Tokenizer
 
 CUT = "\udbff"  # in a prompt: the text on each side is tokenized on its own
@@ -41,6 +42,7 @@ class PromptEncoder:
         first, *others = text.split(CUT)
         ids = self._tokenizer.encode(first, add_special_tokens=False)
         for piece in others:
+            cancellation_point()
             ids += self._continuation(piece)
         return ids
 

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.conversation.chat_formats.base import Function, Message
 from jax_moe_offload.conversation.chat_formats.scanner import NAME
 from jax_moe_offload.engine.schemas import MOST_SCHEMA_CHARACTERS, checked_json
@@ -16,17 +17,11 @@ _RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt"
 
 
 def checked_messages(messages: object) -> list[Message]:
-    """Contents become strings, and arguments dicts. Only the first message may have the role "system"."""
-    checked: list[Message] = []
-    for index, given in enumerate(_list("messages", messages, MOST_MESSAGES)):
-        checked.append(_message(f"messages[{index}]", given))
-    if not checked:
+    """Contents become strings, arguments dicts, and the developer the system."""
+    given = _list("messages", messages, MOST_MESSAGES)
+    if not given:
         raise ValueError("messages is empty; give at least one")
-    leading = next((index for index, message in enumerate(checked) if message["role"] != "system"), len(checked))
-    system = [{"role": "system", "content": "\n\n".join(message["content"] for message in checked[:leading])}]
-    # Some templates refuse a later system message, and moving it to the front would change the cached prefix.
-    rest = [message | {"role": "user"} if message["role"] == "system" else message for message in checked[leading:]]
-    return system + rest if leading else rest
+    return [_message(f"messages[{index}]", message) for index, message in enumerate(given)]
 
 
 def checked_tools(tools: object) -> dict[str, Function]:
@@ -49,25 +44,39 @@ def checked_tools(tools: object) -> dict[str, Function]:
     return functions
 
 
-def chosen_tools(tool_choice: object, functions: dict[str, Function]) -> tuple[dict[str, Function], bool]:
-    """Those that the answer may call, and whether it must call one."""
+class ToolChoice(NamedTuple):
+    allowed: dict[str, Function]  # those that the answer may call
+    required: bool = False  # It must call one.
+    once: bool = False
+
+
+def chosen_tools(tool_choice: object, functions: dict[str, Function]) -> ToolChoice:
     match tool_choice:
         case "auto" | None:
-            return functions, False
+            return ToolChoice(functions)
         case "none":
-            return {}, False
+            return ToolChoice({})
         case "required" if functions:
-            return functions, True
+            return ToolChoice(functions, required=True)
         case "required":
             raise ValueError("tool_choice='required' needs tools; give at least one")
-        case {"type": "function", "function": {"name": str(name)}}:
-            if name not in functions:
-                raise ValueError(f"tool_choice names {name!r:.80}, which is not among tools; add it, or name another")
-            return {name: functions[name]}, True
+        case {"type": "function", "function": {"name": str()}}:
+            return ToolChoice(_named([tool_choice], functions), required=True, once=True)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": tools}}:
+            return chosen_tools(mode, _named(_list("tool_choice's allowed_tools", tools, MOST_TOOLS), functions))
     raise ValueError(
-        f"tool_choice={tool_choice!r:.80} is not valid;"
-        " give 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}"
+        f"tool_choice={tool_choice!r:.80} is not valid; give 'auto', 'none', 'required',"
+        " {'type': 'function', 'function': {'name': ...}}"
+        " or {'type': 'allowed_tools', 'allowed_tools': {'mode': 'auto', 'tools': [...]}}"
     )
+
+
+def _named(tools: list[Any], functions: dict[str, Function]) -> dict[str, Function]:
+    names = [checked_text("tool_choice's name", _function("tool_choice", tool).get("name")) for tool in tools]
+    for name in names:
+        if name not in functions:
+            raise ValueError(f"tool_choice names {name!r:.80}, which is not among tools; add it, or name another")
+    return {name: function for name, function in functions.items() if name in names}
 
 
 def checked_variables(variables: object) -> dict[str, Any]:
@@ -147,6 +156,7 @@ def _list(field: str, value: object, most: int) -> list[Any]:
 
 
 def _object(field: str, value: object) -> Mapping[str, Any]:
+    cancellation_point()  # Every message, part, call and tool comes by here.
     if not isinstance(value, Mapping):
         raise ValueError(f"{field} is {_kind(value)}; give an object, as a dict")
     return value

@@ -3,19 +3,27 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.conversation.chat_formats import format_of
 from jax_moe_offload.conversation.chat_formats.base import Function, Message
+from jax_moe_offload.conversation.continuation import Prefill, prefill
+from jax_moe_offload.conversation.efforts import EFFORTS, nearest_effort, reasoning_variables, template_efforts
+from jax_moe_offload.conversation.history import PARAGRAPH, Unfinished, normalized
 from jax_moe_offload.conversation.markers import CUT, Marks, PromptEncoder
-from jax_moe_offload.conversation.template import ChatTemplate, sampling_defaults
+from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
+from jax_moe_offload.conversation.template import ChatTemplate
 from jax_moe_offload.engine.prefix_cache import common_length
 from jax_moe_offload.engine.prompts import check_text_length
 
 _ANY_TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # No real message begins with it.
 _PROBE = "probe_0a1"  # a tool's name
+# Up to 65,536 characters. It ends before a word if it can, where nearly every tokenizer cuts a text anyway.
+_PIECE = re.compile(r".{32768,65535}\S(?= \S)|.{1,65536}", re.DOTALL)
 
 
 class Conversation(NamedTuple):
@@ -23,12 +31,14 @@ class Conversation(NamedTuple):
 
     messages: list[Message]
     variables: Mapping[str, Any]
+    unfinished: Unfinished = Unfinished()  # It follows what the template writes.
 
 
 class Rendered(NamedTuple):
     conversation: Conversation
-    text: str
-    ids: list[int]
+    text: str  # up to where the answer begins
+    ids: list[int]  # of that and the prefill
+    prefill: Prefill
 
 
 class _Abilities(NamedTuple):
@@ -37,7 +47,9 @@ class _Abilities(NamedTuple):
     shows_tools: bool
     shows_calls: bool
     takes_dict_arguments: bool
-    takes_two_user_turns: bool
+    takes_repeated_roles: bool
+    takes_user_after_result: bool
+    shows_system: bool
 
 
 class Prompter:
@@ -56,15 +68,15 @@ class Prompter:
         """
         escaped = []
         for message in messages:
+            cancellation_point()
             trusted = ("content",) if message.get("role") in ("system", "assistant") else ()
             escaped.append({key: self.encoder.escape(value, key in trusted) for key, value in message.items()})
         return escaped
 
     def adapt(self, messages: list[Message], functions: Sequence[Function], variables: dict[str, Any]) -> Conversation:
         """From what `checked_messages` and `checked_tools` return. It makes up for what the template leaves out."""
-        messages = self.format.adapt_messages(self.escape(messages))
-        if not self._abilities.takes_two_user_turns:
-            messages = _join_user_turns(messages)
+        messages, variables = self.escape(normalized(messages)), self.adapt_variables(variables)
+        messages = self.format.adapt_messages(self._adapt_roles(messages))
         for message in messages:
             if "tool_calls" in message:
                 self._adapt_calls(message)
@@ -77,16 +89,32 @@ class Prompter:
         if (description := self.format.describe_tools(functions)) is None:
             raise ValueError("tools cannot be used: this model's chat template has no known format for tool calls")
         system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-        return Conversation([{"role": "system", "content": "\n\n".join([*system, description])}, *messages], variables)
+        return Conversation(
+            [{"role": "system", "content": PARAGRAPH.join([*system, description])}, *messages], variables
+        )
+
+    def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """An effort that the template lacks becomes the nearest that it has."""
+        if (effort := variables.get("reasoning_effort")) not in EFFORTS:
+            return variables
+        return variables | {"reasoning_effort": nearest_effort(effort, self._efforts)}
 
     def render(self, conversation: Conversation) -> Rendered:
-        text = self._template.render(*conversation)
-        check_text_length(text.replace(CUT, ""), self.tokenizer, self._max_context)
-        return Rendered(conversation, text, self.encoder.encode(text))
+        text, begun = self._write(conversation)
+        check_text_length((text + begun.text).replace(CUT, ""), self.tokenizer, self._max_context)
+        return Rendered(conversation, text, self.encoder.encode(text + begun.text), begun)
+
+    def count(self, conversation: Conversation) -> int:
+        """The prompt's tokens, however many. A text far past the context is taken in pieces, to bound the memory."""
+        opening, begun = self._write(conversation)
+        text = opening + begun.text
+        pieces = enumerate(_PIECE.finditer(text))
+        count = sum(len(self.encoder.encode(CUT * (index > 0) + piece[0])) for index, piece in pieces)
+        return count if count > 2 * self._max_context else len(self.encoder.encode(text))
 
     def resume_points(self, prompt: Rendered, ids: list[int]) -> tuple[int, ...]:
         """The lengths of `ids` that later prompts will begin with. `ids` may spell earlier answers in other tokens."""
-        messages, variables = prompt.conversation
+        messages, variables, _ = prompt.conversation
         # Any conversation with this system prompt and these tools. Some templates refuse to render those alone.
         system = messages[:1] if messages[0].get("role") == "system" else []
         points = [self._shared_tokens([*system, _turn("user", _ANY_TEXT)], variables, ids)]
@@ -97,6 +125,12 @@ class Prompter:
         if messages[-1].get("role") != "user":
             shared.append(self._shared_tokens(messages, variables, prompt.ids, opening=False))
         return *points, *(len(ids) - max(len(prompt.ids) - tokens, 1) for tokens in shared)
+
+    def _write(self, conversation: Conversation) -> tuple[str, Prefill]:
+        messages, variables, (reasoning, content) = conversation
+        text = self._template.render(messages, variables)
+        escaped = Unfinished(self.encoder.escape(reasoning), self.encoder.escape(content, only_special=True))
+        return text, prefill(escaped, text, self.format, lambda last: self._try([*messages, last], variables, False))
 
     def _shared_tokens(
         self, messages: list[Message], variables: Mapping[str, Any], ids: list[int], opening: bool = True
@@ -109,6 +143,15 @@ class Prompter:
             return self._template.render(messages, variables, opening)
         except ValueError:
             return ""
+
+    def _adapt_roles(self, messages: list[Message]) -> list[Message]:
+        """Mistral's templates want the user and the assistant to take turns, and some lose the system's message."""
+        abilities = self._abilities
+        if not abilities.shows_system and messages[0]["role"] == "system":
+            messages = [_turn("user", messages[0]["content"]), *messages[1:]]
+        if not abilities.takes_user_after_result:
+            messages = _with_results_answered(messages)
+        return messages if abilities.takes_repeated_roles else _with_repeats_joined(messages)
 
     def _adapt_calls(self, message: Message) -> None:
         functions = [call["function"] for call in message["tool_calls"]]
@@ -126,27 +169,49 @@ class Prompter:
         """They are found by trying, since each family's template exists in many edited versions."""
         question = _turn("user", "?")
 
-        def shows_call(arguments: object) -> bool:
+        def with_call(arguments: object, *later: Message) -> str:
             call = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE, "arguments": arguments}}
             result = _turn("tool", "!") | {"tool_call_id": call["id"]}
-            messages = [question, _turn("assistant", "") | {"tool_calls": [call]}, result]
-            return _PROBE in self._try(self.format.adapt_messages(messages), {})  # Kimi's name is only in the id.
+            messages = [question, _turn("assistant", "") | {"tool_calls": [call]}, result, *later]
+            return self._try(self.format.adapt_messages(messages), {})  # Kimi's name is only in the id.
 
         function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-        takes_dicts = shows_call({"key": "value"})
+        takes_dicts = _PROBE in with_call({"key": "value"})
+        arguments, system = {} if takes_dicts else "{}", _turn("system", _PROBE)
+        calling = with_call(arguments)
         return _Abilities(
             shows_tools=_PROBE in self._try([question], {"tools": [{"type": "function", "function": function}]}),
-            shows_calls=takes_dicts or shows_call("{}"),
+            shows_calls=_PROBE in calling,
             takes_dict_arguments=takes_dicts,
-            takes_two_user_turns=bool(self._try([question, question], {})),
+            takes_repeated_roles=bool(self._try([question, question], {})),
+            takes_user_after_result=not calling or bool(with_call(arguments, question)),
+            shows_system=_PROBE in self._try([system, question, _turn("assistant", "!")], {})
+            or _PROBE not in self._try([system | {"role": "user"}], {}),
         )
 
+    @functools.cached_property
+    def _efforts(self) -> list[str]:
+        def accepts(effort: str) -> bool:
+            return bool(self._try([_turn("user", "?")], reasoning_variables(effort, reasons=True)))
 
-def _join_user_turns(messages: list[Message]) -> list[Message]:
+        return template_efforts(self._template.source, accepts)
+
+
+def _with_results_answered(messages: list[Message]) -> list[Message]:
+    answered = messages[:1]
+    for before, message in itertools.pairwise(messages):
+        if (before["role"], message["role"]) == ("tool", "user"):
+            answered.append(_turn("assistant", ""))
+        answered.append(message)
+    return answered
+
+
+def _with_repeats_joined(messages: list[Message]) -> list[Message]:
     joined: list[Message] = []
-    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+    for role, run in itertools.groupby(messages, lambda message: "tool_calls" not in message and message["role"]):
         turns = list(run)
-        joined += [_turn(role, "\n\n".join(turn["content"] for turn in turns))] if role == "user" else turns
+        repeats = role in ("user", "assistant") and len(turns) > 1
+        joined += [_turn(role, PARAGRAPH.join(turn["content"] for turn in turns))] if repeats else turns
     return joined
 
 

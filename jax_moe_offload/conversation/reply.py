@@ -42,10 +42,18 @@ class ReplyParser:
         self._format, self._marks, self._scanner = chat_format, marks, Scanner(marks)
         self._reading = chat_format.read(self._scanner, self.turn)
         self._text = io.StringIO()
+        self._skipped = 0, 0  # characters of the content, and of the reasoning
 
     @property
     def text(self) -> str:
         return self._text.getvalue()
+
+    def skip(self, begun: str) -> None:
+        """Reads the start of an answer that the prompt holds, and leaves it out of the reply."""
+        for marker in self._format.all_markers:
+            begun = begun.replace(marker, self._marks.of(marker))
+        self.feed(begun)
+        self._text, self._skipped = io.StringIO(), (len(self.turn.content.text), len(self.turn.reasoning.text))
 
     def feed(self, text: str, stopped: bool | None = None) -> tuple[str, list[ReplyEvent]]:
         """Returns what this adds to `text`, and its events. With the last piece, say whether the model `stopped`."""
@@ -64,7 +72,8 @@ class ReplyParser:
         """It only reads, since the thread that closes a stream may not be the one that feeds it."""
         turn, stop_string = self.turn, answer.stop_string and self._marks.shown(answer.stop_string)
         fields: dict[str, Any] = vars(answer) | {"text": self.text, "stop_string": stop_string}
-        return Reply(**fields, content=turn.content.text, reasoning=turn.reasoning.text, tool_calls=list(turn.calls))
+        content, reasoning = turn.content.text[self._skipped[0] :], turn.reasoning.text[self._skipped[1] :]
+        return Reply(**fields, content=content, reasoning=reasoning, tool_calls=list(turn.calls))
 
 
 class ReplyStream(BaseStream[ReplyEvent, Reply]):

@@ -2,26 +2,61 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.turn import Expected
-from jax_moe_offload.conversation.messages import checked_messages, checked_tools, checked_variables, chosen_tools
-from jax_moe_offload.conversation.prompter import Prompter, Rendered
-from jax_moe_offload.conversation.reply import ReplyParser, ReplyStream
+from jax_moe_offload.conversation.history import take_unfinished
+from jax_moe_offload.conversation.markers import CUT
+from jax_moe_offload.conversation.messages import (
+    ToolChoice,
+    checked_messages,
+    checked_tools,
+    checked_variables,
+    chosen_tools,
+)
+from jax_moe_offload.conversation.prompter import Conversation, Prompter, Rendered
+from jax_moe_offload.conversation.reply import ReplyParser
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.schemas import MOST_SCHEMA_CHARACTERS, checked_schema
 from jax_moe_offload.engine.text import AnswerText, MarkingDetokenizer
-from jax_moe_offload.streams import Submission
 
 _PROMPT_END = 32  # characters, which is room for a marker and the white space after it
 
 
 @dataclasses.dataclass(frozen=True)
+class ReplyRequest:
+    """What a conversation asks of the model. Any number of answers may share it, each with its own text and parser."""
+
+    prompt: list[int]
+    sampling: Sampling
+    grammar: tuple[str, str] | None  # its Lark, and the argument that asked for it
+    prefill_ids: list[int]  # the start of the answer, which the grammar has to be led through
+    stop_ids: frozenset[int]
+    resume_points: tuple[int, ...] | None
+    _prompter: Prompter
+    _expected: Expected
+    _outline: str
+
+    def new_text(self) -> AnswerText:
+        marks = self._prompter.marks
+        detokenizer = MarkingDetokenizer(self._prompter.tokenizer, marks.by_id)
+        for token in self.prefill_ids[-_PROMPT_END:]:  # Some tokenizers drop the space before a text's first word.
+            detokenizer.add(token)
+        return AnswerText(detokenizer, marks.stops(self.sampling.stop or ()))
+
+    def new_parser(self) -> ReplyParser:
+        parser = ReplyParser(self._prompter.format, self._prompter.marks, self._expected)
+        parser.skip(self._outline)
+        return parser
+
+
+@dataclasses.dataclass(frozen=True)
 class Responder:
+    """It needs no model. The `LLM` runs what it returns."""
+
     prompter: Prompter
-    submission: Callable[..., Submission]  # `LLM._submission`
     takes_snapshots: bool
 
     def sampling(self, options: Mapping[str, Any]) -> Sampling:
@@ -29,52 +64,42 @@ class Responder:
         given = {name: value for name, value in options.items() if value is not None}
         return dataclasses.replace(self.prompter.sampling, **given)
 
-    def prompt_ids(self, messages: object, tools: object, variables: object) -> list[int]:
-        arguments = checked_messages(messages), list(checked_tools(tools).values()), checked_variables(variables)
-        return self.prompter.render(self.prompter.adapt(*arguments)).ids
+    def conversation(
+        self, messages: object, tools: object, variables: object, tool_choice: object = "auto"
+    ) -> tuple[Conversation, ToolChoice]:
+        (history, unfinished), functions = take_unfinished(checked_messages(messages)), checked_tools(tools)
+        choice = chosen_tools(tool_choice, functions)
+        # Only a grammar stops a model from calling a tool that it has been shown, so without one the others are hidden.
+        shown = functions if choice.required else choice.allowed
+        conversation = self.prompter.adapt(history, list(shown.values()), checked_variables(variables))
+        return conversation._replace(unfinished=unfinished), choice
 
-    def stream(
-        self,
-        messages: object,
-        tools: object,
-        variables: object,
-        tool_choice: object,
-        parallel_tool_calls: object,
-        max_new_tokens: int,
-        sampling: Sampling,
-    ) -> ReplyStream:
-        turns, functions = checked_messages(messages), checked_tools(tools)
-        if turns[-1]["role"] == "assistant":
-            raise ValueError(
-                "messages ends with the assistant's turn, and continuing one (a prefill) is not supported;"
-                " end with a user's or a tool's message"
-            )
+    def request(
+        self, conversation: Conversation, choice: ToolChoice, parallel_tool_calls: object, sampling: Sampling
+    ) -> ReplyRequest:
         if not isinstance(parallel_tool_calls, bool):
             raise ValueError(f"parallel_tool_calls={parallel_tool_calls!r:.80} is not valid; give True or False")
-        allowed, required = chosen_tools(tool_choice, functions)
-        expected = Expected("", allowed, not parallel_tool_calls or isinstance(tool_choice, Mapping), required)
-        # Nothing stops a model from calling a tool that it has been shown, so "none" hides them.
-        shown = list(functions.values()) if allowed else []
-        prompt = self.prompter.render(self.prompter.adapt(turns, shown, checked_variables(variables)))
-        return ReplyStream(*self.prepare(prompt, prompt.ids, max_new_tokens, sampling, expected))
+        expected = Expected("", choice.allowed, choice.once or not parallel_tool_calls, choice.required)
+        prompt = self.prompter.render(conversation)
+        return self.request_for(prompt, prompt.ids, sampling, expected)
 
-    def prepare(
-        self, prompt: Rendered, ids: list[int], max_new_tokens: int, sampling: Sampling, expected: Expected
-    ) -> tuple[Submission, ReplyParser]:
-        prompter, marks, chat_format = self.prompter, self.prompter.marks, self.prompter.format
+    def request_for(self, prompt: Rendered, ids: list[int], sampling: Sampling, expected: Expected) -> ReplyRequest:
+        """`ids` may spell the prompt in other tokens than its own."""
+        prompter, markers = self.prompter, self.prompter.marks.token_ids
         expected = dataclasses.replace(
             expected, prompt_end=prompt.text[-_PROMPT_END:], json_schema=sampling.json_schema
         )
-        submission = self.submission(
+        return ReplyRequest(
             ids,
-            max_new_tokens,
             sampling,
-            text=AnswerText(MarkingDetokenizer(prompter.tokenizer, marks.by_id), marks.stops(sampling.stop or ())),
-            grammar=self._grammar(expected) if expected.constrained else None,
-            more_stop_ids={marks.token_ids[marker] for marker in chat_format.stop_markers if marker in marks.token_ids},
-            resume_points=prompter.resume_points(prompt, ids) if self.takes_snapshots else None,
+            self._grammar(expected) if expected.constrained else None,
+            prompter.encoder.encode(CUT + prompt.prefill.text) if prompt.prefill.text else [],
+            frozenset(markers[marker] for marker in prompter.format.stop_markers if marker in markers),
+            prompter.resume_points(prompt, ids) if self.takes_snapshots else None,
+            prompter,
+            expected,
+            prompt.prefill.outline,
         )
-        return submission, ReplyParser(chat_format, marks, expected)
 
     def _grammar(self, expected: Expected) -> tuple[str, str]:
         """Its Lark, and the argument that asked for it."""

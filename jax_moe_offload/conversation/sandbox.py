@@ -18,6 +18,8 @@ import jinja2.sandbox
 import jinja2.utils
 import jinja2.visitor
 
+from jax_moe_offload.cancellation import cancellation_point
+
 SECONDS, SECONDS_PER_CHARACTER = 1.0, 2e-6
 # For each message, Gemma 4's template walks over all the others.
 _SECONDS_PER_PAIR, _MOST_PAIRS = 2e-5, 2**20
@@ -42,6 +44,7 @@ class _Limits:
         self._deadline = time.thread_time() + self._seconds  # Not the wall clock, which a busy machine would run out.
 
     def check(self, characters: float = 0) -> None:
+        cancellation_point()
         if characters > self.characters:
             raise LimitError(f"it builds more than {self.characters:,} characters, which is the limit")
         if time.thread_time() > self._deadline:

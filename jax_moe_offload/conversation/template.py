@@ -1,8 +1,9 @@
-"""How a checkpoint wants to be talked to: its chat template and its sampling defaults."""
+"""A checkpoint's chat template."""
 
-import dataclasses
+import copy
 import datetime
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
@@ -12,16 +13,16 @@ import jinja2.parser
 
 from jax_moe_offload.checkpoint.folder import (
     CHAT_TEMPLATE,
-    CONFIG,
-    GENERATION_CONFIG,
     TOKENIZER_CONFIG,
     Folder,
+    HeldFolder,
     damaged,
+    expanded,
 )
 from jax_moe_offload.checkpoint.special_tokens import DeclaredTokens
 from jax_moe_offload.checkpoint.tokenizer import Tokenizer
 from jax_moe_offload.conversation import sandbox
-from jax_moe_offload.engine.sampling import Sampling
+from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
 from jax_moe_offload.errors import CheckpointError
 
 MOST_SOURCE_CHARACTERS = 2**17
@@ -75,23 +76,6 @@ class ChatTemplate:
             raise CheckpointError(f"the chat template failed ({type(error).__name__}: {error}); correct it") from error
 
 
-def sampling_defaults(folder: Folder) -> Sampling:
-    """As transformers reads `generation_config.json`: greedy without `do_sample`, and a top-k of 50 unless given."""
-    name = GENERATION_CONFIG if folder.has(GENERATION_CONFIG) else CONFIG  # Older checkpoints keep them there.
-    config = folder.read_optional_json(name)
-    try:
-        if config.get("do_sample") not in (None, False, True):
-            raise ValueError(f"do_sample={config['do_sample']!r:.40} is not valid; give true or false, without quotes")
-        sampling = Sampling(
-            1.0 if config.get("temperature") is None else config["temperature"],
-            config.get("top_k", 50),
-            config.get("top_p"),
-        )
-    except ValueError as error:
-        raise CheckpointError(f"{folder.path / name} cannot be used: {error}") from error
-    return sampling if config.get("do_sample") else dataclasses.replace(sampling, temperature=0.0)
-
-
 def template_source(folder: Folder) -> str | None:
     """None for a checkpoint without a template, as most base models are."""
     if folder.has(CHAT_TEMPLATE):
@@ -104,6 +88,22 @@ def template_source(folder: Folder) -> str | None:
             case str(source) | {"name": "default", "template": str(source)} | {"default": str(source)}:
                 return source
     return None
+
+
+def read_template(path: str | os.PathLike[str]) -> str:
+    """The source in a user's own file, once it is known to compile."""
+    file = expanded(path)
+    if not os.path.isfile(file):
+        raise ValueError(f"chat_template={str(path)!r:.200} is not a file; give the path of a Jinja template")
+    source = Folder(file.parent).read_text(file.name)
+    return ChatTemplate(HeldFolder(file, texts={CHAT_TEMPLATE: source}), {}).source
+
+
+def with_template(tokenizer: Tokenizer, source: str) -> Tokenizer:
+    """A copy whose conversations use this template."""
+    changed, folder = copy.copy(tokenizer), tokenizer.folder
+    changed.folder = HeldFolder(folder.path, texts={**folder.texts, CHAT_TEMPLATE: source})
+    return changed
 
 
 def check_conversation_files(tokenizer: Tokenizer) -> None:

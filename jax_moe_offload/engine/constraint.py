@@ -1,8 +1,10 @@
 """Holds an answer to a grammar. llguidance says which tokens may come next, and the sampler gets that as a mask."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterable
+from typing import Self
 
 import llguidance
 import numpy as np
@@ -43,6 +45,20 @@ class Constraint:
             self._matcher.consume_token(token)
         self._mask = None
         self.check()
+
+    def skip(self, tokens: list[int]) -> None:
+        """Moves past the start of the answer, which the prompt holds."""
+        self._mask = None
+        if self._matcher.try_consume_tokens(tokens) < len(tokens):
+            raise ValueError(
+                f"messages ends with the start of an answer that {self._field} does not allow; change either"
+            )
+
+    def fork(self) -> Self:
+        """For another answer from the same place."""
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
 
     def check(self) -> None:
         if self._matcher.is_error():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Tokenizer
 
 TokenIds = Sequence[int] | np.ndarray | jax.Array
@@ -31,6 +32,7 @@ def check_text_length(text: str, tokenizer: Tokenizer, max_context: int) -> None
         )
     tokens = 0
     for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+        cancellation_point()
         tokens += len(tokenizer.encode(text[end - _PIECE_CHARACTERS : end], add_special_tokens=False)) - _TOKENS_PER_CUT
         if tokens > max_context:
             raise ValueError(

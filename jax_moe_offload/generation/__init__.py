@@ -1,6 +1,5 @@
 """Text generation from a checkpoint, within a memory budget."""
 
-from jax_moe_offload.conversation.chat import Chat
 from jax_moe_offload.conversation.chat_formats.turn import (
     ArgumentsDelta,
     ContentDelta,
@@ -13,6 +12,7 @@ from jax_moe_offload.conversation.reply import Reply, ReplyStream
 from jax_moe_offload.engine.engine import Activity
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.sequence import Logprobs
+from jax_moe_offload.generation.chat import Chat
 from jax_moe_offload.generation.llm import LLM
 from jax_moe_offload.generation.loader import load
 from jax_moe_offload.loading.plan import Plan

@@ -10,13 +10,13 @@ from typing import Any, Literal, Self, overload
 import jax
 import numpy as np
 
+from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checks import check_count
-from jax_moe_offload.conversation.chat import Chat
 from jax_moe_offload.conversation.chat_formats.grammar import json_grammar
 from jax_moe_offload.conversation.prompter import Prompter
 from jax_moe_offload.conversation.reply import Reply, ReplyStream
-from jax_moe_offload.conversation.responder import Responder
+from jax_moe_offload.conversation.responder import ReplyRequest, Responder
 from jax_moe_offload.engine import sequence as requests
 from jax_moe_offload.engine.constraint import GrammarCompiler
 from jax_moe_offload.engine.engine import Activity, Engine
@@ -26,12 +26,13 @@ from jax_moe_offload.engine.sampling import MOST_LOGPROBS, Sampling
 from jax_moe_offload.engine.state import choices_shape
 from jax_moe_offload.engine.text import AnswerText, Detokenizer
 from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.generation.chat import Chat
 from jax_moe_offload.loading.plan import Plan
 from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.models.forward import Forward
 from jax_moe_offload.models.module import CausalLM
 from jax_moe_offload.placement import TraceRecorder
-from jax_moe_offload.streams import Generation, Stream, Submission
+from jax_moe_offload.streams import FinishReason, Generation, Stream, Submission
 
 Dicts = Sequence[Mapping[str, Any]]
 
@@ -143,6 +144,12 @@ class LLM:
         """
         return Stream(self._submission(prompt, max_new_tokens, Sampling(temperature, **sampling), choices))
 
+    def streams(self, n: int, prompt: Prompt, max_new_tokens: int | None, **sampling: Any) -> list[Stream]:
+        """`stream` for `n` answers that draw differently. The request is checked and tokenized once."""
+        first = self._submission(prompt, max_new_tokens, Sampling(**sampling))
+        forks = [first.fork(index, self._text(first.sequence.request)) for index in range(1, check_count("n", n, 1))]
+        return list(map(Stream, [first, *forks]))
+
     def respond(
         self,
         messages: Dicts,
@@ -158,36 +165,79 @@ class LLM:
         messages: Dicts,
         tools: Dicts | None = None,
         template_variables: Mapping[str, Any] | None = None,
-        *,
-        tool_choice: str | Mapping[str, Any] = "auto",
-        parallel_tool_calls: bool = True,
-        max_new_tokens: int = 1024,
-        **sampling: Any,
+        **options: Any,
     ) -> ReplyStream:
         """Checks the request and compiles for it, then returns the assistant's next turn as an iterator over events.
 
-        `messages`, `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's chat completions. The other
-        arguments are those of `chat`.
+        It takes the arguments of `respond_streams`.
+        """
+        return self.respond_streams(1, messages, tools, template_variables, **options)[0]
+
+    def respond_streams(
+        self,
+        n: int,
+        messages: Dicts,
+        tools: Dicts | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        *,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        max_new_tokens: int | None = None,
+        **sampling: Any,
+    ) -> list[ReplyStream]:
+        """`n` answers that draw differently. The prompt and the grammar are made once.
+
+        `messages`, `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's chat completions. Without
+        `max_new_tokens`, an answer may fill the context. The other arguments are those of `chat`.
         """
         responder = self._responder()
-        options = tool_choice, parallel_tool_calls, max_new_tokens, responder.sampling(sampling)
-        return responder.stream(messages, tools, template_variables, *options)
+        conversation, choice = responder.conversation(messages, tools, template_variables, tool_choice)
+        request = responder.request(conversation, choice, parallel_tool_calls, responder.sampling(sampling))
+        first = self.prepare_reply(request, max_new_tokens)
+        forks = [first.fork(index, request.new_text()) for index in range(1, check_count("n", n, 1))]
+        return [ReplyStream(submission, request.new_parser()) for submission in (first, *forks)]
+
+    def prepare_reply(self, request: ReplyRequest, max_new_tokens: int | None) -> Submission:
+        """The step from a conversation to the engine, for `respond` and for a `Chat`."""
+        return self._submission(
+            request.prompt,
+            max_new_tokens,
+            request.sampling,
+            text=request.new_text(),
+            grammar=request.grammar,
+            prefill_ids=request.prefill_ids,
+            more_stop_ids=request.stop_ids,
+            resume_points=request.resume_points,
+        )
 
     def prompt_ids(
         self, messages: Dicts, tools: Dicts | None = None, template_variables: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The prompt that `respond` makes of these."""
-        return self._responder().prompt_ids(messages, tools, template_variables)
+        responder = self._responder()
+        return responder.prompter.render(responder.conversation(messages, tools, template_variables)[0]).ids
+
+    def count_tokens(
+        self,
+        messages: Dicts,
+        tools: Dicts | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        *,
+        tool_choice: str | Mapping[str, Any] = "auto",
+    ) -> int:
+        """The length of the prompt that `respond` makes of these, even if it is far past `max_context`."""
+        responder = self._responder()
+        return responder.prompter.count(responder.conversation(messages, tools, template_variables, tool_choice)[0])
 
     def chat(
         self, system: str | None = None, *, template_variables: Mapping[str, Any] | None = None, **sampling: Any
     ) -> Chat:
         """Starts a conversation in the checkpoint's chat template.
 
-        It takes the sampling options of `stream`. Temperature, top-k and top-p default to the checkpoint's.
+        It takes the sampling options of `stream`, which default to the checkpoint's.
         `template_variables` are handed to the template, such as `{"enable_thinking": False}`.
         """
-        return Chat(self._responder(), system, sampling, dict(template_variables or {}))
+        return Chat(self, self._responder(), system, sampling, dict(template_variables or {}))
 
     def module(self, *, remat: bool = False) -> CausalLM:
         """A Flax module over the same weights and pool. `remat` recomputes each layer in the backward pass."""
@@ -220,26 +270,29 @@ class LLM:
         # A template's clock stands still, so a model that runs for days needs a new one each day.
         if self._prompter is None or self._prompter[0] != datetime.date.today():
             self._prompter = datetime.date.today(), Prompter(self.tokenizer, self.plan.max_context)
-        return Responder(self._prompter[1], self._submission, bool(self.plan.layout.snapshots))
+        return Responder(self._prompter[1], bool(self.plan.layout.snapshots))
 
     def _submission(
         self,
         prompt: Prompt,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         sampling: Sampling,
         choices: Any = None,
         *,
         text: AnswerText | None = None,
         grammar: tuple[str, str] | None = None,
+        prefill_ids: Sequence[int] = (),
         more_stop_ids: Iterable[int] = (),
         **fields: Any,
     ) -> Submission:
         """By default the answer's text continues the prompt's, and is all held to `sampling.json_schema`.
 
-        `grammar` is Lark, with the argument that asked for it. `fields` are those of `Request`.
+        `grammar` is Lark, with the argument that asked for it, and it begins with `prefill_ids`. `fields` are those of
+        `Request`.
         """
-        wanted = check_count("max_new_tokens", max_new_tokens, 1)
-        ids = self._prompt_ids(prompt, wanted)
+        cancellation_point()
+        wanted = None if max_new_tokens is None else check_count("max_new_tokens", max_new_tokens, 1)
+        ids = self._prompt_ids(prompt, wanted or 1)
         room = self.plan.max_context - len(ids) + 1  # The last token never enters the cache.
         for token in sampling.logit_bias or ():
             check_count("logit_bias's token id", token, 0, self._decoder.vocabulary - 1)
@@ -254,16 +307,22 @@ class LLM:
             if self._grammars is None:
                 raise ValueError("the checkpoint has no tokenizer.json, so it cannot enforce json_schema; leave it out")
             fields["constraint"] = self._grammars.compile(*grammar, stop_ids)
+            if prefill_ids:
+                fields["constraint"].skip(list(prefill_ids))
         # A trace holds whole prompts.
         reuse = self.reuse_prefixes and not any(isinstance(observer, TraceRecorder) for observer in self.pool.observers)
-        request = requests.Request(ids, min(wanted, room), sampling, stop_ids, reuse=reuse, **fields)
+        request = requests.Request(ids, min(wanted or room, room), sampling, stop_ids, reuse=reuse, **fields)
         if choices is not None:
             request = dataclasses.replace(request, choices=self._checked_choices(choices, request.positions))
         self._engine.prepare(request)
-        if text is None and self.tokenizer is not None:
-            text = AnswerText(Detokenizer(self.tokenizer, ids.tolist()), sampling.stop or ())
-        limit: Literal["max_new_tokens", "max_context"] = "max_new_tokens" if wanted <= room else "max_context"
-        return Submission(self._engine, requests.Sequence(request, text), limit, self.plan)
+        limit: FinishReason = "max_new_tokens" if wanted and wanted <= room else "max_context"
+        return Submission(self._engine, requests.Sequence(request, text or self._text(request)), limit, self.plan)
+
+    def _text(self, request: requests.Request) -> AnswerText | None:
+        """For an answer that continues its prompt's text."""
+        if self.tokenizer is None:
+            return None
+        return AnswerText(Detokenizer(self.tokenizer, request.prompt.tolist()), request.sampling.stop or ())
 
     def _read_out(
         self, prompts: Sequence[Prompt], readout: Literal["logits", "score"], cancel: threading.Event | None = None

@@ -1,5 +1,6 @@
 """From a checkpoint and a budget to a model that is ready to generate."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 from jax.typing import DTypeLike
 
 from jax_moe_offload.checkpoint import Checkpoint
-from jax_moe_offload.conversation.template import check_conversation_files
+from jax_moe_offload.conversation.template import check_conversation_files, read_template, with_template
 from jax_moe_offload.generation.llm import LLM
 from jax_moe_offload.loading.setup import MAX_CONTEXT, Setup, warn_past_training
 from jax_moe_offload.models import Progress
@@ -23,6 +24,7 @@ def load(
     quantize_dense: str | None = None,
     max_batch: int = 1,
     revision: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     mesh: jax.sharding.Mesh | None = None,
     progress: Progress | None = None,
     **pool_options: Any,
@@ -39,6 +41,7 @@ def load(
         quantize_dense: "int8" packs the dense matrices too, but for the routers and those that are packed already.
         max_batch: how many sequences of `max_context` tokens the cache has room for. All requests share it.
         revision: a branch, tag or commit of a model on the Hub.
+        chat_template: a Jinja file to use in place of the checkpoint's template.
         mesh: spreads the experts over these devices. Each holds the dense weights and the cache, and has the budget.
         progress: called with `(stage, done, total)` while loading, and later while compiling or reading a long prompt.
         **pool_options: the options of `ExpertPool`. The pool takes the rest of `gpu_memory`, unless `expert_memory`,
@@ -47,11 +50,15 @@ def load(
             `quantize_dense`, and it applies to the dense matrices as well.
     """
     tokens = MAX_CONTEXT if max_context is None else max_context
+    template = None if chat_template is None else read_template(chat_template)
     options = pool_options | {"mesh": mesh}
     setup = Setup.of(model, gpu_memory, dtype, tokens, quantize, max_batch, options, revision, quantize_dense)
-    if setup.checkpoint.tokenizer is not None:
-        check_conversation_files(setup.checkpoint.tokenizer)
+    checkpoint = setup.checkpoint
+    if checkpoint.tokenizer is not None and template is not None:
+        checkpoint = dataclasses.replace(checkpoint, tokenizer=with_template(checkpoint.tokenizer, template))
+    if checkpoint.tokenizer is not None:
+        check_conversation_files(checkpoint.tokenizer)
     if max_context is not None:
         warn_past_training(setup.decoder, max_context)
     progress = progress or (lambda stage, done, total: None)
-    return LLM(setup.load(progress), setup.checkpoint, setup.plan, progress)
+    return LLM(setup.load(progress), checkpoint, setup.plan, progress)

@@ -8,7 +8,7 @@ from typing import Self
 
 import uvicorn
 
-from jax_moe_offload.conversation.template import sampling_defaults
+from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation import LLM
 from jax_moe_offload.server.app import create_app

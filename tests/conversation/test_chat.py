@@ -14,7 +14,8 @@ from support.checkpoints import small_model, update_json, write_byte_tokenizer
 from jax_moe_offload import CheckpointError, load
 from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.checkpoint.folder import Folder
-from jax_moe_offload.conversation.template import ChatTemplate, sampling_defaults
+from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
+from jax_moe_offload.conversation.template import ChatTemplate
 from jax_moe_offload.engine import layout
 from jax_moe_offload.engine.sampling import Sampling
 

@@ -22,7 +22,7 @@ MAX_PIECES_CHARACTERS = 2**22
 _PREFIX = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p"}
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # The converter keeps one of a model's stop ids. As in llama.cpp, the others are known by their text.
 _STOPS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "</s>"),
@@ -150,7 +150,9 @@ def _post_processor(
 
 
 def _sampling(metadata: Config) -> dict[str, Any]:
-    """As `generation_config.json` has them. The converter drops `do_sample`, which any of the others implies."""
+    """As `generation_config.json` has them. The converter drops `do_sample`, which all but a penalty imply."""
     values = {name: metadata.value(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
     given = {name: value for name, value in values.items() if value is not None}
-    return given | {"do_sample": bool(given)}
+    config = given | {"do_sample": True} if given else {}
+    penalty, window = (metadata.value(f"general.sampling.penalty_{key}") for key in ("repeat", "last_n"))
+    return config if penalty is None or window == 0 else config | {"repetition_penalty": penalty}

@@ -118,6 +118,18 @@ class Format:
     def adapt_function(self, function: Function) -> Function:
         return function
 
+    def write_unfinished(self, prompt: str, reasoning: str, content: str) -> str:
+        """The start of an answer to `prompt`. Without content, it ends inside the reasoning."""
+        opener = self.think + self.think_label
+        if prompt.rstrip().endswith(opener):
+            start, gap = "", "\n" * prompt.endswith("\n")
+        elif reasoning and self.end_think in self.source and not prompt.rstrip().endswith(self.end_think):
+            gap = "\n" * bool(self.think_label)
+            start = opener + gap
+        else:
+            return content
+        return start + reasoning + (content and f"{gap}{self.end_think}{'' if self.think_label else 2 * gap}{content}")
+
     def write_calls(self, calls: Sequence[Function]) -> str | None:
         """For a template that leaves out `tool_calls`: their text, from each one's name and arguments."""
         return None

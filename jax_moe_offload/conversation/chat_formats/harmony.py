@@ -70,12 +70,7 @@ class Harmony(Format):
         waiting: list[Message] = []  # a message for each call whose result has not come
         for message in messages:
             if message["role"] == "tool":
-                if waiting:
-                    matches = (
-                        i for i, one in enumerate(waiting) if one["tool_calls"][0]["id"] == message["tool_call_id"]
-                    )
-                    adapted.append(waiting.pop(next(matches, 0)))
-                adapted.append(message)
+                adapted += [waiting.pop(0), message] if waiting else [message]
                 continue
             adapted += waiting
             waiting = [{"role": "assistant", "tool_calls": [call]} for call in message.get("tool_calls", ())]
@@ -84,6 +79,10 @@ class Harmony(Format):
             elif thinking := "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"]))):
                 waiting[0]["thinking"] = thinking
         return adapted + waiting
+
+    def write_unfinished(self, prompt: str, reasoning: str, content: str) -> str:
+        bodies = {"analysis": reasoning, "final": content}
+        return f"{END}{START}assistant".join(f"{CHANNEL}{name}{MESSAGE}{body}" for name, body in bodies.items() if body)
 
     def adapt_function(self, function: Function) -> Function:
         """The template joins some defaults to a string, which fails for a number or null."""

@@ -3,7 +3,7 @@
 import collections
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jax_moe_offload.conversation.chat_formats.turn import Expected
 from jax_moe_offload.conversation.messages import checked_text
@@ -13,6 +13,9 @@ from jax_moe_offload.conversation.responder import Responder
 from jax_moe_offload.engine.prefix_cache import common_length
 from jax_moe_offload.engine.text import Detokenizer
 from jax_moe_offload.streams import BaseStream, Generation, Stream
+
+if TYPE_CHECKING:
+    from jax_moe_offload.generation.llm import LLM
 
 Message = dict[str, str]  # "role" and "content"
 _Kind = TypeVar("_Kind", ReplyStream, ReplyTextStream)
@@ -31,32 +34,39 @@ class Chat:
     """What `LLM.chat` returns. `messages` is the conversation so far, and may be edited between turns."""
 
     def __init__(
-        self, responder: Responder, system: str | None, sampling: Mapping[str, Any], variables: Mapping[str, Any]
+        self,
+        llm: "LLM",
+        responder: Responder,
+        system: str | None,
+        sampling: Mapping[str, Any],
+        variables: dict[str, Any],
     ) -> None:
         self.messages: list[Message] = [] if system is None else [_message("system", system)]
-        self._responder, self._prompter, self._variables = responder, responder.prompter, variables
+        self._llm, self._responder, self._prompter = llm, responder, responder.prompter
+        self._variables = self._prompter.adapt_variables(variables)
         self._tokenizer, self._encode = self._prompter.tokenizer, self._prompter.encoder.encode
         self.sampling = responder.sampling(sampling)
         self._spellings: collections.deque[_Spelling] = collections.deque(maxlen=_SPELLINGS)
         self._open: Callable[[], BaseStream | None] = lambda: None  # weak, so that dropping a stream cancels it
 
-    def send(self, text: str, max_new_tokens: int = 1024) -> Reply:
-        """Returns the answer to the user's `text`, and adds both to `messages`."""
+    def send(self, text: str, max_new_tokens: int | None = None) -> Reply:
+        """Returns the answer to the user's `text`, and adds both to `messages`. It may fill the context."""
         return self.events(text, max_new_tokens).result()
 
-    def stream(self, text: str, max_new_tokens: int = 1024) -> Stream:
+    def stream(self, text: str, max_new_tokens: int | None = None) -> Stream:
         """`send`, in pieces. The next turn ends an unfinished answer, which is kept as far as it was read."""
         return self._start(ReplyTextStream, text, max_new_tokens)
 
-    def events(self, text: str, max_new_tokens: int = 1024) -> ReplyStream:
+    def events(self, text: str, max_new_tokens: int | None = None) -> ReplyStream:
         """`stream`, with the reasoning told from the content."""
         return self._start(ReplyStream, text, max_new_tokens)
 
-    def _start(self, kind: type[_Kind], text: str, max_new_tokens: int) -> _Kind:
+    def _start(self, kind: type[_Kind], text: str, max_new_tokens: int | None) -> _Kind:
         question, reply = _message("user", text), _message("assistant", "")
         prompt = self._prompter.render(Conversation(self._prompter.escape([*self.messages, question]), self._variables))
         ids = self._as_spelled(prompt.text, prompt.ids)
-        submission, parser = self._responder.prepare(prompt, ids, max_new_tokens, self.sampling, Expected())
+        request = self._responder.request_for(prompt, ids, self.sampling, Expected())
+        submission, parser = self._llm.prepare_reply(request, max_new_tokens), request.new_parser()
         stream = kind(submission, parser)
         if (unfinished := self._open()) is not None:
             unfinished.close()
