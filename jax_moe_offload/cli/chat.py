@@ -10,6 +10,8 @@ from rich.console import Console
 
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.cli import options, output, reading
+from jax_moe_offload.conversation.efforts import NO_REASONING
+from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
 from jax_moe_offload.conversation.template import ChatTemplate
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.generation import Chat, ContentDelta, ReasoningDelta, ReplyEvent, load
@@ -23,18 +25,13 @@ Ctrl-C     ends an answer.
 Ctrl-D     leaves.
 {_RESET}     starts afresh.
 {_HELP}      shows this."""
-# Most templates read the first, and DeepSeek's the second. gpt-oss can only be asked to reason less.
-_NO_REASONING = {"enable_thinking": False, "thinking": False, "reasoning_effort": "low"}
 
 
 def define_flags(flags: FlagValues) -> None:
     options.define_load_flags(flags)
     absl_flags.DEFINE_string("system", None, "The system message. By default, the template's.", flag_values=flags)
-    absl_flags.DEFINE_bool(
-        "reasoning", True, "--noreasoning asks the model for none, and shows none.", flag_values=flags
-    )
     options.define_save_profile_flag(flags)
-    options.define_sampling_flags(flags, 1024, "0 is greedy. By default, sampling follows the checkpoint.")
+    options.define_conversation_flags(flags)
 
 
 def run(flags: FlagValues) -> None:
@@ -45,14 +42,17 @@ def run(flags: FlagValues) -> None:
     checkpoint = Checkpoint.open(options.model(flags), flags.revision)
     if checkpoint.tokenizer is None:
         raise ValueError(f"--model={flags.model} has no tokenizer.json, so it cannot chat; use generate --token_ids")
-    ChatTemplate(checkpoint.tokenizer.folder)
+    if flags.chat_template is None:
+        ChatTemplate(checkpoint.tokenizer.folder)
+    temperature = sampling_defaults(checkpoint.tokenizer.folder, interactive=True).temperature
 
     bars = output.progress_bars()
     with bars:
-        llm = load(checkpoint, progress=bars, **options.load_options(flags))
+        llm = load(checkpoint, chat_template=flags.chat_template, progress=bars, **options.load_options(flags))
     with llm:
-        variables = None if flags.reasoning else _NO_REASONING
-        chat = llm.chat(flags.system, template_variables=variables, **options.sampling_options(flags))
+        variables = None if flags.reasoning else NO_REASONING
+        sampling = {"temperature": temperature} | options.sampling_options(flags)
+        chat = llm.chat(flags.system, template_variables=variables, **sampling)
         opening = list(chat.messages)
         _note(f"{llm.plan}\nCtrl-C ends an answer, Ctrl-D leaves, and {_HELP} tells more.")
         for line in reading.chat_messages():

@@ -9,6 +9,7 @@ import numpy as np
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
+from jax_moe_offload.conversation.sampling_defaults import INTERACTIVE_TEMPERATURE
 from jax_moe_offload.loading.setup import MAX_CONTEXT
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.store.quantize import QUANTIZE, QUANTIZE_DENSE
@@ -54,9 +55,10 @@ def mesh_options(flags: FlagValues) -> dict[str, Any]:
     return {"mesh": jax.sharding.Mesh(np.array(devices[: flags.devices]), ("expert",))}
 
 
-def define_sampling_flags(flags: FlagValues, max_new_tokens: int, temperature_help: str) -> None:
+def define_sampling_flags(flags: FlagValues, max_new_tokens: int | None, temperature_help: str) -> None:
     integer, number = absl_flags.DEFINE_integer, absl_flags.DEFINE_float
-    integer("max_new_tokens", max_new_tokens, "The most tokens of an answer.", lower_bound=1, flag_values=flags)
+    length_help = "The most tokens of an answer." + " By default, it may fill the context." * (max_new_tokens is None)
+    integer("max_new_tokens", max_new_tokens, length_help, lower_bound=1, flag_values=flags)
     number("temperature", None, temperature_help, flag_values=flags)
     integer("top_k", None, "Sample among this many of the likeliest tokens.", flag_values=flags)
     number("top_p", None, "Sample among the fewest tokens whose probabilities add up to this.", flag_values=flags)
@@ -66,6 +68,13 @@ def define_sampling_flags(flags: FlagValues, max_new_tokens: int, temperature_he
     number("frequency_penalty", None, "The same, once for each time that it has had them.", flag_values=flags)
     number("repetition_penalty", None, "Divides the logits of tokens seen before. 1 is none.", flag_values=flags)
     absl_flags.DEFINE_multi_string("stop", None, "A text that ends the answer. May be repeated.", flag_values=flags)
+
+
+def define_conversation_flags(flags: FlagValues) -> None:
+    """Those of `chat` and `serve`."""
+    absl_flags.DEFINE_string("chat_template", None, "A Jinja file that replaces the checkpoint's.", flag_values=flags)
+    absl_flags.DEFINE_bool("reasoning", True, "--noreasoning asks the model for none.", flag_values=flags)
+    define_sampling_flags(flags, None, f"0 is greedy. By default, the checkpoint's, or else {INTERACTIVE_TEMPERATURE}.")
 
 
 def sampling_options(flags: FlagValues) -> dict[str, Any]:

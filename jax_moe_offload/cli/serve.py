@@ -9,6 +9,7 @@ from absl import flags as absl_flags
 from absl.flags import FlagValues
 
 from jax_moe_offload.cli import options, output
+from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.generation import load
 from jax_moe_offload.server.settings import ServerSettings
 
@@ -23,6 +24,8 @@ def define_flags(flags: FlagValues) -> None:
     string("api_key", None, "The key that clients must send. By default, $JMO_API_KEY.", flag_values=flags)
     absl_flags.DEFINE_list("cors_origins", "", "The origins of web pages that may call it.", flag_values=flags)
     integer("max_requests", ServerSettings.max_requests, "How many may run or wait. More get a 429.", flag_values=flags)
+    string("served_model_name", None, "The model's name for clients. By default, from --model.", flag_values=flags)
+    options.define_conversation_flags(flags)
     options.define_load_flags(flags)
     flags.set_default("max_batch", MAX_BATCH)
 
@@ -36,13 +39,18 @@ def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     model = options.model(flags)
     path = os.path.abspath(os.path.expanduser(model))
+    name = os.path.basename(path) if os.path.exists(path) else model
+    Sampling(**options.sampling_options(flags))  # Otherwise a bad flag would fail every request.
     settings = ServerSettings(
-        model=os.path.basename(path) if os.path.exists(path) else model,
+        model=name if flags.served_model_name is None else flags.served_model_name,
         bind=flags.bind,
         port=flags.port,
         api_key=os.environ.get("JMO_API_KEY") if flags.api_key is None else flags.api_key,
         cors_origins=tuple(flags.cors_origins),
         max_requests=flags.max_requests,
+        sampling=options.sampling_options(flags),
+        reasoning=flags.reasoning,
+        max_new_tokens=flags.max_new_tokens,
     )
     loading = True
     with Server(settings) as server, output.progress_bars() as bars:
@@ -51,7 +59,8 @@ def run(flags: FlagValues) -> None:
             if loading:  # Later it is called for every long prompt.
                 bars(stage, done, total)
 
-        with load(model, revision=flags.revision, progress=progress, **options.load_options(flags)) as llm:
+        files = {"revision": flags.revision, "chat_template": flags.chat_template}
+        with load(model, progress=progress, **files, **options.load_options(flags)) as llm:
             with bars:
                 llm.warm_up()
             loading = False

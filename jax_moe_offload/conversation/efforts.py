@@ -16,6 +16,9 @@ def reasoning_variables(effort: str | None = None, reasons: bool | None = None) 
     return variables if effort is None else variables | {"reasoning_effort": effort}
 
 
+NO_REASONING = reasoning_variables("none")
+
+
 def template_efforts(source: str, accepts: Callable[[str], bool]) -> list[str]:
     """Those that a template has. One that accepts any word has the usual three, and the others that it names."""
     if accepts("no such effort"):

@@ -9,7 +9,7 @@ from jax_moe_offload.conversation.chat_formats.base import Function, Message
 from jax_moe_offload.conversation.chat_formats.scanner import NAME
 from jax_moe_offload.engine.schemas import MOST_SCHEMA_CHARACTERS, checked_json
 
-MOST_MESSAGES, MOST_TOOLS, _MOST_NAME_CHARACTERS = 2**14, 2**10, 128
+MOST_MESSAGES, MOST_TOOLS, MOST_NAME_CHARACTERS = 2**14, 2**10, 128
 _ROLES = "system", "developer", "user", "assistant", "tool"
 # To drop one of these from a message would change what the model is told.
 _UNREAD_KEYS = {"images": "give only text", "audio": "give only text", "function_call": "give it in tool_calls"}
@@ -32,9 +32,9 @@ def checked_tools(tools: object) -> dict[str, Function]:
         function = checked_json(field, _function(f"tools[{index}]", tool), MOST_SCHEMA_CHARACTERS)
         function = {key: value for key, value in function.items() if value is not None}
         name = checked_text(f"{field}.name", function.get("name"))
-        if not (0 < len(name) <= _MOST_NAME_CHARACTERS and NAME.fullmatch(name)):
+        if not (0 < len(name) <= MOST_NAME_CHARACTERS and NAME.fullmatch(name)):
             raise ValueError(
-                f"{field}.name={name!r:.80} is not valid; give 1 to {_MOST_NAME_CHARACTERS} letters, digits or _-.:/"
+                f"{field}.name={name!r:.80} is not valid; give 1 to {MOST_NAME_CHARACTERS} letters, digits or _-.:/"
             )
         if name in functions:
             raise ValueError(f"{field}.name={name!r} is that of an earlier tool; give each its own")

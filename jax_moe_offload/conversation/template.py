@@ -46,7 +46,9 @@ class ChatTemplate:
         self._variables = {"tools": None, "documents": None} | dict(named_tokens) | functions
         origin = f"the chat template in {folder.path}"
         if (source := template_source(folder)) is None:
-            raise CheckpointError("the model has no chat template; use an instruct model, or generate instead of chat")
+            raise CheckpointError(
+                "the model has no chat template; use an instruct model, give chat_template, or generate instead of chat"
+            )
         self.source = source
         if len(source) > MOST_SOURCE_CHARACTERS:
             raise CheckpointError(

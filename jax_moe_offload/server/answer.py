@@ -17,9 +17,10 @@ from jax_moe_offload.server.exchange import Exchange, ServedModel
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.relay import Relay
 from jax_moe_offload.server.service import Service
-from jax_moe_offload.server.settings import MOST_BODY_BYTES
+from jax_moe_offload.server.settings import LARGE_BODY_BYTES, MOST_BODY_BYTES
 
 _WRITE_SECONDS = 0.025  # A stream writes no more often than this, however quickly its tokens come.
+_EVENTS_AT_ONCE = 256  # Other requests get the event loop between two such writes.
 _CLIENT_LEFT = 499  # nginx's status for it, which only the metrics see
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -42,7 +43,6 @@ class Answer(Response):
         service, status = self._service, 200
         try:
             model = service.ready_model()
-            self._places.enter_context(service.places(1))
             ending = await _first(self._serve(Request(scope, receive), model, send), service.raise_once_aborted())
         except ClientDisconnect:
             service.metrics.requests.labels(scope["path"], _CLIENT_LEFT).inc()
@@ -57,7 +57,8 @@ class Answer(Response):
             if self._relay is None:
                 self._places.close()
             else:
-                self._relay.close(then=self._places.close)
+                self._relay.close()
+                self._relay.after_threads(self._places.close)
         service.metrics.requests.labels(scope["path"], status).inc()
         if isinstance(ending, Response):
             await ending(scope, receive, send)
@@ -66,45 +67,47 @@ class Answer(Response):
 
     async def _serve(self, request: Request, model: ServedModel, send: Send) -> Response | str:
         arrived = time.monotonic()
-        body = await _read_body(request, self._service.settings.body_seconds)
+        body = await _read_body(request, self._service)
+        self._places.enter_context(self._service.places(1))
         return await _first(self._answer(body, model, send, arrived), _raise_once_gone(request.receive))
 
     async def _answer(self, body: bytes, model: ServedModel, send: Send, arrived: float) -> Response | str:
         """Returns the whole response, or the end of its stream."""
-        service = self._service
-        exchange = await service.prepare(lambda: self._protocol(Fields.parse(body), model))
+        service, prepare = self._service, self._service.preparers.run
+        exchange = await prepare(lambda: self._protocol(Fields.parse(body), model), len(body) > LARGE_BODY_BYTES)
         if exchange.choices > (most := service.settings.max_requests):
             message = f"the request asks for {exchange.choices} answers, and the limit is {most} (--max_requests)"
             raise ApiError(400, f"{message}; lower n, or send fewer prompts at once")
-        self._places.enter_context(service.places(exchange.choices - 1))
-        choices = await service.prepare(exchange.open)
+        more_places = self._places.enter_context(contextlib.ExitStack())
+        more_places.enter_context(service.places(exchange.choices - 1))
+        choices = await prepare(exchange.open)
         prepared_seconds = time.monotonic() - arrived
 
         relay = self._relay = Relay(choices, service.readers, exchange.streams, exchange.wants_logprobs)
+        relay.after_threads(more_places.close)  # A client that is slow to read what is made keeps only one.
         if exchange.streams:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._streaming = exchange
             await _write(send, exchange.begin(choices[0].prompt_tokens))
             await self._stream(exchange, relay, send)
-        results = await asyncio.shield(relay.results)  # `relay.close` must still be able to wait for the threads.
+        results = await asyncio.shield(relay.results)  # The relay must still be able to wait for its threads.
         service.metrics.observe(results, prepared_seconds)
         if exchange.streams:
             return exchange.end(results)
-        return Response(
-            await service.prepare(lambda: json.dumps(exchange.whole(results))), media_type="application/json"
-        )
+        return Response(await prepare(lambda: json.dumps(exchange.whole(results))), media_type="application/json")
 
     async def _stream(self, exchange: Exchange, relay: Relay, send: Send) -> None:
         ping_seconds = self._service.settings.ping_seconds
         ended, ping_due = False, time.monotonic() + ping_seconds
         while not ended:
             await relay.wait(ping_due - time.monotonic(), for_event=True)
-            ended = relay.results.done()  # Before the events are taken, so that none comes after the last take.
-            text = "".join(exchange.write(index, event) for index, event in relay.take())
+            is_made = relay.results.done()  # Before the events are taken, so that none comes after the last take.
+            text = "".join(exchange.write(index, event) for index, event in relay.take(_EVENTS_AT_ONCE))
+            ended = is_made and not relay.backlog
             if text or time.monotonic() >= ping_due:
                 await _write(send, text or exchange.ping())
                 ping_due = time.monotonic() + ping_seconds
-            await relay.wait(_WRITE_SECONDS, for_event=False)
+            await (asyncio.sleep(0) if relay.backlog > _EVENTS_AT_ONCE or is_made else relay.wait(_WRITE_SECONDS))
 
 
 async def _first(*rivals: Awaitable[Any]) -> Any:
@@ -119,16 +122,18 @@ async def _first(*rivals: Awaitable[Any]) -> Any:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _read_body(request: Request, seconds: float) -> bytes:
+async def _read_body(request: Request, service: Service) -> bytes:
     too_large = f"the body is over the limit of {MOST_BODY_BYTES:,} bytes; send less"
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise ApiError(413, too_large)
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise ApiError(415, f"the body's Content-Encoding is {encoding!r}; send it uncompressed")
-    body = bytearray()
+    body, seconds = bytearray(), service.settings.body_seconds
     try:
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(seconds), contextlib.AsyncExitStack() as upload:
             async for chunk in request.stream():
+                if len(body) <= LARGE_BODY_BYTES < len(body) + len(chunk):
+                    upload.enter_context(service.large_upload())
                 body += chunk
                 if len(body) > MOST_BODY_BYTES:
                     raise ApiError(413, too_large)

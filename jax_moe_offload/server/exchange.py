@@ -15,8 +15,21 @@ from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.generation import LLM, Logprobs, ReplyEvent
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.fields import Fields
+from jax_moe_offload.server.settings import MOST_STORED_BYTES
+from jax_moe_offload.server.store import Store
 
 Json = dict[str, Any]
+
+# For a provider's billing, checks and caches, or for another server's own running. None can change an answer here.
+_BOOKKEEPING = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "storage_routing", "client_metadata"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "access_programs"),  # OpenAI
+    *("cache_control", "speed", "inference_geo", "diagnostics", "safeguards", "billing_policy", "betas"),  # Anthropic
+    *("fallbacks", "fallback_credit_token", "server_timeout_minutes", "anthropic_version", "anthropic_beta"),
+    *("cache_prompt", "n_cache_reuse", "id_slot", "n_keep", "n_discard", "backend_sampling"),  # llama-server
+    *("timings_per_token", "return_progress", "sse_ping_interval", "verbose"),
+    *("keep_alive", "num_ctx", "priority", "request_id", "stream_options"),  # Ollama, vLLM
+)
 
 
 class LogprobsDelta(NamedTuple):
@@ -51,7 +64,10 @@ class ServedModel:
     name: str
     llm: LLM
     tokenizer: Tokenizer
-    sampling: Json  # the checkpoint's defaults
+    sampling: Json  # the defaults
+    variables: Json  # for the template, unless a request asks for reasoning
+    max_new_tokens: int | None  # the cap on an answer
+    store: Store = dataclasses.field(default_factory=lambda: Store(MOST_STORED_BYTES))
 
     @functools.cached_property
     def spellings(self) -> llguidance.LLTokenizer:
@@ -71,7 +87,8 @@ class Exchange(abc.ABC):
     wants_logprobs = False
 
     def __init__(self, body: Fields, model: ServedModel) -> None:
-        body.require("model", str)  # Any name will do: agents ask for small models by name, and there is only one.
+        body.get("model", str)  # Any name will do: agents ask for small models by name, and there is only one.
+        body.ignore(*_BOOKKEEPING)
         self.model, self.id, self.created = model, new_id(self.id_prefix), int(time.time())
         self.streams: bool = body.get("stream", bool, default=False)
 

@@ -7,16 +7,19 @@ from typing import Any, Self
 
 import pydantic_core
 
+from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.server.errors import ApiError
-from jax_moe_offload.server.settings import MOST_SCHEMA_BYTES
+from jax_moe_offload.server.settings import MOST_CONTAINERS, MOST_SCHEMA_BYTES
 
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "a list", dict: "an object"}
+_ALL_BUT_SIGNS = bytes(set(range(256)) - set(b'"{['))
 
 
 class Fields:
     """A JSON object that remembers which of its fields were read. A null counts as absent."""
 
     def __init__(self, values: object, path: str = "") -> None:
+        cancellation_point()
         if not isinstance(values, dict):
             raise ApiError(400, f"{path or 'the body'} is {_shown(values)}; give an object", path or None)
         self.values: dict[str, Any] = values
@@ -26,6 +29,9 @@ class Fields:
     @classmethod
     def parse(cls, body: bytes) -> Self:
         """Unlike the standard library's parser, this one refuses lone surrogates and nesting past 200 levels."""
+        if _brackets(body) > MOST_CONTAINERS and (count := _brackets(_without_strings(body))) > MOST_CONTAINERS:
+            message = f"the body has {count:,} objects and lists, and the limit is {MOST_CONTAINERS:,}"
+            raise ApiError(400, f"{message}; send fewer messages, items or tools")
         try:
             return cls(pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False))
         except ValueError as error:
@@ -75,9 +81,15 @@ class Fields:
         """A nested object, which is empty if it is absent."""
         return Fields(self.get(name, dict, default={}), self._prefix + name)
 
-    def sections(self, name: str) -> list["Fields"]:
-        values = self.get(name, list, default=[])
+    def sections(self, name: str, most: int = MOST_CONTAINERS) -> list["Fields"]:
+        if len(values := self.get(name, list, default=[])) > most:
+            raise self.error(name, f"has {len(values):,} entries, and the limit is {most:,}; give fewer")
         return [Fields(value, f"{self._prefix}{name}[{index}]") for index, value in enumerate(values)]
+
+    def synonym(self, *names: str) -> str:
+        """The first of these names for one setting that has a value, or else the first of all."""
+        self._read.update(names)
+        return next((name for name in names if self.values.get(name) is not None), names[0])
 
     def ignore(self, *names: str) -> None:
         """For fields that cannot change the answer."""
@@ -89,14 +101,30 @@ class Fields:
         if (value := self.values.get(name)) is not None and value not in neutral:
             raise self.error(name, f"is {_shown(value)}, but {why}; leave it out")
 
+    def only_off(self, name: str, *off: object) -> None:
+        """`only`, for another server's feature."""
+        self._read.add(name)
+        if (value := self.values.get(name)) is not None and value not in off:
+            raise self.error(name, f"is not a field that this server takes, except as {_shown(off[0])}, which is off")
+
     def refuse_unread(self) -> None:
         """A field that nothing read may be a setting that its sender counts on."""
         for name, value in self.values.items():
             if name not in self._read and value is not None:
                 raise self.error(name[:80], "is not a field that this server takes; leave it out")
 
-    def error(self, name: str, problem: str) -> ApiError:
-        return ApiError(400, f"{self._prefix}{name} {problem}", self._prefix + name)
+    def error(self, name: str, problem: str, code: str | None = None) -> ApiError:
+        return ApiError(400, f"{self._prefix}{name} {problem}", self._prefix + name, code)
+
+
+def _brackets(text: bytes) -> int:
+    return text.count(b"{") + text.count(b"[")
+
+
+def _without_strings(text: bytes) -> bytes:
+    """Of JSON. Only the quotes and brackets are kept from the start, so that the pieces take little memory."""
+    signs = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _ALL_BUT_SIGNS)
+    return b"".join(signs.replace(b'""', b"").split(b'"')[::2])
 
 
 def _shown(value: object) -> str:

@@ -30,7 +30,7 @@ class Relay:
         self.results: asyncio.Future[list[Any]] = asyncio.gather(*self._readers)
         self.results.add_done_callback(lambda _: self._changed.set())
 
-    async def wait(self, seconds: float, *, for_event: bool) -> None:
+    async def wait(self, seconds: float, *, for_event: bool = False) -> None:
         """Returns after `seconds`, or once `results` is done, or with `for_event` once there is an event."""
         self._changed.clear()
         self._wants_event = for_event  # Before the look at the queue, so that no event falls between the two.
@@ -40,16 +40,23 @@ class Relay:
             timer.cancel()
         self._wants_event = False
 
-    def take(self) -> list[tuple[int, Event]]:
-        """The events so far, each with the index of its choice."""
-        events = [self._events.popleft() for _ in range(len(self._events))]
+    @property
+    def backlog(self) -> int:
+        return len(self._events)
+
+    def take(self, most: int) -> list[tuple[int, Event]]:
+        """The oldest events, each with the index of its choice."""
+        events = [self._events.popleft() for _ in range(min(most, self.backlog))]
         events.sort(key=lambda pair: pair[0])
         return [pair for _, run in itertools.groupby(events, _run_key) for pair in _joined(list(run))]
 
-    def close(self, then: Callable[[], object]) -> None:
-        """Cancels whatever is still running or waiting. `then` is called once the threads are free, after a step."""
+    def close(self) -> None:
+        """Cancels whatever is still running or waiting, which frees its thread after the engine's next step."""
         for choice in self._choices:
             choice.close()
+
+    def after_threads(self, then: Callable[[], object]) -> None:
+        """Calls `then` once no thread reads a choice any more."""
         if self.results.done() and self.results.exception() is None:
             then()
         else:

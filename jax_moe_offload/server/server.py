@@ -1,6 +1,7 @@
 """A listening server, from before its model is loaded until its last request has ended."""
 
 import asyncio
+import functools
 import socket
 import threading
 import time
@@ -8,10 +9,12 @@ from typing import Self
 
 import uvicorn
 
-from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
+from jax_moe_offload.conversation.efforts import NO_REASONING
+from jax_moe_offload.conversation.sampling_defaults import SETTINGS, sampling_defaults
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation import LLM
 from jax_moe_offload.server.app import create_app
+from jax_moe_offload.server.connection import Connection, most_connections
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.exchange import ServedModel
 from jax_moe_offload.server.service import Service
@@ -19,6 +22,7 @@ from jax_moe_offload.server.settings import ServerSettings
 
 _LOOK_SECONDS = 0.1
 _FAREWELL_SECONDS = 2  # for aborted requests to send their errors
+_BACKLOG = 128  # asyncio accepts so many connections in a row, before any of them can be counted
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed under a new request
 
 
@@ -32,6 +36,8 @@ class Server:
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
             create_app(self._service),
+            http=functools.partial(Connection, settings, most_connections(settings)),  # type: ignore[arg-type]
+            backlog=_BACKLOG,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -47,10 +53,13 @@ class Server:
         """Starts to answer with this model, which its caller has warmed up and will close."""
         if llm.tokenizer is None:
             raise CheckpointError("the checkpoint has no tokenizer.json, so it cannot be served; add one")
-        defaults = sampling_defaults(llm.tokenizer.folder)
-        sampling = {"temperature": defaults.temperature, "top_k": defaults.top_k, "top_p": defaults.top_p}
+        settings, defaults = self._service.settings, sampling_defaults(llm.tokenizer.folder, interactive=True)
+        sampling = {name: getattr(defaults, name) for name in SETTINGS} | dict(settings.sampling)
+        variables = {} if settings.reasoning else NO_REASONING
         self._service.metrics.watch(llm)
-        self._service.model = ServedModel(self._service.settings.model, llm, llm.tokenizer, sampling)
+        self._service.model = ServedModel(
+            settings.model, llm, llm.tokenizer, sampling, variables, settings.max_new_tokens
+        )
 
     def stop(self) -> None:
         """Makes `wait` drain and return. It takes no lock, so a signal handler may call it."""

@@ -3,17 +3,13 @@
 import asyncio
 import concurrent.futures
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.exchange import ServedModel
 from jax_moe_offload.server.metrics import Metrics
-from jax_moe_offload.server.settings import ServerSettings
-
-T = TypeVar("T")
-
-_PREPARING_THREADS = 4  # Templates are rendered in Python, so more would only take the GIL from the engine.
+from jax_moe_offload.server.preparers import Preparers
+from jax_moe_offload.server.settings import LARGE_BODY_BYTES, MOST_LARGE_UPLOADS, ServerSettings
 
 
 class Service:
@@ -23,11 +19,11 @@ class Service:
         self.settings = settings
         self.model: ServedModel | None = None
         self.metrics = Metrics()
+        self.preparers = Preparers(settings.max_requests)
         self.readers = concurrent.futures.ThreadPoolExecutor(settings.max_requests, "moe-reader")
         self.aborted = asyncio.Event()  # It ends every open request with `abort_error`.
         self.abort_error = ApiError(503, "the server is stopping")
-        self._preparers = concurrent.futures.ThreadPoolExecutor(_PREPARING_THREADS, "moe-preparer")
-        self._places_taken = 0
+        self._places_taken = self._large_uploads = 0
 
     def ready_model(self) -> ServedModel:
         if self.aborted.is_set():
@@ -43,7 +39,7 @@ class Service:
 
     @contextlib.contextmanager
     def places(self, count: int) -> Iterator[None]:
-        """Each place has a thread in `readers`, so whatever is let in reaches the engine's own queue at once."""
+        """Each place has a thread of each kind, so whatever is let in reaches the engine's own queue at once."""
         most = self.settings.max_requests
         if self._places_taken + count > most:
             raise ApiError(429, f"the server has its limit of {most} open requests (--max_requests); try again soon")
@@ -55,9 +51,18 @@ class Service:
             self._places_taken -= count
             self.metrics.open.dec(count)
 
-    async def prepare(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._preparers, work)
+    @contextlib.contextmanager
+    def large_upload(self) -> Iterator[None]:
+        """A body takes no place while it arrives, or slow senders would keep others out. This bounds their memory."""
+        if self._large_uploads == MOST_LARGE_UPLOADS:
+            bodies = f"{MOST_LARGE_UPLOADS} bodies of over {LARGE_BODY_BYTES:,} bytes"
+            raise ApiError(429, f"the server is receiving its limit of {bodies}; try again soon")
+        self._large_uploads += 1
+        try:
+            yield
+        finally:
+            self._large_uploads -= 1
 
     def close(self) -> None:
-        for threads in (self.readers, self._preparers):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self.readers.shutdown(wait=False, cancel_futures=True)
+        self.preparers.close()

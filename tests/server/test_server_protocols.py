@@ -17,7 +17,6 @@ from support.serving import (
     COMPLETIONS,
     CONTEXT,
     HELLO,
-    IDS,
     KEY,
     MESSAGES,
     RESPONSES,
@@ -27,6 +26,7 @@ from support.serving import (
     load_tiny,
     metric,
     refusal,
+    saying,
     serving,
     user,
     write_tiny_model,
@@ -40,11 +40,6 @@ PARAMETERS = {
     "additionalProperties": False,
 }
 FUNCTION = {"name": "look", "parameters": PARAMETERS}
-
-
-def saying(*words):
-    """Fields that make the model write these words: each is favoured over the next, until it has been used."""
-    return {"logit_bias": {str(IDS[word]): 900 - 50 * i for i, word in enumerate(words)}, "presence_penalty": 1000}
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +80,8 @@ def claude(url):
 @pytest.fixture
 def prompts(llm, monkeypatch):
     """The messages that reach the library."""
-    seen, real = [], llm.respond_stream
-    monkeypatch.setattr(llm, "respond_stream", lambda messages, **kw: seen.append(messages) or real(messages, **kw))
+    seen, real = [], llm.respond_streams
+    monkeypatch.setattr(llm, "respond_streams", lambda n, *given, **kw: seen.append(given[0]) or real(n, *given, **kw))
     return seen
 
 
@@ -218,7 +213,7 @@ def test_choices_differ_and_a_seed_repeats_them_streamed_or_not(gpt):
 def test_echo_scores_a_batch_of_token_ids(gpt, llm, max_tokens):
     texts = "né à", "abcdef"
     batch = [llm.tokenizer.encode(text) for text in texts]
-    request = dict(model="any", prompt=batch, echo=True, logprobs=1, max_tokens=max_tokens)
+    request = dict(model="any", prompt=batch, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0)
     answer, chunks = gpt.completions.create(**request), list(gpt.completions.create(**request, stream=True))
     for choice, text, ids, scores in zip(answer.choices, texts, batch, llm.score(batch), strict=True):
         logprobs, best = choice.logprobs, jax.nn.log_softmax(llm.logits(ids)).max(axis=1)[:-1].tolist()

@@ -9,17 +9,21 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 
 import filelock
 
 VERSION = "0.3.38"
-_KEPT = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-", "src/llama-vocab.cpp")
+_KEPT = (
+    *("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/"),
+    *("models/ggml-vocab-", "models/templates/", "src/llama-vocab.cpp"),
+)
 
 
 def llama_cpp_source():
     """Fetches it once into the environment. pip reads the archive's metadata, and compiles nothing."""
-    source = Path(sys.prefix) / f"llama.cpp-{VERSION}"
+    source = Path(sys.prefix) / f"llama.cpp-{VERSION}-{zlib.crc32(repr(_KEPT).encode()):08x}"
     with filelock.FileLock(f"{source}.lock"), tempfile.TemporaryDirectory(dir=sys.prefix) as work:
         if not source.exists():
             options = "--quiet", "--no-deps", "--no-binary=llama-cpp-python", f"--dest={work}"

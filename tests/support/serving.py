@@ -41,6 +41,11 @@ def endless(route, **fields):
     return BODIES[route] | {limit: 100, "logit_bias": {str(IDS["Sure"]): 100}} | fields
 
 
+def saying(*words):
+    """Fields that make the model write these words: each is favoured over the next, until it has been used."""
+    return {"logit_bias": {str(IDS[word]): 900 - 50 * i for i, word in enumerate(words)}, "presence_penalty": 1000}
+
+
 def write_tiny_model(folder):
     small_model(num_hidden_layers=1, vocab_size=272, eos_token_id=IDS["<|end|>"]).save_pretrained(folder)
     write_byte_tokenizer(folder)

@@ -6,7 +6,7 @@ from jax_moe_offload.engine.sampling import MOST_LOGPROBS
 from jax_moe_offload.generation import ArgumentsDelta, ContentDelta, ReasoningDelta, Reply, ToolCallStart
 from jax_moe_offload.server.exchange import Choice, Event, Exchange, Json, ServedModel, frame
 from jax_moe_offload.server.fields import Fields
-from jax_moe_offload.server.protocols import options
+from jax_moe_offload.server.protocols import options, reasoning, sampling
 from jax_moe_offload.server.protocols.logprobs import LogprobsWriter
 
 
@@ -15,37 +15,32 @@ class ChatCompletion(Exchange):
 
     def __init__(self, body: Fields, model: ServedModel) -> None:
         super().__init__(body, model)
-        self.choices = body.count("n", 1, default=1)
+        self.choices = body.count(body.synonym("n", "n_cmpl"), 1, default=1)
         self.wants_logprobs = body.get("logprobs", bool, default=False)
         top = body.count("top_logprobs", 0, MOST_LOGPROBS, default=0)
         if top and not self.wants_logprobs:
             raise body.error("top_logprobs", "needs logprobs to be true")
         self._logprobs = LogprobsWriter(model) if self.wants_logprobs else None
         self._wants_usage = options.wants_usage(body)
-        self._messages = body.require("messages", list)
-
-        reasoning, output_format = body.section("reasoning"), body.section("response_format")
-        effort = options.effort(body, "reasoning_effort") or options.effort(reasoning, "effort")
-        reasoning.ignore("summary")
-        reasoning.refuse_unread()
-        max_tokens = body.count("max_tokens", 1, default=model.llm.plan.max_context)
-        self._options: Json = options.sampling(body, model) | {
+        self._messages = _messages(body)
+        output_format = body.section("response_format")
+        self._options: Json = sampling.sampling(body, model) | {
             "tools": [_tool(tool) for tool in options.tool_sections(body)] or None,
             "tool_choice": body.get("tool_choice", str, dict, default="auto"),
             "parallel_tool_calls": body.get("parallel_tool_calls", bool, default=True),
-            "template_variables": options.template_variables(body, effort),
-            "max_new_tokens": body.count("max_completion_tokens", 1, default=max_tokens),
-            "json_schema": options.output_schema(output_format, output_format.section("json_schema")),
+            "template_variables": reasoning.template_variables(body, model),
+            "max_new_tokens": sampling.max_new_tokens(body, model),
+            "json_schema": options.output_schema(body, output_format, output_format.section("json_schema")),
             "logprobs": top if self.wants_logprobs else None,
         }
         body.only("modalities", ["text"], why="this server writes only text")
-        body.only("verbosity", "medium", why="the model has no such setting")
-        body.ignore(*options.OPENAI_BOOKKEEPING, "prediction")
+        body.only("best_of", 1, self.choices, why="this server does not rank answers")
+        body.only_off("echo", False)
+        body.ignore("prediction", "verbosity")  # Hints, for which these models have no setting.
         body.refuse_unread()
 
-    def open(self) -> list[Choice]:
-        respond = self.model.llm.respond_stream
-        return [respond(self._messages, **options.for_choice(self._options, index)) for index in range(self.choices)]
+    def open(self) -> Sequence[Choice]:
+        return self.model.llm.respond_streams(self.choices, self._messages, **self._options)
 
     def whole(self, results: Sequence[Reply]) -> Json:
         choices = [
@@ -88,6 +83,18 @@ class ChatCompletion(Exchange):
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model.name, "choices": choices}
+
+
+def _messages(body: Fields) -> list[Json]:
+    """vLLM's and llama-server's clients may say whether a last message of the assistant's goes on, as by default."""
+    messages = body.require("messages", list)
+    continues = body.get("continue_final_message", bool, str)
+    opens = body.get("add_generation_prompt", bool)
+    if not (messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"):
+        body.only("add_generation_prompt", True, why="the last message is not the assistant's")
+    elif continues is False or (opens and not continues):
+        return [*messages, {"role": "assistant", "content": ""}]
+    return messages
 
 
 def _tool(tool: Fields) -> Json:

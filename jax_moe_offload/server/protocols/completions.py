@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from jax_moe_offload.engine.sampling import MOST_LOGPROBS
-from jax_moe_offload.generation import ContentDelta, Generation, Logprobs
+from jax_moe_offload.generation import ContentDelta, Generation, Logprobs, Stream
 from jax_moe_offload.server.exchange import Choice, Event, Exchange, Json, LogprobsDelta, ServedModel, frame
 from jax_moe_offload.server.fields import Fields
-from jax_moe_offload.server.protocols import options
+from jax_moe_offload.server.protocols import options, sampling
 from jax_moe_offload.server.protocols.logprobs import LogprobsWriter, unscored
 
 Prompt = str | list[int]
@@ -24,23 +24,31 @@ class Completion(Exchange):
         self._prompts, self._n = _prompts(body), body.count("n", 1, default=1)
         self.choices = len(self._prompts) * self._n
         self._echo = body.get("echo", bool, default=False)
-        self._max_tokens = body.count("max_tokens", 0 if self._echo else 1, default=_MAX_TOKENS)
-        self._sampling = options.sampling(body, model) | {"logprobs": body.count("logprobs", 0, MOST_LOGPROBS)}
+        self._max_tokens = sampling.max_new_tokens(body, model, _MAX_TOKENS, least=0 if self._echo else 1)
+        self._sampling = sampling.sampling(body, model) | {
+            "logprobs": body.count("logprobs", 0, MOST_LOGPROBS),
+            "json_schema": body.schema("json_schema"),
+        }
         self.wants_logprobs = self._sampling["logprobs"] is not None
         self._wants_usage = options.wants_usage(body)
         self._logprobs: list[LogprobsWriter] = []
         body.only("best_of", 1, self._n, why="this server does not rank answers")
         body.only("suffix", "", why="this server only continues a text")
-        body.ignore("user")
         body.refuse_unread()
 
     def open(self) -> list[Choice]:
         self._logprobs = [LogprobsWriter(self.model) for _ in range(self.choices) if self.wants_logprobs]
-        prompts = [prompt for prompt in self._prompts for _ in range(self._n)]
-        return [
-            _Continuation(self.model, prompt, self._max_tokens, options.for_choice(self._sampling, i), self._echo)
-            for i, prompt in enumerate(prompts)
-        ]
+        choices: list[Choice] = []
+        for prompt in self._prompts:
+            seed = self._sampling.get("seed")  # Each prompt of a list draws differently, too.
+            own = self._sampling | {"seed": None if seed is None else (seed + len(choices)) % sampling.SEEDS}
+            for stream in self.model.llm.streams(
+                self._n, prompt, 1 if self._max_tokens == 0 else self._max_tokens, **own
+            ):
+                if self._max_tokens == 0:
+                    stream.close()  # It has checked the request, and never runs.
+                choices.append(_Continuation(self.model, stream, prompt, own["logprobs"], self._echo))
+        return choices
 
     def whole(self, results: Sequence[Generation]) -> Json:
         choices = [
@@ -76,16 +84,14 @@ class Completion(Exchange):
 class _Continuation:
     """A `Choice` over the library's stream. With `echo`, its text and its log-probabilities begin with the prompt's."""
 
-    def __init__(self, model: ServedModel, prompt: Prompt, max_tokens: int, sampling: Json, echo: bool) -> None:
-        self._stream = model.llm.stream(prompt, max(max_tokens, 1), **sampling)
+    def __init__(self, model: ServedModel, stream: Stream, prompt: Prompt, top: int | None, echo: bool) -> None:
+        self._stream = stream
         self.prompt_tokens = self._stream.prompt_tokens
-        self._model, self._prompt, self._top, self._echo = model, prompt, sampling["logprobs"], echo
+        self._model, self._prompt, self._top, self._echo = model, prompt, top, echo
         self._echoed = "" if not echo else prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)
         self._scores: list[Logprobs] = []
         self._closed = threading.Event()
         self._events = self._read()
-        if not max_tokens:
-            self._stream.close()  # It has checked the request, and never runs.
 
     @property
     def logprobs(self) -> list[Logprobs] | None:

@@ -1,7 +1,10 @@
-"""A message's content, which is a string or a list of typed parts."""
+"""A message's content, which is a string or a list of typed parts, and the messages that it adds up to."""
 
+from jax_moe_offload.server.exchange import Json
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.protocols.options import PARAGRAPH
+
+_TEXTS = {"content", "reasoning"}
 
 
 def parts(holder: Fields, name: str, text_type: str) -> list[Fields]:
@@ -25,5 +28,32 @@ def text(holder: Fields, name: str, *types: str) -> str:
     return PARAGRAPH.join(part.require("text", str) for part in found)
 
 
-def appended(before: str | None, text: str) -> str:
-    return f"{before}{PARAGRAPH}{text}" if before and text else before or text
+class Transcript:
+    """Builds chat messages from a protocol that sends a turn in pieces. Texts are joined once, at the end."""
+
+    def __init__(self) -> None:
+        self._messages: list[Json] = []
+
+    def add(self, role: str, text: str, joins: bool = True) -> None:
+        """If it `joins`, a text goes into the last message where that has the same role."""
+        self._message(role, joins)["content"].append(text)
+
+    def add_reasoning(self, text: str) -> None:
+        self._message("assistant").setdefault("reasoning", []).append(text)
+
+    def add_call(self, call: Json) -> None:
+        self._message("assistant").setdefault("tool_calls", []).append(call)
+
+    def add_result(self, call_id: str, text: str) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": [text]})
+
+    def messages(self) -> list[Json]:
+        return [
+            message | {key: PARAGRAPH.join(filter(None, message[key])) for key in message.keys() & _TEXTS}
+            for message in self._messages
+        ]
+
+    def _message(self, role: str, joins: bool = True) -> Json:
+        if not (joins and self._messages and self._messages[-1]["role"] == role):
+            self._messages.append({"role": role, "content": []})
+        return self._messages[-1]

@@ -3,45 +3,45 @@
 import json
 from collections.abc import Sequence
 
+from jax_moe_offload.conversation.efforts import EFFORTS
 from jax_moe_offload.generation import ArgumentsDelta, ContentDelta, ReasoningDelta, Reply, ToolCallStart
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.exchange import Choice, Event, Exchange, Json, ServedModel, named_frame
 from jax_moe_offload.server.fields import Fields
-from jax_moe_offload.server.protocols import options
+from jax_moe_offload.server.protocols import options, reasoning, sampling
 from jax_moe_offload.server.protocols.messages_input import read_messages, signature
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_BUDGET_EFFORTS = (4096, "low"), (16384, "medium")  # for a budget below so many tokens
-_BOOKKEEPING = "metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"
 
 
 class Message(Exchange):
     id_prefix = "msg_"
+    needs_max_tokens = True
 
     def __init__(self, body: Fields, model: ServedModel) -> None:
         super().__init__(body, model)
         self._messages = read_messages(body)
-        thinking, output, choice = map(body.section, ("thinking", "output_config", "tool_choice"))
-        self._thinks = bool(thinking.values) and thinking.kind("enabled", "adaptive", "disabled") != "disabled"
-        self._hides_thinking = thinking.get("display", str) == "omitted"
-        budget_effort = _budget_effort(thinking)
-        effort = options.effort(output, "effort") or budget_effort
-        output_format = output.section("format")
-        self._options: Json = options.sampling(body, model, stop="stop_sequences") | {
+        output, choice = body.section("output_config"), body.section("tool_choice")
+        variables = reasoning.template_variables(body, model, output.choice("effort", EFFORTS), unasked=False)
+        self._thinks = bool(variables["enable_thinking"])
+        thinking = body.values.get("thinking")
+        self._hides_thinking = isinstance(thinking, dict) and thinking.get("display") == "omitted"
+        output_format = body.section("output_format") if body.get("output_format", dict) else output.section("format")
+        self._options: Json = sampling.sampling(body, model) | {
             "tools": [_tool(tool) for tool in options.tool_sections(body)] or None,
             "tool_choice": _tool_choice(choice),
             "parallel_tool_calls": not choice.get("disable_parallel_tool_use", bool),
-            "template_variables": options.template_variables(body, effort, self._thinks),
-            "max_new_tokens": self._max_tokens(body),
-            "json_schema": options.output_schema(output_format, output_format),
+            "template_variables": variables,
+            "max_new_tokens": sampling.max_new_tokens(body, model),
+            "json_schema": options.output_schema(body, output_format, output_format),
         }
+        if self.needs_max_tokens:
+            body.require("max_tokens", int)
         for edit in body.section("context_management").sections("edits"):
             edit.kind("clear_thinking_20251015")
             edit.only("keep", "all", {"type": "all"}, why="the chat template decides which reasoning stays")
-        thinking.ignore("block_binding")  # It is about checking signatures.
-        for section in (thinking, output, choice):
-            section.refuse_unread()
-        body.ignore(*_BOOKKEEPING)
+        output.refuse_unread()
+        choice.refuse_unread()
         body.refuse_unread()
         self._index, self._block, self._reasoning = -1, "", ""  # of the block that is being written
 
@@ -91,10 +91,6 @@ class Message(Exchange):
     def fail(self, error: ApiError) -> str:
         return named_frame("error", error=error.for_anthropic()["error"])
 
-    def _max_tokens(self, body: Fields) -> int | None:
-        body.require("max_tokens", int)
-        return body.count("max_tokens", 1)
-
     def _message(self, blocks: list[Json], usage: Json) -> Json:
         usage = usage | {"cache_creation": None, "inference_geo": None, "service_tier": "standard"}
         identity = {"id": self.id, "type": "message", "role": "assistant", "model": self.model.name}
@@ -121,18 +117,17 @@ class Message(Exchange):
 class TokenCount(Message):
     """It has no choices, so the model never runs."""
 
+    needs_max_tokens = False
+
     def open(self) -> list[Choice]:
         if self.streams:
             raise ApiError(400, "stream is true, but a count is not streamed; leave it out", "stream")
-        tools = None if self._options["tool_choice"] == "none" else self._options["tools"]
-        self._count = len(self.model.llm.prompt_ids(self._messages, tools, self._options["template_variables"]))
+        shown = {name: self._options[name] for name in ("tools", "template_variables", "tool_choice")}
+        self._count = self.model.llm.count_tokens(self._messages, **shown)
         return []
 
     def whole(self, results: Sequence[Reply]) -> Json:
         return {"input_tokens": self._count}
-
-    def _max_tokens(self, body: Fields) -> int | None:
-        return body.count("max_tokens", 1)
 
 
 def _tool(tool: Fields) -> Json:
@@ -148,14 +143,7 @@ def _tool(tool: Fields) -> Json:
 
 def _tool_choice(choice: Fields) -> str | Json:
     kind = choice.kind(*_TOOL_CHOICES, "tool") if choice.values else "auto"
-    return options.named_tool(choice) if kind == "tool" else _TOOL_CHOICES[kind]
-
-
-def _budget_effort(thinking: Fields) -> str | None:
-    """A budget is a target and no limit, and an effort is the only target that these models know."""
-    if (budget := thinking.count("budget_tokens", 1)) is None:
-        return None
-    return next((effort for bound, effort in _BUDGET_EFFORTS if budget < bound), "high")
+    return options.named_tool(choice.require("name", str)) if kind == "tool" else _TOOL_CHOICES[kind]
 
 
 def _text_block(text: str) -> Json:

@@ -3,6 +3,7 @@
 import base64
 import json
 
+from jax_moe_offload.conversation.messages import MOST_MESSAGES
 from jax_moe_offload.server.exchange import Json
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.protocols import content, options
@@ -17,20 +18,21 @@ def signature(reasoning: str) -> str:
 
 
 def read_messages(body: Fields) -> list[Json]:
-    system = _system(body)
-    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    transcript = content.Transcript()
+    if system := _system(body):
+        transcript.add("system", system)
     if not body.require("messages", list):
         raise body.error("messages", "is empty; give at least one")
-    for message in body.sections("messages"):
+    for message in body.sections("messages", MOST_MESSAGES):
         message.require("role", str)
         message.require("content", str, list)
         role = message.choice("role", ("user", "assistant", "system"))
         blocks = content.parts(message, "content", "text")
         if role == "assistant":
-            _add_assistant_turn(messages, blocks)
+            _add_assistant_turn(transcript, blocks)
         else:
-            _add_turn(messages, role, blocks)
-    return messages
+            _add_turn(transcript, role, blocks)
+    return transcript.messages()
 
 
 def _system(body: Fields) -> str:
@@ -43,20 +45,16 @@ def _system(body: Fields) -> str:
     return options.PARAGRAPH.join(filter(None, texts))
 
 
-def _add_turn(messages: list[Json], role: str, blocks: list[Fields]) -> None:
+def _add_turn(transcript: content.Transcript, role: str, blocks: list[Fields]) -> None:
     """Tools' results come first, since they must follow their calls. The protocol joins a role's turns in a row."""
     texts = []
     for block in blocks:
         if content.part_type(block, "text", "tool_result") == "text":
             texts.append(block.require("text", str))
         else:
-            messages.append(
-                {"role": "tool", "tool_call_id": block.require("tool_use_id", str), "content": _result(block)}
-            )
-    if texts and messages and messages[-1]["role"] == role:
-        messages[-1]["content"] = options.PARAGRAPH.join([messages[-1]["content"], *texts])
-    elif texts:
-        messages.append({"role": role, "content": options.PARAGRAPH.join(texts)})
+            transcript.add_result(block.require("tool_use_id", str), _result(block))
+    for text in texts:
+        transcript.add(role, text)
 
 
 def _result(block: Fields) -> str:
@@ -70,20 +68,17 @@ def _result(block: Fields) -> str:
     return f"Error: {text}" if block.get("is_error", bool) else text
 
 
-def _add_assistant_turn(messages: list[Json], blocks: list[Fields]) -> None:
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    turn = messages[-1]
+def _add_assistant_turn(transcript: content.Transcript, blocks: list[Fields]) -> None:
+    transcript.add("assistant", "")
     for block in blocks:
         kind = content.part_type(block, "text", "thinking", "tool_use", "redacted_thinking")
         if kind == "text":
-            turn["content"] = content.appended(turn["content"], block.require("text", str))
+            transcript.add("assistant", block.require("text", str))
         elif kind == "thinking":
-            turn["reasoning"] = content.appended(turn.get("reasoning"), _thinking(block))
+            transcript.add_reasoning(_thinking(block))
         elif kind == "tool_use":
             arguments = json.dumps(block.require("input", dict), ensure_ascii=False)
-            call = options.tool_call(block.require("id", str), block.require("name", str), arguments)
-            turn.setdefault("tool_calls", []).append(call)
+            transcript.add_call(options.tool_call(block.require("id", str), block.require("name", str), arguments))
 
 
 def _thinking(block: Fields) -> str:

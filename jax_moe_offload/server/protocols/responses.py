@@ -1,4 +1,4 @@
-"""OpenAI's Responses. Nothing is stored, so a client sends the whole history each time, as Codex does."""
+"""OpenAI's Responses."""
 
 import dataclasses
 import itertools
@@ -20,24 +20,25 @@ from jax_moe_offload.server.exchange import (
     new_id,
 )
 from jax_moe_offload.server.fields import Fields
-from jax_moe_offload.server.protocols import options
-from jax_moe_offload.server.protocols.responses_input import read_input
+from jax_moe_offload.server.protocols import options, reasoning, sampling
+from jax_moe_offload.server.protocols.responses_input import read_items, read_messages, stored_form
+from jax_moe_offload.server.protocols.responses_tools import ToolName, Tools, custom_input, tool_choice
 
-_NOT_STORED = "this server stores nothing, so the whole history must be in input"
 # For each type of item: the start of its id, and the name of the events that carry its text.
 _ITEMS = {
     "reasoning": ("rs_", "reasoning_text"),
     "message": ("msg_", "output_text"),
     "function_call": ("fc_", "function_call_arguments"),
+    "custom_tool_call": ("ctc_", "custom_tool_call_input"),
 }
 
 
 @dataclasses.dataclass
 class _Item:
     kind: str
-    text: str = ""
+    text: str = ""  # of a call, the JSON that the model wrote
     call_id: str = ""
-    name: str = ""
+    tool: ToolName | None = None
 
     def __post_init__(self) -> None:
         self.id = new_id(_ITEMS[self.kind][0])
@@ -47,10 +48,16 @@ class _Item:
             return {"type": "reasoning_text", "text": self.text}
         return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": []}
 
+    def call_text(self) -> Json:
+        if self.kind == "function_call":
+            return {"arguments": self.text}
+        return {"input": self.text and custom_input(self.text)}
+
     def as_json(self, status: str) -> Json:
         item: Json = {"type": self.kind, "id": self.id, "status": status}
-        if self.kind == "function_call":
-            return item | {"call_id": self.call_id, "name": self.name, "arguments": self.text}
+        if self.tool is not None:
+            item |= {"call_id": self.call_id, "name": self.tool.name} | self.call_text()
+            return item | {"namespace": self.tool.namespace} if self.tool.namespace else item
         item["content"] = [] if status == "in_progress" else [self.part()]
         return item | {"summary": []} if self.kind == "reasoning" else item | {"role": "assistant"}
 
@@ -60,34 +67,31 @@ class ModelResponse(Exchange):
 
     def __init__(self, body: Fields, model: ServedModel) -> None:
         super().__init__(body, model)
-        for name in ("previous_response_id", "conversation", "prompt"):
-            body.only(name, why=_NOT_STORED)
-        self._messages = read_input(body)
-        # The provider runs the other types, such as web_search, and a model here cannot call them.
-        tools = [options.function_tool(t) for t in options.tool_sections(body) if t.require("type", str) == "function"]
-        text, reasoning = body.section("text"), body.section("reasoning")
-        output_format, effort = text.section("format"), options.effort(reasoning, "effort")
-        self._options: Json = options.sampling(body, model) | {
-            "tools": tools or None,
-            "tool_choice": _tool_choice(body),
+        for name in ("conversation", "prompt"):
+            body.only(name, why="this server keeps only responses, for previous_response_id")
+        self._tools, items = Tools(body), read_items(body, model.store)
+        self._messages = read_messages(body.get("instructions", str), items, self._tools)
+        stores = body.get("store", bool, default=True)
+        self._history = stored_form([item.values for item in items]) if stores else None
+        text = body.section("text")
+        output_format = text.section("format")
+        self._options: Json = sampling.sampling(body, model) | {
+            "tools": self._tools.functions or None,
+            "tool_choice": tool_choice(body, self._tools),
             "parallel_tool_calls": body.get("parallel_tool_calls", bool, default=True),
-            "template_variables": options.template_variables(body, effort),
-            "max_new_tokens": body.count("max_output_tokens", 1, default=model.llm.plan.max_context),
-            "json_schema": options.output_schema(output_format, output_format),
+            "template_variables": reasoning.template_variables(body, model),
+            "max_new_tokens": sampling.max_new_tokens(body, model),
+            "json_schema": options.output_schema(body, output_format, output_format),
         }
-        self._echo = _echo(body, self._options, output_format.values, effort)
-        text.only("verbosity", "medium", why="the model has no such setting")
+        self._echo = _echo(body, self._options, output_format.values) | {"tools": self._tools.declared, "store": stores}
+        text.ignore("verbosity")  # A hint, for which these models have no setting.
         text.refuse_unread()
-        reasoning.only("mode", "standard", why="the model has no such setting")
-        reasoning.only("context", "auto", why="the chat template decides which reasoning stays")
-        reasoning.ignore("summary", "generate_summary")  # The reasoning is sent whole.
-        reasoning.refuse_unread()
-        body.only("background", False, why=_NOT_STORED)
+        body.only("background", False, why="this server answers only while the client waits")
         body.only("top_logprobs", 0, why="only chat completions and completions report log-probabilities")
         if "message.output_text.logprobs" in body.get("include", list, default=[]):
             raise body.error("include", "asks for log-probabilities; use chat completions or completions for them")
         body.choice("truncation", ("disabled", "auto"))  # With either, a prompt that is too long is refused.
-        body.ignore(*options.OPENAI_BOOKKEEPING, "client_metadata", "stream_options", "max_tool_calls")
+        body.count("max_tool_calls", 0)  # It counts only those that a provider runs.
         body.refuse_unread()
         self._output: list[Json] = []
         self._item: _Item | None = None  # the one that is being written
@@ -101,8 +105,9 @@ class ModelResponse(Exchange):
         items = [
             _Item(kind, text) for kind, text in (("reasoning", reply.reasoning), ("message", reply.content)) if text
         ]
-        items += [_Item("function_call", call.arguments, call.id, call.name) for call in reply.tool_calls]
-        self._output = [item.as_json(_status(reply, item) if item is items[-1] else "completed") for item in items]
+        items += [self._call(call.id, call.name, call.arguments) for call in reply.tool_calls]
+        for item in items:
+            self._keep(item.as_json(_status(reply, item) if item is items[-1] else "completed"))
         return self._finished(reply)
 
     def begin(self, prompt_tokens: int) -> str:
@@ -115,11 +120,14 @@ class ModelResponse(Exchange):
     def write(self, index: int, event: Event) -> str:
         assert not isinstance(event, LogprobsDelta)
         if isinstance(event, ToolCallStart):
-            return self._close("completed") + self._open(_Item("function_call", "", event.id, event.name))
-        kind = {ContentDelta: "message", ReasoningDelta: "reasoning"}.get(type(event), "function_call")
-        frames = "" if self._item and self._item.kind == kind else self._close("completed") + self._open(_Item(kind))
+            return self._close("completed") + self._open(self._call(event.id, event.name))
+        frames, kind = "", {ContentDelta: "message", ReasoningDelta: "reasoning"}.get(type(event))
+        if kind and not (self._item and self._item.kind == kind):
+            frames = self._close("completed") + self._open(_Item(kind))
         assert self._item is not None
         self._item.text += event.text
+        if self._item.kind == "custom_tool_call":
+            return ""  # Its text is known only once the JSON around it is whole.
         return frames + self._text_frame(self._item, "delta", delta=event.text)
 
     def end(self, results: Sequence[Reply]) -> str:
@@ -132,25 +140,37 @@ class ModelResponse(Exchange):
         details = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
         return self._frame("failed", response=self._response("failed") | {"error": details})
 
+    def _call(self, call_id: str, shown_name: str, arguments: str = "") -> _Item:
+        tool = self._tools.known_as(shown_name)
+        return _Item("custom_tool_call" if tool.is_custom else "function_call", arguments, call_id, tool)
+
+    def _keep(self, item: Json) -> None:
+        """It is stored at once, since a client may refer to an item of a stream that it then left."""
+        self._output.append(item)
+        if self._history is not None:
+            self.model.store.add(item["id"], stored_form([item]))
+
     def _open(self, item: _Item) -> str:
         self._item, self._index = item, self._index + 1
         frames = self._frame("output_item.added", output_index=self._index, item=item.as_json("in_progress"))
-        if item.kind == "function_call":
+        if item.tool is not None:
             return frames
         return frames + self._frame("content_part.added", **self._place(item), part=item.part())
 
     def _close(self, status: str) -> str:
         """A broken call never gets done, since a client would run it."""
         item, self._item = self._item, None
-        if item is None or (item.kind == "function_call" and not _is_json(item.text)):
+        if item is None or (item.tool is not None and not _is_json(item.text)):
             return ""
-        if item.kind == "function_call":
-            frames = self._text_frame(item, "done", name=item.name, arguments=item.text)
+        if item.tool is not None:
+            text = item.call_text()
+            frames = self._text_frame(item, "delta", delta=text["input"]) if item.tool.is_custom else ""
+            frames += self._text_frame(item, "done", name=item.tool.name, **text)
         else:
             frames = self._text_frame(item, "done", text=item.text)
             frames += self._frame("content_part.done", **self._place(item), part=item.part())
         frames += self._frame("output_item.done", output_index=self._index, item=item.as_json(status))
-        self._output.append(item.as_json(status))
+        self._keep(item.as_json(status))
         return frames
 
     def _text_frame(self, item: _Item, stage: str, **data: Any) -> str:
@@ -160,7 +180,7 @@ class ModelResponse(Exchange):
 
     def _place(self, item: _Item) -> Json:
         place = {"item_id": item.id, "output_index": self._index}
-        return place if item.kind == "function_call" else place | {"content_index": 0}
+        return place if item.tool is not None else place | {"content_index": 0}
 
     def _frame(self, kind: str, **data: Any) -> str:
         return named_frame(f"response.{kind}", sequence_number=next(self._numbers), **data)
@@ -171,11 +191,13 @@ class ModelResponse(Exchange):
         return identity | {"status": status, "output": self._output} | unset | self._echo
 
     def _finished(self, reply: Reply) -> Json:
+        if self._history is not None:
+            self.model.store.add(self.id, self._history + stored_form(self._output))
         written = len(reply.token_ids)
         reasoned = len(self.model.tokenizer.encode(reply.reasoning or "", add_special_tokens=False))
         usage = {
             "input_tokens": reply.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": reply.cached_tokens},
+            "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": written,
             "output_tokens_details": {"reasoning_tokens": min(reasoned, written)},
             "total_tokens": reply.prompt_tokens + written,
@@ -186,7 +208,7 @@ class ModelResponse(Exchange):
 
 
 def _status(reply: Reply, last: _Item) -> str:
-    return "completed" if reply.finish_reason == "stop" or last.kind == "function_call" else "incomplete"
+    return "completed" if reply.finish_reason == "stop" or last.tool is not None else "incomplete"
 
 
 def _is_json(text: str) -> bool:
@@ -197,31 +219,22 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _tool_choice(body: Fields) -> str | Json:
-    if isinstance(choice := body.get("tool_choice", str, dict, default="auto"), str):
-        return choice
-    body.section("tool_choice").kind("function")
-    return options.named_tool(body.section("tool_choice"))
-
-
-def _echo(body: Fields, used: Json, output_format: Json, effort: str | None) -> Json:
+def _echo(body: Fields, used: Json, output_format: Json) -> Json:
     """The settings that a response repeats, as they took effect."""
-    repeated = "instructions", "max_output_tokens", "max_tool_calls", "safety_identifier", "prompt_cache_key"
+    repeated = "instructions", "previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key"
     return {name: body.values.get(name) for name in repeated} | {
-        "tools": [{"type": "function", "strict": False, **tool["function"]} for tool in used["tools"] or ()],
+        "max_output_tokens": used["max_new_tokens"],
         "tool_choice": body.get("tool_choice", str, dict, default="auto"),
         "parallel_tool_calls": used["parallel_tool_calls"],
         "text": {"format": output_format or {"type": "text"}},
-        "reasoning": {"effort": effort, "summary": None},
+        "reasoning": {"effort": body.section("reasoning").get("effort", str), "summary": None},
         "temperature": used["temperature"],
         "top_p": 1.0 if used["top_p"] is None else used["top_p"],
-        "presence_penalty": used.get("presence_penalty", 0.0),
-        "frequency_penalty": used.get("frequency_penalty", 0.0),
+        "presence_penalty": used["presence_penalty"],
+        "frequency_penalty": used["frequency_penalty"],
         "metadata": body.get("metadata", dict, default={}),
         "top_logprobs": 0,
-        "previous_response_id": None,
         "truncation": "disabled",
-        "store": False,
         "background": False,
         "service_tier": "default",
     }

@@ -1,55 +1,84 @@
 """The items of a request to OpenAI's Responses, as chat messages."""
 
+import json
+
+from jax_moe_offload.conversation.messages import MOST_MESSAGES
 from jax_moe_offload.server.exchange import Json
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.protocols import content, options
+from jax_moe_offload.server.protocols.responses_tools import Tools
+from jax_moe_offload.server.settings import MOST_BODY_BYTES
+from jax_moe_offload.server.store import Store
 
-_ITEMS = "message", "reasoning", "function_call", "function_call_output"
+_ITEMS = "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"
 _TEXT = "input_text", "output_text", "text"
+_MOST_ITEMS = 4 * MOST_MESSAGES  # A turn's reasoning, its text and each of its calls are items of their own.
 
 
-def read_input(body: Fields) -> list[Json]:
-    instructions, given = body.get("instructions", str), body.require("input", str, list)
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+def read_items(body: Fields, store: Store) -> list[Fields]:
+    """The whole history: what the previous response had, and then the input, with each reference looked up."""
+    recall, previous = _Recall(store), body.get("previous_response_id", str)
+    items = recall.items(body, "previous_response_id") if previous else []
+    given = body.get("input", str, list) if previous else body.require("input", str, list)
     if isinstance(given, str):
-        return [*messages, {"role": "user", "content": given}]
-    if not given:
+        items.append(Fields({"role": "user", "content": given}, "input"))
+    else:
+        for item in body.sections("input", _MOST_ITEMS):
+            is_reference = item.get("type", str) == "item_reference" or item.values.keys() == {"id"}
+            items += recall.items(item, "id") if is_reference else [item]
+    if not items:
         raise body.error("input", "is empty; give at least one item")
-    for item in body.sections("input"):
+    return items
+
+
+def stored_form(items: list[Json]) -> bytes:
+    """One line for each, so that a history grows by concatenation."""
+    return "".join(f"{json.dumps(item, ensure_ascii=False)}\n" for item in items).encode(errors="backslashreplace")
+
+
+def read_messages(instructions: str | None, items: list[Fields], tools: Tools) -> list[Json]:
+    transcript = content.Transcript()
+    if instructions:
+        transcript.add("system", instructions)
+    for item in items:
         kind = item.choice("type", _ITEMS, default="message")
         if kind == "message":
-            _add_message(messages, item)
+            item.require("role", str)
+            item.require("content", str, list)
+            role = item.choice("role", ("system", "developer", "user", "assistant"))
+            transcript.add(role, content.text(item, "content", *_TEXT), joins=role == "assistant")
         elif kind == "reasoning":
-            turn = _assistant_turn(messages)
             reasoning = content.text(item, "content", "reasoning_text", "text")
-            reasoning = reasoning or content.text(item, "summary", "summary_text")
-            turn["reasoning"] = content.appended(turn.get("reasoning"), reasoning)
-        elif kind == "function_call":
-            call = options.tool_call(*(item.require(name, str) for name in ("call_id", "name", "arguments")))
-            _assistant_turn(messages).setdefault("tool_calls", []).append(call)
-        else:
+            transcript.add_reasoning(reasoning or content.text(item, "summary", "summary_text"))
+        elif kind.endswith("_output"):
             item.require("output", str, list)
-            output = content.text(item, "output", *_TEXT)
-            messages.append({"role": "tool", "tool_call_id": item.require("call_id", str), "content": output})
-    return messages
+            transcript.add_result(item.require("call_id", str), content.text(item, "output", *_TEXT))
+        else:
+            is_custom = kind == "custom_tool_call"
+            arguments = (
+                json.dumps({"input": item.require("input", str)}) if is_custom else item.require("arguments", str)
+            )
+            transcript.add_call(options.tool_call(item.require("call_id", str), tools.shown_name(item), arguments))
+    return transcript.messages()
 
 
-def _add_message(messages: list[Json], item: Fields) -> None:
-    item.require("role", str)
-    item.require("content", str, list)
-    role, text = (
-        item.choice("role", ("system", "developer", "user", "assistant")),
-        content.text(item, "content", *_TEXT),
-    )
-    if role == "assistant":
-        turn = _assistant_turn(messages)
-        turn["content"] = content.appended(turn["content"], text)
-    else:
-        messages.append({"role": role, "content": text})
+class _Recall:
+    """Looks up one request's references. A short id may stand for megabytes, so together they have a limit."""
 
+    def __init__(self, store: Store) -> None:
+        self._store, self._bytes, self._items = store, 0, 0
 
-def _assistant_turn(messages: list[Json]) -> Json:
-    """The reasoning, the text and the calls of one turn come as items of their own."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    return messages[-1]
+    def items(self, holder: Fields, name: str) -> list[Fields]:
+        wanted = holder.require(name, str)
+        if (lines := self._store.get(wanted)) is None:
+            raise holder.error(
+                name,
+                f"is {wanted!r:.80}, which was not found: it was never stored, or was dropped for room or by a restart;"
+                " send the items themselves in input",
+                code="previous_response_not_found" if name == "previous_response_id" else None,
+            )
+        self._bytes, self._items = self._bytes + len(lines), self._items + lines.count(b"\n")
+        if self._bytes > MOST_BODY_BYTES or self._items > _MOST_ITEMS:
+            limits = f"{MOST_BODY_BYTES:,} bytes or {_MOST_ITEMS:,} items"
+            raise holder.error(name, f"brings what the request refers to past the limit of {limits}; send less")
+        return [Fields(json.loads(line), wanted) for line in lines.splitlines()]
