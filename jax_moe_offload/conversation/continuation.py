@@ -26,7 +26,8 @@ def prefill(unfinished: Unfinished, prompt: str, chat_format: Format, render: Ca
     whole = render({"role": "assistant", "reasoning_content": reasoning, "content": _CONTENT})
     before, last, _ = whole.partition(content or reasoning)
     frame = before.removeprefix(prompt) + last
-    if not (last and before.startswith(prompt) and reasoning in frame):
+    is_left_open = content and _opens_reasoning(prompt, chat_format) and chat_format.end_think not in frame
+    if is_left_open or not (last and before.startswith(prompt) and reasoning in frame):
         frame = chat_format.write_unfinished(prompt, reasoning, content)
     return Prefill(
         frame.replace(_REASONING, unfinished.reasoning).replace(_CONTENT, unfinished.content),
@@ -34,10 +35,14 @@ def prefill(unfinished: Unfinished, prompt: str, chat_format: Format, render: Ca
     )
 
 
+def _opens_reasoning(prompt: str, chat_format: Format) -> bool:
+    return prompt.rstrip().endswith(chat_format.think)
+
+
 def _tagged(text: str, prompt: str, chat_format: Format) -> Prefill | None:
     """For content that brings its own reasoning, as in `<think>Let me see`. It is kept as it was written."""
     think, end_think = chat_format.think, chat_format.end_think
-    is_open, opens = prompt.rstrip().endswith(think), text.lstrip().startswith(think)
+    is_open, opens = _opens_reasoning(prompt, chat_format), text.lstrip().startswith(think)
     if not (opens or (is_open and end_think in text)):
         return None
     reasoning, end, content = text.lstrip().removeprefix(think).partition(end_think)

@@ -39,21 +39,20 @@ class _Step:
     """A message of the assistant's, if any, and all that follows it up to the next."""
 
     answer: Message | None = None
-    results: list[_Result] = dataclasses.field(default_factory=list)  # one for each call, then those that answer none
-    strays: list[Message] = dataclasses.field(default_factory=list)  # results whose ids are not those of open calls
-    others: list[Message] = dataclasses.field(default_factory=list)  # the user's and the system's
+    results: list[_Result] = dataclasses.field(default_factory=list)  # one for each call
+    others: list[Message] = dataclasses.field(default_factory=list)  # with results whose ids are those of no open call
 
 
 def normalized(messages: list[Message]) -> list[Message]:
     """Takes messages whose fields have been checked. Calls in the very last one stay without results."""
     leading = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
     system = PARAGRAPH.join(message["content"] for message in messages[:leading])
-    normal: list[Message] = [{"role": "system", "content": system}] if leading else []
+    ordered: list[Message] = []
     for step in _paired(_with_calls_joined(messages[leading:])):
-        normal += _step_messages(step)
+        ordered += _step_messages(step)
     if unanswered := len(messages[-1].get("tool_calls", ())):
-        del normal[-unanswered:]
-    return normal
+        del ordered[-unanswered:]
+    return [{"role": "system", "content": system}] * bool(leading) + _with_reminders_placed(ordered)
 
 
 def take_unfinished(messages: list[Message]) -> tuple[list[Message], Unfinished]:
@@ -91,43 +90,41 @@ def _paired(messages: list[Message]) -> list[_Step]:
             calls |= {result.call_id: collections.deque() for result in steps[-1].results}
             for result in steps[-1].results:
                 calls[result.call_id].append(result)
-        elif message["role"] != "tool":
-            steps[-1].others.append(message)
-        elif waiting := calls.get(message["tool_call_id"]):
+        elif message["role"] == "tool" and (waiting := calls.get(message["tool_call_id"])):
             waiting.popleft().texts.append(message["content"])
         else:
-            steps[-1].strays.append(message)
+            steps[-1].others.append(message)
     return steps
 
 
 def _step_messages(step: _Step) -> list[Message]:
-    _place_strays(step)
-    reminders = 0
-    while step.results and reminders < len(step.others) and _is_reminder(step.others[reminders]):
-        reminders += 1
-    results = [result.message() for result in step.results]
-    if reminders:
-        texts = [_as_reminder(message["content"]) for message in step.others[:reminders] if message["content"].strip()]
-        results[-1]["content"] = PARAGRAPH.join([results[-1]["content"], *texts])
-    # Some templates refuse a later system message, and moving it to the front would change the cached prefix.
-    others = [message | {"role": "user"} for message in step.others[reminders:]]
-    return [*([] if step.answer is None else [step.answer]), *results, *others]
-
-
-def _place_strays(step: _Step) -> None:
     """A second result for a call is added to its first. One with an unknown id, or none, takes the first open call."""
     answered = {result.call_id: result for result in step.results if result.texts and result.call_id}
-    unanswered = collections.deque(result for result in step.results if not result.texts)
-    for stray in step.strays:
-        if (result := answered.get(stray["tool_call_id"])) is None:
-            if not unanswered:
-                step.results.append(_Result(stray["tool_call_id"]))
-            result = unanswered.popleft() if unanswered else step.results[-1]
-        result.texts.append(stray["content"])
+    unanswered = (result for result in step.results if not result.texts)
+    rest = []
+    for message in step.others:
+        if message["role"] == "tool" and (result := answered.get(message["tool_call_id"]) or next(unanswered, None)):
+            result.texts.append(message["content"])
+        else:
+            rest.append(message)
+    return [*filter(None, [step.answer]), *(result.message() for result in step.results), *rest]
+
+
+def _with_reminders_placed(messages: list[Message]) -> list[Message]:
+    placed: list[tuple[Message, list[str]]] = []  # each with its texts
+    for message in messages:
+        if placed and placed[-1][0]["role"] == "tool" and _is_reminder(message):
+            placed[-1][1].append(_as_reminder(message["content"]))
+        else:
+            # Some templates refuse a later system message, and moving it to the front would change the cached prefix.
+            placed.append(
+                (message | {"role": "user"} if message["role"] == "system" else message, [message["content"]])
+            )
+    return [message | {"content": PARAGRAPH.join(texts)} for message, texts in placed]
 
 
 def _is_reminder(message: Message) -> bool:
-    return message["role"] == "system" or _is_marked(message["content"])
+    return message["role"] == "system" or (message["role"] == "user" and _is_marked(message["content"]))
 
 
 def _is_marked(text: str) -> bool:

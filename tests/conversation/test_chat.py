@@ -17,6 +17,7 @@ from jax_moe_offload.checkpoint.folder import Folder
 from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
 from jax_moe_offload.conversation.template import ChatTemplate
 from jax_moe_offload.engine import layout
+from jax_moe_offload.engine.engine import Engine
 from jax_moe_offload.engine.sampling import Sampling
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }};{% endfor %}<assistant>"
@@ -164,6 +165,35 @@ def test_sampling_follows_the_checkpoint_unless_told_otherwise(folder, tmp_path)
     update_json(tmp_path / "generation_config.json", do_sample=False, top_p=7)
     with pytest.raises(CheckpointError, match=r"generation_config\.json.*top_p=7"):
         sampling_defaults(Folder(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("config", "temperatures"),
+    [
+        ({}, (0, 0.8)),
+        ({"temperature": 0.6}, (0, 0.6)),
+        ({"do_sample": False, "temperature": 0.6}, (0, 0)),
+        ({"do_sample": True}, (1, 1)),
+    ],
+)
+def test_only_an_interactive_default_samples_where_the_checkpoint_does_not_say(tmp_path, config, temperatures):
+    others = dict(min_p=0.1, repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.25)
+    update_json(tmp_path / "generation_config.json", **config, **others)
+    found = [sampling_defaults(Folder(tmp_path), interactive) for interactive in (False, True)]
+    assert found == [Sampling(temperature, 50, **others) for temperature in temperatures]
+
+
+def test_an_answer_may_fill_the_context_and_the_template_may_be_the_users(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_PREFILL_SIZES", (64, 2048))
+    monkeypatch.setattr(Engine, "prepare", lambda *_: None)  # Nothing runs, so nothing need compile.
+    (own := tmp_path / "own.jinja").write_text("{{ 'x' * 500 }}")
+    with load(folder, max_context=2048, chat_template=own) as llm:
+        question = [{"role": "user", "content": "Hi"}]
+        assert llm.count_tokens(question) == 500
+        for stream in (llm.respond_stream(question), llm.chat().stream("Hi")):
+            assert stream._sequence.request.positions == 2048
+    with pytest.raises(ValueError, match=r"chat_template=.* is not a file"):
+        load(folder, chat_template="{{ messages }}")
 
 
 def test_a_template_renders_as_in_transformers(tmp_path):

@@ -27,20 +27,24 @@ from support.serving import (
     PLACES,
     RESPONSES,
     client_of,
+    connected,
     endless,
     events,
     load_tiny,
     metric,
     refusal,
+    sent,
     serving,
     user,
     write_tiny_model,
 )
 
+from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.cli import main, serve
+from jax_moe_offload.conversation.template import ChatTemplate
 from jax_moe_offload.generation import LLM, load
 from jax_moe_offload.server.server import Server
-from jax_moe_offload.server.settings import MOST_BODY_BYTES, MOST_SCHEMA_BYTES, ServerSettings
+from jax_moe_offload.server.settings import LARGE_BODY_BYTES, MOST_BODY_BYTES, MOST_SCHEMA_BYTES, ServerSettings
 
 
 @pytest.fixture(scope="module")
@@ -86,15 +90,6 @@ def brake(llm, http):
     brake.released.set()
     wait_for(lambda: metric(http, "jmo_requests_open") == 0)
     llm.pool.observers.remove(brake)
-
-
-def sent(url, route, body, length=None):
-    """A connection that has sent a request, and has read nothing."""
-    address, data = httpx.URL(url), json.dumps(body).encode()
-    connection = socket.create_connection((address.host, address.port), timeout=60)
-    headers = f"Host: localhost\r\nx-api-key: {KEY}\r\nContent-Length: {length or len(data)}"
-    connection.sendall(f"POST {route} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
-    return connection
 
 
 @pytest.mark.parametrize(
@@ -247,6 +242,103 @@ def test_a_request_that_outlasts_the_drain_gets_an_error(llm, brake):
         assert connection.recv(12) == b"HTTP/1.1 503"
 
 
+@pytest.mark.parametrize(
+    "first_bytes", [b"", b"POST /v1/chat/comp", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nGET"]
+)
+def test_a_connection_that_drips_its_headers_is_closed(llm, first_bytes):
+    with serving(llm, header_seconds=0.2) as server, connected(server.url) as connection:
+        connection.sendall(first_bytes)
+        with pytest.raises(ConnectionError):
+            for _ in range(1000):
+                time.sleep(0.02)
+                connection.sendall(b"x")
+
+
+def test_silent_connections_and_slow_bodies_give_way_to_a_client_that_asks(llm, monkeypatch):
+    monkeypatch.setattr("jax_moe_offload.server.connection.SPARE_CONNECTIONS", 3)
+    with serving(llm, max_requests=1) as server, contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(connected(server.url)) for _ in range(4)]
+        for _ in range(4):
+            stack.enter_context(sent(server.url, CHAT, {}, length=99))
+        assert [connection.recv(1) for connection in silent] == [b""] * 4
+        with client_of(server.url) as http:
+            assert http.post(CHAT, json=BODIES[CHAT]).status_code == 200
+
+
+def test_only_so_many_large_bodies_arrive_at_once(llm, monkeypatch):
+    monkeypatch.setattr("jax_moe_offload.server.service.MOST_LARGE_UPLOADS", 1)
+    large = BODIES[CHAT] | {"user": "x" * LARGE_BODY_BYTES}
+    with serving(llm) as server, client_of(server.url) as http:
+        with sent(server.url, CHAT, large, length=MOST_BODY_BYTES):
+            wait_for(lambda: server._service._large_uploads)
+            assert "bodies of over" in refusal(http.post(CHAT, json=large), 429)
+            assert http.post(CHAT, json=BODIES[CHAT]).status_code == 200
+        wait_for(lambda: http.post(CHAT, json=large).status_code == 200)
+
+
+def test_a_stream_that_is_not_read_keeps_one_place_and_is_then_dropped(llm):
+    body = endless(CHAT, stream=True, n=4, logprobs=True, top_logprobs=20)
+    for seconds, places in ((600, 1), (0.1, 0)):
+        with serving(llm, stall_seconds=seconds) as server, client_of(server.url) as http:
+            server._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # Or the kernel would take it all.
+            with sent(server.url, CHAT, body) as stalled:
+                assert stalled.recv(12) == b"HTTP/1.1 200"
+                wait_for(lambda places=places: metric(http, "jmo_requests_open") == places)
+                assert metric(http, "jmo_requests_total", status="499") == 1 - places
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES, COUNT])
+def test_too_many_messages_are_counted_and_not_read(http, route):
+    def post(entries):
+        name = "input" if route == RESPONSES else "messages"
+        return http.post(route, content=f'{{"max_tokens": 1, "{name}": [{",".join(entries)}]}}')
+
+    assert "2,500,002 objects and lists" in refusal(post(["{}"] * 2_500_000), 400)
+    assert "has 100,000 entries" in refusal(post(["1"] * 100_000), 400)
+
+
+def test_a_count_goes_far_past_the_context_and_brackets_in_a_text_are_text(http):
+    def count(text):
+        return http.post(COUNT, json={"messages": [{"role": "user", "content": text}]}).json()["input_tokens"]
+
+    text = '{"a\\": [[[ ' * 70_000
+    assert count(text) - count("") == len(text)
+
+
+def test_preparing_stops_when_its_client_leaves_and_holds_no_other_up(llm, monkeypatch):
+    render, running = ChatTemplate.render, []
+
+    def endless_render(template, messages, *arguments):
+        if messages[0]["content"] == "Long":
+            running.append(None)
+            try:
+                while True:
+                    cancellation_point()
+            finally:
+                running.pop()
+        return render(template, messages, *arguments)
+
+    monkeypatch.setattr(ChatTemplate, "render", endless_render)
+    with serving(llm) as server, client_of(server.url) as http:
+        with contextlib.ExitStack() as clients:
+            for _ in range(5):
+                clients.enter_context(sent(server.url, CHAT, {"messages": [{"role": "user", "content": "Long"}]}))
+            wait_for(lambda: len(running) == 5)
+            assert http.post(COUNT, json=BODIES[MESSAGES] | {"user": "x" * LARGE_BODY_BYTES}).status_code == 200
+        wait_for(lambda: metric(http, "jmo_requests_open") == 0)
+        assert not running
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_the_choices_of_a_request_are_prepared_once(http, llm, route, monkeypatch):
+    submission, calls = llm._submission, []
+    monkeypatch.setattr(llm, "_submission", lambda *given, **named: calls.append(1) or submission(*given, **named))
+    body = BODIES[route] | {"n": 3, "json_schema": {"enum": [[1], [2]]}, "max_tokens": 20}
+    choices = http.post(route, json=body).json()["choices"]
+    texts = [choice["text"] if route == COMPLETIONS else choice["message"]["content"] for choice in choices]
+    assert len(calls) == 1 and len(texts) == 3 and all(json.loads(text) in ([1], [2]) for text in texts)
+
+
 @pytest.fixture
 def command(folder, monkeypatch):
     """Runs `serve` in this thread, and `client(http, llm, brake)` in another. Gives the status and a future."""
@@ -270,10 +362,11 @@ def command(folder, monkeypatch):
             brake.released.set()
             servers[0].stop()
 
-    def run(client, model=folder):
+    def run(client, model=folder, *flags):
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             result = thread.submit(guarded, client)
-            return main(["serve", f"--model={model}", "--port=0", f"--max_context={CONTEXT}", "--max_batch=2"]), result
+            sizes = f"--max_context={CONTEXT}", "--max_batch=2"
+            return main(["serve", f"--model={model}", "--port=0", *sizes, *flags]), result
 
     cpu = jax.devices("cpu")[0]
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")  # Or the command sets it for the rest of the run.
@@ -288,6 +381,23 @@ def test_a_model_under_the_home_folder_is_served_by_its_own_name(command, folder
     monkeypatch.setenv("HOME", str(folder.parent))
     _, name = command(lambda http, *_: http.get("/v1/models").json()["first_id"], f"~/{folder.name}")
     assert name.result() == folder.name
+
+
+def test_flags_set_the_name_the_template_and_the_defaults(command, folder, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("{{ 'off' if enable_thinking is false else 'reasoning' }}")
+
+    def client(http, llm, brake):
+        brake.released.set()
+        asked = {"reasoning": {"effort": "high"}, "temperature": 2, "max_output_tokens": 1}
+        return [http.post(RESPONSES, json=endless(RESPONSES) | fields).json() for fields in ({}, asked)]
+
+    flags = "--served_model_name=mine", "--temperature=0.25", "--noreasoning", "--max_new_tokens=3"
+    _, answers = command(client, folder, f"--chat_template={template}", *flags)
+    seen = [
+        (a["model"], a["temperature"], a["usage"]["input_tokens"], a["usage"]["output_tokens"])
+        for a in answers.result()
+    ]
+    assert seen == [("mine", 0.25, len("off"), 3), ("mine", 2, len("reasoning"), 1)]
 
 
 def test_sigterm_lets_an_open_request_finish(command):

@@ -22,7 +22,10 @@ RESULT = '{"celsius": 37}'
 @pytest.fixture(scope="module")
 def url():
     # One worker, since the tests' other process has the second core.
-    with load(GRANITE, max_context=512, max_batch=2, threads=1) as llm, serving(llm) as server:
+    with (
+        load(GRANITE, max_context=512, max_batch=2, threads=1) as llm,
+        serving(llm, sampling={"temperature": 0}) as server,
+    ):
         yield server.url
 
 

@@ -9,6 +9,7 @@ import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.types.responses import Response
 from support.checkpoints import JSON_VALUES
 from support.serving import (
     BODIES,
@@ -17,6 +18,7 @@ from support.serving import (
     COMPLETIONS,
     CONTEXT,
     HELLO,
+    IDS,
     KEY,
     MESSAGES,
     RESPONSES,
@@ -31,6 +33,8 @@ from support.serving import (
     user,
     write_tiny_model,
 )
+
+from jax_moe_offload.server.store import Store
 
 THINK_AND_CALL = "Hmm", "</think>", "Sure", " thing", *CALL, "<|end|>"
 PARAMETERS = {
@@ -148,6 +152,135 @@ def test_messages_gives_blocks_that_come_back_as_one_turn(claude, prompts, strea
     turn, tool = prompts[-1][1:]
     assert (turn["reasoning"], turn["content"], turn["tool_calls"][0]["id"]) == ("Hmm", "Sure thing", call.id)
     assert tool == {"role": "tool", "tool_call_id": call.id, "content": "blue"}
+
+
+def responded(http, stream, **fields):
+    """A response that is valid as the SDK's type."""
+    response = http.post(RESPONSES, json=fields | {"stream": stream})
+    assert response.status_code == 200, response.text
+    return Response.model_validate(events(response.text)[-1]["response"] if stream else response.json())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_later_response_may_refer_to_an_earlier_one_or_its_items(http, prompts, stream):
+    tools = [{"type": "function", **FUNCTION}]
+    fields = dict(input="Hello", instructions="Once", tools=tools, think=True) | saying(*THINK_AND_CALL)
+    first = responded(http, stream, **fields)
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "blue"}
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    responded(http, stream, input=[*HELLO, *(item.to_dict() for item in first.output), result], max_output_tokens=1)
+    responded(http, stream, input=[*HELLO, *references, result], max_output_tokens=1)
+    third = responded(http, stream, input=[result], previous_response_id=first.id, **saying("Sure", "<|end|>"))
+    assert prompts[1] == prompts[2] == prompts[3] and prompts[1][1]["reasoning"] == "Hmm"
+
+    last = responded(http, stream, input="Go", previous_response_id=third.id, store=False, max_output_tokens=1)
+    assert prompts[4] == [*prompts[3], {"role": "assistant", "content": "Sure"}, {"role": "user", "content": "Go"}]
+    assert "not found" in refusal(http.post(RESPONSES, json={"input": "Go", "previous_response_id": last.id}), 400)
+
+
+def test_references_add_up_to_no_more_than_a_body(http):
+    first = responded(http, False, input=[HELLO[0] | {"unread": "x" * 2**19}], max_output_tokens=1)
+    assert "past the limit" in refusal(http.post(RESPONSES, json={"input": [{"id": first.id}] * 17}), 400)
+
+
+def test_the_store_drops_what_was_unused_for_longest():
+    store = Store(25_000)
+    for name in "abc":
+        store.add(name, bytes(10_000))
+        store.get("a")
+    assert [store.get(name) is not None for name in "abc"] == [True, False, True]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_in_a_namespace_is_called_with_it(http, prompts, stream):
+    def group(name):
+        return {"type": "namespace", "name": name, "description": "Eyes.", "tools": [{"type": "function", **FUNCTION}]}
+
+    tools = [group("mcp__a"), group("mcp__b"), {"type": "function", **FUNCTION, "name": "mcp__b__look"}]
+    calls = []
+    for namespace, name in (("mcp__a", "look"), ("mcp__b", "look"), (None, "mcp__b__look")):
+        choice = {"type": "function", "namespace": namespace, "name": name}
+        (call,) = responded(http, stream, input="Hello", tools=tools, tool_choice=choice, temperature=0).output
+        assert (call.namespace, call.name, json.loads(call.arguments)) == (namespace, name, {"at": "sky"})
+        calls += [call.to_dict(), {"type": "function_call_output", "call_id": call.call_id, "output": "blue"}]
+    responded(http, stream, input=HELLO + calls, tools=tools, max_output_tokens=1)
+    shown = [turn["tool_calls"][0]["function"]["name"] for turn in prompts[-1][1::2]]
+    assert shown[::2] == ["mcp__a__look", "mcp__b__look"] and len(set(shown)) == 3
+    (bare,) = responded(http, stream, input="Hello", tools=tools[:1], **saying(*CALL, "<|end|>")).output
+    assert (bare.namespace, bare.name) == ("mcp__a", "look")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_custom_tool_takes_one_text(http, llm, prompts, stream):
+    tools, quote = [{"type": "custom", "name": "patch"}], {str(llm.tokenizer.token_id('"')): 50}
+    fields = dict(input="Hello", tools=tools, tool_choice=tools[0], logit_bias=quote, temperature=0)
+    (call,) = responded(http, stream, **fields).output
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", "")
+    items = [
+        call.to_dict() | {"input": "a"},
+        {"type": "custom_tool_call_output", "call_id": call.call_id, "output": ""},
+    ]
+    responded(http, stream, input=HELLO + items, tools=tools, max_output_tokens=1)
+    assert prompts[-1][1]["tool_calls"][0]["function"] == {"name": "patch", "arguments": '{"input": "a"}'}
+
+
+def test_allowed_tools_narrow_the_choice(http):
+    tools = [{"type": "function", **FUNCTION, "name": name} for name in ("other", "look")]
+
+    def respond(given, mode, **fields):
+        choice = {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": "look"}]}
+        return responded(http, False, input="Hello", tools=given, tool_choice=choice, **fields)
+
+    assert respond(tools, "required", parallel_tool_calls=False, temperature=0).output[0].name == "look"
+    assert len({respond(given, "auto", max_output_tokens=1).usage.input_tokens for given in (tools, tools[1:])}) == 1
+
+
+def written(http, route, **fields):
+    """The answer's content, and the length of its prompt."""
+    response = http.post(route, json=BODIES[route] | fields)
+    assert response.status_code == 200, response.text
+    body, usage = response.json(), response.json()["usage"]
+    if route in (CHAT, COMPLETIONS):
+        (choice,) = body["choices"]
+        return choice["message"]["content"] if route == CHAT else choice["text"], usage["prompt_tokens"]
+    parts = body["content"] if route == MESSAGES else [part for item in body["output"] for part in item["content"]]
+    text = "".join(part["text"] for part in parts if part["type"] in ("text", "output_text"))
+    return text, usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+def test_a_last_message_from_the_assistant_is_continued(http, route):
+    last = {"input" if route == RESPONSES else "messages": [*HELLO, {"role": "assistant", "content": "One"}]}
+    _, opening = written(http, route)
+    assert written(http, route, **last, **saying(" thing", "<|end|>")) == (" thing", opening + len("One"))
+    assert written(http, route, **last, **saying(" thing", "<|end|>"), enable_thinking=True)[0] == " thing"
+    if route == CHAT:
+        assert written(http, route, **last, continue_final_message=False)[1] == opening + len("One_assistant:")
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_other_servers_names_work_and_what_is_off_is_ignored(http, route):
+    idle = {"model": None, "cache_prompt": True, "keep_alive": "5m", "safeguards": [{}], "repeat_last_n": -1}
+    idle |= {"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "dry_multiplier": 0, "dry_base": 1.75, "top_k": 0}
+    idle |= {"temperature": 0, "seed": -1, "xtc_probability": 0, "xtc_threshold": 0.1}
+    biases = [[IDS["Sure"], 100], [IDS[" thing"], 90], [IDS["Hmm"], 80], [IDS["<|end|>"], False]]
+    unlimited = {name: -1 for name in BODIES[route] if name.startswith("max_")}
+    assert written(http, route, **idle, **unlimited, logit_bias=biases, repeat_penalty=9, stop="Hmm")[0] == "Sure thing"
+    assert written(http, route, logit_bias=biases, repeat_penalty=9, repeat_last_n=0, temperature=0)[0] == "Sure" * 4
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+def test_each_way_to_ask_for_reasoning_works_on_each_route(http, route):
+    on = {"enable_thinking": True}, {"think": True}, {"thinking": {"type": "between_tools"}}
+    on += {"reasoning": {"enabled": True}}, {"chat_template_kwargs": {"enable_thinking": True}}
+    off = {"enable_thinking": False, "reasoning_effort": "high"}, {"reasoning_budget": 0}, {"think": "none"}
+    _, plain = written(http, route)
+    assert [written(http, route, **fields)[1] - plain for fields in on + off] == [1] * len(on) + [0] * len(off)
+
+
+def test_a_checkpoint_that_names_no_sampling_is_sampled_by_the_server_and_not_by_the_library(http, llm):
+    assert len({written(http, CHAT, max_tokens=16)[0] for _ in range(3)}) > 1
+    assert llm.chat().sampling.temperature == 0
 
 
 def test_half_a_call_is_never_done(http):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 
 import httpx
 import jax
@@ -75,6 +76,19 @@ def serving(llm, **options):
 
 def client_of(url):
     return httpx.Client(base_url=url, headers={"x-api-key": KEY}, timeout=120, trust_env=False)
+
+
+def sent(url, route, body, length=None):
+    """A connection that has sent a request, and has read nothing."""
+    data, connection = json.dumps(body).encode(), connected(url)
+    headers = f"Host: localhost\r\nx-api-key: {KEY}\r\nContent-Length: {length or len(data)}"
+    connection.sendall(f"POST {route} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
+    return connection
+
+
+def connected(url):
+    address = httpx.URL(url)
+    return socket.create_connection((address.host, address.port), timeout=60)
 
 
 def metric(http, name, **labels):

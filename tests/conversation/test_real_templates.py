@@ -1,0 +1,151 @@
+"""Our families' published templates, as llama.cpp keeps them, on the conversations that agents send."""
+
+import functools
+import itertools
+import json
+import re
+
+import pytest
+import tokenizers
+from support.chat_templates import assistant, result, tool, user
+from support.checkpoints import update_json, write_byte_tokenizer
+from support.llama_cpp_converter import llama_cpp_source
+
+from jax_moe_offload.checkpoint import Tokenizer
+from jax_moe_offload.conversation.chat_formats import format_of
+from jax_moe_offload.conversation.efforts import EFFORTS, reasoning_variables
+from jax_moe_offload.conversation.prompter import Prompter
+from jax_moe_offload.conversation.responder import Responder
+from jax_moe_offload.engine.constraint import GrammarCompiler
+from jax_moe_offload.engine.sampling import Sampling
+from jax_moe_offload.generation import ContentDelta, ReasoningDelta
+
+# With whether each shows the reasoning of a turn that is under way.
+WITH_TOOLS = {
+    "GLM-4.6": True,
+    "GLM-4.7-Flash": True,
+    "Kimi-K2-Instruct": False,
+    "Kimi-K2-Thinking": True,
+    "moonshotai-Kimi-K2": False,
+    "MiniMax-M2": True,
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": True,
+    "Qwen-QwQ-32B": False,
+    "Qwen-Qwen2.5-7B-Instruct": False,
+    "Qwen-Qwen3-0.6B": True,
+    "Qwen3-Coder": False,
+    "Qwen3.5-4B": True,
+    "deepseek-ai-DeepSeek-V3.1": False,
+    "google-gemma-4-31B-it": True,
+    "ibm-granite-granite-3.3-2B-Instruct": False,
+    "mistralai-Mistral-Nemo-Instruct-2407": False,  # Mixtral's, with tools
+    "openai-gpt-oss-120b": True,
+}
+ONLY_REASONING = (
+    *("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "llama-cpp-deepseek-r1"),
+    *("deepseek-ai-DeepSeek-V3.2", "NVIDIA-Nemotron-Nano-v2"),
+)
+ALL = *WITH_TOOLS, *ONLY_REASONING, "GigaChat3-10B-A1.8B", "GigaChat3.1-10B-A1.8B"
+REASONING = *(name for name, shows in WITH_TOOLS.items() if shows), "deepseek-ai-DeepSeek-V3.1", *ONLY_REASONING
+
+TOOLS = [tool("balance", ["account"], account={"type": "string"})]
+OPENING = [{"role": "system", "content": "Rules"}, user("Question")]
+CALLING = assistant("", "Plan", [("balance", {"account": "savings"}), ("balance", {"account": "current"})])
+RESULTS = [result("9000 pounds", 0), result("12 pounds", 1)]
+REMINDER = {"role": "system", "content": "Reminder"}
+THINKING = reasoning_variables(reasons=True)
+
+
+@pytest.fixture(scope="module")
+def responders(tmp_path_factory):
+    templates = llama_cpp_source() / "models/templates"
+
+    @functools.cache
+    def get(name):
+        """Its tokenizer has a token for each byte, and for each marker that the template writes."""
+        folder, source = tmp_path_factory.mktemp("template"), (templates / f"{name}.jinja").read_text()
+        write_byte_tokenizer(folder)
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_tokens([marker for marker in format_of(source).all_markers if marker in source])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        update_json(folder / "tokenizer_config.json", chat_template=source, bos_token="<s>", eos_token="</s>")
+        return Responder(Prompter(Tokenizer(folder / "tokenizer.json"), 2**14), takes_snapshots=False)
+
+    return get
+
+
+def request_of(responder, messages, tools=None, variables=THINKING, **sampling):
+    return responder.request(*responder.conversation(messages, tools, variables), True, Sampling(**sampling))
+
+
+def prompt_of(responder, messages, tools=TOOLS, variables=THINKING):
+    return responder.prompter.tokenizer.decode(request_of(responder, messages, tools, variables).prompt)
+
+
+def parts_of(responder, request, answer):
+    """The reasoning and the content that a client is sent, if the model writes `answer`."""
+    text, parser = request.new_text(), request.new_parser()
+    pieces = [(text.add(token), None) for token in responder.prompter.encoder.encode(answer)]
+    events = [event for piece in [*pieces, (text.finish(), True)] for event in parser.feed(*piece)[1]]
+    return tuple("".join(e.text for e in events if isinstance(e, kind)) for kind in (ReasoningDelta, ContentDelta))
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_results_follow_their_calls_and_a_reminder_keeps_the_turns_reasoning(responders, name):
+    orders = itertools.permutations([*RESULTS, REMINDER])
+    (prompt,) = {prompt_of(responders(name), [*OPENING, CALLING, *order]) for order in orders}
+    assert re.findall(r"savings|current\b(?! knowledge)|\d+ pounds|Reminder(?!:)", prompt) in (
+        ["savings", "current", "9000 pounds", "12 pounds", "Reminder"],
+        ["savings", "9000 pounds", "current", "12 pounds", "Reminder"],
+    )
+    assert "Rules" in prompt and "Question" in prompt and ("Plan" in prompt) == WITH_TOOLS[name]
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_an_interrupted_turn_is_shown_whole(responders, name):
+    messages = [*OPENING, CALLING, RESULTS[1], user("Stop"), user("Please"), assistant("Done"), assistant("Yes")]
+    prompt = prompt_of(responders(name), [*messages, REMINDER, user("Next")])
+    words = "(no result)", "12 pounds", "Stop", "Please", "Done", "Yes", "Next"
+    assert sorted(words, key=prompt.index) == list(words)
+
+
+@pytest.mark.parametrize("reasons", [False, True])
+@pytest.mark.parametrize("name", ALL)
+def test_unfinished_content_goes_on(responders, name, reasons):
+    responder, variables = responders(name), reasoning_variables(reasons=reasons)
+    histories = [(OPENING, None), *([([*OPENING, CALLING, *RESULTS], TOOLS)] if name in WITH_TOOLS else [])]
+    for (history, tools), reasoning in itertools.product(histories, ("", "Hmm")):
+        messages = [*history, assistant("One, two,", reasoning)]
+        prompt = prompt_of(responder, messages, tools, variables)
+        assert prompt.startswith(prompt_of(responder, history, tools, variables)) and prompt.endswith("One, two,")
+        assert parts_of(responder, request_of(responder, messages, tools, variables), " three") == ("", " three")
+
+
+@pytest.mark.parametrize("name", REASONING)
+def test_unfinished_reasoning_goes_on(responders, name):
+    responder = responders(name)
+    end = (
+        "<|end|><|start|>assistant<|channel|>final<|message|>" if "oss" in name else responder.prompter.format.end_think
+    )
+    tagged = [assistant("<think>\nLet me")] if end == "</think>" else []
+    for last in (assistant("", "Let me"), *tagged):
+        assert prompt_of(responder, [*OPENING, last], None).endswith("Let me")
+        assert parts_of(responder, request_of(responder, [*OPENING, last]), f" see{end}Yes") == (" see", "Yes")
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_schema_holds_an_answer_from_where_it_was_begun(responders, name):
+    responder, schema = responders(name), {"properties": {"a": {"const": 7}}, "required": ["a"], "type": "object"}
+    tokenizer = responder.prompter.tokenizer
+    request = request_of(responder, [*OPENING, assistant('{"a":')], json_schema=schema)
+    constraint = GrammarCompiler(tokenizer, 288).compile(*request.grammar, ())
+    constraint.skip(request.prefill_ids)
+    for token in tokenizer.encode("7}"):
+        constraint.accept(token)
+    assert json.loads('{"a":' + parts_of(responder, request, "7}")[1]) == {"a": 7}
+    with pytest.raises(ValueError, match="allows no token"):
+        constraint.accept(tokenizer.token_id("7"))
+
+
+def test_gpt_oss_is_given_only_the_efforts_that_it_knows(responders):
+    prompts = (prompt_of(responders("openai-gpt-oss-120b"), OPENING, None, reasoning_variables(e)) for e in EFFORTS)
+    assert [re.search(r"Reasoning: (\w+)", prompt)[1] for prompt in prompts] == 3 * ["low"] + ["medium"] + 3 * ["high"]
