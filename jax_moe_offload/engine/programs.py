@@ -160,7 +160,7 @@ class Programs:
         ) -> tuple[Cursor, jax.Array]:
             rows = batch[: key.size]
             own = jax.tree.map(lambda array: array[jnp.maximum(rows, 0)], (settings, cursors.counts, cursors.position))
-            return advance(cursors, result, rows, jax.vmap(sampler.sample)(logits, *own))
+            return advance(cursors, result, rows, sampler.sample_rows(logits, *own))
 
         return Source(sample, (*self._argmax(key).arguments, self.shapes.settings), (0, 1))
 

@@ -1,10 +1,13 @@
 """Chooses tokens on the device. Every setting is an array, so none recompiles.
 
 Sums over the vocabulary are made in integers. Those are exact in any order, so a row's token does not depend on the
-batch, and the cut-offs of top-k and top-p are found by a search, with no sort.
+batch, and the cut-offs of top-k and top-p are found by a search, with no sort. That suits a GPU. A CPU reads
+the same cut-offs from a shortlist of the likeliest tokens, and searches only if they lie beyond it.
 """
 
+import functools
 import secrets
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +22,16 @@ NO_TOKEN = -1
 RESULT_COLUMNS = 2 * (1 + MOST_LOGPROBS)
 
 _BLOCK = 128
-_SEARCH_BITS = 4  # found in each round
+_SEARCH_BITS, _CPU_SEARCH_BITS = 4, 1  # found in each round. A GPU pays for each round, and a CPU for each comparison.
+_SHORTLIST = 256
 _LIMBS, _LIMB = 3, 2**11
 _WHOLE = 2**30  # a probability of one
+_FARTHEST = np.uint32(2**32 - 1)
+# A token this far below the likeliest adds nothing to an exact sum, and the noise, from -4.5 to 16, cannot make it win.
+_NEGLIGIBLE = -24.0
+
+# From each token's mass, the sum that is wanted and whether the limit is switched on, to the last distance to keep.
+_CutOff = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class RowSampling(NamedTuple):
@@ -68,27 +78,105 @@ def mask(logits: jax.Array, bits: jax.Array) -> jax.Array:
     return jnp.where(allowed | ~jnp.isfinite(logits), logits, jnp.finfo(logits.dtype).min)
 
 
+def sample_rows(logits: jax.Array, settings: RowSampling, counts: jax.Array, positions: jax.Array) -> jax.Array:
+    """`sample`, for each row of a batch. A CPU takes them in turn, so that each does only the work that it needs."""
+
+    def in_turn(*rows: Any) -> jax.Array:
+        return jax.lax.map(lambda row: _sample_by_shortlist(*row), rows)
+
+    return jax.lax.platform_dependent(logits, settings, counts, positions, cpu=in_turn, default=jax.vmap(sample))
+
+
 def sample(logits: jax.Array, settings: RowSampling, counts: jax.Array, position: jax.Array) -> jax.Array:
     """One row's token. `counts` `[vocabulary]` says how often its answer has had each."""
+    scaled = _scaled(_scores(logits, settings, counts), settings)
+    kept = _kept(scaled, settings, lambda masses, wanted, _: _search(_distance(scaled), masses, wanted, _SEARCH_BITS))
+    return _if_finite(logits, _draw(scaled, kept, settings, position))
+
+
+def _sample_by_shortlist(logits: jax.Array, settings: RowSampling, counts: jax.Array, position: jax.Array) -> jax.Array:
+    """The same token as `sample`."""
+    is_plain = (settings.repetition_penalty == 1) & (settings.frequency_penalty == 0) & (settings.presence_penalty == 0)
+    scores = jax.lax.cond(is_plain, lambda: logits + settings.bias, lambda: _scores(logits, settings, counts))
+    # Without the barrier, XLA merges a later slice into the top-k, and then sorts the whole vocabulary.
+    best, ids = jax.lax.optimization_barrier(jax.lax.top_k(scores, min(_SHORTLIST, len(scores))))
+    nearest = _scaled(best, settings)
+    distances = _distance(nearest)
+
+    def listed_cut_off(masses: jax.Array, wanted: jax.Array) -> jax.Array:
+        """Of the shortlist's masses. It is past every distance if they add up to too little."""
+        return jnp.where(jnp.cumsum(masses) >= wanted, distances, _FARTHEST).min()
+
+    def from_shortlist() -> jax.Array:
+        kept = _kept(nearest, settings, lambda masses, wanted, _: listed_cut_off(masses, wanted))
+        return _draw(nearest, kept, settings, position, ids)
+
+    def from_vocabulary() -> jax.Array:
+        scaled = _scaled(scores, settings)
+
+        def cut_off(masses: jax.Array, wanted: jax.Array, applies: jax.Array) -> jax.Array:
+            listed = listed_cut_off(masses[ids], wanted)
+            search = functools.partial(_search, _distance(scaled), masses, wanted, _CPU_SEARCH_BITS)
+            return jax.lax.cond(applies & (listed == _FARTHEST), search, lambda: listed)
+
+        kept = _kept(scaled, settings, cut_off)
+        return jax.lax.cond(
+            kept[ids[-1]],
+            lambda: _draw(scaled, kept, settings, position),
+            lambda: _draw(nearest, kept[ids], settings, position, ids),
+        )
+
+    top_k_is_listed = distances[jnp.minimum(settings.top_k, len(ids)) - 1] < distances[-1]  # with all that tie
+    suffices = top_k_is_listed | (nearest[-1] < _NEGLIGIBLE) | (settings.temperature == 0)
+    return _if_finite(logits, jax.lax.cond(suffices, from_shortlist, from_vocabulary))
+
+
+def _scores(logits: jax.Array, settings: RowSampling, counts: jax.Array) -> jax.Array:
+    """With the bias and the penalties."""
     scores = logits + settings.bias
     penalized = jnp.where(scores > 0, scores / settings.repetition_penalty, scores * settings.repetition_penalty)
     scores = jnp.where(settings.in_prompt | (counts > 0), penalized, scores)
-    scores -= jnp.where(counts > 0, counts * settings.frequency_penalty + settings.presence_penalty, 0)
+    return scores - jnp.where(counts > 0, counts * settings.frequency_penalty + settings.presence_penalty, 0)
 
-    greedy = settings.temperature == 0
-    scaled = (scores - scores.max()) / jnp.where(greedy, 1, settings.temperature)
-    # The bits of a float that is not negative rise with its value.
-    distance, weights = jax.lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32), jnp.exp(scaled)
-    kept = distance <= _cut_off(distance, jnp.ones_like(counts), settings.top_k)
-    weights = jnp.where(kept, weights, 0)
+
+def _scaled(scores: jax.Array, settings: RowSampling) -> jax.Array:
+    """By the temperature, with the likeliest token at 0."""
+    return (scores - scores.max()) / jnp.where(settings.temperature == 0, 1, settings.temperature)
+
+
+def _distance(scaled: jax.Array) -> jax.Array:
+    """From the likeliest token. The bits of a float that is not negative rise with its value."""
+    return jax.lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
+
+
+def _kept(scaled: jax.Array, settings: RowSampling, cut_off: _CutOff) -> jax.Array:
+    """Which tokens pass top-k, top-p and min-p."""
+    distance = _distance(scaled)
+    kept = distance <= cut_off(jnp.ones(len(scaled), jnp.int32), settings.top_k, settings.top_k < len(scaled))
+    weights = jnp.where(kept, jnp.exp(scaled), 0)
     masses = jnp.round(weights * (_WHOLE / _exact_sum(weights))).astype(jnp.int32)
     wanted = jnp.clip(jnp.ceil(settings.top_p * masses.sum(dtype=jnp.int32)).astype(jnp.int32), 1, None)
-    kept &= (settings.top_p >= 1) | (distance <= _cut_off(distance, masses, wanted))
-    kept &= weights >= settings.min_p
+    kept &= (settings.top_p >= 1) | (distance <= cut_off(masses, wanted, settings.top_p < 1))
+    return kept & (weights >= settings.min_p)
 
+
+def _draw(
+    scaled: jax.Array, kept: jax.Array, settings: RowSampling, position: jax.Array, ids: jax.Array | None = None
+) -> jax.Array:
+    """The kept token that is highest with Gumbel noise. The arrays are of `ids`, or else of the whole vocabulary."""
     key = jax.random.fold_in(jax.random.wrap_key_data(settings.seed, impl="threefry2x32"), position)
-    noise = jnp.where(greedy, 0, jax.random.gumbel(key, scaled.shape, jnp.float32))
-    return _if_finite(logits, jnp.argmax(jnp.where(kept, scaled + noise, -jnp.inf)))
+    noise = jax.random.gumbel(key, scaled.shape, jnp.float32) if ids is None else _gumbel(key, ids)
+    scores = jnp.where(kept, scaled + jnp.where(settings.temperature == 0, 0, noise), -jnp.inf)
+    if ids is None:
+        return jnp.argmax(scores).astype(jnp.int32)
+    return jnp.where(scores == scores.max(), ids, ids.max()).min()
+
+
+def _gumbel(key: jax.Array, ids: jax.Array) -> jax.Array:
+    """These elements of `jax.random.gumbel(key, [vocabulary])`, without the others."""
+    words = jax.vmap(lambda token: jax.random.key_data(jax.random.fold_in(key, token)))(ids)
+    uniform = ((words[:, 0] ^ words[:, 1]) >> 9).astype(jnp.float32) * 2.0**-23
+    return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))
 
 
 def log_probabilities(logits: jax.Array) -> jax.Array:
@@ -125,16 +213,16 @@ def _likeliest(logprobs: jax.Array) -> jax.Array:
     return best[within // _BLOCK] * _BLOCK + within % _BLOCK
 
 
-def _cut_off(distance: jax.Array, masses: jax.Array, wanted: jax.Array) -> jax.Array:
+def _search(distance: jax.Array, masses: jax.Array, wanted: jax.Array, bits: int) -> jax.Array:
     """The least distance within which the masses add up to `wanted`. It is found digit by digit."""
-    digits = jnp.arange(1, 2**_SEARCH_BITS, dtype=jnp.uint32)
+    digits = jnp.arange(1, 2**bits, dtype=jnp.uint32)
 
     def next_digit(found: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
         nearer = distance[None] < (found + (digits << shift))[:, None]
         too_little = jnp.where(nearer, masses[None], 0).sum(axis=1, dtype=jnp.int32) < wanted
         return found + (too_little.sum(dtype=jnp.uint32) << shift), None
 
-    return jax.lax.scan(next_digit, jnp.uint32(0), jnp.arange(0, 32, _SEARCH_BITS, dtype=jnp.uint32)[::-1])[0]
+    return jax.lax.scan(next_digit, jnp.uint32(0), jnp.arange(0, 32, bits, dtype=jnp.uint32)[::-1])[0]
 
 
 def _exact_sum(values: jax.Array) -> jax.Array:

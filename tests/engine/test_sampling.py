@@ -1,5 +1,6 @@
 """How tokens are chosen, and where an answer's text ends."""
 
+import itertools
 import math
 
 import jax
@@ -20,7 +21,16 @@ from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.engine.text import AnswerText, Detokenizer
 
 PROMPT = [5, 17, 200, 31]
-draw = jax.jit(jax.vmap(sampler.sample, (None, None, None, 0)))
+by_search, by_shortlist = jax.jit(jax.vmap(sampler.sample)), jax.jit(sampler.sample_rows)
+
+
+@jax.jit
+def draw(logits, own, counts, positions):
+    """As the engine does, with the same row at each position."""
+    rows = jax.tree.map(
+        lambda array: jax.numpy.broadcast_to(array, (len(positions), *array.shape)), (logits, own, counts)
+    )
+    return sampler.sample_rows(*rows, positions)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +83,50 @@ def test_the_cut_offs_keep_the_tokens_that_transformers_keeps(device):
     )
     kept = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits[None]))[0].isfinite().numpy()
     assert set(draws(logits, 2000, temperature=0.8, top_k=60, top_p=0.7)) == set(np.flatnonzero(kept))
+
+
+SHAPES_OF_LOGITS = {
+    "flat": lambda noise: noise,
+    "peaked": lambda noise: np.exp(noise),
+    "steep": lambda noise: 30 * noise,
+    "tied": np.round,
+    "all tied": np.zeros_like,
+    "masked": lambda noise: np.where(noise > 2.5, noise, np.finfo(np.float32).min),
+    "not finite": lambda noise: np.where(noise > 3, np.nan, noise),
+}
+
+
+@pytest.mark.batch_invariance
+@pytest.mark.parametrize("shape", SHAPES_OF_LOGITS)
+def test_the_shortlist_gives_the_tokens_of_the_whole_vocabulary_in_any_batch(shape):
+    rng, vocabulary = np.random.default_rng(0), 3001
+    options = {
+        "temperature": (0.0, 0.8, 1e30),
+        "top_k": (None, 1, 40, 255, 256, 257, 1000),
+        "top_p": (None, 0.3, 0.99),
+        "min_p": (None, 0.05),
+        "repetition_penalty": (1.0, 1.3),
+    }
+    samplings = [
+        Sampling(**dict(zip(options, row, strict=True)), seed=1) for row in itertools.product(*options.values())
+    ]
+    own = [sampler.RowSampling.of(Request(np.arange(99), 1, sampling), vocabulary) for sampling in samplings]
+    logits = np.float32(SHAPES_OF_LOGITS[shape](rng.normal(size=(len(own), vocabulary))))
+    counts = np.int32(rng.random(logits.shape) < 0.05)
+    rows = logits, jax.tree.map(lambda *values: np.stack(values), *own), counts, np.arange(len(own))
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = np.asarray(by_search(*rows))
+        np.testing.assert_array_equal(by_shortlist(*rows), expected)
+        for row in range(0, len(own), 17):
+            assert by_shortlist(*jax.tree.map(lambda array, row=row: array[row : row + 1], rows)) == expected[row]
+
+
+def test_a_cpu_does_not_sort_the_vocabulary():
+    """That would take longer than a small model's step, and a slice in the wrong place makes XLA do it."""
+    own = sampler.RowSampling.of(Request(np.arange(9), 1, Sampling()), 5000)
+    rows = jax.tree.map(lambda array: array[None], (own.bias, own, np.zeros(5000, np.int32), np.int32(0)))
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert " sort(" not in by_shortlist.lower(*rows).compile().as_text()
 
 
 @pytest.mark.parametrize("vocabulary", [7, 5000])
