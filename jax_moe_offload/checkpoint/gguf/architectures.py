@@ -1,6 +1,6 @@
 """From a GGUF's metadata to the `config.json` that it was converted from.
 
-The converter drops some settings. Those take the value that llama.cpp runs the architecture with.
+The converter drops some settings. Those take the values of the architecture's published models.
 """
 
 import math
@@ -12,6 +12,7 @@ from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.folder import damaged
 from jax_moe_offload.checkpoint.gguf.files import Files
 from jax_moe_offload.checkpoint.gguf.metadata import GgufModel
+from jax_moe_offload.checkpoint.gguf.published import expert_groups
 from jax_moe_offload.errors import CheckpointError
 
 Values = dict[str, Any]
@@ -42,12 +43,23 @@ def _attention(model: GgufModel) -> Values:
     }
 
 
-def _mixtral(model: GgufModel) -> Values:
+def _plain(model: GgufModel) -> Values:
     return _attention(model) | {"intermediate_size": model.integer("feed_forward_length")}
 
 
+def _mixtral(model: GgufModel) -> Values:
+    """The published Mixtral has no window, and the converter writes none."""
+    return _plain(model) | {"sliding_window": model.integer("attention.sliding_window", 0, least=0)}
+
+
+def _olmoe(model: GgufModel) -> Values:
+    """The published OLMoE does not clip, and the converter writes no limit."""
+    clip = model.metadata.number(model.key("attention.clamp_kqv"), 0, zero=True)
+    return _plain(model) | {"clip_qkv": clip or None}
+
+
 def _granite(model: GgufModel) -> Values:
-    return _mixtral(model) | {
+    return _plain(model) | {
         "attention_multiplier": model.number("attention.scale", model.head_size**-0.5),
         "embedding_multiplier": model.number("embedding_scale", 1),
         "residual_multiplier": model.number("residual_scale", 1),
@@ -129,7 +141,7 @@ def _qwen4(model: GgufModel) -> Values:
 
 def _minimax(model: GgufModel) -> Values:
     scoring = model.integer("expert_gating_func", 2)
-    return _mixtral(model) | {"scoring_func": _SCORING.get(scoring, scoring)}
+    return _plain(model) | {"scoring_func": _SCORING.get(scoring, scoring)}
 
 
 def _gemma4(model: GgufModel) -> Values:
@@ -211,6 +223,8 @@ def _deepseek(model: GgufModel) -> Values:
     rotated = model.integer("rope.dimension_count")
     gain = model.metadata.number(model.key("rope.scaling.yarn_log_multiplier"), 0, zero=True, most=1e6)
     values = _deepseek_mlp(model)
+    if model.value("expert_group_count") is None and (groups := expert_groups(model, values["scoring_func"])):
+        values["n_group"], values["topk_group"] = groups
     if values["scoring_func"] == "softmax" and not model.has("exp_probs_b.bias"):
         method = "greedy" if values["n_group"] == 1 else "group_limited_greedy"
         values |= {"model_type": "deepseek_v2", "topk_method": method}
@@ -262,7 +276,7 @@ ARCHITECTURES = {
     "llama": _Architecture("mixtral", _mixtral, _QKV),
     "minimax-m2": _Architecture("minimax_m2", _minimax, rf"{_QKV}|{_QK_NORMS}|exp_probs_b\.bias"),
     "nemotron_h_moe": _Architecture("nemotron_h", _nemotron, f"{_QKV}|{_NEMOTRON}"),
-    "olmoe": _Architecture("olmoe", _mixtral, f"{_BIASES}|{_QK_NORMS}"),
+    "olmoe": _Architecture("olmoe", _olmoe, f"{_BIASES}|{_QK_NORMS}"),
     "qwen2moe": _Architecture("qwen2_moe", _qwen2, f"{_QKV_BIASES}|{_GATED_SHARED}"),
     "qwen35moe": _Architecture("qwen3_5_moe", _qwen3_5, _QWEN3_5),
     "qwen3moe": _Architecture("qwen3_moe", _qwen3, f"{_BIASES}|{_QK_NORMS}"),
@@ -280,6 +294,8 @@ def read_config(files: Files) -> Config:
     architecture, model = ARCHITECTURES[name], GgufModel(files, name)
     if not model.value("expert_count"):
         raise CheckpointError(f"{files.origin} is a {name} model without experts; use a mixture of experts")
+    if model.layers < model.blocks and not any(model.kinds.values()):
+        raise CheckpointError(f"{files.origin} is a draft for multi-token prediction; use the model's own GGUF")
     _check_tensors(files, model, architecture)
     for key, value in _NEUTRAL.items():
         files.metadata.require(model.key(key), value)

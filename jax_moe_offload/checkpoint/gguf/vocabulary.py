@@ -11,6 +11,14 @@ from tokenizers import AddedToken, decoders, pre_tokenizers
 from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.folder import GENERATION_CONFIG, TOKENIZER_CONFIG, HeldFolder, damaged
 from jax_moe_offload.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from jax_moe_offload.checkpoint.gguf.token_types import (
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    corrected_types,
+    stop_texts,
+)
 from jax_moe_offload.checkpoint.tiktoken_file import merges_making, ranked_bpe
 from jax_moe_offload.checkpoint.tokenizer import Tokenizer
 from jax_moe_offload.checkpoint.tokenizer_classes import use_gemma_spaces
@@ -20,20 +28,8 @@ MAX_PIECE_CHARACTERS = 256  # of one SentencePiece token, every split of which i
 MAX_PIECES_CHARACTERS = 2**22
 
 _PREFIX = "tokenizer.ggml."
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-# The converter keeps one of a model's stop ids. As in llama.cpp, the others are known by their text.
-_STOPS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "</s>"),
-    *("<|return|>", "<|call|>"),  # gpt-oss
-    *("[EOS]", "[EOT]"),  # Kimi
-    *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma
-)
-# These are special in Gemma's own tokenizer. The converter makes them plain, so that llama.cpp's chat parser sees them.
-_GEMMA_MARKERS = frozenset(
-    ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
-)
 _SPACE = "\u2581"
 
 
@@ -44,11 +40,14 @@ def read_tokenizer(metadata: Config, origin: str, vocabulary_size: int) -> Token
     tokens = metadata.texts(_PREFIX + "tokens")
     if not 0 < len(tokens) <= vocabulary_size:
         raise damaged(origin, f"it has {len(tokens)} tokens for an embedding of {vocabulary_size} rows")
-    types = _for_each_token(metadata, "token_type", len(tokens), _NORMAL)
-    # The converter pads the list to the embedding's rows, with tokens that no text has.
-    ids = {token: index for index, token in enumerate(tokens) if types[index] != _UNUSED}
     named_ids = {name: _token_id(metadata, key, len(tokens)) for name, key in _NAMED.items()}
     named = {name: tokens[index] for name, index in named_ids.items() if index is not None}
+    template = metadata.text("tokenizer.chat_template")
+    ends = [tokens[index] for index in _end_ids(metadata, vocabulary_size) if index < len(tokens)]
+    types = _for_each_token(metadata, "token_type", len(tokens), NORMAL)
+    types = corrected_types(tokens, types, kind, _stop_texts(metadata), [*named.values(), *ends], template or "")
+    # The converter pads the list to the embedding's rows, with tokens that no text has.
+    ids = {token: index for index, token in enumerate(tokens) if types[index] != UNUSED}
 
     if kind == "gpt2":
         backend = _byte_level(metadata, ids, origin)
@@ -57,19 +56,27 @@ def read_tokenizer(metadata: Config, origin: str, vocabulary_size: int) -> Token
     else:
         backend = tokenizers.Tokenizer(_listed_bpe(metadata, ids, origin, byte_fallback=True))
         use_gemma_spaces(backend)
-        types = [_CONTROL if token in _GEMMA_MARKERS else usual for token, usual in zip(tokens, types, strict=True)]
     backend.add_tokens(_added_tokens(tokens, types, origin))
     backend.post_processor = _post_processor(metadata, named_ids, kind)
-    settings = {**named, "chat_template": metadata.text("tokenizer.chat_template")}
+    settings = {**named, "chat_template": template}
     files = {TOKENIZER_CONFIG: json.dumps(settings), GENERATION_CONFIG: json.dumps(_sampling(metadata))}
     return Tokenizer.of(backend, HeldFolder(Path(origin), texts=files), named)
 
 
 def read_stop_ids(metadata: Config, tokenizer: Tokenizer | None, vocabulary_size: int) -> frozenset[int]:
-    ids = {_token_id(metadata, key, vocabulary_size) for key in ("eos", "eot", "eom")}
+    ids = _end_ids(metadata, vocabulary_size)
     if tokenizer is not None:
-        ids |= set(map(tokenizer.token_id, _STOPS)) & tokenizer.special_ids
-    return frozenset(index for index in ids if index is not None)
+        ids |= tokenizer.special_ids.intersection(map(tokenizer.token_id, _stop_texts(metadata)))
+    return frozenset(ids)
+
+
+def _end_ids(metadata: Config, vocabulary_size: int) -> set[int]:
+    ids = (_token_id(metadata, key, vocabulary_size) for key in ("eos", "eot", "eom"))
+    return {index for index in ids if index is not None}
+
+
+def _stop_texts(metadata: Config) -> set[str]:
+    return stop_texts(metadata.texts(_PREFIX + "tokens"), metadata.value(_PREFIX + "pre"))
 
 
 def _token_id(metadata: Config, name: str, count: int) -> int | None:
@@ -127,10 +134,10 @@ def _sentencepiece(metadata: Config, tokens: list[str], ids: dict[str, int], ori
 
 def _added_tokens(tokens: list[str], types: list[int], origin: str) -> list[AddedToken]:
     """Those that are found in a text before it is split into words."""
-    added = {token: kind for token, kind in zip(tokens, types, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED}
+    added = {token: kind for token, kind in zip(tokens, types, strict=True) if UNKNOWN <= kind <= USER_DEFINED}
     if (size := sum(map(len, added))) > MAX_ADDED_CHARACTERS:
         raise damaged(origin, f"its added tokens have {size:,} characters, and the limit is {MAX_ADDED_CHARACTERS:,}")
-    return [AddedToken(token, normalized=False, special=kind != _USER_DEFINED) for token, kind in added.items()]
+    return [AddedToken(token, normalized=False, special=kind != USER_DEFINED) for token, kind in added.items()]
 
 
 def _post_processor(
