@@ -37,6 +37,7 @@ class Checkpoint:
         folder = gguf.locate(model, revision)
         if isinstance(folder, gguf.Location):
             return cls(*gguf.read(folder), activations="int8")
+        folder.fetch_small_files()
         config = Config.read(folder)
         tied, weights_file = config.flag("tie_word_embeddings"), config.text("transformers_weights")
         shards = Shards(folder, declared_formats(config), tied=tied, weights_file=weights_file, config=config)

@@ -4,6 +4,7 @@ E is the number of experts, H the hidden size and I an expert's width.
 """
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from jax_moe_offload.checkpoint.index import Index
 from jax_moe_offload.checkpoint.matrices import (
     Headers,
     StoredMatrix,
+    block_counts,
     check_as_planned,
     code_names,
     find_scheme,
@@ -20,13 +22,17 @@ from jax_moe_offload.checkpoint.matrices import (
     scale_name,
 )
 from jax_moe_offload.checkpoint.quantization import FP8_BLOCK, MXFP4_GROUP
-from jax_moe_offload.checkpoint.safetensors import DTYPES, FLOATS
+from jax_moe_offload.checkpoint.safetensors import DTYPES, FLOATS, Header
 from jax_moe_offload.checkpoint.schemes import Quantization, layer_formats
+from jax_moe_offload.checkpoint.stacked import StackedExperts
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.store import Matrices, Packed
 from jax_moe_offload.store.formats import Format, Formats
 
 _SEPARATE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_ANY_LAYOUT = re.compile(r"\.(experts|moe|switch_mlp)\.")
+_KNOWN_LAYOUT = re.compile(r"\.experts\.(\d+\.((gate|up|down)_proj|w[123])\.|(gate_up|up|down)_proj(_bias)?$)")
+_ADVICE = "use a checkpoint with separate tensors for each expert"
 
 
 class ExpertTensors(NamedTuple):
@@ -57,18 +63,21 @@ class ExpertLayouts:
         return f"{self.block}.experts."
 
     def formats(self) -> Formats | None:
-        """It fetches no shard."""
+        """It fetches no shard, so a quantised layout that cannot be read is refused before the download."""
         return self._formats(self.index.peek_header)
 
     def read(self) -> ExpertTensors:
+        stored = self._formats(self.index.header)
         tensors = self._read()
-        check_as_planned(f"{self.block}.experts", self.formats(), self._formats(self.index.header))
+        check_as_planned(f"{self.block}.experts", self.formats(), stored)
         return tensors
 
     def _formats(self, headers: Headers) -> Formats | None:
         """The first expert stands for them all."""
         if self.quantization is None:
             return None
+        if stacked := self._stacked(headers):
+            headers = stacked.header
         if parts := self._separate_parts(headers):
             formats, plain = [], "bfloat16"
             for part, shape in zip(parts, self._shapes, strict=True):
@@ -81,16 +90,22 @@ class ExpertLayouts:
                 formats[0] = formats[1]
             return layer_formats(formats, plain)
         if fused := headers(f"{self.prefix}gate_up_proj"):
-            return layer_formats([Format("fp8") if fused.dtype == "F8_E4M3" else None] * 3, "bfloat16")
+            if fused.dtype in FLOATS:
+                return None
+            self._check_fused_fp8(headers, fused)
+            return layer_formats([Format("fp8")] * 3, "bfloat16")
+        if self.quantization.method != "mxfp4":
+            self._refuse_unknown_layout()
         return self.quantization.expert_formats(self.block, self.experts, self.hidden, self.width)
 
     def _read(self) -> ExpertTensors:
         """Names tell the layout. Shapes cannot, since H = I hides a transpose."""
         if self.quantization and self.quantization.method == "mxfp4":
             return self._mxfp4()
-        if parts := self._separate_parts(self.index.header):
-            gate = self._separate(parts[0], self._shapes[0]) if self.gated else None
-            up, down = map(self._separate, parts[1:], self._shapes[1:])
+        index = self._stacked(self.index.header) or self.index
+        if parts := self._separate_parts(index.header):
+            gate = self._separate(index, parts[0], self._shapes[0]) if self.gated else None
+            up, down = (self._separate(index, *matrix) for matrix in zip(parts[1:], self._shapes[1:], strict=True))
             return ExpertTensors(gate, up, down)
         if not self.gated:
             stacked = zip(("up_proj", "down_proj"), self._shapes[1:], strict=True)
@@ -103,6 +118,8 @@ class ExpertLayouts:
             return self._fused()
         telltales = [f"{self.prefix}0.{parts[0]}.weight" for parts in _SEPARATE]
         in_lost_shard = [name for telltale in telltales for name in code_names(telltale) if name in self.index]
+        if not in_lost_shard:
+            self._refuse_unknown_layout()
         raise self.index.missing(*in_lost_shard, *telltales, f"{self.prefix}gate_up_proj")
 
     @property
@@ -116,8 +133,41 @@ class ExpertLayouts:
                 return parts
         return None
 
-    def _separate(self, part: str, shape: tuple[int, int]) -> Matrices:
-        index, quantization = self.index, self.quantization
+    def _stacked(self, headers: Headers) -> StackedExperts | None:
+        """If all the experts' integers are packed into one tensor of words."""
+        words = headers(f"{self.prefix}gate_up_proj_packed")
+        if self.quantization is None or words is None or words.dtype != "I32":
+            return None
+        return StackedExperts(self.index, headers, self.experts)
+
+    def _refuse_unknown_layout(self) -> None:
+        """Experts under other names are no sign of damage."""
+        names = [name for name in self.index.peek_names(f"{self.block}.") if _ANY_LAYOUT.search(name)]
+        if names and not any(map(_KNOWN_LAYOUT.search, names)):
+            raise CheckpointError(f"experts are stored as {min(names):.200}, a layout that is not supported; {_ADVICE}")
+
+    def _check_fused_fp8(self, headers: Headers, fused: Header) -> None:
+        assert self.quantization is not None
+        name = f"{self.prefix}gate_up_proj"
+        if headers(f"{name}_bias") or headers(f"{self.prefix}down_proj_bias"):
+            raise CheckpointError(
+                f"{name} has gpt-oss's layout, which is supported in no other quantisation;"
+                " use its MXFP4 or unquantised checkpoint"
+            )
+        scales = headers(scale_name(headers, self.quantization, name))
+        if fused.dtype != "F8_E4M3" or (scales and scales.shape != block_counts(fused.shape)):
+            raise CheckpointError(
+                f"{name} holds all experts in one tensor, which is supported only for floats, packed integers and FP8"
+                f" in blocks of {FP8_BLOCK} x {FP8_BLOCK}; {_ADVICE}"
+            )
+        if self.width % FP8_BLOCK:
+            raise CheckpointError(
+                f"{name} has FP8 blocks that span gate and up, as their width {self.width} is not a multiple of"
+                f" {FP8_BLOCK}; {_ADVICE}"
+            )
+
+    def _separate(self, index: Index | StackedExperts, part: str, shape: tuple[int, int]) -> Matrices:
+        quantization = self.quantization
         names = [f"{self.prefix}{expert}.{part}.weight" for expert in range(self.experts)]
         if quantization is None or not (scheme := find_scheme(index.header, quantization, names[0], shape)):
             return [index.view(name, shape) for name in names]
@@ -130,27 +180,12 @@ class ExpertLayouts:
         if not self._fused_is_packed:
             gate, up = np.split(self.index.view(*gate_up), 2, axis=1)
             return ExpertTensors(gate, up, self.index.view(*down))
-        if self._formats(self.index.header) is None:
-            raise CheckpointError(
-                f"{gate_up[0]} holds all experts in one tensor, which is supported only for floats and FP8 blocks;"
-                " use a checkpoint with separate tensors for each expert"
-            )
-        if self.width % FP8_BLOCK:
-            raise CheckpointError(
-                f"{gate_up[0]} has FP8 blocks that span gate and up, as their width {self.width} is not a multiple of"
-                f" {FP8_BLOCK}; use a checkpoint with separate tensors for each expert"
-            )
         codes, scales = (np.split(array, 2, axis=1) for array in self._fp8(*gate_up))
         packed_gate, packed_up = (Packed("fp8", *half) for half in zip(codes, scales, strict=True))
         return ExpertTensors(packed_gate, packed_up, Packed("fp8", *self._fp8(*down)))
 
     def _transposed(self) -> ExpertTensors:
         """gpt-oss: `[E, H, 2I]` with gate and up in alternate columns, and `[E, I, H]`."""
-        if self._fused_is_packed:
-            raise CheckpointError(
-                f"{self.prefix}gate_up_proj has gpt-oss's layout, which is supported in no other quantisation;"
-                " use its MXFP4 or unquantised checkpoint"
-            )
         gate_up = self.index.view(f"{self.prefix}gate_up_proj", (self.experts, self.hidden, 2 * self.width))
         down = self.index.view(f"{self.prefix}down_proj", (self.experts, self.width, self.hidden))
         gate_up, down = gate_up.swapaxes(1, 2), down.swapaxes(1, 2)

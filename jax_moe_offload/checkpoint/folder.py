@@ -4,11 +4,12 @@ import dataclasses
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from jax_moe_offload.checkpoint import hub
+from jax_moe_offload.checkpoint.hub import Snapshot
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.sizes import format_size
 
@@ -25,12 +26,10 @@ INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
+_DEFINING_FILES = CONFIG, QUANTIZATION_CONFIG, ADAPTER_CONFIG  # They say what the weights are.
 _SMALL_FILES = (
-    ".gitattributes",  # Every repository has one, and the Hub's client complains when no name matches.
-    CONFIG,
+    *_DEFINING_FILES,
     GENERATION_CONFIG,
-    QUANTIZATION_CONFIG,
-    ADAPTER_CONFIG,
     "tokenizer.json",
     TIKTOKEN_MODEL,
     TOKENIZER_CONFIG,
@@ -48,10 +47,10 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    """A checkpoint's folder. With a `hub_id` it is a snapshot in the Hub's cache, which may not have the shards yet."""
+    """A checkpoint's folder. That of a `snapshot` is in the Hub's cache, and may not have its files yet."""
 
     path: Path
-    hub_id: str | None = None
+    snapshot: Snapshot | None = None
 
     @classmethod
     def find(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
@@ -69,25 +68,55 @@ class Folder:
             advice = "give the folder that holds config.json, or a .gguf file"
             raise CheckpointError(f"model={str(model)!r} is a file; {advice}")
         if isinstance(model, str) and HUB_ID.fullmatch(model):
-            return cls(hub.download(model, _SMALL_FILES, revision=revision, quiet=True), model)
+            snapshot = Snapshot.find(model, revision)
+            return cls(snapshot.path, snapshot)
         raise CheckpointError(f"model={str(model)!r} is neither a folder nor a Hub id; give a path or 'owner/name'")
+
+    @property
+    def name(self) -> str:
+        """What an error calls it."""
+        return self.snapshot.hub_id if self.snapshot else str(self.path)
+
+    @property
+    def online(self) -> Snapshot | None:
+        """The snapshot, if files can be fetched into it."""
+        return self.snapshot if self.snapshot and not self.snapshot.failure else None
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
 
+    def files(self) -> list[str]:
+        """Those on the Hub if it is in reach, and otherwise those here. A local folder's are at most one level down."""
+        if self.online:
+            return list(self.online.sizes)
+        paths = self.path.rglob("*") if self.snapshot else [*self.path.glob("*"), *self.path.glob("*/*")]
+        return [path.relative_to(self.path).as_posix() for path in paths if os.path.isfile(path)]
+
     def fetch(self, names: Sequence[str], *, quiet: bool = False) -> None:
         """Downloads those of the files that a snapshot lacks, from the commit that its other files came from."""
-        if self.hub_id is not None and not all(map(self.has, names)):
-            # The Hub's client complains when no name matches, and the config always does.
-            hub.download(self.hub_id, [CONFIG, *names], revision=self.path.name, quiet=quiet)
+        if self.online:
+            self.online.download(names, quiet=quiet)
+
+    def fetch_small_files(self) -> None:
+        """Those beside safetensors. Without the Hub, a download that left some out still opens if it is safe to."""
+        self.fetch(_SMALL_FILES, quiet=True)
+        if self.snapshot and self.snapshot.failure and (absent := self.snapshot.undownloaded(_SMALL_FILES)):
+            if defining := [name for name in absent if name in _DEFINING_FILES]:
+                raise self.lacks(defining[0], "download it")
+            warnings.warn(
+                f"the Hub is out of reach and the cache lacks {', '.join(absent)} of {self.name}, so its tokens, stops"
+                " or chat template may differ; load it once with the network",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def lacks(self, name: str, advice: str) -> CheckpointError:
         """The error for a file that is not there. It says what is, and `advice` unless those files suggest better."""
-        if self.hub_id is None:
-            paths = [*self.path.glob("*"), *self.path.glob(f"*/{CONFIG}"), *self.path.glob("*/*.gguf")]
-            files = [path.relative_to(self.path).as_posix() for path in paths if path.is_file()]
-        else:
-            files = hub.files_instead_of(self.hub_id, name, self.path.name)
+        if self.snapshot and self.snapshot.failure:
+            return CheckpointError(f"{name} is not in the cache, and {self.snapshot.failure}")
+        files = self.files()
+        if not self.snapshot:
+            files = [file for file in files if "/" not in file or file.endswith((f"/{CONFIG}", ".gguf"))]
         files = sorted(file for file in files if not file.startswith("."))
         for ending, better in _OTHER_FORMATS.items():
             if telltales := [file for file in files if file.endswith(ending)]:
@@ -95,7 +124,7 @@ class Folder:
                 break
         rest = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
         held = ", ".join(files[:_FILES_SHOWN]) or "no files"
-        return CheckpointError(f"{name} is missing from {self.hub_id or self.path}, which holds {held}{rest}; {advice}")
+        return CheckpointError(f"{name} is missing from {self.name}, which holds {held}{rest}; {advice}")
 
     def read_text(self, name: str) -> str:
         return read_text(self.path / name, MAX_JSON_BYTES)

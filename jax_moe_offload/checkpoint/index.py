@@ -2,15 +2,14 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 
 import numpy as np
 
-from jax_moe_offload.checkpoint import hub
 from jax_moe_offload.checkpoint.folder import CONFIG, INDEX, Folder, changed, damaged
-from jax_moe_offload.checkpoint.safetensors import FLOATS, Header, SafetensorsFile
+from jax_moe_offload.checkpoint.safetensors import FLOATS, Header, SafetensorsFile, read_header
 from jax_moe_offload.errors import CheckpointError
 
 _SINGLE_FILE = "model.safetensors"
@@ -28,6 +27,7 @@ _SPELLINGS = (
 _PREFIX = re.compile(
     r"^(model\.|backbone\.)?(language_model\.(model\.)?)?(?=(embed_tokens|embeddings|layers|norm|norm_f|hyper_\w+)\.)"
 )
+_NESTED_EXPERTS = re.compile(r"^(model\.layers\.\d+)\.moe\.experts\.")  # as some quantisers save Gemma's
 _RENAMED = {
     "model.embeddings.": "model.embed_tokens.",
     "model.norm_f.": "model.norm.",
@@ -47,7 +47,7 @@ class Index:
         self._config = folder.read_optional_json(CONFIG)
         self._candidates = [weights_file] if weights_file else [_SINGLE_FILE, INDEX]
         self._check_inside(self._candidates, CONFIG)
-        self._hub_headers: dict[str, dict[str, Header] | None] = {}
+        self._hub_headers: dict[str, dict[str, Header]] = {}
 
     def __contains__(self, name: str) -> bool:
         """A tensor whose shard is missing counts, so that asking for it names the shard."""
@@ -58,14 +58,15 @@ class Index:
 
     @property
     def is_fetched(self) -> bool:
-        if self._folder.hub_id is None:
+        """Whether the files are here, as far as they can be."""
+        if not self._folder.online:
             return True
         entry = self._entry()
         return entry is not None and all(map(self._folder.has, self._files(entry)))
 
     def peek(self, name: str) -> str | None:
         """The tensor's dtype, or None if there is no such tensor. It reads headers, and fetches no shard."""
-        if self._folder.hub_id is None or self.is_fetched:
+        if self.is_fetched:
             shard, stored_name = self._tensors.get(name, (None, name))
             return shard.entries[stored_name].dtype if shard else None
         for entry in self._candidates:
@@ -83,6 +84,11 @@ class Index:
     def peek_header(self, name: str) -> Header | None:
         """As `header`, but it fetches no shard. The first call reads every header, and None may mean out of reach."""
         return next(filter(None, map(self._peeked.get, _spellings(name))), None)
+
+    def peek_names(self, prefix: str) -> list[str]:
+        """The names that start so, as far as `peek_header` knows them."""
+        prefixes = tuple(_spellings(prefix))
+        return [name for name in self._peeked if name.startswith(prefixes)]
 
     def header(self, name: str) -> Header | None:
         for spelling in _spellings(name):
@@ -112,6 +118,16 @@ class Index:
         """Raises if a shard was written, replaced or removed since it was opened."""
         for shard in self._shards.values():
             shard.check_unchanged()
+
+    def watch(self, names: Sequence[str]) -> Callable[[], None]:
+        """`check_unchanged`, for the shards of these tensors alone."""
+        shards = {self._locate(name)[0] for name in names}
+
+        def check() -> None:
+            for shard in shards:
+                shard.check_unchanged()
+
+        return check
 
     def missing(self, *names: str) -> CheckpointError:
         """The error for a checkpoint that has none of `names`."""
@@ -144,12 +160,17 @@ class Index:
         return shard, stored_name
 
     def _hub_header(self, file: str) -> dict[str, Header] | None:
-        """One range request, made once. None if the repository has no such file."""
-        assert self._folder.hub_id is not None
+        """Requested once. None if the repository has no such file."""
+        snapshot = self._folder.online
+        assert snapshot is not None
+        if file not in snapshot.sizes:
+            return None
         if file not in self._hub_headers:
-            found = hub.tensor_headers(self._folder.hub_id, file, self._folder.path.name)
-            headers = {_usual(name): Header(*fields) for name, fields in (found or {}).items()}
-            self._hub_headers[file] = None if found is None else headers
+            read, origin = functools.partial(snapshot.read, file), f"{snapshot.hub_id}/{file}"
+            entries = read_header(read, snapshot.sizes[file], origin)
+            self._hub_headers[file] = {
+                _usual(name): Header(entry.dtype, entry.shape) for name, entry in entries.items()
+            }
         return self._hub_headers[file]
 
     @functools.cached_property
@@ -205,7 +226,7 @@ class Index:
         return sorted(set(self._weight_map(entry).values())) if _is_index(entry) else [entry]
 
     def _weight_map(self, entry: str) -> dict[str, str]:
-        if not _is_index(entry):
+        if not (_is_index(entry) and self._folder.has(entry)):
             return {}
         weight_map = self._folder.read_json(entry).get("weight_map")
         if not (weight_map and isinstance(weight_map, dict) and all(isinstance(f, str) for f in weight_map.values())):
@@ -225,7 +246,7 @@ def _is_index(file: str) -> bool:
 
 
 def _usual(name: str) -> str:
-    name = _PREFIX.sub("model.", name)
+    name = _NESTED_EXPERTS.sub(r"\1.experts.", _PREFIX.sub("model.", name))
     return next((new + name.removeprefix(old) for old, new in _RENAMED.items() if name.startswith(old)), name)
 
 

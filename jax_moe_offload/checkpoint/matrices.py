@@ -6,10 +6,10 @@ A config's lists of modules are often incomplete, so the headers decide. The con
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from jax_moe_offload.checkpoint.index import Index
 from jax_moe_offload.checkpoint.quantization import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP
 from jax_moe_offload.checkpoint.safetensors import DTYPES, FLOATS, Header
 from jax_moe_offload.checkpoint.schemes import Quantization, Scheme
@@ -23,6 +23,16 @@ Fetch = Callable[[str, tuple[int, ...], Sequence[str]], np.ndarray]  # `Index.vi
 _WORD_BITS = 32
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight rows
 _SCALE_DTYPES = {DTYPES[stored].name: stored for stored in FLOATS}
+
+
+class Tensors(Protocol):
+    """What a matrix needs of an `Index`."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def header(self, name: str) -> Header | None: ...
+
+    def read(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> np.ndarray: ...
 
 
 def has_matrix(headers: Headers, name: str) -> bool:
@@ -65,7 +75,7 @@ def find_scheme(headers: Headers, quantization: Quantization, name: str, shape: 
         return grouped("int8_groups")
     if declared == Scheme("fp8") and headers(f"{name}_scale_inv"):
         return declared
-    by_blocks = scales.shape == _block_counts(shape) and (math.prod(scales.shape) > 1 or declared == Scheme("fp8"))
+    by_blocks = scales.shape == block_counts(shape) and (math.prod(scales.shape) > 1 or declared == Scheme("fp8"))
     return Scheme("fp8") if by_blocks else grouped("fp8_groups")
 
 
@@ -82,7 +92,7 @@ def check_as_planned(name: str, planned: object, stored: object) -> None:
 class StoredMatrix:
     """The tensors of the matrix `name`. Codes and scales come from `fetch`; what must be converted is read at once."""
 
-    index: Index
+    index: Tensors
     quantization: Quantization
     fetch: Fetch
     name: str
@@ -142,10 +152,15 @@ class StoredMatrix:
         scales = self.fetch(_sibling(self.name, "scales"), (self._groups, rows), self._scale_dtypes).T
 
         name = _sibling(self.name, "qzeros")
-        zeros = self._unpack(self.index.read(name, (self._groups, self._word_count(rows)), ("I32",)))
+        words = self.index.read(name, (self._groups, self._word_count(rows)), ("I32",))
+        offset = self.quantization.zero_offset
+        if self.quantization.zeros_carry:
+            in_every_field = offset * (2**_WORD_BITS - 1) // (2**self._bits - 1)
+            words, offset = words.view(np.uint32) + np.uint32(in_every_field), 0
+        zeros = self._unpack(words)
         if is_awq:
             zeros = zeros.reshape(self._groups, -1, len(_AWQ_PLACES))[..., _AWQ_PLACES].reshape(zeros.shape)
-        zeros = (zeros.T[:rows] + np.uint8(self.quantization.zero_offset)) & np.uint8(2**self._bits - 1)
+        zeros = (zeros.T[:rows] + np.uint8(offset)) & np.uint8(2**self._bits - 1)
         if self.scheme.zeros:
             return Packed(self.scheme.packing, codes, self._regrouped(scales), self._regrouped(zeros))
         if (zeros != 2 ** (self._bits - 1)).any():
@@ -218,11 +233,11 @@ class StoredMatrix:
 def fp8_blocks(fetch: Fetch, name: str, scales_name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """The codes and the scales of a matrix, or of a stack of them."""
     codes = fetch(name, shape, ("F8_E4M3",))
-    scales = fetch(scales_name, _block_counts(shape), (*FLOATS, "F8_E8M0"))
+    scales = fetch(scales_name, block_counts(shape), (*FLOATS, "F8_E8M0"))
     return codes, scales.astype(np.float32) if scales.itemsize == 1 else scales
 
 
-def _block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
+def block_counts(shape: tuple[int, ...]) -> tuple[int, ...]:
     """A scale for each block of the last two axes. The blocks at the edges may be ragged."""
     return (*shape[:-2], *(math.ceil(size / FP8_BLOCK) for size in shape[-2:]))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -26,6 +26,7 @@ class NgramTable:
     offsets: np.ndarray  # where each of those parts starts
     length: int
     rows: Rows
+    check_unchanged: Callable[[], None] | None = None  # of its own files, if they are fewer than its source's
 
     def __post_init__(self) -> None:
         if (self.sizes < 1).any() or (self.offsets < 0).any() or (self.sizes > self.length - self.offsets).any():
@@ -33,6 +34,22 @@ class NgramTable:
                 f"{self.name} has {self.length:,} rows, and its heads' parts do not all lie within them;"
                 " download the checkpoint again"
             )
+
+    def guarded(self, check_source: Callable[[], None], fail: Callable[[str], None]) -> Self:
+        """A table that calls `fail` and gives NaN once its files change. A lookup is a callback, which cannot raise."""
+        check, columns = self.check_unchanged or check_source, self.rows(np.zeros(1, np.int64)).shape[1]
+
+        def rows(at: np.ndarray) -> np.ndarray:
+            try:
+                check()  # To read a mapping past the end of a shortened file would end the process.
+                found = self.rows(at)
+                check()
+            except CheckpointError as error:
+                fail(str(error))
+                return np.full((len(at), columns), np.nan, np.float32)
+            return found
+
+        return dataclasses.replace(self, rows=rows)
 
     def __call__(self, ngrams: Any) -> np.ndarray:
         """From ids `[..., order]`, the latest first, to all heads' rows side by side."""
@@ -46,7 +63,8 @@ def read_ngram_table(index: Index, name: str, order: int, heads: int, columns: i
     prefix = f"{name}.ngram_embedding"
     shards = (f"{prefix}.shard_{number}.weight" for number in itertools.count())
     parts = []
-    for part in list(itertools.takewhile(index.__contains__, shards)) or [f"{prefix}.weight"]:
+    names = list(itertools.takewhile(index.__contains__, shards)) or [f"{prefix}.weight"]
+    for part in names:
         header = index.header(part)
         parts.append(index.view(part, (*(header.shape[:1] if header else ()), columns), (*FLOATS, "F8_E4M3")))
     scale = 1.0
@@ -58,7 +76,8 @@ def read_ngram_table(index: Index, name: str, order: int, heads: int, columns: i
         index.read(f"{name}.ngram_heads_{kind}", ((order - 1) * heads,), ("I64",)).reshape(-1, heads)
         for kind in ("vocab_sizes", "offsets")
     )
-    return NgramTable(prefix, multipliers, sizes, offsets, sum(map(len, parts)), lambda at: _take(parts, at) * scale)
+    length, check = sum(map(len, parts)), index.watch(names)
+    return NgramTable(prefix, multipliers, sizes, offsets, length, lambda at: _take(parts, at) * scale, check)
 
 
 def _take(parts: Sequence[np.ndarray], indices: np.ndarray) -> np.ndarray:

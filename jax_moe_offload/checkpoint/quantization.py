@@ -111,7 +111,13 @@ def _gptq(settings: Config, dtype: str) -> Quantization:
         rules.append((matches, None if pattern.startswith("-:") else _gptq_scheme(override)))
     listed = settings.texts("modules_in_block_to_quantize", nested=True)
     rules.append((paths([*listed, "lm_head"]) if listed else is_linear, scheme))
-    return Quantization("gptq", rules, zero_offset=1 if version == "gptq" else 0)
+    return Quantization("gptq", rules, zero_offset=1 if version == "gptq" else 0, zeros_carry=_is_gptqmodel(settings))
+
+
+def _is_gptqmodel(settings: Config) -> bool:
+    """It writes version 1 by one subtraction from each word, in which a zero point of 0 borrows from its neighbour."""
+    meta = settings.value("meta")
+    return isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer")).lower()
 
 
 def _gptq_scheme(settings: Config) -> Scheme:

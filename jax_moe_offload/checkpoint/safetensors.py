@@ -5,7 +5,7 @@ The `safetensors` package copies each tensor and hides its offset, while a pool 
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from jax_moe_offload.sizes import format_size
 FLOATS = ("BF16", "F16", "F32")
 
 _LENGTH_BYTES = 8
+_FIRST_READ_BYTES = 2**17  # Most headers fit, and a read may be a request.
 _MAX_DIMENSIONS = 8
 _PIECE_BYTES = 16 * 2**20
 DTYPES = {
@@ -52,7 +53,8 @@ class SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._version = file_version(path)
-        self.entries = _read_header(path)
+        size = check_file(path)
+        self.entries = read_header(lambda begin, end: self._read_bytes(begin, end - begin).tobytes(), size, path)
         self._mapping = np.memmap(path, np.uint8, mode="r")
         self.check_unchanged()
 
@@ -90,29 +92,30 @@ class SafetensorsFile:
             self.check_unchanged()
 
 
-def _read_header(path: Path) -> dict[str, _Entry]:
-    size = check_file(path)
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        data_begin = _LENGTH_BYTES + length
-        if length > MAX_JSON_BYTES:
-            raise damaged(path, f"its header claims {length} bytes, and the limit is {format_size(MAX_JSON_BYTES)}")
-        if data_begin > size:
-            raise damaged(path, f"it is truncated inside its header, at {size} bytes")
-        header = parse_object(file.read(length), f"the header of {path}")
+def read_header(read: Callable[[int, int], bytes], size: int, origin: str | Path) -> dict[str, _Entry]:
+    """Of a file of `size` bytes, of which `read(begin, end)` gives a part."""
+    start = read(0, min(size, _FIRST_READ_BYTES))
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    data_begin = _LENGTH_BYTES + length
+    if length > MAX_JSON_BYTES:
+        raise damaged(origin, f"its header claims {length} bytes, and the limit is {format_size(MAX_JSON_BYTES)}")
+    if data_begin > size:
+        raise damaged(origin, f"it is truncated inside its header, at {size} bytes")
+    rest = read(len(start), data_begin) if data_begin > len(start) else b""
+    header = parse_object(start[_LENGTH_BYTES:data_begin] + rest, f"the header of {origin}")
     header.pop("__metadata__", None)
-    entries = {name: _parse_entry(path, name, fields, data_begin) for name, fields in header.items()}
+    entries = {name: _parse_entry(origin, name, fields, data_begin) for name, fields in header.items()}
 
     in_order = sorted(entries, key=lambda name: (entries[name].begin, entries[name].end))
     for first, second in itertools.pairwise(in_order):
         if entries[first].end > entries[second].begin:
-            raise damaged(path, f"{first} and {second} overlap")
+            raise damaged(origin, f"{first} and {second} overlap")
     if in_order and (end := entries[in_order[-1]].end) > size:
-        raise damaged(path, f"it is truncated, with {size} of its {end} bytes")
+        raise damaged(origin, f"it is truncated, with {size} of its {end} bytes")
     return entries
 
 
-def _parse_entry(path: Path, name: str, fields: Any, data_begin: int) -> _Entry:
+def _parse_entry(origin: str | Path, name: str, fields: Any, data_begin: int) -> _Entry:
     match fields:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
             len(shape) <= _MAX_DIMENSIONS
@@ -120,6 +123,6 @@ def _parse_entry(path: Path, name: str, fields: Any, data_begin: int) -> _Entry:
             and begin <= end
         ):
             if dtype in DTYPES and math.prod(shape) * DTYPES[dtype].itemsize != end - begin:
-                raise damaged(path, f"{name} has {end - begin} bytes, which is not the size of {dtype} {shape}")
+                raise damaged(origin, f"{name} has {end - begin} bytes, which is not the size of {dtype} {shape}")
             return _Entry(dtype, tuple(shape), data_begin + begin, data_begin + end)
-    raise damaged(path, f"{name} has no valid dtype, shape and offsets")
+    raise damaged(origin, f"{name} has no valid dtype, shape and offsets")

@@ -45,6 +45,7 @@ class Quantization:
     method: str
     rules: Sequence[tuple[Matcher, Scheme | None]]
     zero_offset: int = 0  # what is added to a stored zero point
+    zeros_carry: bool = False  # It is added to a word of them at once, so one that overflows adds 1 to the next.
 
     def scheme(self, name: str) -> Scheme | None:
         module = name.removesuffix(".weight")

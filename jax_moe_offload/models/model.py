@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.checkpoint import TensorSource
+from jax_moe_offload.checkpoint.ngram_table import NgramTable
 from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.models.decoder import Decoder
 from jax_moe_offload.models.weights import Tree, Weight
@@ -66,8 +67,21 @@ class Model:
                 )
         with _unchanged(source):
             pool.start()
+            arrays = [_guarded(array, source, pool) if isinstance(array, NgramTable) else array for array in arrays]
         progress("Loading experts", len(experts), len(experts))
         return cls(decoder, dtype, jax.tree.unflatten(structure, arrays), pool)
+
+
+def _guarded(table: NgramTable, source: TensorSource, pool: ExpertPool) -> NgramTable:
+    """It is read from its files for as long as the model runs, so a change to them must fail the pool."""
+    # Programs keep the table. If that held the pool's owners, the pool could never be collected.
+    native_pools = [member.owner.pool for member in pool.binding().members]
+
+    def fail(reason: str) -> None:
+        for native_pool in native_pools:
+            native_pool.fail(reason)
+
+    return table.guarded(getattr(source, "check_unchanged", lambda: None), fail)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
@@ -202,33 +201,6 @@ def test_stop_ids_come_from_all_three_sources(folder, token):
     update_json(folder / "generation_config.json", eos_token_id=[5, 3])
     update_json(folder / "tokenizer_config.json", eos_token=token)
     assert Checkpoint.open(folder).stop_ids == {2, 3, 5, 7}
-
-
-def test_weights_are_fetched_last_and_from_the_same_commit(original, tmp_path, monkeypatch):
-    snapshot, revisions = tmp_path / "0123abc", []
-    snapshot.mkdir()
-
-    def download(hub_id, revision, allow_patterns, **_):
-        revisions.append(revision)
-        for name in set(allow_patterns) & set(os.listdir(original)):
-            shutil.copy(original / name, snapshot)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(ValueError, match="gpu_memory"):
-        load("owner/name", gpu_memory="1KiB")
-    assert not (snapshot / WEIGHTS).exists()
-    load("owner/name", resident=0).close()
-    assert revisions == [None, None, "0123abc"]
-
-
-def test_a_failed_download_names_the_model(monkeypatch):
-    def download(*_, **__):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(CheckpointError, match=r"owner/name.*no route"):
-        Checkpoint.open("owner/name")
 
 
 def test_experts_are_views_of_the_file(original):

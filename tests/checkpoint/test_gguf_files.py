@@ -301,3 +301,37 @@ def test_a_file_that_changes_after_it_is_opened_is_an_error(tmp_path, how):
     for use in (source.check_unchanged, lambda: source.read(*NORM)):
         with pytest.raises(CheckpointError, match=r"m\.gguf changed after the checkpoint was opened"):
             use()
+
+
+SIDECARS = (
+    *(f"{kind}-m-Q8_0.gguf" for kind in ("eagle3", "dflash", "DSpark", "mtp")),
+    *("m-eagle3-Q8_0.gguf", "m.DFlash.Q8_0.gguf", "MTP/m-Q8_0-MTP.gguf", "drafts/small-Q8_0.gguf"),
+    *("m-imatrix.gguf", "m.imatrix.gguf", "m-BF16-imatrix.gguf", "imatrix_m.gguf"),
+)
+
+
+@pytest.mark.parametrize("sidecar", SIDECARS)
+def test_a_draft_or_an_importance_matrix_is_neither_chosen_nor_advised(sidecar, tmp_path):
+    (tmp_path / sidecar).parent.mkdir(exist_ok=True)
+    (tmp_path / sidecar).touch()
+    (tmp_path / "m-MXFP4.gguf").touch()
+    assert locate(tmp_path, None).parts == ("m-MXFP4.gguf",)
+    with pytest.raises(CheckpointError, match="no GGUF for the tag 'Q8_0'; choose from MXFP4, as in"):
+        locate(f"{tmp_path}:Q8_0", None)
+
+
+def test_a_model_may_be_named_after_its_draft_or_its_importance_matrix(tmp_path):
+    (tmp_path / "m-MTP-Q8_0.gguf").touch()
+    assert locate(f"{tmp_path}:Q8_0", None).parts == ("m-MTP-Q8_0.gguf",)
+    (tmp_path / "m-IQ4_XS-imatrix.gguf").touch()
+    assert locate(f"{tmp_path}:IQ4_XS", None).parts == ("m-IQ4_XS-imatrix.gguf",)
+    assert locate(f"{tmp_path}:m-MTP-Q8_0", None).parts == ("m-MTP-Q8_0.gguf",)
+
+
+def test_a_draft_that_is_given_by_its_path_is_refused_as_one(tmp_path):
+    tensors = {name.replace("blk.0", "blk.1"): tensor for name, tensor in TENSORS.items()}
+    path = ggufs.write(
+        tmp_path / "m.gguf", METADATA | {"llama.block_count": 2, "llama.nextn_predict_layers": 1}, tensors
+    )
+    with pytest.raises(CheckpointError, match="is a draft for multi-token prediction"):
+        Checkpoint.open(path)

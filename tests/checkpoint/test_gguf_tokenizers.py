@@ -97,7 +97,7 @@ def test_sentencepiece_ids_are_those_of_transformers(convert, tmp_path):
 )
 def test_stop_ids_and_sampling_defaults(family, stops, convert, tmp_path):
     save(family, tmp_path)
-    sampling = dict(do_sample=True, temperature=0.6, top_k=20, top_p=0.95)
+    sampling = dict(do_sample=True, temperature=0.6, top_k=20, top_p=0.95, min_p=0.05, repetition_penalty=1.1)
     update_json(tmp_path / "generation_config.json", **sampling)
     ours = Checkpoint.open(convert(tmp_path, tmp_path / "model.gguf", pre="glm4"))
     assert ours.stop_ids == set(map(ours.tokenizer.token_id, ["<|endoftext|>", "<|return|>", "<|call|>", *stops]))

@@ -1,9 +1,13 @@
 """The Hub's real client, against a server that stands in for the Hub."""
 
+import contextlib
 import hashlib
 import http.server
 import json
+import shutil
 import threading
+import time
+import tracemalloc
 import types
 import urllib.parse
 from pathlib import Path
@@ -11,6 +15,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import numpy as np
 import pytest
+import safetensors.numpy
 from support import ggufs, quantizers
 from support.checkpoints import small_model, update_json, write_byte_tokenizer
 from support.vocabularies import write_tiktoken
@@ -25,6 +30,13 @@ MODEL, COMMIT = "owner/name", "a" * 40
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, self.path.partition("?")[0]
+        request = "range" if "range" in self.headers else "tree" if "/tree/" in path else path.split("/")[1]
+        if request in hub.silent:
+            return hub.ended.wait()
+        if hub.failures.get(request):
+            return self.reply(hub.failures[request].pop())
+        if request == "range" and hub.whole_file:
+            return self.send_whole(hub.whole_file)
         paths = filter(Path.is_file, hub.folder.rglob("*"))
         files = {file.relative_to(hub.folder).as_posix(): file.read_bytes() for file in paths}
         name = urllib.parse.unquote(path).split("/", 5 if "/resolve/" in path else -1)[-1]
@@ -38,6 +50,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 return self.reply(404, X_Error_Code="RevisionNotFound")
             hub.revisions.append(name)
             return self.reply(200, json.dumps({"id": MODEL, "sha": COMMIT}).encode())
+        hub.commits.add(path.split("/")[4])
         if name not in files:
             return self.reply(404, X_Error_Code="EntryNotFound")
         if self.command == "GET" and "range" not in self.headers:
@@ -59,6 +72,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(body)
 
+    def send_whole(self, path):
+        self.send_response(200)
+        self.send_header("Content-Length", str(path.stat().st_size))
+        self.end_headers()
+        with path.open("rb") as file, contextlib.suppress(OSError):
+            shutil.copyfileobj(file, self.wfile)
+
     def log_message(self, *_):
         pass
 
@@ -71,7 +91,10 @@ def digest(data):
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.hub = types.SimpleNamespace(folder=tmp_path / "repository", gated=None, fetched=[], revisions=[])
-        server.hub.ranged, server.hub.ranged_bytes = [], 0
+        server.hub.ranged, server.hub.ranged_bytes, server.hub.commits = [], 0, set()
+        # Faults, by the kind of request: "api", "tree", "range", or "owner" for a whole file.
+        server.hub.silent, server.hub.failures, server.hub.whole_file = (), {}, None
+        server.hub.ended = threading.Event()
         server.hub.folder.mkdir()
         address = f"http://127.0.0.1:{server.server_port}"
         for name, value in dict(
@@ -84,7 +107,9 @@ def hub(tmp_path, monkeypatch):
         ).items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setattr("jax_moe_offload.checkpoint.hub._PAUSES", (0.01,) * 3)
         yield server.hub
+        server.hub.ended.set()
         server.shutdown()
 
 
@@ -227,3 +252,121 @@ def test_a_revision_is_asked_of_the_hub_and_refused_for_a_folder(hub):
         Checkpoint.open(MODEL, revision="v3")
     with pytest.raises(ValueError, match="revision='v2' is for a Hub id"):
         Checkpoint.open(hub.folder, revision="v2")
+
+
+def publish_gguf(hub, embedding_rows=8):
+    """With the other files that such repositories have. Returns its name."""
+    metadata, tensors = ggufs.tiny_mixtral()
+    metadata["general.description"] = "longer than the first request " * 10_000
+    tensors["token_embd.weight"] = np.ones((embedding_rows, 32), np.float32)
+    for other in (".gitattributes", "config.json", "m-Q8_0.gguf"):
+        (hub.folder / other).write_text("{}")
+    return ggufs.write(hub.folder / "m-F32.gguf", metadata, tensors).name
+
+
+def final_norm(model):
+    checkpoint = Checkpoint.open(model)
+    return checkpoint.tensors.read("model.norm.weight", (checkpoint.config.integer("hidden_size"),))
+
+
+@pytest.fixture(params=["gguf", "safetensors"])
+def model(hub, request):
+    """Its name on the Hub, and the patterns of a download that takes no more than it needs."""
+    if request.param == "gguf":
+        return f"{MODEL}:F32", [publish_gguf(hub)]
+    publish(hub, "60KB")
+    (hub.folder / ".gitattributes").write_text("")
+    return MODEL, ["*.safetensors", "*.json"]
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fault", ["offline", "silent", "silent listing", "down"])
+def test_what_hf_download_fetched_opens_without_the_hub(hub, model, fault, monkeypatch, tmp_path):
+    name, patterns = model
+    huggingface_hub.snapshot_download(MODEL, allow_patterns=patterns)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    if fault == "offline":
+        go_offline(monkeypatch)
+    elif fault == "silent listing":
+        shutil.rmtree(next(tmp_path.glob("cache/*/trees")))  # as an older client leaves the cache
+    hub.silent = {"silent": ("api", "tree", "range", "owner"), "silent listing": ("tree",)}.get(fault, ())
+    hub.failures = {"api": [503] * 99} if fault == "down" else {}
+    start = time.monotonic()
+    assert final_norm(name).any()
+    assert time.monotonic() - start < 8
+
+
+@pytest.mark.parametrize("request_kind", ["api", "tree"])
+def test_a_silent_hub_is_named_if_nothing_is_cached(hub, request_kind, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    hub.silent = (request_kind,)
+    with pytest.raises(CheckpointError, match=r"fetching it from the Hub failed.*Timeout"):
+        Checkpoint.open(MODEL)
+
+
+def test_what_the_cache_lacks_is_named_offline(hub, monkeypatch):
+    huggingface_hub.snapshot_download(MODEL, allow_patterns=publish_gguf(hub))
+    go_offline(monkeypatch)
+    with pytest.raises(CheckpointError, match=r"the tag 'Q8_0' is not in the cache.*offline"):
+        Checkpoint.open(f"{MODEL}:Q8_0")
+
+
+@pytest.mark.parametrize("left_out", ["chat_template.jinja", "hf_quant_config.json"])
+def test_a_small_file_that_a_download_left_out_is_not_missed_in_silence(hub, left_out, monkeypatch):
+    publish(hub)
+    (hub.folder / left_out).write_text("{}")
+    huggingface_hub.snapshot_download(MODEL, ignore_patterns=[left_out])
+    go_offline(monkeypatch)
+    is_needed = left_out.endswith(".json")
+    with pytest.raises(CheckpointError, match=left_out) if is_needed else pytest.warns(RuntimeWarning, match=left_out):
+        Checkpoint.open(MODEL)
+
+
+@pytest.mark.parametrize(("request_kind", "status"), [("api", 503), ("tree", 502), ("range", 429)])
+def test_one_failed_request_is_made_again(hub, model, request_kind, status):
+    hub.failures = {request_kind: [status]}
+    checkpoint = Checkpoint.open(model[0])
+    assert (checkpoint.config.text("dtype") if ":" in model[0] else checkpoint.tensors.stored_dtype()) == "float32"
+    assert not hub.failures[request_kind]
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_mirror_that_ignores_ranges_is_not_read_into_memory(hub, kind):
+    if kind == "gguf":
+        hub.whole_file = hub.folder / publish_gguf(hub, 2**18)
+    else:
+        hub.whole_file = hub.folder / "model.safetensors"
+        update_json(hub.folder / "config.json")
+        safetensors.numpy.save_file({"model.embed_tokens.weight": np.ones((2**18, 32), np.float32)}, hub.whole_file)
+    huggingface_hub.snapshot_download(MODEL, allow_patterns="config.json")
+    hub.folder = hub.folder.with_name("empty")  # Otherwise this server would read every file for each request.
+    tracemalloc.start()
+    try:
+        checkpoint = Checkpoint.open(f"{MODEL}:F32" if kind == "gguf" else MODEL)
+        assert (checkpoint.config.text("dtype") or checkpoint.tensors.stored_dtype()) == "float32"
+        assert tracemalloc.get_traced_memory()[1] < hub.whole_file.stat().st_size / 3
+    finally:
+        tracemalloc.stop()
+
+
+def test_weights_are_fetched_last_and_from_the_same_commit(hub):
+    publish(hub)
+    checkpoint = Checkpoint.open(MODEL)
+    hub.revisions.clear()
+    hub.commits.clear()
+    assert not fetched_shards(hub)
+    checkpoint.tensors.read("model.norm.weight", (48,))
+    assert fetched_shards(hub) and hub.commits == {COMMIT} and not hub.revisions
+
+
+def test_a_failed_download_names_the_model(hub, monkeypatch):
+    def download(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(CheckpointError, match=r"owner/name.*no route"):
+        Checkpoint.open(MODEL)

@@ -106,8 +106,9 @@ def test_packed_checkpoints_that_cannot_run_are_refused(tmp_path):
     write_fp8(tmp_path, 136, save_original_format=False)
     with pytest.raises(CheckpointError, match="blocks that span gate and up"):
         load(tmp_path, resident=0)
+    write_fp8(tmp_path / "separate", 136)
     with pytest.raises(ValueError, match=r"quantize='int4'.*already packed as fp8"):
-        load(tmp_path, resident=0, quantize="int4")
+        load(tmp_path / "separate", resident=0, quantize="int4")
     update_json(tmp_path / "config.json", quantization_config=None)
     with pytest.raises(CheckpointError, match="has dtype F8_E4M3, but the config implies"):
         load(tmp_path, resident=0)

@@ -1,5 +1,6 @@
 """NVFP4, compressed-tensors, AWQ and GPTQ: single matrices, whole models, and damaged files."""
 
+import itertools
 import json
 
 import numpy as np
@@ -26,10 +27,11 @@ def modelopt(algorithm, packer):
     return lambda: (packer, {"quant_method": "modelopt", "quant_algo": algorithm})
 
 
-def with_gptq(bits, group, symmetric, version=1):
+def with_gptq(bits, group, symmetric, version=1, quantizer=None):
     settings = {"quant_method": "gptq", "bits": bits, "group_size": group or -1, "sym": symmetric}
     settings["checkpoint_format"] = "gptq" if version == 1 else "gptq_v2"
-    return lambda: (gptq(bits, group, symmetric=symmetric, version=version), settings)
+    settings["meta"] = quantizer and {"quantizer": quantizer}
+    return lambda: (gptq(bits, group, symmetric=symmetric, version=version, borrows=bool(quantizer)), settings)
 
 
 def with_awq(group):
@@ -57,6 +59,9 @@ KINDS = {
     "GPTQ": (with_gptq(4, 32, True), Format("gptq4", 32, "float16")),
     "GPTQ with zero points": (with_gptq(4, 64, False), Format("gptq4", 64, "float16", zeros=True)),
     "GPTQ v2": (with_gptq(4, 16, False, version=2), Format("gptq4", 16, "float16", zeros=True)),
+    "GPTQModel": (with_gptq(4, 64, False, 1, ["gptqmodel:5.0.0"]), Format("gptq4", 64, "float16", zeros=True)),
+    "GPTQModel int8": (with_gptq(8, 32, False, 1, "gptqmodel:0.9.0"), Format("gptq8", 32, "float16", zeros=True)),
+    "GPTQModel v2": (with_gptq(4, 64, False, 2, ["gptqmodel:5.0.0"]), Format("gptq4", 64, "float16", zeros=True)),
     "GPTQ int8 by row": (with_gptq(8, 0, False), Format("gptq8", 256, "float16", zeros=True)),
     "int4": (compressed("pack", 4, group_size=32), Format("uint4", 32, "bfloat16")),
     "int4 with zero points": (
@@ -253,3 +258,74 @@ def test_fused_experts_in_four_bits_are_refused(tmp_path):
     update_json(tmp_path / "config.json", quantization_config={"quant_algo": "NVFP4"})
     with pytest.raises(CheckpointError, match="gate_up_proj holds all experts in one tensor"):
         Checkpoint.open(tmp_path).tensors.experts(BLOCK, EXPERTS, HIDDEN, WIDTH)
+
+
+def stack_experts(tensors):
+    """As compressed-tensors packs `gate_up_proj` and `down_proj`."""
+    stacked = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for first in (name for name in tensors if ".experts.0.down_proj.weight_" in name and "shape" not in name):
+        prefix, suffix = first.split("0.down_proj.weight")
+        count = sum(name.startswith(prefix) and name.endswith(f"down_proj.weight{suffix}") for name in tensors)
+        for fused, parts in ("gate_up", ("gate", "up")), ("down", ("down",)):
+            experts = [[tensors[f"{prefix}{e}.{part}_proj.weight{suffix}"] for part in parts] for e in range(count)]
+            stacked[f"{prefix}{fused}_proj{suffix}"] = torch.stack([torch.cat(expert) for expert in experts])
+    return stacked
+
+
+def nest_experts(tensors):
+    return {name.replace(".experts.", ".moe.experts."): tensor for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("kind", ["int4", "int4 with zero points", "int8 in words"])
+def test_experts_that_are_packed_into_one_tensor_decode_in_place(kind, tmp_path):
+    decoded = write_matrices(tmp_path, *KINDS[kind][0]())
+    rewrite(tmp_path, stack_experts)
+    source, layer = Checkpoint.open(tmp_path).tensors, (BLOCK, EXPERTS, HIDDEN, WIDTH)
+    parts, formats = source.experts(*layer)[:3], source.expert_formats(*layer)
+    for (name, shape), part, announced in zip(SHAPES.items(), parts, formats, strict=True):
+        assert part.format(shape[1]) == announced
+        assert all(isinstance(view, np.memmap) and view.filename for view in part.codes)
+        for expert in range(EXPERTS):
+            values = decoded[f"{BLOCK}.experts.{expert}.{name}.weight"]
+            np.testing.assert_allclose(dequantize(one_expert(part, expert), shape), values, rtol=2**-22)
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("int4", stack_experts), ("ModelOpt NVFP4", nest_experts)])
+def test_gemma_runs_in_its_published_layouts(kind, layout, tmp_path):
+    (pack, settings), stored = KINDS[kind][0](), {}
+    model = small_model("gemma4", hidden_size=64, moe_intermediate_size=64)
+    for name, fused in model.named_parameters():
+        prefix, _, projection = name.partition(".experts.")
+        parts = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.get(projection, ())
+        for expert, (index, part) in itertools.product(range(len(fused)), enumerate(parts)):
+            matrix = fused.data[expert].chunk(len(parts))[index]
+            tensors, matrix[:] = pack(f"{prefix}.experts.{expert}.{part}_proj.weight", matrix)
+            stored |= tensors
+    model.save_pretrained(tmp_path)
+    rewrite(tmp_path, lambda saved: layout({name: saved[name] for name in saved if ".experts." not in name} | stored))
+    update_json(tmp_path / "config.json", quantization_config=settings)
+    with load(tmp_path, resident=0.5, host="disk", max_context=16) as llm:
+        assert relative_error(llm.logits(PROMPT), reference_logits(model, PROMPT)) < 1e-4
+
+
+FP8_CODES = torch.zeros(EXPERTS, 2 * WIDTH, HIDDEN, dtype=torch.float8_e4m3fn)
+BYTES = torch.zeros(EXPERTS, 2 * WIDTH, HIDDEN // 2, dtype=torch.uint8)
+OTHER_LAYOUTS = {
+    "fused NVFP4": ({"experts.gate_up_proj": BYTES}, "holds all experts in one tensor"),
+    "fused FP8 by row": (
+        {"experts.gate_up_proj": FP8_CODES, "experts.gate_up_proj_scale": torch.ones(EXPERTS, 2 * WIDTH, 1)},
+        "holds all experts in one tensor",
+    ),
+    "blocks across gate and up": ({"experts.gate_up_proj": FP8_CODES}, "blocks that span gate and up"),
+    "packed NVFP4": ({"experts.gate_up_proj_packed": BYTES}, "stored as .*gate_up_proj_packed"),
+    "fused GPTQ": ({"experts.gate_up_proj.qweight": BYTES}, "stored as .*gate_up_proj.qweight"),
+    "MLX": ({"switch_mlp.gate_proj.weight": BYTES}, "stored as .*switch_mlp.gate_proj.weight"),
+}
+
+
+@pytest.mark.parametrize(("tensors", "message"), OTHER_LAYOUTS.values(), ids=OTHER_LAYOUTS)
+def test_another_layout_is_refused_from_the_headers_and_not_called_damaged(tensors, message, tmp_path):
+    safetensors.torch.save_file({f"{BLOCK}.{name}": tensor for name, tensor in tensors.items()}, tmp_path / WEIGHTS)
+    update_json(tmp_path / "config.json", quantization_config={"quant_algo": "NVFP4"})
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint.open(tmp_path).tensors.expert_formats(BLOCK, EXPERTS, HIDDEN, WIDTH)

@@ -114,13 +114,18 @@ def awq(group):
     return pack
 
 
-def gptq(bits, group, *, symmetric, version=1):
+def gptq(bits, group, *, symmetric, version=1, borrows=False):
+    """Version 1 takes 1 from each zero point. If that `borrows`, it is one subtraction from each packed word."""
+
     def pack(name, tensor):
         columns, order = tensor.shape[1], range(32 // bits)
         codes, zeros, scales, decoded = _random_groups(tensor, bits, group or columns, symmetric)
+        zero_words = _words((zeros - 1) % 2**bits if version == 1 else zeros, bits, order)
+        if version == 1 and borrows:
+            zero_words = _words(zeros, bits, order) - _words(torch.ones_like(zeros), bits, order)
         tensors = {
             "qweight": _words(codes.T, bits, order).T.contiguous(),
-            "qzeros": _words((zeros - 1) % 2**bits if version == 1 else zeros, bits, order),
+            "qzeros": zero_words,
             "scales": scales,
             "g_idx": (torch.arange(columns) // (group or columns)).int(),
         }

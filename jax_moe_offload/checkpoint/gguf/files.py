@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jax_moe_offload.checkpoint import hub
 from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.folder import changed, check_file, damaged, file_version
 from jax_moe_offload.checkpoint.gguf.header import Header, Tensor, read_header
@@ -62,10 +61,11 @@ class Files:
 
     def _read_header(self, part: str) -> Header:
         folder, origin = self._location.folder, self._location.origin(part)
-        if folder.hub_id is not None and part in self._location.hub_sizes:
-            read = functools.partial(hub.read_bytes, folder.hub_id, part, folder.path.name)
-            return read_header(read, self._location.hub_sizes[part], origin)
+        if (snapshot := self._location.on_hub(part)) is not None:
+            return read_header(functools.partial(snapshot.read, part), snapshot.sizes[part], origin)
         if not folder.has(part):
+            if folder.snapshot and folder.snapshot.failure:
+                raise folder.lacks(part, "download it")
             raise CheckpointError(f"{origin} is missing; a split GGUF needs all {len(self._location.parts)} parts")
         return self._open(part)
 

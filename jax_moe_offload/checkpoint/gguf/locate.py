@@ -3,32 +3,39 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from jax_moe_offload.checkpoint import hub
 from jax_moe_offload.checkpoint.folder import CONFIG, HUB_ID, Folder, expanded
 from jax_moe_offload.checkpoint.gguf.header import is_gguf
+from jax_moe_offload.checkpoint.hub import Snapshot
 from jax_moe_offload.errors import CheckpointError
 
 _ENDING = re.compile(r"(?:-(\d{5})-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 _TAG = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z\d]+)*(?![A-Z\d])")
-# A vision tower, a draft for multi-token prediction, an importance matrix, or a hidden file.
-_NO_MODEL = re.compile(r"mmproj|^mtp-|^imatrix|^\.", re.IGNORECASE)
+# A vision tower, a draft for speculative decoding, or a hidden file.
+_NO_MODEL = re.compile(r"mmproj|^(?:mtp|eagle3|dflash|dspark)[-_.]|^\.", re.IGNORECASE)
+# Elsewhere in a path, such a word may also name a whole model that has its draft inside.
+_MAYBE_DRAFT = re.compile(r"(?<![a-z\d])(?:mtp|eagle3?|dflash|dspark|drafts?)(?![a-z\d])", re.IGNORECASE)
+_MADE_WITHOUT_IMATRIX = None, "BF16", "F16", "FP16", "F32", "FP32"
 _SHOWN = 40
 
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """A model's files in `folder`, in order. `hub_sizes` has those of them that are still only on the Hub."""
+    """A model's files in `folder`, in order."""
 
     folder: Folder
     parts: tuple[str, ...]
-    hub_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+    def on_hub(self, part: str) -> Snapshot | None:
+        """The snapshot, if the file is still only on the Hub."""
+        snapshot = self.folder.online
+        return snapshot if snapshot and part in snapshot.sizes and not self.folder.has(part) else None
 
     def origin(self, part: str) -> str:
         """What an error calls the file."""
-        return f"{self.folder.hub_id}/{part}" if part in self.hub_sizes else str(self.folder.path / part)
+        return f"{self.folder.name}/{part}" if self.on_hub(part) else str(self.folder.path / part)
 
 
 def locate(model: str | os.PathLike[str], revision: str | None) -> Location | Folder:
@@ -43,15 +50,13 @@ def locate(model: str | os.PathLike[str], revision: str | None) -> Location | Fo
             raise CheckpointError(f"model={text!r} is missing; give the path of a GGUF, or 'owner/name:TAG'")
     model, tag = _split_tag(model)
     folder = Folder.find(model, revision)
-    if tag is None and _has_safetensors(folder):
+    files = folder.files()
+    candidates = _candidates(files)
+    if tag is None and (_has_safetensors(files) or not candidates):
         return folder
-    on_hub = _files_on_hub(folder)
-    models = _models(_files_here(folder) if on_hub is None else on_hub)
-    if tag is None and not models:
-        return folder
-    parts = _parts(_choose(models, tag, str(folder.hub_id or folder.path)))
-    sizes = {part: on_hub[part] for part in parts if part in on_hub and not folder.has(part)} if on_hub else {}
-    return Location(folder, parts, sizes)
+    if folder.snapshot and folder.snapshot.failure and tag and not _matching(candidates, tag):
+        raise folder.lacks(f"the GGUF with the tag {tag!r}", "download it")
+    return Location(folder, _parts(_choose(candidates, tag, folder.name)))
 
 
 def _split_tag(model: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], str | None]:
@@ -72,26 +77,8 @@ def _may_be_repository(model: str | os.PathLike[str]) -> bool:
     return isinstance(model, str) and bool(HUB_ID.fullmatch(model)) and not Path(model).parent.is_dir()
 
 
-def _has_safetensors(folder: Folder) -> bool:
-    """A snapshot's config has to stand for them, or every load would wait for a list of the repository's files."""
-    return folder.has(CONFIG) and (folder.hub_id is not None or any(folder.path.glob("*.safetensors*")))
-
-
-def _files_here(folder: Folder) -> list[str]:
-    paths = [*folder.path.glob("*.gguf"), *folder.path.glob("*/*.gguf")]
-    return [path.relative_to(folder.path).as_posix() for path in paths if path.is_file()]
-
-
-def _files_on_hub(folder: Folder) -> dict[str, int] | None:
-    """None for a local folder, and for a snapshot with GGUFs while the Hub is out of reach."""
-    if folder.hub_id is None:
-        return None
-    try:
-        return hub.file_sizes(folder.hub_id, folder.path.name)
-    except CheckpointError:
-        if _files_here(folder):
-            return None
-        raise
+def _has_safetensors(files: list[str]) -> bool:
+    return CONFIG in files and any(".safetensors" in file and "/" not in file for file in files)
 
 
 def _parts(file: str) -> tuple[str, ...]:
@@ -103,10 +90,21 @@ def _parts(file: str) -> tuple[str, ...]:
     return tuple(f"{before}{number:05}{after}" for number in range(1, int(ending[2]) + 1))
 
 
-def _models(files: Iterable[str]) -> list[str]:
-    """One file of each model."""
-    usable = [file for file in files if _ENDING.search(file) and not _NO_MODEL.search(PurePosixPath(file).name)]
+def _candidates(files: Iterable[str]) -> list[str]:
+    """One file of each GGUF that may be a model."""
+    usable = [file for file in files if _ENDING.search(file) and not _is_sidecar(file)]
     return sorted({_ENDING.sub(r"\2", file): file for file in sorted(usable, reverse=True)}.values())
+
+
+def _is_sidecar(file: str) -> bool:
+    """A model that was quantised with an importance matrix may say so in its name, but then it has a tag too."""
+    name = PurePosixPath(file).name.lower()
+    is_imatrix = name.startswith("imatrix") or ("imatrix" in name and _tag(file) in _MADE_WITHOUT_IMATRIX)
+    return is_imatrix or bool(_NO_MODEL.search(name))
+
+
+def _models(candidates: list[str]) -> list[str]:
+    return [file for file in candidates if not _MAYBE_DRAFT.search(file)] or candidates
 
 
 def _stem(file: str) -> str:
@@ -119,10 +117,10 @@ def _tag(file: str) -> str | None:
     return tags[-1] if tags else None
 
 
-def _choose(models: list[str], tag: str | None, holder: str) -> str:
-    if not models:
+def _choose(candidates: list[str], tag: str | None, holder: str) -> str:
+    if not (models := _models(candidates)):
         raise CheckpointError(f"{holder} has no GGUF of a model for the tag {tag!r} to choose; leave the tag out")
-    matches = models if tag is None else _matching(models, _stem(tag).upper())
+    matches = models if tag is None else _matching(candidates, tag)
     if len(matches) == 1:
         return matches[0]
     tags = [_tag(file) for file in models]
@@ -136,15 +134,19 @@ def _choose(models: list[str], tag: str | None, holder: str) -> str:
     )
 
 
-def _matching(models: list[str], wanted: str) -> list[str]:
-    """By the most exact of these that any file has: its path, its name, its tag, its tag without `UD-`."""
+def _matching(candidates: list[str], asked: str) -> list[str]:
+    """By the most exact of these that any file has: its path, its name, its tag, its tag without `UD-`.
+
+    What may be a draft is found by its path or its name alone.
+    """
+    models, wanted = _models(candidates), _stem(asked).upper()
     spellings = (
-        lambda file: _stem(file).upper(),
-        lambda file: PurePosixPath(_stem(file)).name.upper(),
-        _tag,
-        lambda file: (tag := _tag(file)) and tag.removeprefix("UD-"),
+        (candidates, lambda file: _stem(file).upper()),
+        (candidates, lambda file: PurePosixPath(_stem(file)).name.upper()),
+        (models, _tag),
+        (models, lambda file: (tag := _tag(file)) and tag.removeprefix("UD-")),
     )
-    for spelling in spellings:
-        if matches := [file for file in models if spelling(file) == wanted]:
+    for files, spelling in spellings:
+        if matches := [file for file in files if spelling(file) == wanted]:
             return matches
     return []
