@@ -1,15 +1,30 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
 #include "core/error.h"
 #include "core/record.h"
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
 namespace jmo {
+namespace {
+
+constexpr int kSamples = 8;
+constexpr int64_t kSampleBytes = 512;
+
+int64_t nanoseconds(const timespec& time) { return int64_t(uint64_t(time.tv_sec) * 1'000'000'000 + time.tv_nsec); }
+
+}  // namespace
 
 File::File(std::string path) : path_(std::move(path)) {
   buffered_descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
@@ -18,6 +33,12 @@ File::File(std::string path) : path_(std::move(path)) {
   direct_descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
 #endif
   direct_ = direct_descriptor_ >= 0;
+  if (struct stat status; fstat(buffered_descriptor_, &status) == 0) {
+    size_ = status.st_size;
+    modified_ = nanoseconds(status.st_mtim);
+    sampled_at_ = nanoseconds(status.st_ctim);
+    sample_ = sample();
+  }
 }
 
 File::~File() {
@@ -54,7 +75,34 @@ bool File::read_at_least(int descriptor, char* to, int64_t offset, size_t bytes,
       throw Error("cannot read ", path_, ": ", std::strerror(errno));
     }
   }
+  check_unchanged();
   return true;
+}
+
+// Runs after a read: a write sets the file's times before its bytes, so a read that saw new bytes sees new times.
+// The mtime can be put back, as `cp -p` does. The ctime cannot, but a rename, an unlink or a chmod moves it too, and
+// those leave the weights as they were. So a new ctime alone is settled by the sample.
+void File::check_unchanged() const {
+  if (size_ == 0) return;
+  struct stat status;
+  if (fstat(buffered_descriptor_, &status) != 0) throw Error("cannot read ", path_, ": ", std::strerror(errno));
+  if (status.st_size < size_) throw Error("", path_, " ends before byte ", size_, "; was it changed while in use?");
+  const int64_t touched = nanoseconds(status.st_ctim);
+  if (status.st_size != size_ || nanoseconds(status.st_mtim) != modified_ ||
+      (touched != sampled_at_ && sample() != sample_)) {
+    throw Error("", path_, " was written to while in use; load again once it is complete");
+  }
+  sampled_at_ = touched;
+}
+
+std::string File::sample() const {
+  std::string pieces;
+  for (int index = 0; index < kSamples; ++index) {
+    char piece[kSampleBytes];
+    const int64_t offset = std::max<int64_t>(size_ - kSampleBytes, 0) * index / (kSamples - 1);
+    pieces.append(piece, std::max<ssize_t>(pread(buffered_descriptor_, piece, sizeof piece, offset), 0));
+  }
+  return pieces;
 }
 
 }  // namespace jmo

@@ -11,6 +11,7 @@ class File {
  public:
   static constexpr size_t kAlignment = 4096;  // of direct reads
 
+  // A read throws once the file has been written to, unless it was empty: that is the store's own spill file.
   explicit File(std::string path);
   ~File();
   File(const File&) = delete;
@@ -24,10 +25,18 @@ class File {
  private:
   // Reads at least `needed` of `bytes`. Returns false if the descriptor refuses the alignment.
   bool read_at_least(int descriptor, char* to, int64_t offset, size_t bytes, size_t needed) const;
+  void check_unchanged() const;
+  // A few pieces from all over the file.
+  std::string sample() const;
 
   const std::string path_;
   int buffered_descriptor_ = -1, direct_descriptor_ = -1;
   std::atomic<bool> direct_ = false;
+
+  // The file as it was opened. The times are in nanoseconds.
+  int64_t size_ = 0, modified_ = 0;
+  std::string sample_;
+  mutable std::atomic<int64_t> sampled_at_ = 0;  // the ctime at which the file last matched `sample_`
 };
 
 }  // namespace jmo

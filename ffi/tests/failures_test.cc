@@ -126,7 +126,9 @@ TEST(a_short_read_cancels_a_swap_and_fails_a_call) {
       }
       Batch batch(shape, {0, 4, 5, 6});
       batch.layer = kLayers - 1;
+      rig.model.write_file();
       rig.model.check(rig.run(Handler::kHosted, batch));
+      rig.model.truncate_file_in(kLast);
       batch.ids[1] = kLast % kExperts;
       CHECK(rig.run(Handler::kHosted, batch).is_nan());
       check_failed_for_good(rig, "ends before byte");

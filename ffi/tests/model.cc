@@ -1,5 +1,7 @@
 #include "tests/model.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -98,15 +100,24 @@ ExpertSource Model::in_file(int expert) {
     path_ = std::string(folder ? folder : "/tmp") + "/experts-XXXXXX";
     const int descriptor = mkstemp(path_.data());
     CHECK(descriptor >= 0, path_);
-    for (const Weights& w : parts_) {
-      std::vector<char> bytes = w.matrix;
-      bytes.insert(bytes.end(), w.bias.begin(), w.bias.end());
-      CHECK(pwrite(descriptor, bytes.data(), bytes.size(), w.offset) == ssize_t(bytes.size()));
-    }
     close(descriptor);
+    write_file();
     file_ = std::make_shared<File>(path_);
   }
   return source(expert, file_);
+}
+
+void Model::write_file() {
+  const int descriptor = open(path_.c_str(), O_WRONLY);
+  CHECK(descriptor >= 0, path_);
+  for (const Weights& w : parts_) {
+    std::vector<char> bytes = w.matrix;
+    bytes.insert(bytes.end(), w.bias.begin(), w.bias.end());
+    CHECK(pwrite(descriptor, bytes.data(), bytes.size(), w.offset) == ssize_t(bytes.size()));
+  }
+  const timespec times[2] = {};
+  CHECK(futimens(descriptor, times) == 0);
+  close(descriptor);
 }
 
 void Model::truncate_file_in(int expert) {

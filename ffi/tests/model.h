@@ -44,6 +44,8 @@ class Model {
   ExpertSource in_file(int expert);
   // Cuts the file in the middle of this expert's second matrix.
   void truncate_file_in(int expert);
+  // Always with the same bytes and mtime, so it undoes a truncation.
+  void write_file();
   std::vector<char> record(int expert) const;
 
   // Fails the test unless the batch's y is the float64 answer, within rounding.

@@ -30,7 +30,7 @@ class Spill:
             descriptor, path = tempfile.mkstemp(prefix="jax-moe-offload-", dir=self._folder)
         self._writer = os.fdopen(descriptor, "wb", buffering=0)  # A buffer would fail again when it is closed.
         try:
-            self.file = core.File(path)
+            self.file = core.File(path)  # Only a file that is empty when it is opened may be written to.
         finally:
             os.unlink(path)
 

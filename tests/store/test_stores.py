@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 
 import jax
 import numpy as np
@@ -146,13 +147,14 @@ def test_a_short_read_cancels_a_swap_and_a_later_read_is_fresh(device, layer, tm
     path = tmp_path / "experts"
     with pool_of([on_disk(path, layer)], slots=2, host="disk", policy=Scripted()) as pool:
         pool.start()
-        whole = path.read_bytes()
+        whole, status = path.read_bytes(), path.stat()
         os.truncate(path, len(whole) - 100)
         for _ in range(10):  # More than there are spare slots or staging entries.
             with pytest.warns(RuntimeWarning, match="experts ends before byte"):
                 swap(pool, (7, 0))
         assert np.flatnonzero(pool.placement()).tolist() == [0, 1]
         path.write_bytes(whole)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         swap(pool, (7, 0))
         assert np.flatnonzero(pool.placement()).tolist() == [1, 7]
         run_all(pool, layer)
@@ -167,6 +169,39 @@ def test_a_short_read_fails_a_call_by_name(device, layer, tmp_path, misses):
     assert np.isnan(np.asarray(jmo.apply_experts(pool, 0, *every_expert(layer)), np.float32)).all()
     with pytest.raises(jmo.PoolError, match="experts ends before byte"):
         pool.close()
+
+
+def overwrite(path, how):
+    status, other = path.stat(), bytes(reversed(path.read_bytes()))
+    time.sleep(0.02)  # A file's times have ticks of up to 10 ms.
+    with path.open("r+b") as file:
+        file.seek(len(other) // 3 if how == "one weight" else 0)
+        file.write(b"\x01\x02" if how == "one weight" else other)
+    if how == "keeping the mtime":
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    ("how", "misses"), [("whole", "cpu"), ("whole", "numpy"), ("one weight", "upload"), ("keeping the mtime", "cpu")]
+)
+def test_a_file_that_is_overwritten_fails_a_call_by_name(device, layer, tmp_path, how, misses):
+    pool = pool_of([on_disk(tmp_path / "experts", layer)], slots=2, host="disk", misses=misses)
+    pool.start()
+    overwrite(tmp_path / "experts", how)
+    assert np.isnan(np.asarray(jmo.apply_experts(pool, 0, *every_expert(layer)), np.float32)).all()
+    with pytest.raises(jmo.PoolError, match="experts was written to while in use"):
+        pool.close()
+
+
+def test_a_file_may_be_moved_replaced_or_removed_while_in_use(device, layer, tmp_path):
+    path = tmp_path / "experts"
+    with pool_of([on_disk(path, layer)], slots=2, host="disk") as pool:
+        pool.start()
+        time.sleep(0.02)
+        path.chmod(0o400)
+        path.rename(tmp_path / "moved").unlink()
+        path.write_bytes(b"another model")
+        assert run_all(pool, layer).bytes_read > 0
 
 
 @pytest.mark.parametrize("host", ["all", "offloaded"])
