@@ -175,7 +175,7 @@ class BaseStream(abc.ABC, Generic[_Item, _Result]):
             decode_seconds=last - first,
             plan=self._plan,
             logprobs=None if self.logprobs is None else [token.logprobs for token in tokens if token.logprobs],
-            stop_string=text.stop_string if text and reason == "stop" and not self._is_complete() else None,
+            stop_string=text.stop_string if text and reason == "stop" else None,
         )
         self.finished = self._result(answer)
         self.on_finish(self.finished)

@@ -90,6 +90,14 @@ class Tokenizer:
         """Leaves out special tokens. The bytes of an unfinished character become U+FFFD."""
         return self._tokenizer.decode(list(token_ids))
 
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """Where each token of `encode(text)` starts and ends in it. Those put around the text have (0, 0)."""
+        return self._tokenizer.encode(text).offsets
+
+    def spelling(self, token_id: int) -> str | None:
+        """A token as the vocabulary has it. A model's vocabulary may be padded beyond its tokenizer's."""
+        return self._tokenizer.id_to_token(token_id)
+
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
 

@@ -7,12 +7,12 @@ from jax_moe_offload.conversation.chat_formats.base import Format, Message
 from jax_moe_offload.conversation.history import Unfinished
 
 _REASONING, _CONTENT = "\udbfd", "\udbfe"  # They keep the two texts' places. No valid text has a lone surrogate.
-_ANY_TEXT = "x"
+_ANY_TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # No stop string begins with it.
 
 
 class Prefill(NamedTuple):
     text: str = ""  # what the model is taken to have written
-    outline: str = ""  # the same with one letter for each text, which brings a parser to the same place
+    outline: str = ""  # the same with one character for each text, which brings a parser to the same place
 
 
 def prefill(unfinished: Unfinished, prompt: str, chat_format: Format, render: Callable[[Message], str]) -> Prefill:

@@ -1,19 +1,15 @@
-"""Keeps a control token, such as `<think>`, apart from text that only spells it: in prompts, and in answers.
-
-Both directions use lone surrogates as signs, since no valid text holds one.
-"""
+"""Keeps a control token, such as `<think>`, apart from text in a prompt that only spells it."""
 
 import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Tokenizer
 
-CUT = "\udbff"  # in a prompt: the text on each side is tokenized on its own
-_FIRST_MARK = 0xD800
+CUT = "\udbff"  # The text on each side is tokenized on its own. No valid text holds a lone surrogate.
 
 
 class PromptEncoder:
@@ -52,37 +48,6 @@ class PromptEncoder:
         if ids[: len(self._newline)] == self._newline:
             return ids[len(self._newline) :]
         return self._tokenizer.encode(piece, add_special_tokens=False)
-
-
-class Marks:
-    """In an answer's text, one character stands for each of a format's markers that the tokenizer has as a token.
-
-    Attributes:
-        token_ids: of those markers, by their text.
-        by_id: their characters.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
-        added = tokenizer.added_tokens()
-        self.token_ids = {marker: added[marker] for marker in markers if marker in added}
-        self._by_text = {marker: chr(_FIRST_MARK + index) for index, marker in enumerate(self.token_ids)}
-        self.by_id = {self.token_ids[marker]: mark for marker, mark in self._by_text.items()}
-        self._shown = {ord(mark): tokenizer.decode([token]) for token, mark in self.by_id.items()}
-
-    def of(self, marker: str) -> str:
-        """How a marker appears in the text."""
-        return self._by_text.get(marker, marker)
-
-    def shown(self, text: str) -> str:
-        """The text as the tokenizer decodes it, which is without special tokens."""
-        return text.translate(self._shown)
-
-    def stops(self, stops: Sequence[str]) -> list[str]:
-        """Adds the form that each stop string has where the model writes its markers as tokens."""
-        marked = list(stops)
-        for mark, shown in self._shown.items():
-            marked = [stop.replace(shown, chr(mark)) if shown else stop for stop in marked]
-        return list(dict.fromkeys([*stops, *marked]))
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -14,11 +14,12 @@ from jax_moe_offload.conversation.chat_formats.base import Function, Message
 from jax_moe_offload.conversation.continuation import Prefill, prefill
 from jax_moe_offload.conversation.efforts import EFFORTS, nearest_effort, reasoning_variables, template_efforts
 from jax_moe_offload.conversation.history import PARAGRAPH, Unfinished, normalized
-from jax_moe_offload.conversation.markers import CUT, Marks, PromptEncoder
+from jax_moe_offload.conversation.markers import CUT, PromptEncoder
 from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
 from jax_moe_offload.conversation.template import ChatTemplate
 from jax_moe_offload.engine.prefix_cache import common_length
 from jax_moe_offload.engine.prompts import check_text_length
+from jax_moe_offload.engine.text import Marks
 
 _ANY_TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # No real message begins with it.
 _PROBE = "probe_0a1"  # a tool's name
@@ -208,7 +209,7 @@ def _with_results_answered(messages: list[Message]) -> list[Message]:
 
 def _with_repeats_joined(messages: list[Message]) -> list[Message]:
     joined: list[Message] = []
-    for role, run in itertools.groupby(messages, lambda message: "tool_calls" not in message and message["role"]):
+    for role, run in itertools.groupby(messages, lambda message: "" if "tool_calls" in message else message["role"]):
         turns = list(run)
         repeats = role in ("user", "assistant") and len(turns) > 1
         joined += [_turn(role, PARAGRAPH.join(turn["content"] for turn in turns))] if repeats else turns

@@ -6,8 +6,8 @@ from typing import Any
 
 from jax_moe_offload.conversation.chat_formats.base import Format
 from jax_moe_offload.conversation.chat_formats.scanner import Scanner
-from jax_moe_offload.conversation.chat_formats.turn import ContentDelta, Expected, ReplyEvent, ToolCall, Turn
-from jax_moe_offload.conversation.markers import Marks
+from jax_moe_offload.conversation.chat_formats.turn import ContentDelta, Expected, ReplyEvent, Stopped, ToolCall, Turn
+from jax_moe_offload.engine.text import Marks
 from jax_moe_offload.streams import BaseStream, Generation, Stream, Submission
 
 
@@ -38,10 +38,12 @@ class ReplyParser:
     """Runs a format's parser on one answer."""
 
     def __init__(self, chat_format: Format, marks: Marks, expected: Expected) -> None:
-        self.turn = Turn(expected)
+        self._stops = marks.spellings(expected.stops)
+        self.turn = Turn(dataclasses.replace(expected, stops=tuple(self._stops)) if self._stops else expected)
+        self._stop_string: str | None = None
         self._format, self._marks, self._scanner = chat_format, marks, Scanner(marks)
         self._reading = chat_format.read(self._scanner, self.turn)
-        self._text = io.StringIO()
+        self._text, self._text_place = io.StringIO(), 0
         self._skipped = 0, 0  # characters of the content, and of the reasoning
 
     @property
@@ -57,12 +59,18 @@ class ReplyParser:
 
     def feed(self, text: str, stopped: bool | None = None) -> tuple[str, list[ReplyEvent]]:
         """Returns what this adds to `text`, and its events. With the last piece, say whether the model `stopped`."""
-        self._scanner.feed(text)
-        self._scanner.ended, self.turn.cut_short = stopped is not None, stopped is False
-        next(self._reading, None)
+        self._scanner.feed(text, stopped)
+        try:
+            next(self._reading, None)
+        except Stopped as stop:
+            self.turn.content.flush()
+            self._stop_string, self.turn.complete = self._stops[stop.args[0]], True
         events = self.turn.take_events()
         if self._format.text_is_content:
             shown = "".join(event.text for event in events if isinstance(event, ContentDelta))
+        elif self._stops:  # What may yet turn out to be a stop string is held back.
+            start, self._text_place = self._text_place, self._scanner.settled_place
+            shown = self._scanner.since(start, self._text_place)
         else:
             shown = self._marks.shown(text)
         self._text.write(shown)
@@ -70,8 +78,10 @@ class ReplyParser:
 
     def reply(self, answer: Generation) -> Reply:
         """It only reads, since the thread that closes a stream may not be the one that feeds it."""
-        turn, stop_string = self.turn, answer.stop_string and self._marks.shown(answer.stop_string)
-        fields: dict[str, Any] = vars(answer) | {"text": self.text, "stop_string": stop_string}
+        turn = self.turn
+        fields: dict[str, Any] = vars(answer) | {"text": self.text}
+        if self._stop_string is not None:  # It may have come with the last token that a limit allows.
+            fields |= {"stop_string": self._stop_string, "finish_reason": "stop"}
         content, reasoning = turn.content.text[self._skipped[0] :], turn.reasoning.text[self._skipped[1] :]
         return Reply(**fields, content=content, reasoning=reasoning, tool_calls=list(turn.calls))
 
@@ -106,6 +116,9 @@ class ReplyTextStream(Stream):
 
     def _items(self, text: str, stopped: bool | None) -> list[str]:
         return super()._items(self._parser.feed(text, stopped)[0], stopped)
+
+    def _is_complete(self) -> bool:
+        return self._parser.turn.complete
 
     def _result(self, answer: Generation) -> Reply:
         return self._parser.reply(answer)

@@ -1,12 +1,11 @@
 """Makes the request for a conversation's next turn."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.turn import Expected
+from jax_moe_offload.conversation.enforcement import answer_grammar
 from jax_moe_offload.conversation.history import take_unfinished
 from jax_moe_offload.conversation.markers import CUT
 from jax_moe_offload.conversation.messages import (
@@ -19,8 +18,7 @@ from jax_moe_offload.conversation.messages import (
 from jax_moe_offload.conversation.prompter import Conversation, Prompter, Rendered
 from jax_moe_offload.conversation.reply import ReplyParser
 from jax_moe_offload.engine.sampling import Sampling
-from jax_moe_offload.engine.schemas import MOST_SCHEMA_CHARACTERS, checked_schema
-from jax_moe_offload.engine.text import AnswerText, MarkingDetokenizer
+from jax_moe_offload.engine.text import AnswerText, MarkingDetokenizer, Marks
 
 _PROMPT_END = 32  # characters, which is room for a marker and the white space after it
 
@@ -36,18 +34,16 @@ class ReplyRequest:
     stop_ids: frozenset[int]
     resume_points: tuple[int, ...] | None
     _prompter: Prompter
+    _marks: Marks
     _expected: Expected
     _outline: str
 
     def new_text(self) -> AnswerText:
-        marks = self._prompter.marks
-        detokenizer = MarkingDetokenizer(self._prompter.tokenizer, marks.by_id)
-        for token in self.prefill_ids[-_PROMPT_END:]:  # Some tokenizers drop the space before a text's first word.
-            detokenizer.add(token)
-        return AnswerText(detokenizer, marks.stops(self.sampling.stop or ()))
+        """It has no stop strings, since only the parser knows what is content."""
+        return AnswerText(MarkingDetokenizer(self._prompter.tokenizer, self._marks.by_id, self.prefill_ids))
 
     def new_parser(self) -> ReplyParser:
-        parser = ReplyParser(self._prompter.format, self._prompter.marks, self._expected)
+        parser = ReplyParser(self._prompter.format, self._marks, self._expected)
         parser.skip(self._outline)
         return parser
 
@@ -87,32 +83,21 @@ class Responder:
         """`ids` may spell the prompt in other tokens than its own."""
         prompter, markers = self.prompter, self.prompter.marks.token_ids
         expected = dataclasses.replace(
-            expected, prompt_end=prompt.text[-_PROMPT_END:], json_schema=sampling.json_schema
+            expected,
+            prompt_end=prompt.text[-_PROMPT_END:],
+            json_schema=sampling.json_schema,
+            strict_schema=sampling.strict_schema,
+            stops=tuple(sampling.stop or ()),
         )
         return ReplyRequest(
             ids,
             sampling,
-            self._grammar(expected) if expected.constrained else None,
+            answer_grammar(prompter.format, markers, expected) if expected.constrained else None,
             prompter.encoder.encode(CUT + prompt.prefill.text) if prompt.prefill.text else [],
             frozenset(markers[marker] for marker in prompter.format.stop_markers if marker in markers),
             prompter.resume_points(prompt, ids) if self.takes_snapshots else None,
             prompter,
+            prompter.marks.with_stops(prompter.tokenizer, expected.stops),
             expected,
             prompt.prefill.outline,
         )
-
-    def _grammar(self, expected: Expected) -> tuple[str, str]:
-        """Its Lark, and the argument that asked for it."""
-        size = sum(len(json.dumps(function["parameters"], ensure_ascii=False)) for function in expected.tools.values())
-        if size > MOST_SCHEMA_CHARACTERS:
-            raise ValueError(
-                f"the parameters of tools have {size:,} characters, and the limit for enforcing them is"
-                f" {MOST_SCHEMA_CHARACTERS:,}; give fewer tools, or name one in tool_choice"
-            )
-        for name, function in expected.tools.items():
-            checked_schema(f"the schema of {name} in tools", function["parameters"])
-        grammar = Grammar(self.prompter.marks.token_ids)
-        field = "tool_choice" if expected.required else "json_schema"
-        if expected.allows_any_content:
-            field = "a strict tool"
-        return grammar.lark(self.prompter.format.grammar(grammar, expected)), field

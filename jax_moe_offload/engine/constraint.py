@@ -13,11 +13,22 @@ import tokenizers
 from jax_moe_offload.checkpoint import Tokenizer
 
 _END = "<|end of grammar|>"
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# A row has a few items for each key that may come next, or for each tool.
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+_validate = llguidance.LLMatcher.validate_grammar
 
 
 def mask_bytes(vocabulary: int) -> int:
     return -(-vocabulary // 8)
+
+
+def grammar_error(lark: str) -> str:
+    """Why llguidance cannot compile it, or nothing if it can."""
+    return _reason(_validate(lark, limits=_LIMITS))
+
+
+def _reason(error: str) -> str:
+    return error.partition("\n")[0].rpartition("JSON schema: ")[2][:300]
 
 
 class Constraint:
@@ -62,8 +73,8 @@ class Constraint:
 
     def check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().splitlines()[0].rpartition("JSON schema: ")[2]
-            raise ValueError(f"{self._field} cannot be enforced ({reason:.300}); simplify the schema")
+            reason = _reason(self._matcher.get_error())
+            raise ValueError(f"{self._field} cannot be enforced ({reason}); simplify the schema")
 
     @property
     def complete(self) -> bool:
@@ -97,7 +108,27 @@ class GrammarCompiler:
         extended.add_special_tokens([_END])
         end = extended.token_to_id(_END)
         assert end is not None
+        size = max(self._vocabulary, end + 1)
         try:
-            return llguidance.LLTokenizer(extended.to_str(), n_vocab=max(self._vocabulary, end + 1), eos_token=end)
+            read = llguidance.LLTokenizer(extended.to_str(), n_vocab=size, eos_token=end, slices=[])
         except ValueError as error:
             raise ValueError(f"json_schema and tool_choice cannot be enforced with this tokenizer ({error})") from error
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(read, self._tokenizer)))
+
+
+class _Vocabulary:
+    """llguidance takes any added token like `<think>` for special, and so allows it in no string. Here it is text.
+
+    A grammar can still name it as a marker, and where it does, that reading wins.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, read: llguidance.LLTokenizer, tokenizer: Tokenizer) -> None:
+        ids, plain = range(read.vocab_size), set(tokenizer.added_tokens().values()) - tokenizer.special_ids
+        self.eos_token_id, self._read = read.eos_token, read
+        self.special_token_ids = [token for token in ids if read.is_special_token(token) and token not in plain]
+        self.tokens = [read.decode_bytes([token]) for token in ids]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._read.tokenize_bytes(text)

@@ -31,6 +31,7 @@ class Sampling:
         stop: texts that end the answer, and are left out of it.
         logprobs: report each token's log-probability, with those of this many of the likeliest.
         json_schema: only tokens that lead to JSON of this schema are chosen.
+        strict_schema: refuse a `json_schema` that cannot be enforced whole. Otherwise such keywords are skipped.
     """
 
     temperature: float = 0.0
@@ -45,13 +46,14 @@ class Sampling:
     stop: str | Sequence[str] | None = None
     logprobs: int | None = None
     json_schema: Mapping[str, Any] | None = None
+    strict_schema: bool = False
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0)
         for name in ("top_p", "min_p"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0, 1)
-        for name, least, most in (("top_k", -1, math.inf), ("seed", 0, 2**32 - 1), ("logprobs", 0, MOST_LOGPROBS)):
+        for name, least, most in (("top_k", -1, 2**63 - 1), ("seed", 0, 2**32 - 1), ("logprobs", 0, MOST_LOGPROBS)):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least, most)
         for name in ("presence_penalty", "frequency_penalty"):
@@ -62,6 +64,8 @@ class Sampling:
         # Copies, since the engine reads them later and in another thread.
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         object.__setattr__(self, "stop", _checked_stops(self.stop))
+        if not isinstance(self.strict_schema, bool):
+            raise ValueError(f"strict_schema={self.strict_schema!r:.80} is not valid; give True or False")
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", checked_schema("json_schema", self.json_schema))
 

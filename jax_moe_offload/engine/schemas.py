@@ -24,14 +24,14 @@ def checked_json(name: str, value: object, most_characters: float = math.inf) ->
         raise ValueError(f"{name} cannot be written as JSON ({error}); correct it") from None
     if len(text) > most_characters:
         raise ValueError(f"{name} has {len(text):,} characters, and the limit is {most_characters:,}; shorten it")
-    if any(depth > MOST_DEPTH for depth, _ in _containers(copy)):
+    if any(depth > MOST_DEPTH for depth, _ in containers(copy)):
         raise ValueError(f"{name} is nested more than {MOST_DEPTH} deep, which is the limit; flatten it")
     return copy
 
 
 def checked_schema(name: str, value: object) -> dict[str, Any]:
     schema = checked_json(name, value, MOST_SCHEMA_CHARACTERS)
-    objects = [(depth, item) for depth, item in _containers(schema) if isinstance(item, dict)]
+    objects = [(depth, item) for depth, item in containers(schema) if isinstance(item, dict)]
     if any(len(item) > MOST_KEYS for _, item in objects):
         raise ValueError(f"{name} has an object of more than {MOST_KEYS:,} keys, which is the limit; give fewer")
     keyed = (item["patternProperties"] for _, item in objects if isinstance(item.get("patternProperties"), dict))
@@ -45,7 +45,7 @@ def checked_schema(name: str, value: object) -> dict[str, Any]:
     return schema
 
 
-def _containers(root: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any] | list[Any]]]:
+def containers(root: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any] | list[Any]]]:
     """Every object and array, with its depth. The root's is 1."""
     pending: list[tuple[int, Any]] = [(1, root)]
     while pending:

@@ -13,7 +13,7 @@ import numpy as np
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checks import check_count
-from jax_moe_offload.conversation.chat_formats.grammar import json_grammar
+from jax_moe_offload.conversation.enforcement import json_grammar
 from jax_moe_offload.conversation.prompter import Prompter
 from jax_moe_offload.conversation.reply import Reply, ReplyStream
 from jax_moe_offload.conversation.responder import ReplyRequest, Responder
@@ -24,7 +24,7 @@ from jax_moe_offload.engine.prompts import Prompt, TokenIds, is_batch, prompt_id
 from jax_moe_offload.engine.sampler import own_logprobs, read_report
 from jax_moe_offload.engine.sampling import MOST_LOGPROBS, Sampling
 from jax_moe_offload.engine.state import choices_shape
-from jax_moe_offload.engine.text import AnswerText, Detokenizer
+from jax_moe_offload.engine.text import AnswerText
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation.chat import Chat
 from jax_moe_offload.loading.plan import Plan
@@ -302,7 +302,7 @@ class LLM:
             raise ValueError("the checkpoint has no tokenizer.json, so it cannot look for stop strings; leave stop out")
         stop_ids = frozenset({*self.stop_ids, *more_stop_ids})
         if grammar is None and sampling.json_schema is not None:
-            grammar = json_grammar(sampling.json_schema), "json_schema"
+            grammar = json_grammar(sampling.json_schema, sampling.strict_schema)
         if grammar is not None:
             if self._grammars is None:
                 raise ValueError("the checkpoint has no tokenizer.json, so it cannot enforce json_schema; leave it out")
@@ -322,7 +322,7 @@ class LLM:
         """For an answer that continues its prompt's text."""
         if self.tokenizer is None:
             return None
-        return AnswerText(Detokenizer(self.tokenizer, request.prompt.tolist()), request.sampling.stop or ())
+        return AnswerText.behind(request.prompt.tolist(), self.tokenizer, request.sampling.stop or ())
 
     def _read_out(
         self, prompts: Sequence[Prompt], readout: Literal["logits", "score"], cancel: threading.Event | None = None

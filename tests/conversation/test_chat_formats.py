@@ -1,7 +1,5 @@
 """Each family's prompts, parser and grammar. No model is needed."""
 
-import functools
-import itertools
 import json
 import re
 import time
@@ -10,29 +8,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.answers import TOOLS, Held, as_model_writes, expecting, parse, prompter_of, render, written
 from support.chat_templates import FAMILIES, assistant, result, tool, user, write_family
 from support.checkpoints import update_json
 from support.vocabularies import write_byte_fallback
 
 from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.conversation import sandbox
-from jax_moe_offload.conversation.chat_formats.grammar import Grammar
-from jax_moe_offload.conversation.chat_formats.turn import Expected
 from jax_moe_offload.conversation.markers import PromptEncoder
-from jax_moe_offload.conversation.messages import checked_messages, checked_tools
 from jax_moe_offload.conversation.prompter import Conversation, Prompter
 from jax_moe_offload.conversation.reply import ReplyParser
-from jax_moe_offload.engine.constraint import GrammarCompiler
-from jax_moe_offload.engine.text import MarkingDetokenizer
 from jax_moe_offload.errors import CheckpointError
-from jax_moe_offload.generation import ArgumentsDelta, ContentDelta, ReasoningDelta, ToolCallStart
-
-TOOLS = [
-    tool("get", ["text"], text={"type": "string"}, count={"type": "integer"}, on={"type": "boolean"}),
-    tool("get_all", data={"type": "object"}, items={"type": ["array", "null"]}),
-]
-FUNCTIONS = checked_tools(TOOLS)
-VOCABULARY = 272
+from jax_moe_offload.generation import ArgumentsDelta
 
 # Parts of markers and of JSON, which never add up to a marker.
 PARTS = [*'a1 \n"\\{}[],é世🙂', "<", "</", "<tool", "</think", "</param", "<|", "true", "to=functions.get"]
@@ -50,69 +37,14 @@ CALLS = st.tuples(
 )
 
 
-@pytest.fixture(scope="module")
-def prompters(tmp_path_factory):
-    @functools.cache
-    def get(family, with_tokens=True):
-        return Prompter(write_family(tmp_path_factory.mktemp("family"), family, with_tokens), 4096)
-
-    return get
-
-
-def render(prompter, messages, tools=TOOLS):
-    return prompter.render(prompter.adapt(checked_messages(messages), list(checked_tools(tools).values()), {}))
-
-
-def written(prompter, turn):
-    """What the template renders for the assistant's turn, beyond the prompt that asks for it."""
-    prompt, whole = render(prompter, [user("?")]).text, render(prompter, [user("?"), turn]).text
-    assert whole.startswith(prompt)
-    return whole[len(prompt) : whole.rindex("<|eot|>" if "<|eot|>" in whole else "<|start|>")]
-
-
-def expecting(prompter, **fields):
-    return Expected(render(prompter, [user("?")]).text, **{"tools": FUNCTIONS} | fields)
-
-
-def parse(prompter, answer, sizes=(1,), stopped=True, **fields):
-    """Feeds a text or ids in pieces of `sizes` characters, and checks the events against the turn."""
-    ids = prompter.encoder.encode(answer) if isinstance(answer, str) else answer
-    detokenizer = MarkingDetokenizer(prompter.tokenizer, prompter.marks.by_id)
-    text = "".join(map(detokenizer.add, ids)) + detokenizer.held_text()
-    parser, events, start = ReplyParser(prompter.format, prompter.marks, expecting(prompter, **fields)), [], 0
-    for size in itertools.cycle(sizes):
-        events += parser.feed(text[start : start + size])[1]
-        if (start := start + size) >= len(text):
-            break
-    events += parser.feed("", stopped)[1]
-
-    turn = parser.turn
-    assert "".join(e.text for e in events if isinstance(e, ContentDelta)) == turn.content.text
-    assert "".join(e.text for e in events if isinstance(e, ReasoningDelta)) == turn.reasoning.text
-    starts = [event for event in events if isinstance(event, ToolCallStart)]
-    streamed = ["".join(e.text for e in events if isinstance(e, ArgumentsDelta) and e.index == s.index) for s in starts]
-    whole = [(start.id, start.name, text) for start, text in zip(starts, streamed, strict=True) if is_object(text)]
-    assert whole == [(call.id, call.name, call.arguments) for call in turn.calls]
-    return turn.content.text, turn.reasoning.text, [(call.name, json.loads(call.arguments)) for call in turn.calls]
-
-
-def is_object(text):
-    try:
-        return isinstance(json.loads(text), dict)
-    except ValueError:
-        return False
-
-
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(TEXTS, TEXTS, st.lists(CALLS, max_size=2), st.lists(st.integers(1, 30), min_size=1), st.booleans(), st.data())
-def test_a_rendered_turn_parses_back_however_it_is_cut(
-    prompters, family, content, reasoning, calls, sizes, tokens, data
-):
+def test_a_rendered_turn_parses_back_however_it_is_cut(family, content, reasoning, calls, sizes, tokens, data):
     content, reasoning = content.strip(), reasoning.strip() if FAMILIES[family].reasons else ""
     if calls and not FAMILIES[family].content_beside_calls:
         content = ""
-    prompter = prompters(family, tokens)
+    prompter = prompter_of(family, tokens)
     answer = written(prompter, assistant(content, reasoning, calls))
     assert parse(prompter, answer, sizes) == (content, reasoning, calls)
 
@@ -121,10 +53,10 @@ def test_a_rendered_turn_parses_back_however_it_is_cut(
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.data(), st.booleans())
-def test_a_damaged_answer_never_raises_and_does_not_depend_on_its_cuts(prompters, family, data, stopped):
-    prompter = prompters(family)
+def test_a_damaged_answer_never_raises_and_does_not_depend_on_its_cuts(family, data, stopped):
+    prompter = prompter_of(family)
     ids = prompter.encoder.encode(written(prompter, assistant("A", "B", [("get", {"text": "x"}), ("get_all", {})])))
     for _ in range(data.draw(st.integers(1, 3))):
         start = data.draw(st.integers(0, len(ids)))
@@ -180,19 +112,19 @@ GOT = [("get", {"text": "x"})]
         ("harmony", "<|channel|>final It is 4", ("It is 4", "", [])),
     ],
 )
-def test_what_models_write_besides_their_templates_form(prompters, family, answer, expected):
-    assert parse(prompters(family), answer) == expected
+def test_what_models_write_besides_their_templates_form(family, answer, expected):
+    assert parse(prompter_of(family), answer) == expected
 
 
-def test_a_marker_that_the_model_only_spells_is_text(prompters):
-    prompter = prompters("qwen3")
+def test_a_marker_that_the_model_only_spells_is_text():
+    prompter = prompter_of("qwen3")
     spelled = prompter.encoder.escape(f"</think>{CALL}")
     assert parse(prompter, f"<think>{spelled}</think>{spelled}") == (f"</think>{CALL}", f"</think>{CALL}", [])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_arguments_stream_as_they_come_in_linear_time(prompters, family):
-    prompter = prompters(family, False)
+def test_arguments_stream_as_they_come_in_linear_time(family):
+    prompter = prompter_of(family, False)
     start, _ = written(prompter, assistant(calls=[("get", {"text": "HERE"})])).split("HERE")
     parser = ReplyParser(prompter.format, prompter.marks, expecting(prompter))
     assert parser.feed(start)[1][0].name == "get"
@@ -203,33 +135,23 @@ def test_arguments_stream_as_they_come_in_linear_time(prompters, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("with_tokens", [True, False])
-def test_whatever_a_grammar_allows_parses_to_what_was_asked(prompters, family, with_tokens):
-    prompter, generator = prompters(family, with_tokens), np.random.default_rng(0)
+def test_whatever_a_grammar_allows_parses_to_what_was_asked(family, with_tokens):
+    prompter, generator = prompter_of(family, with_tokens), np.random.default_rng(0)
     pick = tool(
         "pick", ["a", "b"], a={"enum": ["x", "xy", 7]}, b={"$ref": "#/$defs/b"}, c={"type": "string", "maxLength": 2}
     )
     pick["function"]["parameters"]["$defs"] = {"b": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}}
-    functions = checked_tools([pick, tool("pick_none")])
-    compiler = GrammarCompiler(prompter.tokenizer, VOCABULARY)
+    tools = [pick, tool("pick_none")]
     thought = written(prompter, assistant("END", "Hm")).partition("END")[0].partition("<|channel|>final")[0]
     opening = prompter.encoder.encode(thought)
 
     def walk(**fields):
-        grammar = Grammar(prompter.marks.token_ids)
-        constraint = compiler.compile(
-            grammar.lark(prompter.format.grammar(grammar, expecting(prompter, **fields))), "", [271]
-        )
-        ids = []
-        while not constraint.complete and 271 not in ids:
-            allowed = np.flatnonzero(np.unpackbits(constraint.mask(), bitorder="little"))
-            ids.append(opening[len(ids)] if len(ids) < len(opening) else int(generator.choice(allowed)))
-            constraint.accept(ids[-1])
-        content, reasoning, calls = parse(prompter, ids, **fields)
+        content, reasoning, calls = Held(prompter, tools, **fields).walk(generator, opening)
         assert reasoning == "Hm" * FAMILIES[family].reasons
         return content, calls
 
     for one_call in (True, False) * 3:
-        content, calls = walk(tools=functions, required=True, one_call=one_call)
+        content, calls = walk(required=True, one_call=one_call)
         assert content == "" and (len(calls) == 1 if one_call else calls)
         for name, arguments in calls:
             assert (name, arguments) == ("pick_none", {}) or (
@@ -237,49 +159,32 @@ def test_whatever_a_grammar_allows_parses_to_what_was_asked(prompters, family, w
                 and set(arguments["b"]) <= {True, False}
                 and len(arguments.get("c", "")) < 3
             )
-        content, calls = walk(tools=functions, json_schema={"const": ["<tool_call>", 1]})
+        content, calls = walk(json_schema={"const": ["<tool_call>", 1]})
         assert content == "" if calls else json.loads(content) == ["<tool_call>", 1]
 
 
-def follower(prompter, tools, **fields):
-    """Returns a function that raises unless the grammar for `tools` allows a whole answer."""
-    expected, grammar = expecting(prompter, tools=checked_tools(tools), **fields), Grammar(prompter.marks.token_ids)
-    assert expected.constrained
-    lark = grammar.lark(prompter.format.grammar(grammar, expected))
-    compiler = GrammarCompiler(prompter.tokenizer, VOCABULARY)
-
-    def follow(answer):
-        constraint = compiler.compile(lark, "strict", [271])
-        for token in [*prompter.encoder.encode(answer), 271]:
-            constraint.accept(token)
-
-    return follow
-
-
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_strict_tool_leaves_the_model_its_text_and_holds_only_its_calls(prompters, family):
-    prompter, pick = prompters(family), tool("pick", ["a"], a={"enum": [7]})
+def test_a_strict_tool_leaves_the_model_its_text_and_holds_only_its_calls(family):
+    prompter, pick = prompter_of(family), tool("pick", ["a"], a={"enum": [7]})
     pick["function"]["strict"] = True
-    follow_text = follower(prompter, [pick])
+    held = Held(prompter, [pick])
 
     def follow(content, calls):
-        answer = written(prompter, assistant(content, "Hm", calls))
-        # Templates add these afterwards: Mixtral's a call's id, and gpt-oss's a token in place of the stop token.
-        follow_text(re.sub(r', "id": "\w+"|<\|(end|call)\|>$', "", answer))
+        held.follow(as_model_writes(prompter, content, "Hm", calls))
 
     follow("No <b>tool</b>\nis needed", [])
     for content in ("", "Sure")[: 1 + FAMILIES[family].content_beside_calls]:
         follow(content, [("pick", {"a": 7})])
         for wrong in (("pick", {"a": 8}), ("pick", {}), ("other", {"a": 7})):
-            with pytest.raises(ValueError, match="strict allows no token here"):
+            with pytest.raises(ValueError, match="strict tool allows no token here"):
                 follow(content, [wrong])
 
 
 @pytest.mark.parametrize(("family", "end"), [("qwen3.5", "\n"), ("minimax", ""), ("kimi", ""), ("gemma", "")])
-def test_required_calls_may_have_the_white_space_that_the_model_is_used_to(prompters, family, end):
+def test_required_calls_may_have_the_white_space_that_the_model_is_used_to(family, end):
     """Nemotron has Qwen3.5's format, and a newline after its last call."""
-    prompter = prompters(family)
-    follower(prompter, TOOLS, required=True)(written(prompter, assistant("", "Hm", GOT * 2)) + end)
+    prompter = prompter_of(family)
+    Held(prompter, TOOLS, required=True).follow(written(prompter, assistant("", "Hm", GOT * 2)) + end)
 
 
 @pytest.mark.parametrize(
@@ -298,10 +203,10 @@ def test_required_calls_may_have_the_white_space_that_the_model_is_used_to(promp
         ({"type": "array", "prefixItems": [{"const": 1}]}, [[1, 2]], [[2]]),
     ],
 )
-def test_gemmas_grammar_follows_nested_schemas(prompters, schema, allowed, refused):
-    prompter, put = prompters("gemma"), tool("put", ["value"], value=schema)
+def test_gemmas_grammar_follows_nested_schemas(schema, allowed, refused):
+    prompter, put = prompter_of("gemma"), tool("put", ["value"], value=schema)
     put["function"]["parameters"]["$defs"] = {"tree": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}
-    follow = follower(prompter, [put], required=True)
+    follow = Held(prompter, [put], required=True).follow
     for value in allowed:
         follow(written(prompter, assistant(calls=[("put", {"value": value})])))
     for value in refused:
@@ -316,26 +221,32 @@ def test_gemmas_grammar_follows_nested_schemas(prompters, schema, allowed, refus
         ("gemma", ["get", "get_all"] * 2),
     ],
 )
-def test_results_find_their_calls_by_id_or_else_by_order(prompters, family, labels):
+def test_results_find_their_calls_by_id_or_else_by_order(family, labels):
     turn = assistant(calls=[*GOT, ("get_all", {})])
     messages = [user("?"), turn, result("B", 1), result("A", 0), turn, result("C", 9), result("D", 9)]
-    text = render(prompters(family), messages).text
+    text = render(prompter_of(family), messages).text
     assert re.findall("tool:(.*?)=(.)", text) == list(zip(labels, "ABCD", strict=True))
     with pytest.raises(ValueError, match=r"call_5.* answers no call"):
-        render(prompters(family), [*messages, result("E", 5)])
+        render(prompter_of(family), [*messages, result("E", 5)])
 
 
-def test_gemma_is_shown_what_it_said_before_a_call_and_its_turn_ends_before_the_users(prompters):
+def test_gemma_is_shown_what_it_said_before_a_call_and_its_turn_ends_before_the_users():
     messages = [user("?"), assistant("Sure", "Hm", GOT), result("!")]
-    assert "thought\nHm\n\nSure\n<channel|><|tool_call>" in render(prompters("gemma"), messages).text
-    assert "!<|eot|><|turn|>assistant:<|eot|><|turn|>user" in render(prompters("gemma"), [*messages, user("?")]).text
+    assert "thought\nHm\n\nSure\n<channel|><|tool_call>" in render(prompter_of("gemma"), messages).text
+    assert "!<|eot|><|turn|>assistant:<|eot|><|turn|>user" in render(prompter_of("gemma"), [*messages, user("?")]).text
+
+
+def with_template(folder, source):
+    write_family(folder, "granite")
+    update_json(folder / "tokenizer_config.json", chat_template=source)
+    return Tokenizer(folder / "tokenizer.json")
 
 
 def test_a_template_may_keep_a_queue_in_a_namespace_and_edit_no_other_list(tmp_path):
-    tokenizer, messages = write_family(tmp_path, "kimi"), [user("A"), user("B")]
+    messages = [user("A"), user("B")]
 
     def text(source):
-        update_json(tmp_path / "tokenizer_config.json", chat_template="{% set n = namespace(q=messages) %}" + source)
+        tokenizer = with_template(tmp_path, "{% set n = namespace(q=messages) %}" + source)
         return Prompter(tokenizer, 99).render(Conversation(messages, {"given": {"q": []}})).text
 
     assert text("{% set _ = n.q.append('C') %}{{ n.q.pop(0).content }}{{ n.q.pop() }}{{ n.q | length }}") == "AC1"
@@ -347,17 +258,15 @@ def test_a_template_may_keep_a_queue_in_a_namespace_and_edit_no_other_list(tmp_p
 
 
 def test_a_template_has_time_to_compare_every_pair_of_messages(tmp_path, monkeypatch):
-    tokenizer = write_family(tmp_path, "gemma")
     source = "{% for a in messages %}{% for b in messages %}{% endfor %}.{% endfor %}"
-    update_json(tmp_path / "tokenizer_config.json", chat_template=source)
-    prompter = Prompter(tokenizer, 999)
+    prompter = Prompter(with_template(tmp_path, source), 999)
     monkeypatch.setattr(sandbox, "SECONDS", 0)
     monkeypatch.setattr(sandbox, "SECONDS_PER_CHARACTER", 0)
     assert prompter.render(Conversation([user("?")] * 200, {})).text == "." * 200
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_prompt_shows_the_tools_and_every_call_and_result(prompters, family):
+def test_a_prompt_shows_the_tools_and_every_call_and_result(family):
     calls = [("get", '{"text": "Lyon"}'), ("get", {"text": "Nice"}), ("get", '{"text": "cut sho')]
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "Rule1"}]},
@@ -367,15 +276,15 @@ def test_a_prompt_shows_the_tools_and_every_call_and_result(prompters, family):
         assistant(None, calls=calls),
         *(result(f"Result{index}", index) for index in range(3)),
     ]
-    text = render(prompters(family), messages).text
+    text = render(prompter_of(family), messages).text
     places = [text.index(word) for word in ("Rule1\n\nRule2", "Question", "Reminder", "Lyon", "Nice", "Result2")]
     assert places == sorted(places) and text.count("system") == 1
     assert "get_all" in text and "Result0" in text and "Result1" in text and '\\"' not in text
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_text_that_spells_a_control_token_stays_text(prompters, family):
-    prompter = prompters(family)
+def test_text_that_spells_a_control_token_stays_text(family):
+    prompter = prompter_of(family)
     controls = set(prompter.tokenizer.added_tokens().values())
 
     def prompt(text):
@@ -399,8 +308,7 @@ def test_a_tokenizer_that_puts_a_space_before_a_text_puts_none_inside_a_spelled_
 
 
 def test_a_template_without_a_format_refuses_tools(tmp_path):
-    tokenizer = write_family(tmp_path, "granite")
-    update_json(tmp_path / "tokenizer_config.json", chat_template="{{ messages | map(attribute='content') | join }}")
+    tokenizer = with_template(tmp_path, "{{ messages | map(attribute='content') | join }}")
     with pytest.raises(ValueError, match="tools cannot be used"):
         render(Prompter(tokenizer, 99), [user("?")])
     with pytest.raises(ValueError, match="cannot have tool_calls"):

@@ -105,8 +105,10 @@ def test_a_reply_has_its_parts_and_goes_back_into_the_conversation(llm, script):
     assert (len(cut.message["tool_calls"]), cut.content, cut.finish_reason) == (1, "Sure.", "max_new_tokens")
     none = llm.respond(HI, TOOLS, tool_choice="none")
     assert not none.tool_calls and none.prompt_tokens == len(llm.prompt_ids(HI))
-    stopped = llm.respond(HI, TOOLS, stop="\n</think>")
-    assert (stopped.text, stopped.stop_string, stopped.content) == ("Add.", "\n</think>", "")
+    stopped = llm.respond(HI, TOOLS, stop=["\n</think>", "e."])
+    assert (stopped.text, stopped.stop_string, stopped.content) == ("Add.\n</think>\n\nSur", "e.", "Sur")
+    assert stopped.finish_reason == "stop" and not stopped.tool_calls
+    assert "".join(llm.chat(stop="e.").stream("Hi")) == stopped.text
 
 
 def test_a_chat_keeps_all_that_the_model_wrote_and_a_users_tokens_stay_text(llm, script):
@@ -251,10 +253,13 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for
         (dict(template_variables={"messages": []}), "template_variables cannot set 'messages'"),
         (dict(json_schema="object"), "json_schema is a str"),
         (dict(json_schema={"type": "thing"}), "json_schema cannot be enforced.*thing"),
-        (dict(json_schema={"type": "array", "uniqueItems": True}), "json_schema cannot be enforced.*uniqueItems"),
+        (
+            dict(json_schema={"type": "array", "uniqueItems": True}, strict_schema=True),
+            "json_schema cannot be enforced.*uniqueItems",
+        ),
         (dict(json_schema={"const": "x" * 2**18}), "json_schema has .* the limit is 262,144"),
         (dict(json_schema=CHAIN), r"json_schema has too many \$ref"),
-        (dict(tools=[tool("a", **dict.fromkeys(map(str, range(1025)), True))], tool_choice="required"), "1,024 keys"),
+        (dict(json_schema={"properties": dict.fromkeys(map(str, range(1025)), True)}), "1,024 keys"),
         (dict(json_schema={"allOf": [{"pattern": "a"}] * 65}), "json_schema has more than 64 patterns"),
         (dict(json_schema=DEEP), "json_schema is nested more than 64 deep"),
     ],

@@ -82,7 +82,7 @@ FAMILIES = {
             other="{{ m.tool_call_id ~ '=' if m.role == 'tool' }}{{ m.content }}",
         ),
         _TURNS,
-        (*_THINK, kimi.BEGIN_CALLS, *kimi.Kimi.markers),
+        (*_THINK, *kimi.Kimi.openers, *kimi.Kimi.markers, *kimi.Kimi.closers),
     ),
     "minimax": Family(
         _template(

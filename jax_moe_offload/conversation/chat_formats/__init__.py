@@ -3,16 +3,17 @@
 from jax_moe_offload.conversation.chat_formats.base import Format
 from jax_moe_offload.conversation.chat_formats.deepseek import SEPARATOR, DeepSeek
 from jax_moe_offload.conversation.chat_formats.gemma import Gemma
+from jax_moe_offload.conversation.chat_formats.glm import Glm
 from jax_moe_offload.conversation.chat_formats.harmony import CHANNEL, Harmony
 from jax_moe_offload.conversation.chat_formats.json_calls import Granite, Mixtral, Qwen3
 from jax_moe_offload.conversation.chat_formats.kimi import Kimi
-from jax_moe_offload.conversation.chat_formats.tagged_calls import Glm, MiniMax, QwenXml
+from jax_moe_offload.conversation.chat_formats.tagged_calls import MiniMax, QwenXml
 
 # The first whose texts are all in a template is its format.
 _SIGNATURES: list[tuple[tuple[str, ...], type[Format]]] = [
     ((CHANNEL,), Harmony),
     (Gemma.openers, Gemma),
-    (Kimi.openers, Kimi),
+    (Kimi.openers[:1], Kimi),
     (MiniMax.openers, MiniMax),
     (("<arg_key>",), Glm),
     (("<function=", "<parameter="), QwenXml),

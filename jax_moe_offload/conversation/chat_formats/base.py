@@ -1,11 +1,13 @@
 """What most formats share: reasoning inside `<think>`, then content, with tool calls after a marker."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner
-from jax_moe_offload.conversation.chat_formats.turn import Channel, Expected, Turn
+from jax_moe_offload.conversation.chat_formats.turn import Expected, Stopped, ToolCall, Turn
+from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar
+from jax_moe_offload.conversation.schema.model import Schema
 
 Message = dict[str, Any]
 Function = Mapping[str, Any]  # OpenAI's, always with a name, a description and parameters
@@ -19,6 +21,8 @@ class Format:
     think, end_think = "<think>", "</think>"
     think_label = ""  # a word after `think` that is no part of the reasoning
     openers: tuple[str, ...] = ()  # Each begins a run of tool calls.
+    closers: tuple[str, ...] = ()  # They follow a call.
+    continuers: tuple[str, ...] = ()  # Each begins a further call of the same run.
     markers: tuple[str, ...] = ()  # the others that a tokenizer may have as tokens
     stop_markers: tuple[str, ...] = ()  # They end the turn, whether or not the checkpoint lists them as stop ids.
     text_is_content = False  # Without its special tokens, the rest of what the model writes would make no sense.
@@ -32,60 +36,126 @@ class Format:
 
     @property
     def all_markers(self) -> tuple[str, ...]:
-        return self.think, self.end_think, *self.openers, *self.markers, *self.stop_markers
+        return self.think, self.end_think, *self.openers, *self.closers, *self.markers, *self.stop_markers
 
     # The answer
 
     def read(self, scanner: Scanner, turn: Turn) -> Reading[None]:
         prompt_end = turn.expected.prompt_end.rstrip()
-        turn.content.write((yield from scanner.space()))
-        if prompt_end.endswith(self.end_think):
-            turn.content.trim()
-        opened = yield from scanner.accept(self.think)
+        opened = yield from scanner.attempt(scanner.next_of(self.think))
         if opened and self.think_label:
             yield from scanner.accept(self.think_label)
         if opened or prompt_end.endswith(self.think + self.think_label):
-            turn.content.trim()
             turn.reasoning.trim()
-            # A grammar does not reach into the reasoning, so a call there would escape it.
-            takes_calls = not turn.expected.constrained
-            yield from self._read_text(scanner, turn, turn.reasoning, (self.end_think,), takes_calls)
+            drafts, text = yield from scanner.within(self.end_think, lambda inner: self._read_reasoning(inner, turn))
+            if (yield from scanner.ends_or_sees()):
+                turn.add_calls(drafts)
+            else:
+                turn.reasoning.write(text)
+        elif prompt_end.endswith(self.end_think):
             yield from scanner.space()
-        if turn.expected.json_schema is not None and not (yield from scanner.sees(*self.openers)):
-            yield from scanner.until((), turn.content.write)  # Its strings may spell a marker.
-        yield from self._read_text(scanner, turn, turn.content, (), True)
+        # The strings of an answer in JSON may spell a marker.
+        is_json = turn.expected.json_schema is not None and not (yield from scanner.ahead(self._sees_call(scanner)))
+        yield from self.read_content(scanner, turn, ()) if is_json else self._read_content_and_calls(scanner, turn)
         if not turn.calls and turn.open_call is None:
             turn.content.flush()
 
-    def read_calls(self, scanner: Scanner, turn: Turn) -> Reading[None]:
-        """Reads what follows an opener, or raises `Malformed`."""
+    def read_content(self, scanner: Scanner, turn: Turn, ends: tuple[str, ...]) -> Reading[str | None]:
+        """Up to one of `ends`, which it returns and leaves unread. Raises `Stopped` at a stop string."""
+        stops = turn.expected.stops
+        while (found := (yield from scanner.up_to(ends, turn.content.write, stops))) in stops:
+            # White space before a call belongs to the format.
+            if not (found.isspace() and turn.takes_calls and (yield from scanner.ahead(self._sees_call(scanner)))):
+                raise Stopped(found)
+            turn.content.write((yield from scanner.space()))
+        return found
+
+    def read_call(self, scanner: Scanner, turn: Turn) -> Reading[None]:
+        """Reads one from behind its opener, or raises `Malformed`."""
         raise NotImplementedError
 
-    def _read_text(
-        self, scanner: Scanner, turn: Turn, channel: Channel, closers: tuple[str, ...], calls: bool
-    ) -> Reading[None]:
-        while True:
-            openers = self.openers if calls and turn.takes_calls else ()
-            opener = yield from scanner.until(closers + openers, channel.write)
-            if opener not in openers:
-                return
-            scanner.taken()
-            before = len(turn.calls)
-            try:
-                yield from self.read_calls(scanner, turn)
+    def bare_starts(self, names: Iterable[str]) -> tuple[str, ...]:
+        """What a call to one of these tools begins with if the model leaves out the opener."""
+        return self.continuers
+
+    def _read_reasoning(self, scanner: Scanner, turn: Turn) -> Reading[tuple[list[ToolCall], str]]:
+        """Returns the last calls that it drafts, and their text if that comes last and so is not given out yet."""
+        drafts: list[ToolCall] = []
+        starts = self._starts(turn)
+        while (yield from scanner.up_to(starts, turn.reasoning.write)):
+            place, run = scanner.place, []
+            while calls := (yield from self._guess_calls(scanner, turn)):
+                run += calls
+                yield from scanner.space()
+            if run and scanner.exhausted:
+                return run, scanner.since(place)
+            if run or (yield from scanner.sees(*self.openers)):
+                drafts = run
+            turn.reasoning.write(scanner.since(place) if run else (yield from scanner.character()))
+        return drafts, ""
+
+    def _read_content_and_calls(self, scanner: Scanner, turn: Turn) -> Reading[None]:
+        starts = self._starts(turn)
+        while (yield from self.read_content(scanner, turn, starts if turn.takes_calls else ())):
+            place = scanner.place
+            if (yield from scanner.sees(*self.openers)):
+                yield from self._read_calls(scanner, turn)
+            else:
+                turn.add_calls((yield from self._guess_calls(scanner, turn)) or [])
+            if scanner.place > place:
                 turn.content.trim()
-            except Malformed:
-                is_unfinished = scanner.exhausted and turn.cut_short
-                if not is_unfinished and (turn.open_call is not None or len(turn.calls) == before):
-                    channel.write(scanner.shown(opener) + scanner.taken())
+            elif stop := (yield from scanner.sees(*turn.expected.stops)):
+                raise Stopped(stop)
+            else:
+                turn.content.write((yield from scanner.character()))
+
+    def _starts(self, turn: Turn) -> tuple[str, ...]:
+        return (*self.openers, *self.bare_starts(turn.expected.tools)) if turn.takes_calls else ()
+
+    def _sees_call(self, scanner: Scanner) -> Reading[str | None]:
+        return scanner.next_of(*self.openers)
+
+    def _read_calls(self, scanner: Scanner, turn: Turn) -> Reading[bool]:
+        """Reads a run of them, as far as they are whole. Returns whether a closer ends it."""
+        while (yield from scanner.attempt(self._read_one(scanner, turn))):
+            is_closed = False
+            while (yield from scanner.attempt(scanner.next_of(*self.closers))):
+                is_closed = True
+            if is_closed or not (yield from scanner.ahead(scanner.next_of(*self.continuers))):
+                return is_closed
+        return False
+
+    def _read_one(self, scanner: Scanner, turn: Turn) -> Reading[bool]:
+        while (yield from scanner.next_of(*self.openers)):
+            pass
+        try:
+            yield from self.read_call(scanner, turn)
+        except Malformed:
+            # A call that a limit cut short is no text either.
+            return scanner.exhausted and scanner.cut_short and not turn.is_guess
+        return True
+
+    def _guess_calls(self, scanner: Scanner, turn: Turn) -> Reading[list[ToolCall] | None]:
+        """Reads calls that count only once they are whole: drafts, and those without an opener."""
+
+        def read() -> Reading[list[ToolCall] | None]:
+            guess, is_opened = Turn(turn.expected, is_guess=True), (yield from scanner.sees(*self.openers))
+            is_closed = yield from self._read_calls(scanner, guess)
+            if guess.open_call is not None or not guess.calls:
+                return None
+            # With no tag at either end and more text behind it, a call is only quoted.
+            is_meant = is_opened or is_closed or (yield from scanner.ahead(scanner.ends_or_sees(*self.openers)))
+            return guess.calls if is_meant else None
+
+        return (yield from scanner.attempt(read())) if scanner.may_guess else None
 
     # Its grammar
 
-    def grammar(self, grammar: Grammar, expected: Expected) -> str:
-        """The expression for a whole answer."""
-        options = [] if expected.required or expected.json_schema is None else [grammar.json(expected.json_schema)]
+    def grammar(self, grammar: Grammar, expected: Expected, content: Schema | None) -> str:
+        """The expression for a whole answer. `content` is the normal form of `expected.json_schema`."""
+        options = [] if content is None else [JsonGrammar(grammar).value(content)]
         if expected.tools:
-            call = grammar.either(self.call_grammar(grammar, function) for function in expected.tools.values())
+            call = grammar.either(self.call_grammar(grammar, name, expected.schema_of(name)) for name in expected.tools)
             calls = self.calls_grammar(grammar, call, expected.one_call)
             if expected.allows_any_content:
                 # The lexer never goes back, so only an opener that is a token can follow text. Any may come first.
@@ -103,7 +173,7 @@ class Format:
             return f"{_GAP} ({start} {grammar.text_until(self.end_think)} {_GAP})?"
         return ""
 
-    def call_grammar(self, grammar: Grammar, function: Function) -> str:
+    def call_grammar(self, grammar: Grammar, name: str, arguments: Schema) -> str:
         raise NotImplementedError
 
     def calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:

@@ -2,15 +2,30 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-_ANY_TEXT = "/(?s:.*)/"
-# Enough to indent. With no bound, a model that is kept from its own words may write white space for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
+ANY_TEXT = "/(?s:.*)/"
+
 # Otherwise llguidance tokenizes a fixed text itself, and fails if that text spells a special token.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-_MOST_CHARACTERS = 2**22  # A definition is repeated for each parameter that refers to it.
+# With no white space of its own, a scalar shares the lexer with the rules around it.
+_SCALAR_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+_MOST_CHARACTERS = 2**22
+_MOST_DEPTH = (
+    800  # llguidance follows rules by recursion. A much longer chain overflows its stack and ends the process.
+)
+_RULE = re.compile(r"\br_[0-9]+\b")
+_LITERAL = re.compile(r'"(?:\\.|[^"\\])*"')
+
+
+class Unenforceable(Exception):
+    """No grammar can be written, for the reason that is its argument."""
+
+
+class Terminal(str):
+    """An expression for one lexeme, where plain text could stand."""
 
 
 class Grammar:
@@ -19,65 +34,90 @@ class Grammar:
     def __init__(self, token_ids: Mapping[str, int] | None = None) -> None:
         """`token_ids` are those of the markers that must be written as one token."""
         self._token_ids = token_ids or {}
-        self._rules: dict[str, str] = {}  # names, by their bodies
+        self._names: dict[Hashable, str] = {}
+        self._bodies: dict[str, str] = {}  # by name
+        self._parametric: set[str] = set()
+        self._pending: list[tuple[str, Callable[[], str]]] = []
         self._characters = 0
 
     def lark(self, start: str) -> str:
-        return "\n".join([_OPTIONS, f"start: {start}", *(f"{name}: {body}" for body, name in self._rules.items())])
+        while self._pending:
+            name, body = self._pending.pop()
+            self._define(name, body())
+        self._check_depth(start)
+        rules = (f"{name}{'::_' * (name in self._parametric)}: {body}" for name, body in self._bodies.items())
+        return "\n".join([_OPTIONS, f"start: {start}", *rules])
+
+    def spelled(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
     def literal(self, *parts: str) -> str:
         """Neighbouring texts become one lexeme, since the lexer never goes back to try a shorter one."""
         expressions = []
         for are_tokens, group in itertools.groupby(filter(None, parts), self._token_ids.__contains__):
+            run = list(group)
             if are_tokens:
-                expressions += [f"<[{self._token_ids[marker]}]>" for marker in group]
+                expressions += [f"<[{self._token_ids[marker]}]>" for marker in run]
+            elif any(isinstance(part, Terminal) for part in run):
+                spelled = (f"({part})" if isinstance(part, Terminal) else self.spelled(part) for part in run)
+                expressions.append(self._rule("T", " ".join(spelled)))
             else:
-                expressions.append(json.dumps("".join(group), ensure_ascii=False).replace("\x7f", "\\u007f"))
+                expressions.append(self.spelled("".join(run)))
         return " ".join(expressions)
 
     def either(self, options: Iterable[str]) -> str:
-        return self._rule("choice", " | ".join(options))
+        return self._rule("r", " | ".join(option or '""' for option in options))
 
-    def recursive(self, name: str, body: Callable[[str], str]) -> str:
-        """A rule that refers to itself. `body` is given its name, which no other rule may have."""
-        return self._rules.setdefault(body(name), name)
+    def deferred(self, key: Hashable, body: Callable[[], str], parametric: bool = False) -> str:
+        """A rule that is written later, once for each `key`. So rules may refer to each other, and to themselves."""
+        if key not in self._names:
+            self._names[key] = f"r_{len(self._names)}"
+            self._pending.append((self._names[key], body))
+            self._parametric |= {self._names[key]} if parametric else set()
+        return self._names[key]
 
-    def json(self, schema: Mapping[str, Any], lenient: bool = False) -> str:
-        """`lenient` skips the keywords that llguidance cannot enforce, which otherwise are an error."""
-        options = _JSON_OPTIONS | {"lenient": lenient, "coerce_one_of": lenient}
-        return self._rule("value", f"%json {json.dumps({**schema, 'x-guidance': options})}")
+    def scalar(self, schema: Mapping[str, Any]) -> str:
+        """A string or a number in JSON, as llguidance's own compiler for schemas writes it."""
+        return self._rule("r", f"%json {json.dumps({**schema, 'x-guidance': _SCALAR_OPTIONS})}")
 
-    def arguments(self, function: Mapping[str, Any]) -> str:
-        """The JSON object that an OpenAI function takes."""
-        schema = {**function["parameters"], "type": "object"}
-        properties, required = schema.get("properties"), schema.get("required", [])
-        if isinstance(properties, dict) and isinstance(required, list) and all(str(k) in properties for k in required):
-            schema.setdefault("additionalProperties", False)
-        return self.json(schema, lenient=not function.get("strict"))
-
-    def text_until(self, closer: str, least: int = 0, most: int | None = None) -> str:
-        """Any text of so many characters, and then `closer`."""
-        text = _ANY_TEXT if (least, most) == (0, None) else f"/(?s:.{{{least},{'' if most is None else most}}})/"
-        if closer in self._token_ids:
-            return f"{self._rule('TEXT', text)} {self.literal(closer)}"
-        early = f"{_ANY_TEXT} {self.literal(closer.strip())} {_ANY_TEXT}"
-        return self._rule("TEXT", f"({text} & ~({early})) {self.literal(closer)}")
+    def text_until(self, closer: str, text: str = ANY_TEXT) -> str:
+        """A text that matches the terminal `text`, and then `closer`."""
+        spelled = self.spelled(closer)
+        if closer not in self._token_ids:
+            return self._rule("T", f"(({text}) {spelled}) & ~({ANY_TEXT} {spelled} /(?s:.+)/)")
+        if text != ANY_TEXT:  # Where the text may not end yet, the token would count as part of it.
+            text = f"({text}) & ~({ANY_TEXT} {spelled} {ANY_TEXT})"
+        return f"{self._rule('T', text)} {self.literal(closer)}"
 
     def text_without(self, markers: Iterable[str]) -> str:
         """Any text that spells none of `markers`."""
-        spelled = "".join(f" & ~({_ANY_TEXT} {json.dumps(m, ensure_ascii=False)} {_ANY_TEXT})" for m in markers)
-        return self._rule("TEXT", _ANY_TEXT + spelled)
+        spelled = "".join(f" & ~({ANY_TEXT} {self.spelled(marker)} {ANY_TEXT})" for marker in markers)
+        return self._rule("T", ANY_TEXT + spelled)
 
     def _rule(self, kind: str, body: str) -> str:
+        if (kind, body) not in self._names:
+            self._names[kind, body] = f"{kind}_{len(self._names)}"
+            self._define(self._names[kind, body], body)
+        return self._names[kind, body]
+
+    def _define(self, name: str, body: str) -> None:
+        self._bodies[name] = body
         self._characters += len(body)
         if self._characters > _MOST_CHARACTERS:
-            raise ValueError(
-                f"the grammar for tools has more than {_MOST_CHARACTERS:,} characters, which is the limit;"
-                " simplify their parameters"
-            )
-        return self._rules.setdefault(body, f"{kind}_{len(self._rules)}")
+            raise Unenforceable(f"its grammar has more than {_MOST_CHARACTERS:,} characters, which is the limit")
+
+    def _check_depth(self, start: str) -> None:
+        """Visits the rules in the order that llguidance will."""
+        seen, trail = set(), [iter(_references(start))]
+        while trail:
+            if (name := next(trail[-1], None)) is None:
+                trail.pop()
+            elif name not in seen:
+                seen.add(name)
+                trail.append(iter(_references(self._bodies[name])))
+            if len(trail) > _MOST_DEPTH:
+                raise Unenforceable("it has too long a chain of $ref")
 
 
-def json_grammar(schema: Mapping[str, Any]) -> str:
-    grammar = Grammar()
-    return grammar.lark(grammar.json(schema))
+def _references(body: str) -> list[str]:
+    return _RULE.findall(_LITERAL.sub("", body))

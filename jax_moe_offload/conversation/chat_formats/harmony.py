@@ -1,23 +1,30 @@
 """gpt-oss's format. A turn is several messages, and each one's header names its channel and may name a tool."""
 
+import functools
 import json
 import re
 
+from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
 from jax_moe_offload.conversation.chat_formats.base import Format, Function, Message
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
-from jax_moe_offload.conversation.chat_formats.json_calls import read_arguments
-from jax_moe_offload.conversation.chat_formats.scanner import NAME, Malformed, Reading, Scanner
-from jax_moe_offload.conversation.chat_formats.turn import Channel, Expected, Turn
+from jax_moe_offload.conversation.chat_formats.json_arguments import read_arguments
+from jax_moe_offload.conversation.chat_formats.scanner import NAME, Malformed, Reading, Scanner, read_whole
+from jax_moe_offload.conversation.chat_formats.turn import Expected, ToolCall, Turn
+from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar
+from jax_moe_offload.conversation.schema.inlining import inlined
+from jax_moe_offload.conversation.schema.model import Schema
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN = (
     f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call", "return")
 )
 _BODY_ENDS = END, CALL, RETURN, START, CHANNEL
-_RECIPIENT = re.compile(rf"(?<!\S)to=({NAME.pattern})")
+_RECIPIENT = re.compile(rf"(?:^|\s|commentary|analysis)(?:to=|(?=functions\.))({NAME.pattern})")
+_JOINED_WORDS = re.compile("(?:commentary|analysis)?(?:json)?$")  # behind a name, where a marker is missing
 _HEADER_WORDS = re.compile(r"\s*(?:(?:assistant|analysis|commentary|final|json|to=\S*)(?:\s+|$))*")
 
 
 class Harmony(Format):
+    closers = _BODY_ENDS
     stop_markers = (CALL, RETURN)
     text_is_content = True
 
@@ -30,26 +37,52 @@ class Harmony(Format):
         return START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN
 
     def read(self, scanner: Scanner, turn: Turn) -> Reading[None]:
+        drafts: list[ToolCall] = []  # made in the analysis channel, with no message after them
+        draft_text = ""
         while not scanner.exhausted:
             header, has_body = yield from _read_header(scanner)
+            if not (has_body or (text := _HEADER_WORDS.sub("", header, count=1)).strip()):
+                continue
+            _write_draft(turn, draft_text)
+            drafts, draft_text, place = [], "", scanner.place
             recipient = found[1] if (found := _RECIPIENT.search(header)) else "assistant"
-            name = recipient.removeprefix("functions.")
-            is_reasoning = "analysis" in header.split() or (has_body and recipient != "assistant")
-            channel = turn.reasoning if is_reasoning else turn.content
-            if not has_body:
-                if not turn.cut_short:  # The model wrote its text without ending the header.
-                    _write_message(channel, _HEADER_WORDS.sub("", header, count=1))
-            elif turn.takes_calls and (name != recipient or name in turn.expected.tools):
-                yield from _read_call(scanner, turn, name)
+            name, is_analysis = _tool_name(recipient, turn.expected), "analysis" in header.split()
+            if not has_body:  # The model wrote its text without ending the header.
+                if not scanner.cut_short or not scanner.exhausted:
+                    read_whole(text, functools.partial(self._read_body, turn=turn, is_reasoning=is_analysis))
+            elif not (name and turn.takes_calls):
+                yield from self._read_body(scanner, turn, is_analysis or recipient != "assistant")
             else:
-                channel.write("\n\n" if channel.text else "")
-                yield from scanner.until(_BODY_ENDS, channel.write)
-                channel.flush()
+                own = Turn(turn.expected, is_guess=True) if is_analysis else turn
+                if not (yield from scanner.attempt(self._read_call(scanner, own, name))):
+                    yield from self._read_body(scanner, turn, is_analysis)
+                elif is_analysis:
+                    drafts, draft_text = own.calls, scanner.since(place)
+        if scanner.cut_short:
+            _write_draft(turn, draft_text)
+        else:
+            turn.add_calls(drafts)
 
-    def grammar(self, grammar: Grammar, expected: Expected) -> str:
-        options = [self.call_grammar(grammar, function) for function in expected.tools.values()]
-        if expected.json_schema is not None and not expected.required:
-            options.append(f"{_header_grammar(grammar, (CHANNEL, 'final'))} {grammar.json(expected.json_schema)}")
+    def _read_body(self, scanner: Scanner, turn: Turn, is_reasoning: bool) -> Reading[None]:
+        channel = turn.reasoning if is_reasoning else turn.content
+        channel.write("\n\n" if channel.text else "")
+        yield from (
+            scanner.up_to(_BODY_ENDS, channel.write) if is_reasoning else self.read_content(scanner, turn, _BODY_ENDS)
+        )
+        channel.flush()
+
+    def _read_call(self, scanner: Scanner, turn: Turn, name: str) -> Reading[bool]:
+        try:
+            yield from read_arguments(scanner, ArgumentWriter(turn, name, bare=False), self)
+        except Malformed:
+            return scanner.exhausted and scanner.cut_short
+        yield from scanner.up_to(_BODY_ENDS, len)
+        return True
+
+    def grammar(self, grammar: Grammar, expected: Expected, content: Schema | None) -> str:
+        options = [self.call_grammar(grammar, name, expected.schema_of(name)) for name in expected.tools]
+        if content is not None:
+            options.append(f"{_header_grammar(grammar, (CHANNEL, 'final'))} {JsonGrammar(grammar).value(content)}")
         channels = ["analysis"]  # of the messages that may come before the last
         if expected.allows_any_content:
             options.append(f"{grammar.literal(CHANNEL, 'final', MESSAGE)} {grammar.text_without(_BODY_ENDS)}")
@@ -58,11 +91,11 @@ class Harmony(Format):
         earlier = [f"({grammar.literal(CHANNEL, channel, MESSAGE)} {rest})?" for channel in channels]
         return " ".join([*earlier, grammar.either(options)])
 
-    def call_grammar(self, grammar: Grammar, function: Function) -> str:
+    def call_grammar(self, grammar: Grammar, name: str, arguments: Schema) -> str:
         """The model puts the recipient after the channel, and the template puts it before."""
-        recipient = f" to=functions.{function['name']}"
+        recipient = f" to=functions.{name}"
         orders = (CHANNEL, "commentary", recipient), (recipient, CHANNEL, "commentary")
-        return f"{_header_grammar(grammar, *orders)} {grammar.arguments(function)}"
+        return f"{_header_grammar(grammar, *orders)} {JsonGrammar(grammar).value(arguments)}"
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
         """The template shows one call of a message, and takes the next tool message for its result."""
@@ -85,42 +118,43 @@ class Harmony(Format):
         return f"{END}{START}assistant".join(f"{CHANNEL}{name}{MESSAGE}{body}" for name, body in bodies.items() if body)
 
     def adapt_function(self, function: Function) -> Function:
-        """The template joins some defaults to a string, which fails for a number or null."""
-        properties = function["parameters"].get("properties")
+        """The template knows only `oneOf` for a union. It joins some defaults to a string, which fails for a number."""
+        parameters = inlined(function["parameters"], lambda options: {"oneOf": options})
+        properties = parameters.get("properties")
         for schema in properties.values() if isinstance(properties, dict) else ():
             is_choice = isinstance(schema, dict) and {"enum", "oneOf"} & schema.keys()
             if is_choice and not isinstance(schema.get("default", ""), str):
                 schema["default"] = json.dumps(schema["default"])
-        return function
+        return {**function, "parameters": parameters}
 
 
 def _read_header(scanner: Scanner) -> Reading[tuple[str, bool]]:
     """Its words, in whatever order and however often they come, and whether a body follows."""
     pieces: list[str] = []
-    while True:
-        marker = yield from scanner.until((START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN), pieces.append)
-        if marker not in (START, CHANNEL, CONSTRAIN):
-            return "".join(pieces), marker == MESSAGE
-        pieces.append(" ")
+    signs: tuple[str, ...] = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN, "{")
+    while sign := (yield from scanner.up_to(signs, pieces.append)):
+        if sign == "{":  # After a recipient, the arguments have begun without their marker.
+            if _RECIPIENT.search(header := "".join(pieces)) and _HEADER_WORDS.fullmatch(header):
+                return header, True
+            signs = signs[:-1]
+        elif (yield from scanner.accept(sign)) in (START, CHANNEL, CONSTRAIN):
+            pieces.append(" ")
+        else:
+            break
+    return "".join(pieces), sign == MESSAGE
 
 
-def _read_call(scanner: Scanner, turn: Turn, name: str) -> Reading[None]:
-    scanner.taken()
-    try:
-        turn.start_call(name)
-        yield from read_arguments(scanner, turn)
-        yield from scanner.until(_BODY_ENDS, len)
-    except Malformed:
-        pieces = [scanner.taken()]
-        yield from scanner.until(_BODY_ENDS, pieces.append)
-        if not turn.cut_short:
-            _write_message(turn.content, "".join(pieces))
+def _tool_name(recipient: str, expected: Expected) -> str | None:
+    """None for the user, and for the tools that the model was trained to have built in."""
+    name = recipient.removeprefix("functions.")
+    for meant in (name, _JOINED_WORDS.sub("", name, count=1)):
+        if meant in expected.tools and recipient != "assistant":
+            return meant
+    return None if name == recipient else name
 
 
-def _write_message(channel: Channel, text: str) -> None:
-    if text.strip():
-        channel.write("\n\n" + text if channel.text else text)
-        channel.flush()
+def _write_draft(turn: Turn, text: str) -> None:
+    turn.reasoning.write("\n\n" + text if text and turn.reasoning.text else text)
 
 
 def _header_grammar(grammar: Grammar, *starts: tuple[str, ...]) -> str:

@@ -3,40 +3,48 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
+from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
 from jax_moe_offload.conversation.chat_formats.base import Format, Function, Message
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
+from jax_moe_offload.conversation.chat_formats.json_arguments import read_arguments, read_stored_arguments
 from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner
 from jax_moe_offload.conversation.chat_formats.turn import Turn, parse_json
+from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar
+from jax_moe_offload.conversation.chat_formats.values import ValueReader
+from jax_moe_offload.conversation.schema.model import Schema
+
+_ARGUMENT_KEYS = "arguments", "parameters"
+_CALL_KEYS = "name", "id", "type", *_ARGUMENT_KEYS
 
 
 class Qwen3(Format):
     """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>` for each call."""
 
     openers: tuple[str, ...] = ("<tool_call>",)
-    markers = ("</tool_call>",)
+    closers = ("</tool_call>",)
+    continuers = (",", "{")
 
-    def read_calls(self, scanner: Scanner, turn: Turn) -> Reading[None]:
+    def read_call(self, scanner: Scanner, turn: Turn) -> Reading[None]:
         """Takes a list as well as one object, since small models mix the two up."""
-        is_list = yield from scanner.next_of("[")
-        yield from _read_call(scanner, turn)
-        while is_list and (yield from scanner.expect(",", "]")) == ",":
-            yield from _read_call(scanner, turn)
-        yield from scanner.next_of("</tool_call>")
+        yield from scanner.next_of("[", ",")
+        yield from read_json_call(scanner, turn, self)
 
-    def call_grammar(self, grammar: Grammar, function: Function) -> str:
-        start = grammar.literal("<tool_call>", "\n", _start_of_call(function))
+    def bare_starts(self, names: Iterable[str]) -> tuple[str, ...]:
+        return "[", "{"
+
+    def call_grammar(self, grammar: Grammar, name: str, arguments: Schema) -> str:
+        start = grammar.literal("<tool_call>", "\n", _start_of_call(name))
         end = grammar.literal("}\n", "</tool_call>")
-        return f"{start} {grammar.arguments(function)} {end}"
+        return f"{start} {JsonGrammar(grammar).value(arguments)} {end}"
 
 
 class _CallList(Qwen3):
     """An opener, and then one JSON list of all the calls."""
 
-    def call_grammar(self, grammar: Grammar, function: Function) -> str:
-        return f'{grammar.literal(_start_of_call(function))} {grammar.arguments(function)} "}}"'
+    def call_grammar(self, grammar: Grammar, name: str, arguments: Schema) -> str:
+        return f'{grammar.literal(_start_of_call(name))} {JsonGrammar(grammar).value(arguments)} "}}"'
 
     def calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
         opener = grammar.either(map(grammar.literal, self.openers))
@@ -68,57 +76,43 @@ class Mixtral(_CallList):
         return messages
 
 
-def read_arguments(scanner: Scanner, turn: Turn) -> Reading[None]:
-    """Streams the JSON arguments of the open call, and ends it."""
-    yield from scanner.space()
-    if (yield from scanner.peek()) == "{":
-        yield from scanner.json_text(turn.write_arguments)
-    else:
-        turn.write_arguments(_as_object((yield from _read_value(scanner))))
-    turn.end_call()
-
-
-def _read_call(scanner: Scanner, turn: Turn) -> Reading[None]:
+def read_json_call(scanner: Scanner, turn: Turn, chat_format: Format) -> Reading[None]:
     """The arguments stream if the name has come before them, as it does in every template."""
+    reader = ValueReader(scanner)
+    call: ArgumentWriter | None = None
+    early_arguments: str | None = None
+
+    def read_entry(is_first: bool) -> Reading[None]:
+        nonlocal call, early_arguments
+        key = yield from reader.key()
+        if turn.is_guess and key not in _CALL_KEYS:
+            raise Malformed  # It may be any JSON, such as the definition of a tool.
+        if key in _ARGUMENT_KEYS and call is not None and turn.open_call is not None:
+            yield from read_arguments(scanner, call, chat_format, enclosing="}")
+            return
+        value = yield from reader.whole()
+        if key in _ARGUMENT_KEYS:
+            early_arguments = value
+        elif key == "name" and call is None and isinstance(name := parse_json(value), str):
+            call = ArgumentWriter(turn, name, bare=False)
+
     yield from scanner.expect("{")
-    named, early_arguments = False, None
-    while True:
-        key = yield from _read_value(scanner)
-        yield from scanner.expect(":")
-        if key == "name" and not named:
-            turn.start_call((yield from _read_value(scanner)))
-            named = True
-        elif key not in ("arguments", "parameters"):
-            yield from _read_value(scanner)
-        elif turn.open_call is not None:
-            yield from read_arguments(scanner, turn)
-        else:
-            early_arguments = yield from _read_value(scanner)
-        if (yield from scanner.expect(",", "}")) == "}":
-            break
-    if not named:
+    try:
+        yield from reader.entries("}", read_entry)
+    except Malformed:
+        if call is None or turn.open_call is not None:  # Once the arguments are whole, only a brace can be missing.
+            raise
+        return
+    if call is None or (turn.is_guess and turn.open_call is not None and early_arguments is None):
         raise Malformed
     if turn.open_call is not None:
-        turn.write_arguments(_as_object(early_arguments))
-        turn.end_call()
+        read_stored_arguments(early_arguments or "null", call)
+    while (yield from scanner.attempt(scanner.next_of("}", "]"))):
+        pass
 
 
-def _read_value(scanner: Scanner) -> Reading[Any]:
-    pieces: list[str] = []
-    yield from scanner.json_text(pieces.append)
-    return parse_json("".join(pieces))
-
-
-def _as_object(arguments: Any) -> str:
-    """A model may leave its arguments out, or put their JSON inside a string."""
-    value = parse_json(arguments) if isinstance(arguments, str) else {} if arguments is None else arguments
-    if not isinstance(value, dict):
-        raise Malformed
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
-
-
-def _start_of_call(function: Function) -> str:
-    return f'{{"name": "{function["name"]}", "arguments": '
+def _start_of_call(name: str) -> str:
+    return f'{{"name": "{name}", "arguments": '
 
 
 def _short_id(call_id: str) -> str:

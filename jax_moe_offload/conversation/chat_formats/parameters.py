@@ -1,145 +1,112 @@
-"""Arguments that are written one by one, with strings bare. Only the tool's schema tells the string "1" from 1."""
+"""What the formats share that write each argument on its own, with strings bare."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Sequence
 
-from jax_moe_offload.conversation.chat_formats.base import Function
-from jax_moe_offload.conversation.chat_formats.grammar import Grammar
-from jax_moe_offload.conversation.chat_formats.scanner import Malformed
-from jax_moe_offload.conversation.chat_formats.turn import Turn, parse_json
+from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
+from jax_moe_offload.conversation.chat_formats.grammar import ANY_TEXT, Grammar, Terminal, Unenforceable
+from jax_moe_offload.conversation.chat_formats.members import Members
+from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar, number_terminal, other_keys
+from jax_moe_offload.conversation.chat_formats.values import PYTHON_WORDS, to_json
+from jax_moe_offload.conversation.schema.analysis import text_terminal
+from jax_moe_offload.conversation.schema.model import Option, Schema
 
-Schema = Mapping[str, Any]
+KEY = re.compile(r"[^<>\n\ud800-\udfff]*")
 
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's and Gemma's templates write these.
+_KEY_EDGE = r"""[^<>\s"'\x{201c}\x{201d}]"""  # A parser takes spaces and quotes there for part of the tag.
+_OTHER_KEY = rf"/{_KEY_EDGE}([^<>\n]*{_KEY_EDGE})?/"
+_WORDS = {word: [word, python] for python, word in PYTHON_WORDS.items()}
+_STARTS = {"array": r"\[", "object": r"\{", "number": "[0-9-]", "integer": "[0-9-]"}
 
 
-class ArgumentWriter:
-    """Starts a call, and turns its keys and bare values into a JSON object as they come."""
+class BareValue:
+    """Passes a value on, but for the white space at its end, which may belong to the next tag."""
 
-    def __init__(self, turn: Turn, name: str) -> None:
-        turn.start_call(name)
-        turn.write_arguments("{")
-        self._turn, self._schema = turn, turn.expected.tools.get(name, {}).get("parameters", {})
-        self._separator = ""
-        self._types: set[str | None] = set()
-        self._held: list[str] = []
+    def __init__(self, call: ArgumentWriter) -> None:
+        self.is_at_line_start = False
+        self.is_within_sentence = False  # A tag that comes next may only be mentioned.
+        self._call, self._padding = call, ""
+        self._space: list[str] = []
 
-    def start_value(self, key: str) -> None:
-        schema = properties_of(self._schema).get(key)
-        self._types, self._held = {option.get("type") for option in alternatives(schema, self._schema)}, []
-        quote = '"' if self._types == {"string"} else ""
-        self._turn.write_arguments(f"{self._separator}{_json(key)}: {quote}")
-        self._separator = ", "
+    def start_on_new_line(self) -> None:
+        """The line break is no part of the value. If that is empty, the same one may come before the closing tag."""
+        self.is_at_line_start, self._padding = True, "\n"
 
     def write(self, text: str) -> None:
-        if self._types == {"string"}:
-            self._turn.write_arguments(_json(text)[1:-1])
-        else:
-            self._held.append(text)
+        if body := text.rstrip():
+            self._call.write("".join(self._space) + body)
+            self.is_at_line_start, self._padding, self._space = False, "", []
+        self._space.append(space := text[len(body) :])
+        self.is_at_line_start |= "\n" in space
+        self.is_within_sentence = not self.is_at_line_start and text[-1:] in " `'\"(>"
 
-    def end_value(self) -> None:
-        self._turn.write_arguments('"' if self._types == {"string"} else self._typed("".join(self._held)))
-
-    def end_call(self) -> None:
-        self._turn.write_arguments("}")
-        self._turn.end_call()
-
-    def _typed(self, text: str) -> str:
-        spelled = PYTHON_WORDS.get(text.strip(), text.strip())
-        try:
-            kind = _type_of(parse_json(spelled))
-        except Malformed:
-            return _json(text)
-        fits = bool({kind, "number" if kind == "integer" else kind} & self._types)
-        return spelled if kind != "string" and (fits or "string" not in self._types) else _json(text)
+    def end(self, lines: int, indented: bool = True) -> None:
+        """Up to so many line breaks at the end are the format's, with the indents after them."""
+        space = self._padding + "".join(self._space)
+        for _ in range(lines):
+            before, line_break, indent = space.rpartition("\n")
+            if line_break and not (indent.strip(" \t") if indented else indent):
+                space = before
+        self._call.write(space[len(self._padding) :])
 
 
-def parameters_grammar(grammar: Grammar, function: Function, before: tuple[str, ...], closer: str, after: str) -> str:
-    """Each parameter in turn: `before`, in which "{}" stands for its key, the value, `closer`, `after`."""
-    root, expressions = function["parameters"], []
-    required = required_keys(root)
-    for key in {**properties_of(root), **required}:
-        options = alternatives(properties_of(root).get(key), root)
-        if values := [_value_grammar(grammar, option, function, closer) for option in options]:
-            start = grammar.literal(*(part.replace("{}", key) for part in before))
-            parameter = f"({start} {grammar.either(values)} {grammar.literal(after)})"
-            expressions.append(parameter if key in required else f"{parameter}?")
-    return " ".join(expressions)
+class TagGrammar:
+    """Each parameter is `before`, its key, `after`, its value, `padding`, `closer` and `gap`."""
 
+    def __init__(
+        self,
+        grammar: Grammar,
+        before: Sequence[str],
+        after: Sequence[str],
+        closer: str,
+        padding: str = "",
+        gap: str = "",
+    ) -> None:
+        self._grammar, self._before, self._after = grammar, before, after
+        self._closer, self._padding, self._gap = closer, padding, gap
 
-def _value_grammar(grammar: Grammar, option: Schema, function: Function, closer: str) -> str:
-    if "const" in option:
-        value = option["const"]
-        return grammar.literal(value if isinstance(value, str) else _json(value), closer)
-    if option.get("type") in ("string", None):
-        return grammar.text_until(closer, *bounds(option, "Length"))
-    return f"{json_value_grammar(grammar, option, function)} {grammar.literal(closer)}"
+    def arguments(self, schema: Schema) -> str:
+        return self._grammar.either(map(self._parameters, schema.options))
 
+    def _parameters(self, option: Option) -> str:
+        declared = {key: self._declared(key, schema) for key, schema in option.properties.items() if schema.options}
+        others = [self._parameter(f"{_OTHER_KEY} & {key}", schema) for key, schema in other_keys(option, escaped=False)]
+        return Members(self._grammar, option, declared, others).expression()
 
-def json_value_grammar(grammar: Grammar, option: Schema, function: Function) -> str:
-    """`option` is a part of the function's schema, and may refer to its definitions."""
-    schema = {**_definitions(option, function["parameters"]), **option}
-    return grammar.json(schema, lenient=not function.get("strict"))
+    def _declared(self, key: str, schema: Schema) -> str:
+        if not key or not KEY.fullmatch(key):
+            raise Unenforceable(f"this model's format cannot write the key {key!r:.80}")
+        return self._parameter(self._grammar.spelled(key), schema)
 
+    def _parameter(self, key: str, schema: Schema) -> str:
+        grammar = self._grammar
+        values = grammar.deferred((TagGrammar, *schema.options), lambda: " | ".join(self._values(schema)))
+        return f"{grammar.literal(*self._before, Terminal(key), *self._after)} {values} {grammar.literal(self._gap)}"
 
-def bounds(option: Schema, measure: str) -> tuple[int, int | None]:
-    """The least and the most that a schema allows of its "Length" or its "Items"."""
-    least, most = option.get(f"min{measure}"), option.get(f"max{measure}")
-    return least if type(least) is int else 0, most if type(most) is int else None
+    def _values(self, schema: Schema) -> list[str]:
+        if any(option.is_any_string for option in schema.options):
+            return [self._text(ANY_TEXT)]  # It spells all the others too.
+        return [value for option in schema.options for value in self._option(option, schema)]
 
+    def _option(self, option: Option, schema: Schema) -> list[str]:
+        grammar, end = self._grammar, (self._padding, self._closer)
+        if option.values is not None or option.type in ("boolean", "null"):
+            values = option.values or ([None] if option.type == "null" else [True, False])
+            texts = [value if isinstance(value, str) else to_json(value) for value in values]
+            spellings = texts if option.type == "string" else [one for t in texts for one in _WORDS.get(t, [t])]
+            return [grammar.literal(Terminal(" | ".join(map(grammar.spelled, spellings))), *end)]
+        if option.type == "string":
+            # The lexer never goes back. Had it begun a string, it could not end up with a value of several lexemes.
+            rivals = [_STARTS[o.type] for o in schema.options if o.type in _STARTS and number_terminal(o) is None]
+            apart = f" & ~/(?:{'|'.join(rivals)})(?s:.*)/" if rivals else ""
+            return [self._text(text_terminal(option, escaped=False) + apart)]
+        if terminal := number_terminal(option):
+            return [grammar.literal(terminal, *end)]
+        return [f"{JsonGrammar(grammar).option(option)} {grammar.literal(*end)}"]
 
-def required_keys(schema: Schema) -> dict[str, None]:
-    """As an ordered set."""
-    return dict.fromkeys(map(str, schema["required"] if isinstance(schema.get("required"), list) else []))
-
-
-def _definitions(option: Schema, root: Schema) -> Schema:
-    return {key: root[key] for key in ("$defs", "definitions") if key in root} if "$ref" in _json(option) else {}
-
-
-def properties_of(schema: Schema) -> Schema:
-    return schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-
-
-def alternatives(schema: object, root: Schema) -> list[Schema]:
-    """The alternatives that a schema allows, each with one type or with none."""
-    options: list[Schema] = []
-    pending: list[Any] = [schema]
-    followed = set()
-    while pending:
-        match pending.pop():
-            case {"const": value}:
-                options.append({"type": _type_of(value), "const": value})
-            case {"enum": list(values)}:
-                pending += [{"const": value} for value in values]
-            case {"type": str()} as option:
-                options.append(option)
-            case {"type": list(kinds)} as option:
-                pending += [{**option, "type": kind} for kind in (*_TYPES.values(), "null") if kind in kinds]
-            case {"anyOf": list(branches)} | {"oneOf": list(branches)} | {"allOf": [_] as branches}:
-                pending += branches
-            case {"$ref": str(path)}:
-                pending += [] if path in followed else [_follow(path, root)]
-                followed.add(path)
-            case False:
-                pass
-            case _:
-                options.append({})
-    return options
-
-
-def _follow(path: str, root: Schema) -> object:
-    found: object = root
-    for key in path.split("/")[1:]:
-        found = found.get(key) if isinstance(found, dict) else None
-    return found
-
-
-def _type_of(value: object) -> str:
-    return _TYPES.get(type(value), "null")
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    def _text(self, text: str) -> str:
+        if not self._padding:
+            return self._grammar.text_until(self._closer, text)
+        # Without this, a closing tag on the value's own line would be taken for more of it.
+        padding = self._grammar.spelled(self._padding)
+        return self._grammar.text_until(self._closer, f"({text}) {padding} | ({text}) & ~({ANY_TEXT} {padding})")

@@ -1,57 +1,56 @@
-"""Formats that put each argument between tags: Qwen3.5's and Qwen3-Coder's, MiniMax-M2's and GLM's."""
+"""Formats with a tag for the function and one for each parameter: Qwen3.5's and Qwen3-Coder's, and MiniMax-M2's."""
 
 import re
 
-from jax_moe_offload.conversation.chat_formats.base import Format, Function
+from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
+from jax_moe_offload.conversation.chat_formats.base import Format
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
-from jax_moe_offload.conversation.chat_formats.parameters import ArgumentWriter, parameters_grammar
-from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner
+from jax_moe_offload.conversation.chat_formats.json_calls import read_json_call
+from jax_moe_offload.conversation.chat_formats.parameters import KEY, BareValue, TagGrammar
+from jax_moe_offload.conversation.chat_formats.scanner import NAME, Malformed, Reading, Scanner
 from jax_moe_offload.conversation.chat_formats.turn import Turn
+from jax_moe_offload.conversation.schema.model import Schema
 
-_KEY = re.compile(r"[^<>\n\ud800-\udfff]*")
-_END_PARAMETER = "</parameter>"
+_PARAMETER, _END_PARAMETER = "<parameter", "</parameter>"
+_LABEL = re.compile(r"(?:\s+name)?\s*=(.+)")
+_AROUND_LABEL = " \t\r\"'\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}"
 
 
 class QwenXml(Format):
     """`<tool_call><function=f><parameter=k>v</parameter></function></tool_call>`, with a newline after each part."""
 
-    openers = ("<tool_call>",)
-    markers = ("</tool_call>",)
-    _function, _end_function, _parameter = "<function=", "</function>", "<parameter="
-    _quote = ""  # after a name or a key
-    _padding = "\n"  # on each side of a value
+    openers, closers, continuers = ("<tool_call>",), ("</tool_call>",), ("<function",)
+    end_function = "</function>"
+    label = "=", ""  # around a name or a key
+    padding = "\n"  # on each side of a value
 
-    def read_calls(self, scanner: Scanner, turn: Turn) -> Reading[None]:
-        tag: str | None = yield from scanner.expect(self._function)
-        while tag == self._function:
-            name = yield from scanner.name()
-            yield from scanner.expect(self._quote + ">")
-            writer = ArgumentWriter(turn, name)
-            tag = yield from scanner.expect(self._parameter, self._end_function)
-            while tag == self._parameter:
-                tag = yield from self._read_parameter(scanner, writer)
-            writer.end_call()
-            tag = yield from scanner.next_of(self._function, *self.markers)
+    def read_call(self, scanner: Scanner, turn: Turn) -> Reading[None]:
+        if not (yield from scanner.accept(*self.continuers)):  # These models were also trained on calls in JSON.
+            return (yield from read_json_call(scanner, turn, self))
+        if not NAME.fullmatch(name := (yield from _read_label(scanner)).strip(_AROUND_LABEL)):
+            raise Malformed
+        call = ArgumentWriter(turn, name, bare=True)
+        while True:
+            is_on_own_line = "\n" in (yield from scanner.space())
+            if not (yield from scanner.accept(_PARAMETER)):
+                break
+            call.start_value((yield from _read_key(scanner, call)))
+            yield from _Parameter(self, scanner, call, is_on_own_line).read()
+            call.end_value()
+        if not (yield from scanner.accept(self.end_function)):
+            is_over = yield from scanner.ends_or_sees(*self.closers, *self.openers, *self.continuers)
+            if not is_over or (scanner.exhausted and not call.has_required):
+                raise Malformed
+        call.end_call()
 
-    def _read_parameter(self, scanner: Scanner, writer: ArgumentWriter) -> Reading[str]:
-        """Returns the tag after it. A closing tag that no other follows is part of the value."""
-        writer.start_value((yield from scanner.run(_KEY)).removesuffix(self._quote))
-        yield from scanner.expect(">")
-        yield from scanner.accept(self._padding)
-        next_tags = [gap + tag for gap in ("\n", "", "\n\n", " ") for tag in (self._parameter, self._end_function)]
-        while closer := (yield from scanner.until((self._padding + _END_PARAMETER, _END_PARAMETER), writer.write)):
-            if tag := (yield from scanner.accept(*next_tags)):
-                writer.end_value()
-                return tag.lstrip()
-            writer.write(closer)
-        raise Malformed
-
-    def call_grammar(self, grammar: Grammar, function: Function) -> str:
-        start = grammar.literal(f"{self._function}{function['name']}{self._quote}>\n")
-        before = f"{self._parameter}{{}}{self._quote}>{self._padding}"
-        parameters = parameters_grammar(grammar, function, (before,), f"{self._padding}{_END_PARAMETER}\n", "")
-        end = grammar.literal(self._end_function, "\n")
-        return f"{start} {parameters} {end}"
+    def call_grammar(self, grammar: Grammar, name: str, arguments: Schema) -> str:
+        before, after = self.label
+        start = grammar.literal(*self.continuers, before, name, after, ">\n")
+        tags = TagGrammar(
+            grammar, (_PARAMETER, before), (after, ">", self.padding), f"{_END_PARAMETER}\n", padding=self.padding
+        )
+        end = grammar.literal(self.end_function, "\n")
+        return f"{start} {tags.arguments(arguments)} {end}"
 
     def calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
         """Nemotron writes a newline after its last call too, which must not commit it to another."""
@@ -60,48 +59,101 @@ class QwenXml(Format):
 
     def _enclosed(self, grammar: Grammar, calls: str) -> str:
         start = grammar.literal(*self.openers, "\n")
-        return f"{start} {calls} {grammar.literal(*self.markers)}"
+        return f"{start} {calls} {grammar.literal(*self.closers)}"
 
 
 class MiniMax(QwenXml):
     """`<invoke name="f"><parameter name="k">v</parameter></invoke>` for each call, all in one `<minimax:tool_call>`."""
 
-    openers = ("<minimax:tool_call>",)
-    markers = ("</minimax:tool_call>",)
-    _function, _end_function, _parameter = '<invoke name="', "</invoke>", '<parameter name="'
-    _quote, _padding = '"', ""
+    openers, closers, continuers = ("<minimax:tool_call>",), ("</minimax:tool_call>",), ("<invoke",)
+    end_function, label, padding = "</invoke>", (' name="', '"'), ""
 
     def calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
         return self._enclosed(grammar, call if only_one else f"{call}+")
 
 
-class Glm(Format):
-    """`<tool_call>f<arg_key>k</arg_key><arg_value>v</arg_value></tool_call>`. Before GLM-4.7, newlines part them."""
+class _Parameter:
+    """Finds the end of one value. Nothing in it is escaped, so only what follows a tag shows whether it is text."""
 
-    openers = ("<tool_call>",)
-    markers = ("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
-    stop_markers = ("<|observation|>",)
+    def __init__(self, tags: QwenXml, scanner: Scanner, call: ArgumentWriter, is_on_own_line: bool) -> None:
+        self._tags, self._scanner, self._call, self._is_on_own_line = tags, scanner, call, is_on_own_line
+        self._value = BareValue(call)
+        self._open_parameters = self._open_functions = 0  # that the text itself has opened
+        self._quotes_call = False
 
-    def read_calls(self, scanner: Scanner, turn: Turn) -> Reading[None]:
-        name = yield from scanner.name()
-        tag = yield from scanner.expect("<arg_key>", "</tool_call>")
-        writer = ArgumentWriter(turn, name)
-        while tag == "<arg_key>":
-            writer.start_value((yield from scanner.run(_KEY)))
-            yield from scanner.expect("</arg_key>")
-            yield from scanner.expect("<arg_value>")
-            if not (yield from scanner.until(("</arg_value>",), writer.write)):
+    def read(self) -> Reading[None]:
+        tags, scanner, value = self._tags, self._scanner, self._value
+        if tags.padding and (yield from scanner.accept(tags.padding)):
+            value.start_on_new_line()
+        if self._call.is_exact:
+            if not (yield from scanner.until((_END_PARAMETER + "\n",), value.write)):
                 raise Malformed
-            writer.end_value()
-            tag = yield from scanner.expect("<arg_key>", "</tool_call>")
-        writer.end_call()
+            return value.end(lines=len(tags.padding), indented=False)
+        signs = _END_PARAMETER, _PARAMETER, tags.end_function, *tags.continuers, *tags.closers
+        while sign := (yield from scanner.up_to(signs, value.write)):
+            place = scanner.place
+            if not (yield from scanner.ahead(self._ends_at(sign))):
+                yield from scanner.accept(sign)
+                value.write(scanner.since(place))
+            elif (yield from scanner.accept(_END_PARAMETER)):
+                return value.end(lines=len(tags.padding))
+            else:
+                self._call.note_repair()
+                return value.end(lines=len(tags.padding) + 1)
+        raise Malformed
 
-    def call_grammar(self, grammar: Grammar, function: Function) -> str:
-        gap = "" if "</arg_key><arg_value>" in self.source else "\n"
-        start = grammar.literal("<tool_call>", function["name"], gap)
-        before = "<arg_key>", "{}", "</arg_key>", gap, "<arg_value>"
-        parameters = parameters_grammar(grammar, function, before, "</arg_value>", gap)
-        return f"{start} {parameters} {grammar.literal('</tool_call>')}"
+    def _ends_at(self, sign: str) -> Reading[bool]:
+        tags, scanner = self._tags, self._scanner
+        yield from scanner.accept(sign)
+        if sign in tags.continuers:
+            if self._value.is_at_line_start and not self._call.is_held_by_grammar:
+                yield from _read_label(scanner)
+                self._open_functions, self._quotes_call = self._open_functions + 1, True
+        elif self._open_functions:
+            self._open_functions -= sign == tags.end_function
+        elif sign == _END_PARAMETER:
+            return (yield from self._is_closer())
+        elif sign == _PARAMETER:
+            return (yield from self._is_next_parameter())
+        elif not self._quotes_call:
+            later = (*tags.closers, *tags.continuers) if sign == tags.end_function else ()
+            return (yield from scanner.ends_or_sees(*tags.openers, *later))
+        return False
 
-    def calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
-        return call if only_one else f'{call} ("\\n"? {call})*'
+    def _is_closer(self) -> Reading[bool]:
+        tags, scanner = self._tags, self._scanner
+        gap, is_paired = (yield from scanner.space()), self._open_parameters > 0
+        if self._call.is_held_by_grammar and gap.startswith("\n"):
+            return True
+        self._open_parameters -= is_paired
+        if (yield from scanner.accept(_PARAMETER)):
+            if key := (yield from scanner.attempt(_read_key(scanner, self._call))):
+                return not is_paired or self._call.awaits(key)
+        elif (yield from scanner.ends_or_sees(tags.end_function, *tags.continuers, *tags.closers, *tags.openers)):
+            return True
+        if not is_paired and ("\n" in gap or not self._is_on_own_line):
+            self._call.doubt()  # The next value may have lost its opening tag.
+        return False
+
+    def _is_next_parameter(self) -> Reading[bool]:
+        key = yield from _read_key(self._scanner, self._call)
+        if self._call.awaits(key):
+            if not (self._is_on_own_line and self._value.is_within_sentence):
+                return True
+            self._call.doubt(key)
+        self._open_parameters += 1
+        return False
+
+
+def _read_label(scanner: Scanner) -> Reading[str]:
+    """The rest of an opening tag, in either family's style, with or without quotes."""
+    found = _LABEL.fullmatch((yield from scanner.run(KEY)))
+    if not found or not ((yield from scanner.accept(">")) or (yield from scanner.sees("\n"))):
+        raise Malformed
+    return found[1]
+
+
+def _read_key(scanner: Scanner, call: ArgumentWriter) -> Reading[str]:
+    label = yield from _read_label(scanner)
+    spellings = label, label.removeprefix('"').removesuffix('"')
+    return next(filter(call.declares, spellings), label.strip(_AROUND_LABEL))

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from jax_moe_offload.conversation.chat_formats.scanner import Malformed
+from jax_moe_offload.conversation.schema.model import ANYTHING, Schema
+from jax_moe_offload.conversation.schema.normalise import NormalForm, arguments_form
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +54,9 @@ class Expected:
     one_call: bool = False  # It may make no more than one.
     required: bool = False  # It must call one of `tools`.
     json_schema: Mapping[str, Any] | None = None  # of its content
+    strict_schema: bool = False  # `json_schema` is enforced whole or refused.
+    stops: tuple[str, ...] = ()  # They end its content.
+    _forms: dict[str, NormalForm] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     @property
     def allows_any_content(self) -> bool:
@@ -61,6 +66,22 @@ class Expected:
     def constrained(self) -> bool:
         """Whether a grammar holds the answer."""
         return not self.allows_any_content or any(function.get("strict") for function in self.tools.values())
+
+    def is_strict(self, name: str) -> bool:
+        return bool(self.tools.get(name, {}).get("strict"))
+
+    def form_of(self, name: str) -> NormalForm:
+        """Of a tool's parameters. Most answers need that of one tool or none, so each is made when it is asked for."""
+        if name not in self._forms:
+            self._forms[name] = arguments_form(self.tools[name])
+        return self._forms[name]
+
+    def schema_of(self, name: str) -> Schema:
+        return self.form_of(name).schema if name in self.tools else ANYTHING
+
+
+class Stopped(Exception):
+    """The content has come to a stop string, which is its argument."""
 
 
 class Channel:
@@ -97,10 +118,10 @@ class Channel:
 
 
 class Turn:
-    def __init__(self, expected: Expected) -> None:
-        self.expected = expected
-        self.cut_short = False  # The answer ended at a limit, and not where the model meant it to.
-        self.complete = False  # The model has begun a call too many, and the rest is ignored.
+    def __init__(self, expected: Expected, is_guess: bool = False) -> None:
+        """A guess collects what may or may not be meant as calls, and takes only those of declared tools."""
+        self.expected, self.is_guess = expected, is_guess
+        self.complete = False  # The model has begun a call too many, or written a stop string. The rest is ignored.
         self.content = Channel(lambda text: self._emit(ContentDelta(text)))
         self.reasoning = Channel(lambda text: self._emit(ReasoningDelta(text)))
         self.calls: list[ToolCall] = []
@@ -113,10 +134,15 @@ class Turn:
         """None may follow a broken one, so that an event's index is always that of its call."""
         return bool(self.expected.tools) and self.open_call is None
 
-    def start_call(self, name: object) -> None:
-        if not (isinstance(name, str) and name and name.isprintable()):
+    @property
+    def is_held_by_grammar(self) -> bool:
+        """A grammar reaches neither into the reasoning, nor to a call that lacks its opener."""
+        return self.expected.constrained and not self.is_guess
+
+    def start_call(self, name: str) -> None:
+        if not (name and name.isprintable()) or (self.is_guess and name not in self.expected.tools):
             raise Malformed
-        self.complete = self.expected.one_call and bool(self.calls)
+        self.complete = self.expected.one_call and bool(self.calls) and not self.is_guess
         self.open_call, self._arguments = ToolCallStart(len(self.calls), f"call_{secrets.token_hex(12)}", name), []
         self._emit(self.open_call)
 
@@ -125,14 +151,22 @@ class Turn:
             self._arguments.append(text)
             self._emit(ArgumentsDelta(len(self.calls), text))
 
-    def end_call(self) -> None:
+    def end_call(self, rest: str) -> None:
+        """The `rest` of the arguments is given out only if the call stands, so a broken one never adds up to JSON."""
         assert self.open_call is not None
-        arguments = "".join(self._arguments)
-        if not isinstance(parse_json(arguments), dict):
+        call = ToolCall(self.open_call.id, self.open_call.name, "".join(self._arguments) + rest)
+        arguments = parse_json(call.arguments)
+        if self.expected.is_strict(call.name) and not self.expected.schema_of(call.name).accepts(arguments):
             raise Malformed
+        self.write_arguments(rest)
         if not self.complete:
-            self.calls.append(ToolCall(self.open_call.id, self.open_call.name, arguments))
+            self.calls.append(call)
         self.open_call = None
+
+    def add_calls(self, calls: list[ToolCall]) -> None:
+        for call in calls:
+            self.start_call(call.name)
+            self.end_call(call.arguments)
 
     def take_events(self) -> list[ReplyEvent]:
         events, self._events = self._events, []

@@ -30,7 +30,7 @@ class ChatCompletion(Exchange):
             "parallel_tool_calls": body.get("parallel_tool_calls", bool, default=True),
             "template_variables": reasoning.template_variables(body, model),
             "max_new_tokens": sampling.max_new_tokens(body, model),
-            "json_schema": options.output_schema(body, output_format, output_format.section("json_schema")),
+            **options.output_schema(body, output_format, output_format.section("json_schema")),
             "logprobs": top if self.wants_logprobs else None,
         }
         body.only("modalities", ["text"], why="this server writes only text")

@@ -10,6 +10,7 @@ from jax_moe_offload.server.exchange import Choice, Event, Exchange, Json, Logpr
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.protocols import options, sampling
 from jax_moe_offload.server.protocols.logprobs import LogprobsWriter, unscored
+from jax_moe_offload.server.protocols.text_offsets import TextOffsets
 
 Prompt = str | list[int]
 
@@ -25,19 +26,20 @@ class Completion(Exchange):
         self.choices = len(self._prompts) * self._n
         self._echo = body.get("echo", bool, default=False)
         self._max_tokens = sampling.max_new_tokens(body, model, _MAX_TOKENS, least=0 if self._echo else 1)
-        self._sampling = sampling.sampling(body, model) | {
+        self._sampling: Json = sampling.sampling(body, model) | {
             "logprobs": body.count("logprobs", 0, MOST_LOGPROBS),
             "json_schema": body.schema("json_schema"),
         }
         self.wants_logprobs = self._sampling["logprobs"] is not None
         self._wants_usage = options.wants_usage(body)
-        self._logprobs: list[LogprobsWriter] = []
+        self._offsets: list[TextOffsets] = []  # for each choice
         body.only("best_of", 1, self._n, why="this server does not rank answers")
         body.only("suffix", "", why="this server only continues a text")
         body.refuse_unread()
 
     def open(self) -> list[Choice]:
-        self._logprobs = [LogprobsWriter(self.model) for _ in range(self.choices) if self.wants_logprobs]
+        if self.wants_logprobs:
+            self._logprobs = LogprobsWriter(self.model)
         choices: list[Choice] = []
         for prompt in self._prompts:
             seed = self._sampling.get("seed")  # Each prompt of a list draws differently, too.
@@ -48,6 +50,9 @@ class Completion(Exchange):
                 if self._max_tokens == 0:
                     stream.close()  # It has checked the request, and never runs.
                 choices.append(_Continuation(self.model, stream, prompt, own["logprobs"], self._echo))
+            if self.wants_logprobs:
+                offsets = TextOffsets(self.model.tokenizer, prompt, self._echo)
+                self._offsets += [offsets.fork() for _ in range(self._n)]
         return choices
 
     def whole(self, results: Sequence[Generation]) -> Json:
@@ -73,7 +78,7 @@ class Completion(Exchange):
     def _choice(
         self, index: int, text: str, tokens: Sequence[Logprobs] | None = None, finish_reason: str | None = None
     ) -> Json:
-        logprobs = None if tokens is None else self._logprobs[index].for_completion(tokens)
+        logprobs = None if tokens is None else self._logprobs.for_completion(tokens, self._offsets[index])
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _body(self, choices: list[Json]) -> Json:

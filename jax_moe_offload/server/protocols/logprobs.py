@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jax_moe_offload.generation import Logprobs
 from jax_moe_offload.server.exchange import Json, ServedModel
+from jax_moe_offload.server.protocols.text_offsets import TextOffsets
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -15,10 +16,8 @@ def unscored(token_id: int) -> Logprobs:
 
 
 class LogprobsWriter:
-    """Writes one choice's, in as many parts as it is sent in."""
-
     def __init__(self, model: ServedModel) -> None:
-        self._spellings, self._special_ids, self._offset = model.spellings, model.tokenizer.special_ids, 0
+        self._spellings = model.spellings
 
     def for_chat(self, tokens: Sequence[Logprobs]) -> Json:
         content = [
@@ -27,16 +26,14 @@ class LogprobsWriter:
         ]
         return {"content": content, "refusal": None}
 
-    def for_completion(self, tokens: Sequence[Logprobs]) -> Json:
+    def for_completion(self, tokens: Sequence[Logprobs], offsets: TextOffsets) -> Json:
         part: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token in tokens:
             spelling, scored = self._bytes(token.token_id), not math.isnan(token.logprob)
             part["tokens"].append(_name(spelling))
             part["token_logprobs"].append(max(token.logprob, _LEAST) if scored else None)
             part["top_logprobs"].append(self._top(token) if scored else None)
-            part["text_offset"].append(self._offset)
-            if token.token_id not in self._special_ids:  # The text leaves them out.
-                self._offset += sum(not _continues_a_character(byte) for byte in spelling)
+            part["text_offset"].append(offsets.add(token.token_id))
         return part
 
     def _entry(self, token_id: int, logprob: float) -> Json:
@@ -60,7 +57,3 @@ def _name(spelling: bytes) -> str:
         return spelling.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-
-
-def _continues_a_character(byte: int) -> bool:
-    return byte & 0xC0 == 0x80

@@ -22,7 +22,7 @@ class Message(Exchange):
         super().__init__(body, model)
         self._messages = read_messages(body)
         output, choice = body.section("output_config"), body.section("tool_choice")
-        variables = reasoning.template_variables(body, model, output.choice("effort", EFFORTS), unasked=False)
+        variables = reasoning.template_variables(body, model, output.choice("effort", EFFORTS), default_reasons=False)
         self._thinks = bool(variables["enable_thinking"])
         thinking = body.values.get("thinking")
         self._hides_thinking = isinstance(thinking, dict) and thinking.get("display") == "omitted"
@@ -33,7 +33,7 @@ class Message(Exchange):
             "parallel_tool_calls": not choice.get("disable_parallel_tool_use", bool),
             "template_variables": variables,
             "max_new_tokens": sampling.max_new_tokens(body, model),
-            "json_schema": options.output_schema(body, output_format, output_format),
+            **options.output_schema(body, output_format, output_format),
         }
         if self.needs_max_tokens:
             body.require("max_tokens", int)

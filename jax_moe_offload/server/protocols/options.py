@@ -35,7 +35,12 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def output_schema(body: Fields, output_format: Fields, holder: Fields) -> Json | None:
+def output_schema(body: Fields, output_format: Fields, holder: Fields) -> Json:
+    """The library's arguments for it."""
+    return {"json_schema": _schema(body, output_format, holder), "strict_schema": holder.get("strict", bool)}
+
+
+def _schema(body: Fields, output_format: Fields, holder: Fields) -> Json | None:
     """`holder` is the protocol's place for the schema. llama-server also takes it in the format, or in the body."""
     kind = output_format.kind("text", "json_object", "json_schema") if output_format.values else "text"
     beside = body.schema("json_schema")

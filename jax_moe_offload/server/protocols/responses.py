@@ -81,7 +81,7 @@ class ModelResponse(Exchange):
             "parallel_tool_calls": body.get("parallel_tool_calls", bool, default=True),
             "template_variables": reasoning.template_variables(body, model),
             "max_new_tokens": sampling.max_new_tokens(body, model),
-            "json_schema": options.output_schema(body, output_format, output_format),
+            **options.output_schema(body, output_format, output_format),
         }
         self._echo = _echo(body, self._options, output_format.values) | {"tools": self._tools.declared, "store": stores}
         text.ignore("verbosity")  # A hint, for which these models have no setting.

@@ -1,0 +1,68 @@
+"""Reads a call's arguments where they are one object: in JSON, or in Gemma 4's notation."""
+
+import re
+
+from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
+from jax_moe_offload.conversation.chat_formats.base import Format
+from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner, read_whole
+from jax_moe_offload.conversation.chat_formats.turn import parse_json
+from jax_moe_offload.conversation.chat_formats.values import Ending, ValueReader
+
+_BLANKS = re.compile(r"[ \t\r]*")
+
+
+def read_arguments(
+    scanner: Scanner, call: ArgumentWriter, chat_format: Format, enclosing: str = "", raw_quote: str | None = None
+) -> Reading[None]:
+    """Ends the call. `enclosing` is the bracket that closes whatever holds the arguments."""
+    reader = ValueReader(scanner, raw_quote)
+
+    def ending() -> Reading[bool]:
+        """Only the answer's end shows that a call's closers are not part of a string."""
+        for bracket in ("}", *enclosing):
+            yield from scanner.expect(bracket)
+        yield from scanner.expect(*chat_format.closers)
+        yield from scanner.next_of(*chat_format.closers)
+        return (yield from scanner.ends_or_sees())
+
+    if not (yield from scanner.next_of("{")):
+        is_empty = yield from scanner.ends_or_sees(*chat_format.closers)
+        return read_stored_arguments("null" if is_empty and call.has_required else (yield from reader.whole()), call)
+    yield from _read_members(scanner, reader, call, ending)
+    if not (yield from scanner.ahead(_sees_end(scanner, chat_format))):
+        raise Malformed
+    call.end_call()
+
+
+def read_stored_arguments(text: str, call: ArgumentWriter) -> None:
+    """From a whole JSON value. A model may give null for no arguments, or put their JSON inside a string."""
+
+    def read(scanner: Scanner) -> Reading[None]:
+        if not (yield from scanner.next_of("null")):
+            yield from scanner.expect("{")
+            yield from _read_members(scanner, ValueReader(scanner), call)
+        if not (yield from scanner.ends_or_sees()):
+            raise Malformed
+
+    read_whole(parse_json(text) if text.startswith('"') else text, read)
+    call.end_call()
+
+
+def _read_members(
+    scanner: Scanner, reader: ValueReader, call: ArgumentWriter, ending: Ending | None = None
+) -> Reading[None]:
+    def read_member(is_first: bool) -> Reading[None]:
+        call.start_value((yield from reader.key()))
+        yield from scanner.space()
+        if not (yield from scanner.sees(",", "}")):
+            yield from reader.value(call.write, 1, ending)
+        call.end_value()
+
+    return reader.entries("}", read_member)
+
+
+def _sees_end(scanner: Scanner, chat_format: Format) -> Reading[bool]:
+    """Other text right behind the last brace shows that the brace was within a string that has lost a quote."""
+    yield from scanner.run(_BLANKS)
+    signs = "\n", "}", "]", ",", *chat_format.openers, *chat_format.continuers, *chat_format.closers
+    return bool((yield from scanner.sees(*signs))) or scanner.exhausted

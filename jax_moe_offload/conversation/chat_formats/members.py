@@ -1,0 +1,97 @@
+"""The grammar of an object's members, which may come in any order.
+
+It uses llguidance's parametric rules, which carry 64 bits: one for each key that has been written, and if need be a
+counter in the highest. An optional key that gets no bit may come twice, which leaves the object valid.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from jax_moe_offload.conversation.chat_formats.grammar import Grammar, Unenforceable
+from jax_moe_offload.conversation.schema.model import Option
+
+_BITS, _COUNTER_BITS = 64, 11
+_COUNTER = f"[{_BITS - _COUNTER_BITS}:{_BITS}]"
+
+
+class Members:
+    """The counter has one of two uses. With `minProperties` or `maxProperties`, it counts the members that are not
+    required. With more required keys than bits, it says which of the last ones is next.
+    """
+
+    def __init__(
+        self, grammar: Grammar, option: Option, declared: Mapping[str, str], others: Sequence[str], comma: str = ""
+    ) -> None:
+        """`declared` has the expression for each property with its value, and `others` those for any further keys."""
+        required = [member for key, member in declared.items() if key in option.required]
+        optional = [member for key, member in declared.items() if key not in option.required]
+        least, most = max(option.least - len(required), 0), None if option.most is None else option.most - len(required)
+        if most == 0:
+            optional, others = [], []
+        if most is not None and not others and most >= len(optional):
+            most = None
+        self._grammar, self._comma, self._least, self._most = grammar, comma, least, most
+        self._is_counted = most is not None or least > (0 if required else 1)
+        bits = _BITS - _COUNTER_BITS if self._is_counted or len(required) > _BITS else _BITS
+        if self._is_counted and (len(required) > bits or max(least, most or 0) >= 2**_COUNTER_BITS):
+            raise Unenforceable("minProperties or maxProperties is for too many keys")
+        self._required, self._in_order = required[:bits], required[bits:]
+        self._optional = optional[: bits - len(self._required)]
+        free = [*optional[len(self._optional) :], *others]
+        self._free = grammar.either(free) if free else ""  # any member that has no bit
+        # A loop, since the parser's work for each turn of a right recursion grows with the turns so far.
+        self._more = grammar.either([f"({comma} {self._free})*"]) if free and not self._is_counted else ""
+
+    def expression(self) -> str:
+        has_state = self._required or self._optional or (self._free and self._is_counted)
+        starts = [f"{self._rule(self._next)}::0x0"] if has_state else []
+        if self._more:
+            starts.append(f"{self._free} {self._more} {f'{self._rule(self._rest)}::0x0' if has_state else ''}")
+        return self._grammar.either(starts if self._required or self._least else [*starts, ""])
+
+    def _rule(self, alternatives: Callable[[], Iterator[str]]) -> str:
+        return self._grammar.deferred(alternatives, lambda: " | ".join(alternatives()), parametric=True)
+
+    def _next(self) -> Iterator[str]:
+        """A member that changes the state, and all that follows it."""
+        rest, more = self._rule(self._rest), self._more
+        counted = self._rule(self._count) if self._is_counted else rest
+        for bit, member in enumerate(self._required):
+            yield _when(f"{member} {more} {rest}::set_bit({bit})", [f"bit_clear({bit})"])
+        for bit, member in enumerate(self._optional, len(self._required)):
+            yield _when(f"{member} {more} {counted}::set_bit({bit})", [f"bit_clear({bit})", *self._has_room])
+        for index, member in enumerate(self._in_order):
+            yield _when(f"{member} {more} {rest}::incr({_COUNTER})", [f"eq({_COUNTER}, {index})"])
+        if self._free and self._is_counted:
+            yield _when(f"{self._free} {counted}::_", self._has_room)
+
+    def _count(self) -> Iterator[str]:
+        """Without the condition, llguidance would fold this rule into its callers and lose the count."""
+        yield _when(f"{self._rule(self._rest)}::incr({_COUNTER})", [f"ge({_COUNTER}, 0)"])
+
+    def _rest(self) -> Iterator[str]:
+        """The end, or a comma if some member can follow it."""
+        due = [f"is_ones([0:{len(self._required)}])"] if self._required else []
+        due += [f"ge({_COUNTER}, {len(self._in_order)})"] if self._in_order else []
+        enough = [f"ge({_COUNTER}, {self._least})"] if self._is_counted else []
+        yield _when('""', due + enough)
+
+        lacks = [f"not({_joined('and', due)})"] if due else []
+        if self._free and self._is_counted:
+            lacks += self._has_room or ["true"]
+        elif self._optional:
+            unused = f"not(is_ones([{len(self._required)}:{len(self._required) + len(self._optional)}]))"
+            lacks.append(_joined("and", [unused, *self._has_room]))
+        yield _when(f"{self._comma} {self._rule(self._next)}::_", [_joined("or", lacks)])
+
+    @property
+    def _has_room(self) -> list[str]:
+        return [] if self._most is None else [f"lt({_COUNTER}, {self._most})"]
+
+
+def _when(expression: str, conditions: Sequence[str]) -> str:
+    return f"{expression} %if {_joined('and', conditions)}" if conditions else expression
+
+
+def _joined(operator: str, conditions: Sequence[str]) -> str:
+    first, *others = conditions
+    return f"{operator}({first}, {_joined(operator, others)})" if others else first
