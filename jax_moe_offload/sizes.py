@@ -2,20 +2,23 @@
 
 import numbers
 import re
+from typing import Any
 
+_MOST_BYTES = 2.0**80
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|b|i)?|b)?\s*", re.IGNORECASE)
 
 
 def parse_size(name: str, size: int | float | str) -> int:
     """Reads the option `name`: a number of bytes, or text such as "20GiB", "20G" (both binary) or "20 GB" (decimal)."""
-    if isinstance(size, numbers.Real) and not isinstance(size, bool) and size >= 0 and float(size).is_integer():
-        return int(size)
-    match = _SIZE.fullmatch(size) if isinstance(size, str) else None
-    if match is None:
-        raise ValueError(f'{name}={size!r} is not a size; give a whole number of bytes or text such as "20GiB"')
-    number, prefix, suffix = match.groups()
-    base = 1000 if (suffix or "").lower() == "b" else 1024
-    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+    count: Any = size
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, prefix, suffix = match.groups()
+        base = 1000 if (suffix or "").lower() == "b" else 1024
+        count = float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0) // 1
+    is_number = isinstance(count, numbers.Real) and not isinstance(count, bool)
+    if is_number and 0 <= count < _MOST_BYTES and count % 1 == 0:
+        return int(count)
+    raise ValueError(f'{name}={size!r:.100} is not a size; give a whole number of bytes or text such as "20GiB"')
 
 
 def format_size(size: int) -> str:

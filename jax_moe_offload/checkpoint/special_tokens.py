@@ -29,14 +29,14 @@ class DeclaredTokens:
             settings[extra_key] = settings.pop("additional_special_tokens")
         try:
             if not is_legacy:
-                numbered = {int(id_): _token(token) for id_, token in settings["added_tokens_decoder"].items()}
+                numbered = {_id(id_): _token(token) for id_, token in settings["added_tokens_decoder"].items()}
                 return cls(numbered, _named(settings), _listed(settings.get(extra_key)))
             old = folder.read_optional_json(SPECIAL_TOKENS_MAP)
             extra = _listed(settings.get(extra_key)) + _listed(old.get(extra_key))
             named = _named(settings | old)
             special = {token.content for token in (*named.values(), *extra)}
             numbered = {
-                int(id_): AddedToken(text, normalized=text not in special, special=text in special)
+                _id(id_): AddedToken(text, normalized=text not in special, special=text in special)
                 for text, id_ in folder.read_optional_json(ADDED_TOKENS).items()
             }
             if extra_key not in settings | old:
@@ -60,6 +60,12 @@ class DeclaredTokens:
             if token.content in named:
                 token.special = True
         return tokens
+
+
+def _id(value: Any) -> int:
+    if not 0 <= (token_id := int(value)) < 2**32:
+        raise ValueError(f"no token has the id {value!s:.20}")
+    return token_id
 
 
 def _named(settings: Mapping[str, Any]) -> dict[str, AddedToken]:

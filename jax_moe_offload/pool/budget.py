@@ -32,7 +32,7 @@ class Budget:
             raise ValueError(f"{' and '.join(given)} each set the budget; give only one")
         if slots is not None and (isinstance(slots, bool) or not isinstance(slots, numbers.Integral) or slots < 0):
             raise ValueError(f"slots={slots!r} is not a number of experts; give a whole number from 0 up")
-        if resident is not None and not (isinstance(resident, numbers.Real) and 0 <= float(resident) <= 1):
+        if resident is not None and not (isinstance(resident, numbers.Real) and resident <= 1 and not resident < 0):
             raise ValueError(f"resident={resident!r} is not a share; give a number from 0 to 1, such as 0.5")
         return Budget(None if expert_memory is None else parse_size("expert_memory", expert_memory), slots, resident)
 

@@ -46,12 +46,25 @@ def test_a_damaged_template_is_refused_before_the_weights(folder, source):
     assert str(folder) in str(refusal.value)
 
 
-@pytest.mark.parametrize("key", ["temperature", "top_p"])
+@pytest.mark.parametrize("key", ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"])
 @pytest.mark.parametrize("value", [10**400, -(10**400), float("nan"), "1"], ids=["huge", "-huge", "nan", "text"])
 def test_a_bad_sampling_default_is_refused_before_the_weights(folder, key, value):
     update_json(folder / "generation_config.json", do_sample=True, **{key: value})
     with pytest.raises(CheckpointError, match=rf"generation_config\.json.*{key}="):
         load(folder, progress=no_weights)
+
+
+def test_a_huge_token_id_is_refused(folder):
+    update_json(folder / "added_tokens.json", word=10**400)
+    with pytest.raises(CheckpointError, match=r"added_tokens\.json.*no token has the id 1000"):
+        load(folder, progress=no_weights)
+
+
+@pytest.mark.parametrize("option", ["gpu_memory", "host_memory", "resident"])
+@pytest.mark.parametrize("value", [10**400, "9" * 400], ids=["number", "text"])
+def test_a_huge_argument_is_refused_by_name(folder, option, value):
+    with pytest.raises(ValueError, match=f"{option}="):
+        load(folder, progress=no_weights, **{option: value})
 
 
 @pytest.mark.parametrize("otherwise", ["raise_exception('Start with the system')", "rules.missing"])
