@@ -51,7 +51,7 @@ class Model:
         experts = [mlp.expert_tensors(source) for mlp in decoder.sparse_mlps]
 
         # Dense weights go first, so that their host copies are gone before the store fills the RAM.
-        arrays = []
+        arrays: list[Matrix | NgramTable] = []
         with _unchanged(source):
             for array in _read_dense(dense, source, dtype, pool):
                 arrays.append(array)

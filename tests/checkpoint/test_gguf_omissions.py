@@ -27,7 +27,7 @@ def with_tokens(tmp_path, types, template=None, **keys):
 @pytest.mark.parametrize("stored_type", [NORMAL, USER_DEFINED, UNUSED])
 @pytest.mark.parametrize(
     ("end", "keys"),
-    [("<|im_end|>", {}), ("<turn|>", {"model": "gemma4"}), ("[e~[", {}), ("<|user|>", {"pre": "glm4"})],
+    [("<|im_end|>", {}), ("<turn|>", {"model": "gemma4"}), ("[e~[", {}), ("<|user|>", {"template": "[gMASK]<sop>"})],
 )
 def test_an_end_of_turn_is_one_token_and_a_stop_whatever_its_type(tmp_path, end, keys, stored_type):
     checkpoint = with_tokens(tmp_path, {end: stored_type}, **keys)

@@ -76,7 +76,7 @@ def _end_ids(metadata: Config, vocabulary_size: int) -> set[int]:
 
 
 def _stop_texts(metadata: Config) -> set[str]:
-    return stop_texts(metadata.texts(_PREFIX + "tokens"), metadata.value(_PREFIX + "pre"))
+    return stop_texts(metadata.texts(_PREFIX + "tokens"), metadata.text("tokenizer.chat_template") or "")
 
 
 def _token_id(metadata: Config, name: str, count: int) -> int | None:
