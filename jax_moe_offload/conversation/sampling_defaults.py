@@ -1,5 +1,7 @@
 """How a checkpoint wants to be sampled."""
 
+import dataclasses
+
 from jax_moe_offload.checkpoint.folder import CONFIG, GENERATION_CONFIG, Folder
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.errors import CheckpointError
@@ -21,7 +23,8 @@ def sampling_defaults(folder: Folder, interactive: bool = False) -> Sampling:
     try:
         if samples not in (None, False, True):
             raise ValueError(f"do_sample={samples!r:.40} is not valid; give true or false, without quotes")
-        sampling = Sampling(**{"temperature": 1.0 if samples else INTERACTIVE_TEMPERATURE} | given)
+        given.setdefault("temperature", 1.0 if samples else INTERACTIVE_TEMPERATURE)
+        sampling = Sampling(**given)
     except ValueError as error:
         raise CheckpointError(f"{folder.path / name} cannot be used: {error}") from error
-    return sampling if samples or (interactive and samples is None) else Sampling(**given | {"temperature": 0.0})
+    return sampling if samples or (interactive and samples is None) else dataclasses.replace(sampling, temperature=0.0)

@@ -157,10 +157,10 @@ def test_plan_needs_only_a_config_and_neither_the_card_nor_the_ram(tmp_path, cap
 
 def test_chat_answers_each_line_and_can_start_afresh(folder, capsys, monkeypatch):
     with load(folder) as llm:
-        chat = llm.chat("Be brief")
+        chat = llm.chat("Be brief", temperature=0.8, seed=1)  # The checkpoint does not say whether to sample.
         first, second = (printable(chat.send(text, 9).text) for text in ("Hi", "Grüße"))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n\nGrüße\n/reset\nHi\n"))
-    assert main(["chat", f"--model={folder}", "--system=Be brief", "--max_new_tokens=9"]) == 0
+    assert main(["chat", f"--model={folder}", "--system=Be brief", "--max_new_tokens=9", "--seed=1"]) == 0
     assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
 
 

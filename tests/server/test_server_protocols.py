@@ -265,14 +265,21 @@ def test_other_servers_names_work_and_what_is_off_is_ignored(http, route):
     idle |= {"temperature": 0, "seed": -1, "xtc_probability": 0, "xtc_threshold": 0.1}
     biases = [[IDS["Sure"], 100], [IDS[" thing"], 90], [IDS["Hmm"], 80], [IDS["<|end|>"], False]]
     unlimited = {name: -1 for name in BODIES[route] if name.startswith("max_")}
-    assert written(http, route, **idle, **unlimited, logit_bias=biases, repeat_penalty=9, stop="Hmm")[0] == "Sure thing"
+    assert (
+        written(http, route, **idle, **unlimited, logit_bias=biases, repeat_penalty=9, stop=["", "Hmm"])[0]
+        == "Sure thing"
+    )
     assert written(http, route, logit_bias=biases, repeat_penalty=9, repeat_last_n=0, temperature=0)[0] == "Sure" * 4
 
 
 @pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
 def test_each_way_to_ask_for_reasoning_works_on_each_route(http, route):
     on = {"enable_thinking": True}, {"think": True}, {"thinking": {"type": "between_tools"}}
-    on += {"reasoning": {"enabled": True}}, {"chat_template_kwargs": {"enable_thinking": True}}
+    on += (
+        {"reasoning_effort": "max"},
+        {"reasoning": {"enabled": True}},
+        {"chat_template_kwargs": {"enable_thinking": True}},
+    )
     off = {"enable_thinking": False, "reasoning_effort": "high"}, {"reasoning_budget": 0}, {"think": "none"}
     _, plain = written(http, route)
     assert [written(http, route, **fields)[1] - plain for fields in on + off] == [1] * len(on) + [0] * len(off)

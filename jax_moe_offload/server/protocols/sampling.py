@@ -37,7 +37,7 @@ def sampling(body: Fields, model: ServedModel) -> Json:
     given = {name: body.get(name, float) for name in _NUMBERS} | {
         "repetition_penalty": body.get(body.synonym("repetition_penalty", "repeat_penalty"), float),
         "top_k": body.get("top_k", int),
-        "stop": body.get(body.synonym("stop", "stop_sequences"), str, list),
+        "stop": _stops(body),
         "logit_bias": _logit_bias(body),
     }
     options = model.sampling | {name: value for name, value in given.items() if value is not None}
@@ -52,6 +52,12 @@ def max_new_tokens(body: Fields, model: ServedModel, default: int | None = None,
     name = body.synonym(*_LENGTHS)
     asked = None if body.get(name, int) == -1 else body.count(name, least, default=default)
     return min((limit for limit in (asked, model.max_new_tokens) if limit is not None), default=None)
+
+
+def _stops(body: Fields) -> list[object] | None:
+    """Clients send an empty text for a box that was left blank."""
+    given = body.get(body.synonym("stop", "stop_sequences"), str, list)
+    return None if given is None else [stop for stop in ([given] if isinstance(given, str) else given) if stop != ""]
 
 
 def _refuse_other_samplers(body: Fields) -> None:
