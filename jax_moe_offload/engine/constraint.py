@@ -14,7 +14,9 @@ from jax_moe_offload.checkpoint import Tokenizer
 
 _END = "<|end of grammar|>"
 # A row has a few items for each key that may come next, or for each tool.
-_LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
+)
 _validate = llguidance.LLMatcher.validate_grammar
 
 

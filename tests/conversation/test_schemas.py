@@ -196,6 +196,16 @@ def test_a_strict_schema_is_enforced_whole(family, schema, allowed, refused):
             call.call(arguments)
 
 
+@pytest.mark.parametrize("family", NOTATIONS)
+@pytest.mark.parametrize("limits", [{}, {"pattern": r"^(?!.*\.\.)\S"}])
+def test_a_long_limit_on_a_string_is_not_counted_out_to_its_end(family, limits):
+    call = held(family, fields(a={"type": "string", "minLength": 10, "maxLength": 2**20, **limits}))
+    arguments = {"a": "Not </parameter, nor </arg_value or <|"}
+    assert call.call(arguments) == arguments
+    with pytest.raises(ValueError, match=MASKED):
+        call.call({"a": "short"})
+
+
 def doubling(levels, keyword):
     """Each level refers to the next twice."""
     below = [{"$ref": f"#/$defs/{level + 1}"} for level in range(levels)]
@@ -216,6 +226,7 @@ def chain(length):
         (fields(a={"type": "array", "uniqueItems": True}), {"a": [1]}, "uniqueItems"),
         (fields(a={"type": "number", "maximum": 1.7e308}), {"a": 1.5}, "maximum"),
         (fields(a={"oneOf": [WHOLE, {"type": "number"}]}), {"a": 1.5}, "oneOf"),
+        (fields(a={"type": "string", "pattern": "^(?=.*a.{30}$)(?!.*a.{29}$).*b.{40}$"}), {"a": "b"}, "pattern"),
         (fields(a={"not": TEXT}), {"a": 1}, "not"),
         (fields(a={"type": "int", "required": True}), {"a": 1}, "type='int'"),
         (fields(a={"$ref": "other.json"}), {"a": 1}, r"\$ref='other.json'"),

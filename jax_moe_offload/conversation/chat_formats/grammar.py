@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+from jax_moe_offload.conversation.schema.patterns import ANY_BYTES, is_tractable
+
 ANY_TEXT = "/(?s:.*)/"
 
 # Otherwise llguidance tokenizes a fixed text itself, and fails if that text spells a special token.
@@ -36,7 +38,7 @@ class Grammar:
         self._token_ids = token_ids or {}
         self._names: dict[Hashable, str] = {}
         self._bodies: dict[str, str] = {}  # by name
-        self._parametric: set[str] = set()
+        self._heads: dict[str, str] = {}  # what follows a rule's name
         self._pending: list[tuple[str, Callable[[], str]]] = []
         self._characters = 0
 
@@ -45,7 +47,7 @@ class Grammar:
             name, body = self._pending.pop()
             self._define(name, body())
         self._check_depth(start)
-        rules = (f"{name}{'::_' * (name in self._parametric)}: {body}" for name, body in self._bodies.items())
+        rules = (f"{name}{self._heads.get(name, '')}: {body}" for name, body in self._bodies.items())
         return "\n".join([_OPTIONS, f"start: {start}", *rules])
 
     def spelled(self, text: str) -> str:
@@ -73,21 +75,26 @@ class Grammar:
         if key not in self._names:
             self._names[key] = f"r_{len(self._names)}"
             self._pending.append((self._names[key], body))
-            self._parametric |= {self._names[key]} if parametric else set()
+            self._heads[self._names[key]] = "::_" if parametric else ""
         return self._names[key]
 
     def scalar(self, schema: Mapping[str, Any]) -> str:
         """A string or a number in JSON, as llguidance's own compiler for schemas writes it."""
         return self._rule("r", f"%json {json.dumps({**schema, 'x-guidance': _SCALAR_OPTIONS})}")
 
-    def text_until(self, closer: str, text: str = ANY_TEXT) -> str:
-        """A text that matches the terminal `text`, and then `closer`."""
+    def text_until(self, closer: str, text: str = ANY_TEXT, padding: str = "") -> str:
+        """A text that matches the terminal `text`, and then `padding` and `closer`."""
         spelled = self.spelled(closer)
-        if closer not in self._token_ids:
-            return self._rule("T", f"(({text}) {spelled}) & ~({ANY_TEXT} {spelled} /(?s:.+)/)")
-        if text != ANY_TEXT:  # Where the text may not end yet, the token would count as part of it.
-            text = f"({text}) & ~({ANY_TEXT} {spelled} {ANY_TEXT})"
-        return f"{self._rule('T', text)} {self.literal(closer)}"
+        # The first closer ends it, unless the text may not end there. Then it would count as part of the text.
+        if text != ANY_TEXT and is_tractable(apart := f"({text}) & ~({ANY_TEXT} {spelled} {ANY_BYTES})"):
+            text = apart
+        if closer in self._token_ids:
+            return f"{self._rule('T', text)} {self.literal(closer)}"
+        # A closer without its padding closes too, unless a line break of the text's own could then pass for that.
+        gap = padding and self.spelled(padding) + "?" * (text == ANY_TEXT)
+        name = self._rule("r", self._rule("T", f"({text}) {gap} {spelled}"))
+        self._heads[name] = "[lazy]"
+        return name
 
     def text_without(self, markers: Iterable[str]) -> str:
         """Any text that spells none of `markers`."""

@@ -54,19 +54,24 @@ class Members:
     def _next(self) -> Iterator[str]:
         """A member that changes the state, and all that follows it."""
         rest, more = self._rule(self._rest), self._more
-        counted = self._rule(self._count) if self._is_counted else rest
         for bit, member in enumerate(self._required):
             yield _when(f"{member} {more} {rest}::set_bit({bit})", [f"bit_clear({bit})"])
-        for bit, member in enumerate(self._optional, len(self._required)):
-            yield _when(f"{member} {more} {counted}::set_bit({bit})", [f"bit_clear({bit})", *self._has_room])
         for index, member in enumerate(self._in_order):
             yield _when(f"{member} {more} {rest}::incr({_COUNTER})", [f"eq({_COUNTER}, {index})"])
-        if self._free and self._is_counted:
-            yield _when(f"{self._free} {counted}::_", self._has_room)
+        if not self._is_counted:
+            yield from self._next_optional()
+            return
+        # A reference can change the state in only one way, so the count goes up before the member's bit is set.
+        # The condition is always there, as llguidance folds a rule without one into its caller and loses the change.
+        has_room = self._has_room or [f"ge({_COUNTER}, 0)"]
+        if self._optional:
+            yield _when(f"{self._rule(self._next_optional)}::incr({_COUNTER})", has_room)
+        if self._free:
+            yield _when(f"{self._free} {rest}::incr({_COUNTER})", has_room)
 
-    def _count(self) -> Iterator[str]:
-        """Without the condition, llguidance would fold this rule into its callers and lose the count."""
-        yield _when(f"{self._rule(self._rest)}::incr({_COUNTER})", [f"ge({_COUNTER}, 0)"])
+    def _next_optional(self) -> Iterator[str]:
+        for bit, member in enumerate(self._optional, len(self._required)):
+            yield _when(f"{member} {self._more} {self._rule(self._rest)}::set_bit({bit})", [f"bit_clear({bit})"])
 
     def _rest(self) -> Iterator[str]:
         """The end, or a comma if some member can follow it."""

@@ -10,6 +10,7 @@ from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar,
 from jax_moe_offload.conversation.chat_formats.values import PYTHON_WORDS, to_json
 from jax_moe_offload.conversation.schema.analysis import text_terminal
 from jax_moe_offload.conversation.schema.model import Option, Schema
+from jax_moe_offload.conversation.schema.patterns import ANY_BYTES
 
 KEY = re.compile(r"[^<>\n\ud800-\udfff]*")
 
@@ -98,15 +99,11 @@ class TagGrammar:
         if option.type == "string":
             # The lexer never goes back. Had it begun a string, it could not end up with a value of several lexemes.
             rivals = [_STARTS[o.type] for o in schema.options if o.type in _STARTS and number_terminal(o) is None]
-            apart = f" & ~/(?:{'|'.join(rivals)})(?s:.*)/" if rivals else ""
+            apart = f" & ~(/{'|'.join(rivals)}/ {ANY_BYTES})" if rivals else ""
             return [self._text(text_terminal(option, escaped=False) + apart)]
         if terminal := number_terminal(option):
             return [grammar.literal(terminal, *end)]
         return [f"{JsonGrammar(grammar).option(option)} {grammar.literal(*end)}"]
 
     def _text(self, text: str) -> str:
-        if not self._padding:
-            return self._grammar.text_until(self._closer, text)
-        # Without this, a closing tag on the value's own line would be taken for more of it.
-        padding = self._grammar.spelled(self._padding)
-        return self._grammar.text_until(self._closer, f"({text}) {padding} | ({text}) & ~({ANY_TEXT} {padding})")
+        return self._grammar.text_until(self._closer, text, self._padding)

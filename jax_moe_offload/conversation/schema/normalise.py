@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jax_moe_offload.conversation.schema import patterns
-from jax_moe_offload.conversation.schema.analysis import are_exclusive, prune
+from jax_moe_offload.conversation.schema.analysis import are_exclusive, prune, text_terminal
 from jax_moe_offload.conversation.schema.keywords import (
     CONSTRAINING,
     PLUMBING,
@@ -29,7 +29,7 @@ from jax_moe_offload.engine.schemas import MOST_DEPTH, MOST_PATTERNS
 _Alternative = tuple[Part, ...]
 
 _OBJECT, _STRING = {"type": "object"}, {"type": "string"}
-_SPARE_STEPS, _STEPS_PER_CHARACTER, _STEPS_PER_MATCH = 4096, 2, 8
+_SPARE_STEPS, _STEPS_PER_CHARACTER, _STEPS_PER_MATCH, _STEPS_PER_PROBE = 4096, 2, 8, 64
 _UNREACHABLE_SIZE = 2**24  # No answer is so long.
 _MOST_EXACT = 2**53  # llguidance holds a number's bounds as floats.
 _MOST_WHOLE = 2**128  # An integer's bounds become a pattern, with a few branches for each digit.
@@ -202,8 +202,7 @@ class _Normaliser:
         if kind in ("integer", "number"):
             self._limit_number(option, parts)
         elif kind == "string":
-            formats = [patterns.FORMATS[name] for name in _each(parts, "format") if name in patterns.FORMATS]
-            option.patterns = tuple(dict.fromkeys([*filter(self._supports, _each(parts, "pattern")), *formats]))
+            self._limit_string(option, parts)
         elif kind == "array":
             self._fill_array(option, parts)
         elif kind == "object":
@@ -235,6 +234,16 @@ class _Normaliser:
                     option.bounds[keyword] = bound
                 else:
                     self._gaps[f"{keyword} beyond {most:.0e}"] = None
+
+    def _limit_string(self, option: Option, parts: list[Part]) -> None:
+        formats = [patterns.FORMATS[name] for name in _each(parts, "format") if name in patterns.FORMATS]
+        option.patterns = tuple(dict.fromkeys([*filter(self._supports, _each(parts, "pattern")), *formats]))
+        while option.patterns and " & " in text_terminal(option, escaped=False):
+            self._spend(_STEPS_PER_PROBE)
+            if all(patterns.is_tractable(text_terminal(option, escaped)) for escaped in (False, True)):
+                return
+            self._gaps[f"pattern {option.patterns[-1]!r:.80} beside other limits on the same string"] = None
+            option.patterns = option.patterns[:-1]
 
     def _supports(self, pattern: str) -> bool:
         if pattern not in self._patterns:

@@ -49,6 +49,9 @@ FORMATS = {
     }.items()
 }
 
+# What is not nothing. Behind it, llguidance sees at once that a negation has failed, and need not count its way there.
+ANY_BYTES = r"(~/[^\s\S]/)"
+
 _MOST_CHARACTERS, _LAST_CHARACTER = 4096, 0x10FFFF
 _ESCAPE = r"\\(?:[pPu]\{\w+(?:=\w+)?\}|u[0-9A-Fa-f]{4}|x[0-9A-Fa-f]{2}|.)"
 _COUNT = re.compile(r"([*+?]|\{\d+(?:,\d*)?\})\??")
@@ -64,6 +67,8 @@ _CONTROLS = {"0": 0, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
 _JSON_ESCAPES = {code: re.escape(json.dumps(chr(code))[1:-1]) for code in (*range(32), *b'"\\')}
 _NEEDS_NO_ESCAPE = r'[^"\\\x00-\x1f]'
 _ANY_ESCAPE = r'\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f])'  # Each character has one spelling, so `~` is exact.
+_PROBE = b'"a</b> 1..A@'
+_PROBING = llguidance.LLParserLimits(initial_lexer_fuel=400_000, step_lexer_fuel=100_000)
 
 
 class Unsupported(Exception):
@@ -102,6 +107,23 @@ def matches_nothing(expression: str) -> bool:
 
 
 @functools.lru_cache(256)
+def is_tractable(expression: str) -> bool:
+    """Whether llguidance follows a terminal with little work.
+
+    At each byte it proves that some match is still possible. Where several conditions meet a long count, that takes
+    more than it is allowed, and the answer would fail halfway. So this tries a few bytes, with a small part of that.
+    """
+    matcher = _matcher(expression, _PROBING)
+    for byte in _PROBE:
+        allowed = matcher.compute_logit_bias()
+        choices = [choice for choice in (byte, *range(0x23, 0x7F), *range(0xF5)) if allowed[choice]]
+        if matcher.is_stopped() or not choices:
+            break
+        matcher.consume_token(choices[0])
+    return not matcher.is_error()
+
+
+@functools.lru_cache(256)
 def _pattern_matcher(pattern: str) -> llguidance.LLMatcher | None:
     try:
         matcher = _matcher(terminal(pattern, escaped=True))
@@ -110,8 +132,9 @@ def _pattern_matcher(pattern: str) -> llguidance.LLMatcher | None:
     return None if matcher.is_error() else matcher
 
 
-def _matcher(expression: str) -> llguidance.LLMatcher:
-    return llguidance.LLMatcher(_bytes(), f'start: TEXT\nTEXT: "\\"" ({expression}) "\\""', log_level=0)
+def _matcher(expression: str, limits: llguidance.LLParserLimits | None = None) -> llguidance.LLMatcher:
+    lark = f'start: TEXT\nTEXT: "\\"" ({expression}) "\\""'
+    return llguidance.LLMatcher(_bytes(), lark, log_level=0, limits=limits)
 
 
 @functools.cache
@@ -143,20 +166,21 @@ def _depths(pieces: list[str]) -> list[int]:
 def _branch(pieces: list[str], escaped: bool) -> str:
     """Lookaheads right after `^` are further patterns that the string must match, or must not."""
     if not pieces or pieces[0] not in _STARTS:
-        return _regex(pieces, escaped, from_start=False)
+        return f"({any_text(escaped)} {_regex(pieces, escaped)})"
     depths, conditions, start = _depths(pieces), [], 1
     while start < len(pieces) and pieces[start] in ("(?=", "(?!"):
         end = depths.index(0, start)
-        ahead = _either([_regex(branch, escaped) for branch in _branches(pieces[start + 1 : end])])
+        ahead = _either([_regex(branch, escaped, ANY_BYTES) for branch in _branches(pieces[start + 1 : end])])
         conditions.append(ahead if pieces[start] == "(?=" else f"~{ahead}")
         start = end + 1
     return " & ".join([_regex(pieces[start:], escaped), *conditions])
 
 
-def _regex(pieces: list[str], escaped: bool, from_start: bool = True) -> str:
-    to_end, rest = bool(pieces) and pieces[-1] in _ENDS, f"{_any_character(escaped)}*"
+def _regex(pieces: list[str], escaped: bool, rest: str | None = None) -> str:
+    """It matches from the start. Without `$`, any text may follow, or `rest` if that is given."""
+    to_end = bool(pieces) and pieces[-1] in _ENDS
     body = "".join(_translated(piece, escaped) for piece in (pieces[:-1] if to_end else pieces))
-    return f"/{'' if from_start else rest}(?:{body}){'' if to_end else rest}/"
+    return f"/(?:{body})/" if to_end else f"(/(?:{body})/ {rest or any_text(escaped)})"
 
 
 def _translated(piece: str, escaped: bool) -> str:
