@@ -98,8 +98,8 @@ def _sample_by_shortlist(logits: jax.Array, settings: RowSampling, counts: jax.A
     """The same token as `sample`."""
     is_plain = (settings.repetition_penalty == 1) & (settings.frequency_penalty == 0) & (settings.presence_penalty == 0)
     scores = jax.lax.cond(is_plain, lambda: logits + settings.bias, lambda: _scores(logits, settings, counts))
-    # Without the barrier, XLA merges a later slice into the top-k, and then sorts the whole vocabulary.
-    best, ids = jax.lax.optimization_barrier(jax.lax.top_k(scores, min(_SHORTLIST, len(scores))))
+    # Take no slice of these: XLA would merge it into the top-k, and then sort the whole vocabulary.
+    best, ids = jax.lax.top_k(scores, min(_SHORTLIST, len(scores)))
     nearest = _scaled(best, settings)
     distances = _distance(nearest)
 
@@ -121,13 +121,13 @@ def _sample_by_shortlist(logits: jax.Array, settings: RowSampling, counts: jax.A
 
         kept = _kept(scaled, settings, cut_off)
         return jax.lax.cond(
-            kept[ids[-1]],
+            kept[ids].all(),
             lambda: _draw(scaled, kept, settings, position),
             lambda: _draw(nearest, kept[ids], settings, position, ids),
         )
 
-    top_k_is_listed = distances[jnp.minimum(settings.top_k, len(ids)) - 1] < distances[-1]  # with all that tie
-    suffices = top_k_is_listed | (nearest[-1] < _NEGLIGIBLE) | (settings.temperature == 0)
+    top_k_is_listed = distances[jnp.minimum(settings.top_k, len(ids)) - 1] < distances.max()  # with all that tie
+    suffices = top_k_is_listed | (nearest.min() < _NEGLIGIBLE) | (settings.temperature == 0)
     return _if_finite(logits, jax.lax.cond(suffices, from_shortlist, from_vocabulary))
 
 

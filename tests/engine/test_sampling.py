@@ -129,6 +129,15 @@ def test_a_cpu_does_not_sort_the_vocabulary():
         assert " sort(" not in by_shortlist.lower(*rows).compile().as_text()
 
 
+def test_a_mesh_of_cpus_draws_the_same_tokens():
+    own = sampler.RowSampling.of(Request(np.arange(9), 1, Sampling(0.8, 40, 0.9, seed=0)), 600)
+    arguments = np.float32(np.random.default_rng(0).normal(size=600)), own, np.zeros(600, np.int32), np.arange(4)
+    mesh = jax.make_mesh((2,), ("expert",), devices=jax.devices("cpu")[:2])
+    on_each = jax.shard_map(draw, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    found = jax.jit(on_each)(*jax.device_put(arguments, jax.NamedSharding(mesh, jax.P())))
+    np.testing.assert_array_equal(found, draw(*arguments))
+
+
 @pytest.mark.parametrize("vocabulary", [7, 5000])
 def test_a_report_has_the_likeliest_tokens(vocabulary, device):
     logits = 3 * np.random.default_rng(0).normal(size=vocabulary).astype(np.float32)
