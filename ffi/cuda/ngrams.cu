@@ -10,12 +10,13 @@ namespace {
 constexpr int kThreads = 256;
 constexpr float kLeastScore = 1e-6f;  // whose root is taken
 
-// Returns whether the worker has answered. If it stalls, the pool fails.
+// Returns whether the worker has answered. If it stalls or fails, the pool fails.
 __device__ __forceinline__ bool await_rows(const View& view, const NgramMailbox& mailbox, uint64_t request) {
   StallTimer timer(view.timeout_ns, Block{}.now());
   while (atomic::load_from_host(mailbox.reply) != request) {  // Pairs with the store in NgramLookup::run.
     if (timer.over(Block{}.now())) return fail_pool(view, kWorkersStalled), false;
   }
+  if (atomic::peek(mailbox.failed)) return fail_pool(view, kWorkerThrew), false;
   return true;
 }
 
@@ -109,8 +110,7 @@ void launch_ngram_rows(const NgramRows& a, const View& view, Queue queue) {
   if (a.count > kExactTokens) throw Error("a step looks up at most ", kExactTokens, " n-grams, and not ", a.count);
   const NgramTable& table = a.lookup.table;
   Launch{1, kThreads, queue}(fetch_rows, view.for_device(), a.lookup.mailbox_for_device(), a.ngrams, a.count,
-                             table.order(), a.dtype, static_cast<char*>(a.rows),
-                             a.count * table.width() * size_of(a.dtype));
+                             table.order(), a.dtype, static_cast<char*>(a.rows), int(a.bytes()));
 }
 
 void launch_ngram_step(const NgramStep& a, Queue queue) {

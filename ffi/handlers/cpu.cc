@@ -9,12 +9,23 @@
 namespace jmo {
 namespace {
 
+// As a failed call of the experts does, a failed read gives NaN and fails the pool.
+void read_ngram_rows(const Link& link) {
+  const NgramRows own = decode_ngram_rows(link);
+  try {
+    own.lookup.table.look_up(own.ngrams, own.count, own.dtype, own.rows);
+  } catch (const Error& error) {
+    link.pool().fail(error.what());
+    memset(own.rows, 0xff, own.bytes());
+  }
+}
+
 const std::map<std::string_view, void (*)(const Link&)> kOperations = {
     {"add_norm", [](const Link& link) { run_add_norm_on_cpu(decode_add_norm(link)); }},
     {"attention", [](const Link& link) { run_attention_on_cpu(decode_attention(link), link.workers()); }},
     {"experts", [](const Link& link) { run_experts(link, false); }},
     {"linear", [](const Link& link) { run_linear_on_cpu(decode_linear(link), link.workers()); }},
-    {"ngram_rows", [](const Link& link) { decode_ngram_rows(link).run_on_cpu(); }},
+    {"ngram_rows", read_ngram_rows},
     {"take_rows", [](const Link& link) { take_rows_on_cpu(decode_take_rows(link)); }}};
 
 ffi::Error run_chain(ffi::Dictionary attributes, ffi::RemainingArgs arguments, ffi::RemainingRets results) {

@@ -10,9 +10,10 @@ namespace jmo {
 // The start of the pinned memory in which a kernel and a worker meet. The ids and then the rows follow it.
 struct alignas(128) NgramMailbox {
   uint64_t request;  // The kernel counts it up once the rest is written.
-  uint64_t reply;    // The worker sets it to `request` once the rows are written. If it has failed, they are NaN.
+  uint64_t reply;    // The worker sets it to `request` once the rows, or else `failed`, are written.
   int count;
   DType dtype;
+  bool failed;
 
   JMO_SHARED int32_t* ids() { return reinterpret_cast<int32_t*>(this + 1); }
   JMO_SHARED char* rows(int order) { return reinterpret_cast<char*>(ids() + kExactTokens * order); }
@@ -29,12 +30,13 @@ class NgramLookup final : public Errand {
   NgramMailbox* mailbox_for_device() const { return reinterpret_cast<NgramMailbox*>(pin_.get()); }
 
   bool is_asked() const override;
-  void run() noexcept override;
+  void run() override;
+  void reply(bool failed) override;
 
  private:
   NgramMailbox& mailbox() const { return *reinterpret_cast<NgramMailbox*>(pages_.get()); }
 
-  const size_t rows_bytes_, bytes_;
+  const size_t bytes_;
   const Memory pages_, pin_;
 };
 
@@ -45,7 +47,7 @@ struct NgramRows {
   const int32_t* ngrams;  // [count, order]
   void* rows;             // [count, width]
 
-  void run_on_cpu() const { lookup.table.look_up(ngrams, count, dtype, rows); }
+  size_t bytes() const { return size_t(count) * lookup.table.width() * size_of(dtype); }
 };
 
 }  // namespace jmo

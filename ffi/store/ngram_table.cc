@@ -1,8 +1,5 @@
 #include "store/ngram_table.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "base/exact_mode.h"
 
 namespace jmo {
@@ -10,17 +7,20 @@ namespace {
 
 constexpr int kTokensAtOnce = 64;
 
-// The first byte of a row among all the parts'.
-const char* find_row(const NgramTable& table, int64_t index) {
+struct Row {
+  const File* file;
+  int64_t start;  // as in Tensor
+};
+
+Row find_row(const NgramTable& table, int64_t index) {
   for (const Tensor& part : table.parts) {
-    if (index < part.rows)
-      return reinterpret_cast<const char*>(part.start) + index * part.row_stride * size_of(part.dtype);
+    if (index < part.rows) return {part.file.get(), part.start + index * part.row_stride * size_of(part.dtype)};
     index -= part.rows;
   }
   throw Error("an n-gram's row lies past the end of its table");
 }
 
-void add_rows_of(const NgramTable& table, const int32_t* ngram, std::vector<const char*>& rows) {
+void add_rows_of(const NgramTable& table, const int32_t* ngram, std::vector<Row>& rows) {
   const int heads = table.sizes.size() / (table.order() - 1);
   uint64_t hash = uint64_t(ngram[0]) * table.multipliers[0];
   for (int back = 1; back < table.order(); ++back) {
@@ -33,14 +33,18 @@ void add_rows_of(const NgramTable& table, const int32_t* ngram, std::vector<cons
 }
 
 // The rows are scattered, so all are asked for before any is read. A disk then reads them at once, and reads no more.
-std::vector<char> gather(const std::vector<const char*>& rows, size_t row_bytes) {
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  for (const char* row : rows) {
-    const uintptr_t within = reinterpret_cast<uintptr_t>(row) % page;
-    posix_madvise(const_cast<char*>(row - within), within + row_bytes, POSIX_MADV_WILLNEED);
+std::vector<char> gather(const std::vector<Row>& rows, size_t row_bytes) {
+  for (const Row& row : rows) {
+    if (row.file) row.file->expect(row.start, row_bytes);
   }
   std::vector<char> bytes(rows.size() * row_bytes);
-  for (size_t r = 0; r < rows.size(); ++r) memcpy(&bytes[r * row_bytes], rows[r], row_bytes);
+  for (size_t r = 0; r < rows.size(); ++r) {
+    if (char* const to = &bytes[r * row_bytes]; rows[r].file) {
+      rows[r].file->read(to, rows[r].start, row_bytes);
+    } else {
+      memcpy(to, reinterpret_cast<const char*>(rows[r].start), row_bytes);
+    }
+  }
   return bytes;
 }
 
@@ -69,7 +73,7 @@ std::vector<float> decode(const NgramTable& table, const std::vector<char>& byte
 void NgramTable::look_up(const int32_t* ngrams, int count, DType dtype, void* to) const {
   const ExactMode exact;
   for (int first = 0; first < count; first += kTokensAtOnce) {
-    std::vector<const char*> rows;
+    std::vector<Row> rows;
     for (int token = first; token < std::min(count, first + kTokensAtOnce); ++token)
       add_rows_of(*this, ngrams + size_t(token) * order(), rows);
     const size_t row_bytes = size_t(parts[0].columns) * size_of(parts[0].dtype);

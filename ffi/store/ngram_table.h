@@ -1,4 +1,4 @@
-// A table of hashed n-gram embeddings, whose rows stay in mapped files. See checkpoint/ngram_table.py.
+// A table of hashed n-gram embeddings, whose rows stay in their files. See checkpoint/ngram_table.py.
 #pragma once
 
 #include <vector>
@@ -10,7 +10,7 @@ namespace jmo {
 struct NgramTable {
   std::vector<int64_t> multipliers;     // one for each token of the longest n-gram
   std::vector<int64_t> sizes, offsets;  // of each head's rows. Each length from 2 on has as many heads.
-  // One below the other, in memory, with whole rows. They are floats, or bytes: GGUF's `blocks`, or otherwise e4m3.
+  // One below the other, with whole rows. They are floats, or bytes: GGUF's `blocks`, or otherwise e4m3.
   std::vector<Tensor> parts;
   std::optional<Packing> blocks;
   int columns;

@@ -72,8 +72,16 @@ bool Workers::run_errand() {
   if (!has_errands_) return false;
   const std::lock_guard lock(errands_mutex_);
   Errand* const errand = asked_errand();
-  if (errand) errand->run();
-  return errand;
+  if (!errand) return false;
+  bool failed = false;
+  try {
+    errand->run();
+  } catch (const std::exception& error) {
+    const std::lock_guard failure_lock(mutex_);
+    failure_ = error.what(), failed = true;
+  }
+  errand->reply(failed);
+  return true;
 }
 
 void Workers::expect_mail() {

@@ -20,7 +20,8 @@ namespace jmo {
 class Errand {
  public:
   virtual bool is_asked() const = 0;
-  virtual void run() noexcept = 0;
+  virtual void run() = 0;
+  virtual void reply(bool failed) = 0;  // after `run`, which has failed if it threw
 
  protected:
   ~Errand() = default;
@@ -90,7 +91,7 @@ class Workers {
   std::atomic<int> sleepers_ = 0;
   alignas(128) std::atomic<bool> watching_ = false;
   std::atomic<bool> stopping_ = false;
-  std::mutex errands_mutex_;  // Held while one runs. Where both are held, it is taken after `mutex_`.
+  std::mutex errands_mutex_;  // Held while one runs. Only that worker takes it and `mutex_` one after the other.
   std::vector<Errand*> errands_;
   std::atomic<bool> has_errands_ = false;
   std::mutex mutex_;

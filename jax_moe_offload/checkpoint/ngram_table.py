@@ -1,9 +1,9 @@
-"""A table of hashed n-gram embeddings. It is too large to load, so its rows are read from the mapped files."""
+"""A table of hashed n-gram embeddings. It is too large to load, so its rows are read from its files."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,11 @@ import numpy as np
 
 from jax_moe_offload.checkpoint.index import Index
 from jax_moe_offload.checkpoint.safetensors import FLOATS
-from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.errors import CheckpointError, PoolError
 from jax_moe_offload.native import core
 from jax_moe_offload.store.formats import Format
 from jax_moe_offload.store.part import tensor_at
+from jax_moe_offload.store.sources import Sources
 
 _PLAIN = "float32", "bfloat16", "float16", "float8_e4m3fn"
 
@@ -32,6 +33,8 @@ class NgramTable:
     columns: int
     packing: str | None = None  # one of GGUF's
     scale: float = 1.0
+    # Told why, if a file has changed or cannot be read. A lookup is a callback and cannot raise, so it then gives NaN.
+    fail: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         length = sum(map(len, self.parts))
@@ -53,9 +56,10 @@ class NgramTable:
 
     @functools.cached_property
     def native(self) -> core.NgramTable:
-        """It reads `parts` by their addresses, so whoever keeps it must keep this."""
+        """It reads mapped parts from their files, and others by address, so whoever keeps it must keep this."""
         views = (part.view(np.uint8) if part.itemsize == 1 else part for part in self.parts)
-        parts = [tensor_at(view, None, view.ctypes.data) for view in views]
+        locate = Sources(needs_files=False).locate
+        parts = [tensor_at(view, *locate(view)) for view in views]
         multipliers, sizes, offsets = (array.ravel().tolist() for array in (self.multipliers, self.sizes, self.offsets))
         blocks = Format(self.packing).native if self.packing else None
         return core.NgramTable(multipliers, sizes, offsets, parts, blocks, self.columns, self.scale)
@@ -64,7 +68,13 @@ class NgramTable:
         """From ids `[..., order]`, the latest first, to all heads' rows side by side, in float32."""
         ids = np.ascontiguousarray(ngrams, np.int32).reshape(-1, len(self.multipliers))
         rows = np.empty((len(ids), self.width), np.float32)
-        self.native.look_up(ids.ctypes.data, len(ids), rows.ctypes.data)
+        try:
+            self.native.look_up(ids.ctypes.data, len(ids), rows.ctypes.data)
+        except PoolError as error:
+            if self.fail is None:
+                raise
+            self.fail(str(error))
+            rows[:] = np.nan
         return rows.reshape(*np.shape(ngrams)[:-1], self.width)
 
 

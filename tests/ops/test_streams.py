@@ -1,6 +1,9 @@
 """Hyper-connections and n-grams, which work on several residual streams."""
 
+import contextlib
+import dataclasses
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,7 @@ from support.reference import assert_close, assert_same_bits
 from jax_moe_offload import ExpertPool, store
 from jax_moe_offload.bench.random_packed import random_packed
 from jax_moe_offload.checkpoint.ngram_table import NgramTable
-from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.errors import CheckpointError, PoolError
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import hyper_connection as hyper
 from jax_moe_offload.ops import ngrams
@@ -101,6 +104,22 @@ def test_ngram_step(runtime, rng, dtype, gate):
     assert_same_bits(found[1][1:3], inputs[1][1:3])
 
 
+@contextlib.contextmanager
+def stepping(table, dtype, device):
+    """Gives a function that looks ids up as a decode step does."""
+    with ExpertPool(resident=1.0, device=device) as pool:
+        pool.add_layer(*np.zeros((3, 1, 8, 8), np.float32), layout="out_in")
+        binding = pool.binding()
+        handle, listed = binding.new_handle(), binding.list_tables([table])
+
+        @jax.jit
+        def step(handle, ids):
+            return ngrams.ngram_rows(table, ids, jnp.dtype(dtype), Runtime(binding.gpu, handle, listed))
+
+        assert "callback" not in step.lower(handle, np.zeros((16, 3), np.int32)).as_text()
+        yield functools.partial(step, handle)
+
+
 def draw_table(rng, kind):
     """The table, and its rows as floats. The multipliers overflow, so some hashes are negative."""
     if kind == "iq4_nl":
@@ -122,16 +141,21 @@ def test_a_step_reads_the_table_without_python(device, rng, kind, dtype):
     expected = floats[hashes % table.sizes + table.offsets].reshape(len(ids), -1)
     assert (hashes < 0).any()
     np.testing.assert_array_equal(table(ids), expected)
-    with ExpertPool(resident=1.0, device=device) as pool:
-        pool.add_layer(*np.zeros((3, 1, 8, 8), np.float32), layout="out_in")
-        binding = pool.binding()
-        handle, listed = binding.new_handle(), binding.list_tables([table])
-        step = jax.jit(
-            lambda handle, ids: ngrams.ngram_rows(table, ids, jnp.dtype(dtype), Runtime(binding.gpu, handle, listed))
-        )
-        assert "callback" not in step.lower(handle, ids[:16]).as_text()
-        found = [step(handle, ids[first : first + 16]) for first in range(0, 64, 16)]
+    with stepping(table, dtype, device) as step:
+        found = [step(ids[first : first + 16]) for first in range(0, 64, 16)]
         assert_same_bits(np.concatenate(found), expected[:64].astype(jnp.dtype(dtype)))
+
+
+def test_a_step_fails_the_pool_if_the_tables_file_is_cut_short(device, rng, tmp_path):
+    table, _ = draw_table(rng, "float32")
+    np.concatenate(table.parts).tofile(path := tmp_path / "table")
+    mapped = dataclasses.replace(table, parts=[np.memmap(path, np.float32, "r").reshape(96, 160)])
+    ids = rng.integers(1000, size=(2, 3), dtype=np.int32)
+    with pytest.raises(PoolError, match="table ends before"), stepping(mapped, "float32", device) as step:
+        path.rename(tmp_path / "moved")  # which does no harm
+        assert_same_bits(np.asarray(step(ids)), table(ids))
+        os.truncate(tmp_path / "moved", 0)
+        assert np.isnan(step(ids)).all()
 
 
 def test_parts_of_a_table_that_differ_are_refused():
