@@ -230,6 +230,14 @@ def test_a_call_that_the_grammar_did_not_reach_must_fit_a_strict_tool(frame):
     assert held.follow(frame.format(call.replace("7", "8")))[2] == []
 
 
+def test_under_a_grammar_a_call_in_the_reasoning_may_end_the_answer_or_is_never_begun():
+    prompter, tools = prompter_of("qwen3.5"), [function(FUNCTIONS["get"]["parameters"], "get", strict=True)]
+    answer = "So\n" + calling("qwen3.5", GOT)
+    assert Held(prompter, tools).follow(answer) == ("", "So", GOT)
+    with pytest.raises(ValueError, match="allows no token here"):
+        Held(prompter, tools, required=True).follow(f"{answer}</think>{calling('qwen3.5', GOT)}")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("sizes", [[1], [999]])
 def test_a_stop_string_ends_only_the_content(family, sizes):

@@ -343,7 +343,7 @@ def test_templates_that_follow_no_reference_are_shown_the_fields_inline(chat_for
     assert properties["back"] == address | {"nullable": True, "default": None}
     assert properties["stops"]["items"] == address
     assert "street" in json.dumps(properties["either"]) and "integer" in json.dumps(properties["either"])
-    assert properties["inner"]["type"] == "object" and "properties" not in properties["inner"]
+    assert properties["inner"]["type"] == "object" and not properties["inner"]["properties"]
     union = shown({"oneOf": SHIP})
     assert union["properties"]["by"]["enum"] == ["post", "van"] and union["required"] == ["by", "zip"]
     assert shown(address) == address

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jax_moe_offload.conversation.chat_formats.grammar import Grammar
+from jax_moe_offload.conversation.chat_formats.grammar import ANY_TEXT, Grammar
 from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner
 from jax_moe_offload.conversation.chat_formats.turn import Expected, Stopped, ToolCall, Turn
 from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar
@@ -159,19 +159,27 @@ class Format:
             calls = self.calls_grammar(grammar, call, expected.one_call)
             if expected.allows_any_content:
                 # The lexer never goes back, so only an opener that is a token can follow text. Any may come first.
-                calls = f"{grammar.text_without(self.openers)}? ({calls})?"
+                calls = f"{grammar.literal(grammar.text_without(self.openers))}? ({calls})?"
             options.append(calls)
-        return f"{self.reasoning_grammar(grammar, expected.prompt_end.rstrip())} {grammar.either(options)}"
+        return self._behind_reasoning(grammar, expected, grammar.either(options))
 
-    def reasoning_grammar(self, grammar: Grammar, prompt_end: str) -> str:
+    def _behind_reasoning(self, grammar: Grammar, expected: Expected, answer: str) -> str:
+        """A model that makes its call inside the reasoning then wants to stop, and may loop if it cannot.
+
+        So it may stop there if any answer will do. Otherwise it may not begin a call there.
+        """
+        prompt_end, text = expected.prompt_end.rstrip(), ANY_TEXT
+        if expected.tools and not expected.allows_any_content:
+            text = grammar.text_without(filter(grammar.is_token, self.openers))
+        closed = f"{grammar.text_until(self.end_think, text)} {_GAP} {answer}"
+        reasoned = grammar.either([closed, ANY_TEXT] if expected.allows_any_content else [closed])
         if prompt_end.endswith(self.think + self.think_label):
-            return f"{grammar.text_until(self.end_think)} {_GAP}"
+            return reasoned
         if prompt_end.endswith(self.end_think):
-            return _GAP
+            return f"{_GAP} {answer}"
         if self.end_think in self.source:
-            start = grammar.literal(self.think, self.think_label)
-            return f"{_GAP} ({start} {grammar.text_until(self.end_think)} {_GAP})?"
-        return ""
+            return f"{_GAP} ({grammar.literal(self.think, self.think_label)} {reasoned} | {answer})"
+        return answer
 
     def call_grammar(self, grammar: Grammar, name: str, arguments: Schema) -> str:
         raise NotImplementedError

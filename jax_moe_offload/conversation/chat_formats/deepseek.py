@@ -27,7 +27,7 @@ class CallSection(Format):
 
     def read_call(self, scanner: Scanner, turn: Turn) -> Reading[None]:
         header = yield from scanner.name()
-        if not (yield from scanner.next_of(*self.markers)) and not (yield from scanner.sees("{")):
+        if not (yield from scanner.next_of(*self.markers)) and (turn.is_guess or not (yield from scanner.sees("{"))):
             raise Malformed
         yield from read_arguments(scanner, ArgumentWriter(turn, self.name_in(header), bare=False), self)
 

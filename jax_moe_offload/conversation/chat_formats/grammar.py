@@ -50,13 +50,16 @@ class Grammar:
         rules = (f"{name}{self._heads.get(name, '')}: {body}" for name, body in self._bodies.items())
         return "\n".join([_OPTIONS, f"start: {start}", *rules])
 
+    def is_token(self, marker: str) -> bool:
+        return marker in self._token_ids
+
     def spelled(self, text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
     def literal(self, *parts: str) -> str:
         """Neighbouring texts become one lexeme, since the lexer never goes back to try a shorter one."""
         expressions = []
-        for are_tokens, group in itertools.groupby(filter(None, parts), self._token_ids.__contains__):
+        for are_tokens, group in itertools.groupby(filter(None, parts), self.is_token):
             run = list(group)
             if are_tokens:
                 expressions += [f"<[{self._token_ids[marker]}]>" for marker in run]
@@ -88,7 +91,7 @@ class Grammar:
         # The first closer ends it, unless the text may not end there. Then it would count as part of the text.
         if text != ANY_TEXT and is_tractable(apart := f"({text}) & ~({ANY_TEXT} {spelled} {ANY_BYTES})"):
             text = apart
-        if closer in self._token_ids:
+        if self.is_token(closer):
             return f"{self._rule('T', text)} {self.literal(closer)}"
         # A closer without its padding closes too, unless a line break of the text's own could then pass for that.
         gap = padding and self.spelled(padding) + "?" * (text == ANY_TEXT)
@@ -96,10 +99,10 @@ class Grammar:
         self._heads[name] = "[lazy]"
         return name
 
-    def text_without(self, markers: Iterable[str]) -> str:
-        """Any text that spells none of `markers`."""
-        spelled = "".join(f" & ~({ANY_TEXT} {self.spelled(marker)} {ANY_TEXT})" for marker in markers)
-        return self._rule("T", ANY_TEXT + spelled)
+    def text_without(self, markers: Iterable[str]) -> Terminal:
+        """A terminal for any text that spells none of `markers`."""
+        spelled = "".join(f" & ~({ANY_TEXT} {self.spelled(marker)} {ANY_BYTES})" for marker in markers)
+        return Terminal(ANY_TEXT + spelled)
 
     def _rule(self, kind: str, body: str) -> str:
         if (kind, body) not in self._names:
@@ -123,7 +126,7 @@ class Grammar:
                 seen.add(name)
                 trail.append(iter(_references(self._bodies[name])))
             if len(trail) > _MOST_DEPTH:
-                raise Unenforceable("it has too long a chain of $ref")
+                raise Unenforceable("its $ref or prefixItems form too long a chain")
 
 
 def _references(body: str) -> list[str]:

@@ -85,7 +85,8 @@ class Harmony(Format):
             options.append(f"{_header_grammar(grammar, (CHANNEL, 'final'))} {JsonGrammar(grammar).value(content)}")
         channels = ["analysis"]  # of the messages that may come before the last
         if expected.allows_any_content:
-            options.append(f"{grammar.literal(CHANNEL, 'final', MESSAGE)} {grammar.text_without(_BODY_ENDS)}")
+            text = grammar.literal(grammar.text_without(_BODY_ENDS))
+            options.append(f"{grammar.literal(CHANNEL, 'final', MESSAGE)} {text}")
             channels.append("commentary")
         rest = f"{grammar.text_until(END)} {grammar.literal(START, 'assistant')}"
         earlier = [f"({grammar.literal(CHANNEL, channel, MESSAGE)} {rest})?" for channel in channels]

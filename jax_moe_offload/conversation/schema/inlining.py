@@ -23,7 +23,7 @@ class _TooLong(Exception):
 def inlined(parameters: Mapping[str, Any], union: Union) -> Mapping[str, Any]:
     """A definition is shown at each use, but not within itself. If that is too long, the deepest levels go."""
     parts = (part for _, part in containers(dict(parameters)) if isinstance(part, dict))
-    if not any(part.keys() & {*COMBINING, "const"} or isinstance(part.get("type"), list) for part in parts):
+    if not any(map(_hides_fields, parts)):
         return parameters
     objects = [option for option in normal_form(parameters).schema.options if option.type == "object"]
     if not any(option.properties for option in objects):
@@ -51,6 +51,11 @@ def one_object(objects: list[Part], union: Union) -> Part:
         "properties": {key: _joined(list(parts.values()), union) for key, parts in versions.items()},
         "required": [key for key in versions if key in required],
     }
+
+
+def _hides_fields(part: Part) -> bool:
+    has_several_types = isinstance(part.get("type"), list)
+    return bool(part.keys() & set(COMBINING) or (has_several_types and part.keys() & {"properties", "items", "enum"}))
 
 
 def _joined(parts: list[Part], union: Union) -> Part:
@@ -81,7 +86,7 @@ class _Writer:
             part["enum"] = option.values
         self._spend(part)
         if option in trail or len(trail) == self._depth:
-            return part
+            return part | ({"properties": {}} if option.type == "object" else {})
         trail = (*trail, option)
         if option.type == "array" and (items := option.schema_at(0)) is not ANYTHING:
             if option.first_items:
