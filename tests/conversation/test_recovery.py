@@ -126,6 +126,12 @@ def test_the_end_of_the_answer_shows_where_a_closing_quote_is_missing(family):
     assert without_it({"text": "f{}", "zone": 1}) == []
 
 
+def test_a_value_never_runs_on_into_the_next_call_or_the_next_value():
+    calls = [("get", {"text": "x"}), ("get", {"text": "}"})]
+    assert calls_in("gemma", calling("gemma", calls).replace('x<|"|>', "x")) == calls
+    assert calls_in("glm", calling("glm", TWO[:1]).replace("</arg_value>\n<arg_key>", "")) == []
+
+
 NAMES = {"type": "array", "items": {"type": "string"}}
 LEFT_OUT = object()
 

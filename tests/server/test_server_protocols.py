@@ -311,6 +311,17 @@ def test_each_protocol_enforces_a_schema_and_a_named_tool(gpt, claude):
     assert [*map(json.loads, (chat, response, message, call.arguments)), use.input] == [{"at": "sky"}] * 5
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_only_a_strict_schema_is_refused_for_what_cannot_be_enforced(http, strict):
+    held = {"name": "n", "schema": {"type": "array", "uniqueItems": True}, "strict": strict}
+    for route, body in (
+        (CHAT, {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": held}}),
+        (RESPONSES, {"input": "Hello", "text": {"format": {"type": "json_schema", **held}}}),
+    ):
+        answer = http.post(route, json=body | {"max_tokens": 2})
+        assert answer.status_code == (400 if strict else 200) and ("it has uniqueItems" in answer.text) == strict
+
+
 def test_messages_says_why_it_stopped(http):
     def ending(**fields):
         answer = http.post(MESSAGES, json=BODIES[MESSAGES] | saying("Sure", " thing", "<|end|>") | fields).json()

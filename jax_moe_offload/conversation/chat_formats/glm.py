@@ -48,7 +48,7 @@ class Glm(Format):
         return tuple(names)
 
     def _read_value(self, scanner: Scanner, call: ArgumentWriter) -> Reading[None]:
-        value, signs = BareValue(call), (END_VALUE,) if call.is_exact else (END_VALUE, BEGIN_KEY, END)
+        value, signs = BareValue(call), (END_VALUE,) if call.is_exact else (END_VALUE, BEGIN_KEY, BEGIN_VALUE, END)
         while sign := (yield from scanner.up_to(signs, value.write)):
             place = scanner.place
             if (yield from scanner.accept(END_VALUE)):
@@ -94,6 +94,9 @@ def _ends_value(scanner: Scanner, call: ArgumentWriter) -> Reading[bool]:
     """Whether the tag that comes next shows that the value's own closing tag is missing."""
     if (yield from scanner.accept(END)):
         return (yield from scanner.ends_or_sees(BEGIN))
+    if (yield from scanner.accept(BEGIN_VALUE)):
+        call.doubt()  # Its key has run into this value.
+        return False
     key = yield from _read_key(scanner, call)
     yield from scanner.expect(BEGIN_VALUE)
     if not call.awaits(key):

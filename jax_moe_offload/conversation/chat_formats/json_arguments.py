@@ -18,12 +18,12 @@ def read_arguments(
     reader = ValueReader(scanner, raw_quote)
 
     def ending() -> Reading[bool]:
-        """Only the answer's end shows that a call's closers are not part of a string."""
+        """Only the answer's end shows that a call's closers are not part of a string. Gemma's never are."""
         for bracket in ("}", *enclosing):
             yield from scanner.expect(bracket)
         yield from scanner.expect(*chat_format.closers)
         yield from scanner.next_of(*chat_format.closers)
-        return (yield from scanner.ends_or_sees())
+        return (yield from scanner.ends_or_sees(*(chat_format.openers if raw_quote else ())))
 
     if not (yield from scanner.next_of("{")):
         is_empty = yield from scanner.ends_or_sees(*chat_format.closers)
