@@ -91,11 +91,18 @@ class Grammar:
         # The first closer ends it, unless the text may not end there. Then it would count as part of the text.
         if text != ANY_TEXT and is_tractable(apart := f"({text}) & ~({ANY_TEXT} {spelled} {ANY_BYTES})"):
             text = apart
+        return self.closed(text, closer, padding)
+
+    def closed(self, text: str, closer: str, padding: str = "") -> str:
+        """`text_until`, for a terminal that cannot hold the closer.
+
+        Its lexeme is lazy, and ends at the first match. So must its rivals be, since a lazy one shuts out any other.
+        """
         if self.is_token(closer):
             return f"{self._rule('T', text)} {self.literal(closer)}"
         # A closer without its padding closes too, unless a line break of the text's own could then pass for that.
         gap = padding and self.spelled(padding) + "?" * (text == ANY_TEXT)
-        name = self._rule("r", self._rule("T", f"({text}) {gap} {spelled}"))
+        name = self._rule("r", self._rule("T", f"({text}) {gap} {self.spelled(closer)}"))
         self._heads[name] = "[lazy]"
         return name
 

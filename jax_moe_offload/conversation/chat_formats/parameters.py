@@ -90,20 +90,20 @@ class TagGrammar:
         return [value for option in schema.options for value in self._option(option, schema)]
 
     def _option(self, option: Option, schema: Schema) -> list[str]:
-        grammar, end = self._grammar, (self._padding, self._closer)
+        grammar = self._grammar
         if option.values is not None or option.type in ("boolean", "null"):
             values = option.values or ([None] if option.type == "null" else [True, False])
             texts = [value if isinstance(value, str) else to_json(value) for value in values]
             spellings = texts if option.type == "string" else [one for t in texts for one in _WORDS.get(t, [t])]
-            return [grammar.literal(Terminal(" | ".join(map(grammar.spelled, spellings))), *end)]
+            return [grammar.closed(" | ".join(map(grammar.spelled, spellings)), self._closer, self._padding)]
         if option.type == "string":
             # The lexer never goes back. Had it begun a string, it could not end up with a value of several lexemes.
             rivals = [_STARTS[o.type] for o in schema.options if o.type in _STARTS and number_terminal(o) is None]
             apart = f" & ~(/{'|'.join(rivals)}/ {ANY_BYTES})" if rivals else ""
             return [self._text(text_terminal(option, escaped=False) + apart)]
         if terminal := number_terminal(option):
-            return [grammar.literal(terminal, *end)]
-        return [f"{JsonGrammar(grammar).option(option)} {grammar.literal(*end)}"]
+            return [grammar.closed(terminal, self._closer, self._padding)]
+        return [f"{JsonGrammar(grammar).option(option)} {grammar.literal(self._padding, self._closer)}"]
 
     def _text(self, text: str) -> str:
         return self._grammar.text_until(self._closer, text, self._padding)
