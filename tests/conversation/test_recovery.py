@@ -126,6 +126,12 @@ def test_the_end_of_the_answer_shows_where_a_closing_quote_is_missing(family):
     assert without_it({"text": "f{}", "zone": 1}) == []
 
 
+def test_a_value_never_runs_on_into_the_next_call_or_the_next_value():
+    calls = [("get", {"text": "x"}), ("get", {"text": "}"})]
+    assert calls_in("gemma", calling("gemma", calls).replace('x<|"|>', "x")) == calls
+    assert calls_in("glm", calling("glm", TWO[:1]).replace("</arg_value>\n<arg_key>", "")) == []
+
+
 NAMES = {"type": "array", "items": {"type": "string"}}
 LEFT_OUT = object()
 
@@ -228,6 +234,14 @@ def test_a_call_that_the_grammar_did_not_reach_must_fit_a_strict_tool(frame):
     call = '{"name": "put", "arguments": {"a": 7}}\n</tool_call>'
     assert held.follow(frame.format(call))[2] == [("put", {"a": 7})]
     assert held.follow(frame.format(call.replace("7", "8")))[2] == []
+
+
+def test_under_a_grammar_a_call_in_the_reasoning_may_end_the_answer_or_is_never_begun():
+    prompter, tools = prompter_of("qwen3.5"), [function(FUNCTIONS["get"]["parameters"], "get", strict=True)]
+    answer = "So\n" + calling("qwen3.5", GOT)
+    assert Held(prompter, tools).follow(answer) == ("", "So", GOT)
+    with pytest.raises(ValueError, match="allows no token here"):
+        Held(prompter, tools, required=True).follow(f"{answer}</think>{calling('qwen3.5', GOT)}")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
