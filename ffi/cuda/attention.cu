@@ -17,6 +17,60 @@ struct Tiles {
   SharedTile<kKeys, kValueSize> values;
 };
 
+// A warp's scores of a tile of keys, which lie as its sums do.
+template <DType kType, int kKeySize, int kValueSize, int kKeys>
+struct WarpSoftmax : WarpSums<kType, kValueSize> {
+  float score[kKeys / 8][4];
+
+  template <class Queries>
+  __device__ __forceinline__ void multiply_keys(Queries& queries, SharedTile<kKeys, kKeySize>& keys) {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) score[i / 4][i % 4] = 0;
+#pragma unroll
+    for (int k = 0; k < kKeySize / 16; ++k) {
+      const uint4 q = load_matrices(queries.at(warp * 16 + lane % 16, 2 * k + lane / 16));
+#pragma unroll
+      for (int n = 0; n < kKeys / 16; ++n) {
+        const uint4 key = load_matrices(keys.at(n * 16 + lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2));
+        mma<kType>(score[2 * n], q.x, q.y, q.z, q.w, key.x, key.y);
+        mma<kType>(score[2 * n + 1], q.x, q.y, q.z, q.w, key.z, key.w);
+      }
+    }
+  }
+
+  // Turns one query's scores into weights. It sees the tile's keys from `first` to `last`.
+  __device__ __forceinline__ void weigh(int half, int first, int last, float scale) {
+    float next = this->peak[half];
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const int key = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      float& value = score[i / 2][2 * half + i % 2];
+      value = key >= first && key <= last ? value * scale : -INFINITY;
+      next = fmaxf(next, value);
+    }
+    next = fmaxf(next, __shfl_xor_sync(~0u, next, 1));
+    next = fmaxf(next, __shfl_xor_sync(~0u, next, 2));
+    this->raise_peak(half, next);
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      float& value = score[i / 2][2 * half + i % 2];
+      value = exp2f(value - next);
+      this->total[half] += value;
+    }
+  }
+
+  __device__ __forceinline__ void multiply_values(SharedTile<kKeys, kValueSize>& values) {
+#pragma unroll
+    for (int k = 0; k < kKeys / 16; ++k) {
+      const float *left = score[2 * k], *right = score[2 * k + 1];
+      const uint4 p = {pack<kType>(left[0], left[1]), pack<kType>(left[2], left[3]), pack<kType>(right[0], right[1]),
+                       pack<kType>(right[2], right[3])};
+      this->add(p, values, 16 * k);
+    }
+  }
+};
+
 template <DType kType, int kKeySize, int kValueSize, int kWarps, int kKeys>
 __global__ void __launch_bounds__(32 * kWarps) attend(const __grid_constant__ Attention a) {
   constexpr int kQueries = 16 * kWarps, kThreads = 32 * kWarps;

@@ -86,6 +86,7 @@ __device__ __forceinline__ uint32_t look_up(uint32_t codes) {
 // A cell in shared memory, with its scales and minimums as floats.
 struct WarpCell : Cell {
   const float *scales, *minimums;
+  const uint32_t* codebook = nullptr;  // its copy in shared memory, if there is one
 
   // The whole warp calls it, once the cell has arrived.
   __device__ __forceinline__ void open(float* floats) {
@@ -110,7 +111,8 @@ struct WarpCell : Cell {
     if constexpr (has_codebook(kCode)) {
       const char* rows = start + 8 * row_pair();
       const unsigned block = 2 * chunk + quad / 8;
-      return {codebook_quad<kCode>(rows, block, quad % 8), codebook_quad<kCode>(rows + 4, block, quad % 8)};
+      return {codebook_quad<kCode>(codebook, rows, block, quad % 8),
+              codebook_quad<kCode>(codebook, rows + 4, block, quad % 8)};
     } else {
       constexpr int kLow = low_bits(kCode), kHigh = bits_of(kCode) - kLow, kChunkBytes = chunk_bytes(kCode);
       const uint2 low = plane<kCode, kLow>(start + chunk * kChunkBytes, quad);

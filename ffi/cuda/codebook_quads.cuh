@@ -1,5 +1,7 @@
-// Decodes a cell of formats/codebooks.h in shared memory. The codebook stays in global memory: its few kilobytes soon
-// lie in the L1 cache, and no block has to copy it.
+// Decodes a cell of formats/codebooks.h in shared memory.
+//
+// A warp's lookups fall in many lines, which the L1 cache serves one by one. So the kernels for one token, where that
+// would be most of the time, copy the codebook to shared memory. The others leave it in global memory.
 #pragma once
 
 #include "cuda/device.h"
@@ -15,16 +17,18 @@ __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_
   return bytes;
 }
 
-// CodebookCell::values, in fewer instructions.
+// CodebookCell::values, in fewer instructions. `copy` is the codebook in shared memory, or null.
 template <Code kCode>
-__device__ __forceinline__ uint32_t codebook_quad(const char* row, unsigned block, unsigned quad) {
+__device__ __forceinline__ uint32_t codebook_quad(const uint32_t* copy, const char* row, unsigned block,
+                                                  unsigned quad) {
   using Layout = CodebookCell<kCode>;
   const unsigned line = Layout::kColumns == 4 ? 2 * block + quad / 4 : block;
   const unsigned byte = Layout::kColumns == 4 ? quad % 4 : quad / 2;
   // No high byte has its top bit set, so the selector 0xc gives zero.
   const uint32_t index = permute(Layout::template line<uint32_t>(row, line),
                                  Layout::template high_bytes<uint32_t>(row, line), 0xcc40 + 0x11 * byte);
-  const uint32_t entry = __ldg(Layout::entries() + index), flips = Layout::template flips<uint32_t>(row, block);
+  const uint32_t entry = copy ? copy[index] : __ldg(Layout::entries() + index),
+                 flips = Layout::template flips<uint32_t>(row, block);
   if constexpr (Layout::kColumns == 4) {
     const uint32_t negative = permute(flips << (7 - Layout::sign_bit(quad)), 0, 0xba98);
     return ((Layout::kZeros - entry) & negative) | ((Layout::kZeros + entry) & ~negative);
@@ -45,6 +49,14 @@ __device__ __forceinline__ void prefetch_codebook() {
   for (int first = 0; first < kEntries; first += 32 * kLineEntries) {
     prefetch_to_l1(CodebookCell<kCode>::entries() + (first + lane() * kLineEntries) % kEntries);
   }
+}
+
+// The warps of threadIdx.y share it.
+template <Code kCode>
+__device__ __forceinline__ void start_codebook_copy(uint32_t* to) {
+#pragma unroll 1
+  for (int at = 4 * (threadIdx.y * 32 + lane()); at < CodebookCell<kCode>::kEntries; at += 4 * 32 * blockDim.y)
+    copy_async(to + at, CodebookCell<kCode>::entries() + at, true);
 }
 
 }  // namespace jmo

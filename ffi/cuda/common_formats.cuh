@@ -12,15 +12,18 @@ JMO_SHARED constexpr uint32_t format_key(uint32_t bits, bool int8) { return bits
 // Finding its way through a format is half of a warp's work, unless the format is a constant. So every packing that
 // fixes its format has code for int8 activations, and all but GGUF's, which take int8 by default, for floats as well.
 struct CommonFormats {
+  static constexpr int kFirstTried = 2;  // those of `quantize`; see with_format
+
   struct Entry {
     Format format;
     bool int8;
     uint32_t key;
-  } at[2 * kPackings] = {};  // in the order of their keys
+  } at[2 * kPackings] = {};  // after the first few, in the order of their keys
   int count = 0;
   CodeSet other_floats = 0, other_integers = 0;  // the codes of the formats that are left
 
   constexpr CommonFormats() {
+    add(packing_named("int4").format, true), add(packing_named("int8").format, true);
     for (int index = 0; index < kPackings; ++index) {
       const NamedPacking packing = packing_at(index);
       const Format format = packing.format;
@@ -45,7 +48,7 @@ struct CommonFormats {
     const uint32_t key = format_key(format.bits(), int8);
     if (has(key)) return;
     int place = count++;
-    for (; place && at[place - 1].key > key; --place) at[place] = at[place - 1];
+    for (; place > kFirstTried && at[place - 1].key > key; --place) at[place] = at[place - 1];
     at[place] = {format, int8, key};
   }
 };
@@ -67,6 +70,7 @@ struct CommonFormat {
   __device__ __forceinline__ static void prefetch() {
     if constexpr (has_codebook(kCode)) prefetch_codebook<kCode>();
   }
+  static constexpr bool kCopiesCodebook = has_codebook(kCode);
   template <class Body>
   __device__ __forceinline__ static void with_constants(Body body) {
     if constexpr (kInt8) {
@@ -79,7 +83,7 @@ struct CommonFormat {
 
 template <bool kMeetsInt8>
 struct OtherFormat {
-  static constexpr bool kInt8 = kMeetsInt8;
+  static constexpr bool kInt8 = kMeetsInt8, kCopiesCodebook = false;
   Format given;
 
   // Only grouped packings are left to meet int8. Saying what those lack takes most of the branches out of their code.
@@ -119,13 +123,22 @@ __device__ __forceinline__ bool with_common_format(uint32_t key, Body body) {
   }
 }
 
-// Calls `body` with a CommonFormat or an OtherFormat.
+// Calls `body` with a CommonFormat or an OtherFormat. Each turn of the search jumps from one format's code to
+// another's, which misses the instruction cache and costs about 0.4 us. The compiler lays out a switch or a long row of
+// comparisons no better, but two comparisons that come first are free.
 template <class Body>
 __device__ __forceinline__ void with_format(Format format, bool int8_activations, Body body) {
   constexpr int kCount = kCommonFormats.count;
+  constexpr uint32_t kFirstKey = kCommonFormats.at[0].key, kSecondKey = kCommonFormats.at[1].key;
   const bool int8 = int8_activations && is_integer(format.code);
-  if (with_common_format<0, kCount>(unknown(format_key(bits_as<uint32_t>(format), int8)), body)) return;
-  int8 ? body(OtherFormat<true>{format}) : body(OtherFormat<false>{format});
+  const uint32_t key = unknown(format_key(bits_as<uint32_t>(format), int8));
+  if (key == kFirstKey) {
+    body(CommonFormat<0>{});
+  } else if (key == kSecondKey) {
+    body(CommonFormat<1>{});
+  } else if (!with_common_format<CommonFormats::kFirstTried, kCount>(key, body)) {
+    int8 ? body(OtherFormat<true>{format}) : body(OtherFormat<false>{format});
+  }
 }
 
 }  // namespace jmo

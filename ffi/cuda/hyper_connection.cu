@@ -26,40 +26,27 @@ struct HeldRows {
   __device__ __forceinline__ char* row(int index) const { return start + index * row_bytes(columns); }
   __device__ __forceinline__ Eight read(int index, int column) const { return Eight::read(kType, row(index), column); }
 
-  // Takes four of the matrix's rows, from a multiple of four, into its own from `to`: the kRunColumns at `column`, into
-  // those at `at`. The block must then call `await`.
-  __device__ __forceinline__ void take(const Bands& matrix, int first_row, int column, int to, int at) const {
+  // Takes a piece of four of the matrix's rows, from a multiple of four, into its own from `to`. They start at
+  // `first_column`, and have columns / kRunColumns pieces. The block must then call `await`.
+  __device__ __forceinline__ void take(const Bands& matrix, int first_row, int first_column, int piece, int to) const {
     const int band = matrix.band_of(first_row), within = first_row - matrix.top[band];
     const Matrix& own = matrix.band[band];
     if (within >= own.rows) return;
-    const auto decode = [&](Format format, int first, auto count) __attribute__((always_inline)) {
-      const Tile tile = Matrix{format, own.rows, own.columns, own.start}.tile(unsigned(within) / kTileRows);
-      constexpr int kCount = decltype(count)::value;
-      uint4 halves[kCount][2];
-#pragma unroll
-      for (int r = 0; r < kCount; ++r) {
-        float weights[kRunColumns];
-        read_run(tile, unsigned(within) % kTileRows / 4 * 4 + first + r, unsigned(column) / 16 * 16, weights);
-        halves[r][0] = Eight::of(weights).narrowed(kType), halves[r][1] = Eight::of(weights + 8).narrowed(kType);
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kCount; ++i)
-        reinterpret_cast<uint4*>(row(to + first + i / 2) + 2 * at)[i % 2] = halves[i / 2][i % 2];
-    };
-    // With the format as a constant, all four rows' loads are made at once. Hyper-connections come in these three.
+    // Hyper-connections come in floats or in these formats, which as constants take a fraction of the instructions.
     constexpr Format kInt8 = kInt8Format, kQ8 = kQ8Format, kFloats{Code(kType), true};
-    constexpr std::integral_constant<int, 4> kAll;
     const uint32_t bits = bits_as<uint32_t>(own.format);
-    if (bits == kInt8.bits()) return decode(kInt8, 0, kAll);
-    if (bits == kQ8.bits()) return decode(kQ8, 0, kAll);
-    if (bits == kFloats.bits()) return decode(kFloats, 0, kAll);
+    if (bits == kInt8.bits()) return take_quads(kInt8, own, within, first_column, piece, to);
+    if (bits == kQ8.bits()) return take_quads(kQ8, own, within, first_column, piece, to);
+    if (bits == kFloats.bits()) return take_quads(kFloats, own, within, first_column, piece, to);
+    const int at = piece * kRunColumns;
 #pragma unroll 1
     for (int r = 0; r < min(4, own.rows - within); ++r) {
+      char* const run = row(to + r) + 2 * at;
       if (own.format.tiled) {
-        decode(own.format, r, std::integral_constant<int, 1>{});
+        decode_run(own, within + r, first_column + at, run);
       } else {
-        copy_async(row(to + r) + 2 * at, own.row(within + r) + 2 * column, true);
-        copy_async(row(to + r) + 2 * at + 16, own.row(within + r) + 2 * column + 16, true);
+        const char* const from = own.row(within + r) + 2 * (first_column + at);
+        copy_async(run, from, true), copy_async(run + 16, from + 16, true);
       }
     }
   }
@@ -67,6 +54,56 @@ struct HeldRows {
   __device__ __forceinline__ void await() const {
     await_copies_of_warp();
     __syncthreads();
+  }
+
+ private:
+  static __device__ __noinline__ void decode_run(const Matrix matrix, int row, int column, char* to) {
+    float weights[kRunColumns];
+    matrix.read(row, column, weights);
+    Eight::of(weights).write(kType, to, 0), Eight::of(weights + 8).write(kType, to, 8);
+  }
+
+  // For bytes or the model's floats in tiles. A piece is four quads far apart, so that neighbouring threads' loads
+  // meet.
+  __device__ __forceinline__ void take_quads(Format format, const Matrix& matrix, unsigned first_row, int first_column,
+                                             int piece, int to) const {
+    const Tile tile = Matrix{format, matrix.rows, matrix.columns, matrix.start}.tile(first_row / kTileRows);
+    const unsigned own_row = first_row % kTileRows;
+    uint2 quads[4][4];  // by quad and row
+#pragma unroll
+    for (int q = 0; q < 4; ++q) {
+      const unsigned column = first_column + 4 * piece + q * (columns / 4), within = column % tile.cell_columns();
+      const Cell cell = tile.cell(column - within);
+      if (format.code == Code::kUint8) {
+        const auto words = load<Several<uint32_t, 4>>(cell.start + within * kTileRows + 4 * own_row);
+        Several<float, 4> scales;
+        const int group = within >> format.group_shift;
+        cell.read_scales<4>(group, group + 1, 1, own_row, scales.at, nullptr);
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+          float weights[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            weights[i] =
+                scales.at[r] * (from_bits(__byte_perm(words.at[r], 0x4b000000, 0x7440 + i)) - (0x1p23f + format.zero));
+          quads[q][r] = {narrow(kType, weights), narrow(kType, weights + 2)};
+        }
+      } else {
+        Several<uint32_t, 2> pairs[4];  // of rows, in each column
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          pairs[i] = load<Several<uint32_t, 2>>(cell.start + 2 * ((within + i) * kTileRows + own_row));
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+          const unsigned halves = r % 2 ? 0x7632 : 0x5410;
+          quads[q][r] = {__byte_perm(pairs[0].at[r / 2], pairs[1].at[r / 2], halves),
+                         __byte_perm(pairs[2].at[r / 2], pairs[3].at[r / 2], halves)};
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      reinterpret_cast<uint2*>(row(to + i % 4))[piece + i / 4 * (columns / 16)] = quads[i / 4][i % 4];
   }
 };
 
@@ -82,8 +119,8 @@ __global__ void __launch_bounds__(kMostThreads) project_down(const __grid_consta
   const int column = is_real ? 8 * threadIdx.x : 0;
   const HeldRows<kType> held{shared_memory(), s.hidden};
   const Eight scale = Eight::read(kType, a.norm.scale, stream * s.hidden + column);
-  const int own_rows = threadIdx.x % 2 * 4, own_run = threadIdx.x / 2 * kRunColumns;
-  if (is_real) held.take(a.down, first_row + own_rows, stream * s.hidden + own_run, own_rows, own_run);
+  const int own_rows = threadIdx.x % 2 * 4;
+  if (is_real) held.take(a.down, first_row + own_rows, stream * s.hidden, threadIdx.x / 2, own_rows);
   held.await();
   await_previous();
 
@@ -134,8 +171,8 @@ __global__ void __launch_bounds__(kMostThreads) mix_streams(const __grid_constan
   const HeldRows<kType> held{reinterpret_cast<char*>(inner + rank), rank};
 #pragma unroll 1
   for (unsigned piece = threadIdx.x; piece < s.count * rank / 4; piece += blockDim.x) {
-    const int stream = piece / (rank / 4), own_rows = piece % 4 * 4, own_run = piece % (rank / 4) / 4 * kRunColumns;
-    held.take(a.up, stream * s.hidden + first + own_rows, own_run, stream * kUpRows + own_rows, own_run);
+    const int stream = piece / (rank / 4), own_rows = piece % 4 * 4;
+    held.take(a.up, stream * s.hidden + first + own_rows, 0, piece % (rank / 4) / 4, stream * kUpRows + own_rows);
   }
   held.await();
   await_previous();

@@ -11,7 +11,7 @@ constexpr int kBlocksThatStartEarly = 400;  // about as many as an H100 holds at
 
 // Each block computes the norm for itself, which is quicker than a kernel before this one.
 template <bool kMakesX>
-__global__ void __launch_bounds__(32 * kMostWarpsForOne)
+__global__ void __launch_bounds__(32 * kProductWarps, 2)
     multiply_one(const __grid_constant__ Linear linear, const __grid_constant__ BandGrid grid,
                  const __grid_constant__ AddNorm norm) {
   release_next();

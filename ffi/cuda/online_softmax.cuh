@@ -1,4 +1,4 @@
-// What the attention kernels share: splits, tiles in shared memory, and a warp's online softmax on the tensor cores.
+// What the attention kernels share: splits, tiles in shared memory, and a warp's running sums.
 #pragma once
 
 #include <algorithm>
@@ -57,7 +57,7 @@ struct SharedTile {
   // This thread's share of one row, which kSharing neighbouring threads load.
   template <int kSharing>
   __device__ __forceinline__ void load_row(int row, const char* source, bool real) {
-#pragma unroll
+#pragma unroll 2
     for (int first = 0; first < kChunks; first += kSharing) {
       const int index = first + threadIdx.x % kSharing;
       if (kChunks % kSharing == 0 || index < kChunks) copy_async(at(row, index), source + 16 * index, real);
@@ -68,68 +68,29 @@ struct SharedTile {
 // In a large batch each block takes several splits, so that short contexts do not pay for thousands of idle blocks.
 inline int blocks_for_splits(const Attention& a) { return std::clamp(2 * a.splits / a.sequences, 1, a.splits); }
 
-// Each thread holds two queries' share of the scores and the sums, in the layout of mma's result.
-template <DType kType, int kKeySize, int kValueSize, int kKeys>
-struct WarpSoftmax {
-  float score[kKeys / 8][4], sum[kValueSize / 8][4] = {}, peak[2] = {kNoPeak, kNoPeak}, total[2] = {};
+// Each thread holds two queries' share of the weighted sums of values, in the layout of mma's result.
+template <DType kType, int kValueSize>
+struct WarpSums {
+  float sum[kValueSize / 8][4] = {}, peak[2] = {kNoPeak, kNoPeak};
+  float total[2] = {};  // The four threads that share a query each have a part.
 
-  template <class Queries>
-  __device__ __forceinline__ void multiply_keys(Queries& queries, SharedTile<kKeys, kKeySize>& keys) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) score[i / 4][i % 4] = 0;
-#pragma unroll
-    for (int k = 0; k < kKeySize / 16; ++k) {
-      const uint4 q = load_matrices(queries.at(warp * 16 + lane % 16, 2 * k + lane / 16));
-#pragma unroll
-      for (int n = 0; n < kKeys / 16; ++n) {
-        const uint4 key = load_matrices(keys.at(n * 16 + lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2));
-        mma<kType>(score[2 * n], q.x, q.y, q.z, q.w, key.x, key.y);
-        mma<kType>(score[2 * n + 1], q.x, q.y, q.z, q.w, key.z, key.w);
-      }
-    }
-  }
-
-  // Turns one query's scores into weights. It sees the tile's keys from `first` to `last`.
-  __device__ __forceinline__ void weigh(int half, int first, int last, float scale) {
-    float next = peak[half];
-#pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
-      const int key = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      float& value = score[i / 2][2 * half + i % 2];
-      value = key >= first && key <= last ? value * scale : -INFINITY;
-      next = fmaxf(next, value);
-    }
-    next = fmaxf(next, __shfl_xor_sync(~0u, next, 1));
-    next = fmaxf(next, __shfl_xor_sync(~0u, next, 2));
+  // Moves one query's sums on to a peak that is no lower.
+  __device__ __forceinline__ void raise_peak(int half, float next) {
     const float kept = exp2f(peak[half] - next);
     peak[half] = next;
     total[half] *= kept;
 #pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
-      float& value = score[i / 2][2 * half + i % 2];
-      value = exp2f(value - next);
-      total[half] += value;
-    }
-#pragma unroll
     for (int i = 0; i < kValueSize / 4; ++i) sum[i / 2][2 * half + i % 2] *= kept;
   }
 
-  // Takes kValueSize of the tile's columns, from `offset`.
+  // Adds 16 of a tile's rows, from `first`, by these weights. It takes kValueSize of their columns, from `offset`.
   template <class Values>
-  __device__ __forceinline__ void multiply_values(Values& values, int offset = 0) {
-    const int lane = threadIdx.x % 32;
+  __device__ __forceinline__ void add(uint4 weights, Values& values, int first, int offset = 0) {
 #pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k) {
-      const float *left = score[2 * k], *right = score[2 * k + 1];
-      const uint4 p = {pack<kType>(left[0], left[1]), pack<kType>(left[2], left[3]), pack<kType>(right[0], right[1]),
-                       pack<kType>(right[2], right[3])};
-#pragma unroll
-      for (int n = 0; n < kValueSize / 16; ++n) {
-        const uint4 value = load_matrices<true>(values.at(k * 16 + lane % 16, offset / 8 + 2 * n + lane / 16));
-        mma<kType>(sum[2 * n], p.x, p.y, p.z, p.w, value.x, value.y);
-        mma<kType>(sum[2 * n + 1], p.x, p.y, p.z, p.w, value.z, value.w);
-      }
+    for (int n = 0; n < kValueSize / 16; ++n) {
+      const uint4 value = load_matrices<true>(values.at(first + lane() % 16, offset / 8 + 2 * n + lane() / 16));
+      mma<kType>(sum[2 * n], weights.x, weights.y, weights.z, weights.w, value.x, value.y);
+      mma<kType>(sum[2 * n + 1], weights.x, weights.y, weights.z, weights.w, value.z, value.w);
     }
   }
 
@@ -139,7 +100,7 @@ struct WarpSoftmax {
     all += __shfl_xor_sync(~0u, all, 2);
     if (!wanted) return;
     const int column = offset + threadIdx.x % 4 * 2;
-    if (a.splits == 1) {
+    if (__builtin_expect(a.splits == 1, 0)) {
       const float factor = normalizer(a, row, peak[half], all);
 #pragma unroll
       for (int i = 0; i < kValueSize / 4; ++i) {

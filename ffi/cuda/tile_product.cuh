@@ -4,17 +4,13 @@
 // share a stack's columns. A warp takes the cells of the same columns in all of its tiles at a time.
 #pragma once
 
-#include <algorithm>
-#include <bit>
-
 #include "cuda/cell_product.cuh"
 #include "cuda/common_formats.cuh"
 #include "formats/record.h"
 
 namespace jmo {
 
-constexpr int kProductWarps = 16;  // at most, unless a kernel says otherwise
-constexpr int kUsualWarps = 8;     // A block of short rows takes several stacks, to have so many.
+constexpr int kProductWarps = 16;  // at most
 
 // How a block divides its warps and its shared memory. That holds each warp's own part, the cells' products, and x.
 struct Division {
@@ -22,28 +18,11 @@ struct Division {
   int tokens;   // in one pass
   int warps, stacks, depth_shift, cells;
   int numbers_bytes, stored_bytes, warp_bytes, products_offset, x_offset, shared_bytes;
+  // One token stays in registers. In the place of x, each of `codebooks` stacks then has so much room for a codebook.
+  int codebooks, codebook_bytes;
 
-  // The block has a multiple of `together` stacks of `depth` tiles.
-  static Division of(int columns, int tokens, int together, int depth, CellSizes sizes,
-                     int most_warps = kProductWarps) {
-    constexpr int kBlockBytes = kSharedBytesOfAnyCard - 128;  // A norm needs the rest.
-    const auto parts = [](int whole, int part) { return (whole + part - 1) / part; };
-    Division d{.columns = columns, .depth_shift = std::countr_zero(unsigned(depth))};
-    d.cells = parts(columns, sizes.fewest_columns);
-    d.numbers_bytes = sizes.scales, d.stored_bytes = sizes.stored, d.warp_bytes = sizes.scales + depth * sizes.stored;
-    const int x_bytes = parts(columns, kCellColumns) * sizeof(QuantizedCell);
-    const int stack_bytes = depth * d.cells * kLineBytes;
-    const int room = (kBlockBytes - x_bytes - 4 * stack_bytes) / d.warp_bytes;
-    const int most = std::clamp(room, together, most_warps) / together;
-    d.warps = parts(d.cells, parts(d.cells, most));
-    d.stacks = together * std::max(1, std::min(most, kUsualWarps / together) / d.warps);
-    d.products_offset = d.stacks * d.warps * d.warp_bytes;
-    const int fitting = (kBlockBytes - d.products_offset) / (x_bytes + d.stacks * stack_bytes);
-    d.tokens = std::min<int>(tokens, std::bit_floor(unsigned(std::clamp(fitting, 1, kPassTokens))));
-    d.x_offset = d.products_offset + d.tokens * d.stacks * stack_bytes;
-    d.shared_bytes = d.x_offset + d.tokens * x_bytes;
-    return d;
-  }
+  // The block has a multiple of `together` stacks of `depth` tiles. Only so many neighbours may differ in format.
+  static Division of(int columns, int tokens, int together, int depth, CellSizes sizes);
 
   dim3 threads() const { return dim3(32, warps, stacks); }
   __host__ __device__ int depth() const { return 1 << depth_shift; }
@@ -52,6 +31,10 @@ struct Division {
   __device__ __forceinline__ float* products(int stack, int tile) const {
     const int index = (stack << depth_shift) + tile;
     return reinterpret_cast<float*>(shared_memory() + products_offset + index * tokens * cells * kLineBytes);
+  }
+
+  __device__ __forceinline__ uint32_t* codebook(int stack) const {
+    return reinterpret_cast<uint32_t*>(shared_memory() + x_offset + (stack & (codebooks - 1)) * codebook_bytes);
   }
 
   // [tokens]

@@ -1,5 +1,4 @@
 // Dense matrices in tiles: their product with a few tokens, and their rows as floats.
-#include <cstdlib>
 #include <utility>
 
 #include "cuda/tiled_linear.cuh"
@@ -7,11 +6,7 @@
 namespace jmo {
 namespace {
 
-constexpr int kRowsThatFillTheGpu = 4096;  // with one tile to a warp
-int knob(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}
+constexpr int kRowsThatFillTheGpu = 8192;  // with one tile to a warp
 
 bool can_make_x(const Linear& linear, const Division& division) {
   constexpr int kMostRows = 65536;  // A head has so many blocks that repeating the norm would cost more.
@@ -35,7 +30,7 @@ bool can_share_kernel(const Linear& first, const Linear& second) {
     return own.tokens == 1 && own.matrix.band[0].format.tiled && !own.bias && own.run_shift == Linear{}.run_shift;
   };
   return is_simple(first) && is_simple(second) && first.int8_activations == second.int8_activations &&
-         first.matrix.count + second.matrix.count <= kMostBands && knob("JOIN", 1);
+         first.matrix.count + second.matrix.count <= kMostBands;
 }
 
 void launch_tiled_linear(Linear linear, AddNorm norm, Queue queue, const Linear* beside) {
@@ -50,9 +45,8 @@ void launch_tiled_linear(Linear linear, AddNorm norm, Queue queue, const Linear*
   }
   CellSizes cells;
   for (int b = 0; b < matrix.count; ++b) cells.include(matrix.band[b].format);
-  const int depth = matrix.rows() > knob("FILL", kRowsThatFillTheGpu) ? 2 : 1;
-  const int most_warps = linear.tokens == 1 && depth == 1 ? knob("WARPS", kProductWarps) : kProductWarps;
-  const Division& division = grid.division = Division::of(matrix.columns(), linear.tokens, 1, depth, cells, most_warps);
+  const int depth = matrix.rows() > kRowsThatFillTheGpu ? 2 : 1;
+  const Division& division = grid.division = Division::of(matrix.columns(), linear.tokens, 1, depth, cells);
   while (division.tokens << grid.pass_shift < linear.tokens) ++grid.pass_shift;
   for (int b = 0, rows = division.stacks * division.depth() * kTileRows; b < matrix.count; ++b) {
     grid.first_block[b + 1] = grid.first_block[b] + (matrix.band[b].rows + rows - 1) / rows;

@@ -7,8 +7,6 @@
 
 namespace jmo {
 
-constexpr int kMostWarpsForOne = 32;  // in a block, for one token
-
 // A band has blocks of its own. Those of the same tiles, for each pass of tokens, are neighbours, so that the L2
 // cache serves all but one.
 struct BandGrid {

@@ -1,6 +1,6 @@
 // Attention for one token of each sequence, over its pages or over a list of its keys.
 //
-// One token has too few queries to give each warp some, so a block's warps share 16 of them. Each warp scores eight
+// One token has too few queries to give each warp some, so a block's warps share 16 of them. Each warp weighs eight
 // keys of a tile, and then sums its own columns of all the tile's values. attention.cu merges the splits.
 #include "cuda/online_softmax.cuh"
 
@@ -17,46 +17,73 @@ struct Tiles {
 
   SharedTile<kQueries, kKeySize> queries;
   SharedTile<kKeys, kKeySize> planes[kIsLatent ? 1 : 2];
-  float scores[kQueries][kKeys + 8];  // The padding keeps the rows in different banks.
+  uint4 weights[kQueries][kWarps + 1];  // The padding keeps the rows in different banks.
+  alignas(16) float peaks[kQueries][kWarps];
 
   __device__ __forceinline__ auto& keys() { return planes[0]; }
   __device__ __forceinline__ auto& values() { return planes[!kIsLatent]; }
 
+  // The scores of the warp's keys, in the layout of mma's result. Of the tile's, those from `first` to before `end`
+  // count.
   template <DType kType>
-  __device__ __forceinline__ void score_keys() {
-    const int first = threadIdx.x / 32 * 8;
+  __device__ __forceinline__ void score(float (&scores)[4], int first, int end, float scale) {
+    const int warp = threadIdx.x / 32;
     float sum[2][4] = {};
-#pragma unroll
+    // Unrolled further, it would wait longer for its instructions than it saves.
+#pragma unroll 2
     for (int chunk = 0; chunk < kKeySize / 8; chunk += 4) {
-      const uint4 key = load_matrices(keys().at(first + lane() % 8, chunk + lane() / 8));
+      const uint4 key = load_matrices(keys().at(8 * warp + lane() % 8, chunk + lane() / 8));
       const uint4 low = load_matrices(queries.at(lane() % 16, chunk + lane() / 16));
       const uint4 high = load_matrices(queries.at(lane() % 16, chunk + 2 + lane() / 16));
       mma<kType>(sum[0], low.x, low.y, low.z, low.w, key.x, key.y);
       mma<kType>(sum[1], high.x, high.y, high.z, high.w, key.z, key.w);
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      pair(half, first) = {sum[0][2 * half] + sum[1][2 * half], sum[0][2 * half + 1] + sum[1][2 * half + 1]};
+    for (int i = 0; i < 4; ++i) {
+      const int key = 8 * warp + lane() % 4 * 2 + i % 2;
+      scores[i] = key >= first && key < end ? (sum[0][i] + sum[1][i]) * scale : -INFINITY;
     }
-  }
-
-  __device__ __forceinline__ void read_scores(float (&to)[kKeys / 8][4]) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
-      const float2 both = pair(i % 2, i / 2 * 8);
-      to[i / 2][i % 2 * 2] = both.x, to[i / 2][i % 2 * 2 + 1] = both.y;
+    for (int half = 0; half < 2; ++half) {
+      float peak = fmaxf(scores[2 * half], scores[2 * half + 1]);
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+      if (lane() % 4 == 0) peaks[lane() / 4 + 8 * half][warp] = peak;
     }
   }
 
- private:
-  // This thread's two scores among eight keys, in the layout of mma's result.
-  __device__ __forceinline__ float2& pair(int half, int first) {
-    return reinterpret_cast<float2&>(scores[lane() / 4 + 8 * half][first + lane() % 4 * 2]);
+  // After a barrier: turns the warp's scores into weights.
+  template <DType kType, class Sums>
+  __device__ __forceinline__ void weigh(const float (&scores)[4], Sums& sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = lane() / 4 + 8 * half;
+      float peak = sums.peak[half];
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) peak = fmaxf(peak, peaks[query][warp]);
+      sums.raise_peak(half, peak);
+      reinterpret_cast<uint32_t*>(weights[query])[threadIdx.x / 32 * 4 + lane() % 4] =
+          pack<kType>(exp2f(scores[2 * half] - peak), exp2f(scores[2 * half + 1] - peak));
+    }
+  }
+
+  // After another. The weights' product with ones is their total.
+  template <DType kType, class Sums>
+  __device__ __forceinline__ void add_values(Sums& sums, int offset) {
+    const uint32_t ones = pack<kType>(1, 1);
+    float totals[4] = {};
+#pragma unroll 2
+    for (int first = 0; first < kKeys; first += 16) {
+      const uint4 own = load_matrices(&weights[lane() % 16][first / 8 + lane() / 16]);
+      mma<kType>(totals, own.x, own.y, own.z, own.w, ones, ones);
+      sums.add(own, values(), first, offset);
+    }
+    sums.total[0] += totals[0] / 4, sums.total[1] += totals[2] / 4;
   }
 };
 
 template <DType kType, int kKeySize, int kValueSize, int kWarps>
-__global__ void __launch_bounds__(32 * kWarps, kKeySize > kValueSize ? 1 : 2) attend_token(const __grid_constant__ Attention a) {
+__global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_constant__ Attention a) {
   using Own = Tiles<kKeySize, kValueSize, kWarps>;
   constexpr int kKeys = Own::kKeys, kColumns = kValueSize / kWarps, kKeySharing = 4, kQuerySharing = 2 * kWarps;
   extern __shared__ uint4 shared[];
@@ -108,18 +135,17 @@ __global__ void __launch_bounds__(32 * kWarps, kKeySize > kValueSize ? 1 : 2) at
   for (int split = blockIdx.y; split < used; is_loaded = false, open_split(split += gridDim.y)) {
     if (!is_loaded) load_first_tile();
     commit_copies(), commit_copies();  // The second group is empty, so that the tile's copies are the earlier ones.
-    WarpSoftmax<kType, kKeySize, kColumns, kKeys> softmax;
+    WarpSums<kType, kColumns> sums;
     for (; base < end_key; base += kKeys) {
       find_key(base + kKeys + own_row);
       await_earlier_copies();
-      tiles.template score_keys<kType>();
+      float scores[4];
+      tiles.template score<kType>(scores, first_key - base, end_key - base, a.scale * kLog2E);
       __syncthreads();
       if (!Own::kIsLatent) load(tiles.keys(), base + kKeys, 0), commit_copies();
-      tiles.read_scores(softmax.score);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) softmax.weigh(half, first_key - base, end_key - 1 - base, a.scale * kLog2E);
-      if (!Own::kIsLatent) await_earlier_copies();
-      softmax.multiply_values(tiles.values(), offset);
+      tiles.template weigh<kType>(scores, sums);
+      await_earlier_copies();
+      tiles.template add_values<kType>(sums, offset);
       __syncthreads();
       load(tiles.values(), base + kKeys, to_values), commit_copies();
       if (Own::kIsLatent) commit_copies();
@@ -127,7 +153,7 @@ __global__ void __launch_bounds__(32 * kWarps, kKeySize > kValueSize ? 1 : 2) at
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = lane() / 4 + 8 * half;
-      softmax.write(a, half, own < queries, first_row + own, split, offset);
+      sums.write(a, half, own < queries, first_row + own, split, offset);
     }
   }
 }

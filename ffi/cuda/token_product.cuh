@@ -85,7 +85,12 @@ __device__ __forceinline__ void multiply_cells(const Stack& stack, Known known, 
 #pragma unroll 1
     for (int t = 0; t < stack.tiles; ++t) {
       float* const products = stack.division.products(threadIdx.z, t) + number * kTileRows;
-      multiply(WarpCell{{format, columns, stack.stored(t)}}, Products{reinterpret_cast<float2*>(products), 0});
+      WarpCell cell{{format, columns, stack.stored(t)}};
+      if constexpr (Known::kCopiesCodebook) {
+        cell.codebook = stack.division.codebook(threadIdx.z);
+        __builtin_assume(cell.codebook != nullptr);
+      }
+      multiply(cell, Products{reinterpret_cast<float2*>(products), 0});
       __syncwarp();
     }
   };
@@ -116,9 +121,16 @@ __device__ __forceinline__ void multiply_token(const Stack& stack, bool paced, R
 #pragma unroll 1
     for (int number = unknown(threadIdx.y);; number += warps) {
       stack.start_cells(known.format(), number, paced && number < warps);
-      known.prefetch();
+      if constexpr (decltype(known)::kCopiesCodebook) {
+        if (number < warps && threadIdx.z < stack.division.codebooks)
+          start_codebook_copy<decltype(known)::kCode>(stack.division.codebook(threadIdx.z));
+      }
       HeldToken x;
       read((number << shift) / kCellColumns, x.value);
+      if (stack.division.codebook_bytes && number < warps) {  // Every stack takes part, whatever its own format.
+        await_copies_of_warp();
+        __syncthreads();
+      }
       if (number << shift < stack.columns) multiply_cells(stack, known, number, x);
       if ((number + warps) << shift >= stack.columns) return;
     }

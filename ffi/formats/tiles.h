@@ -16,6 +16,8 @@
 //    in it are exact, so any instruction may add them in any order.
 #pragma once
 
+#include <algorithm>
+
 #include "formats/codebooks.h"
 
 namespace jmo {
@@ -213,12 +215,14 @@ JMO_SHARED void read_run(const Tile& tile, int row, int column, float* to) {
 struct CellSizes {
   int stored = 0, scales = 0;
   int fewest_columns = kCellColumns;
+  int codebook = 0;  // the bytes of the largest
 
   void include(Format format) {
     const Cell cell{format, 1 << cell_shift(format.code)};
     const int floats = cell.groups() * kTileRows * (1 + format.has_minimums());
     if (cell.bytes() > stored) stored = cell.bytes();
     if (4 * floats > scales) scales = 4 * floats;
+    if (has_codebook(format.code)) codebook = std::max(codebook, 4 * traits_of(format.code).book.entries());
     if (cell.columns < fewest_columns) fewest_columns = cell.columns;
   }
 };

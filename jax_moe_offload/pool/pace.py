@@ -8,13 +8,13 @@ HORIZON_SECONDS = 0.002, 1.0
 FEWEST_SWAPS = 4
 _MEMORY_SECONDS = 0.02  # over which the uploads' share of PCIe is averaged
 _LEAST_IDLE = 0.2
-POWER = 2
+_DEFERENCE = 4  # The power of the idle share that copies get. Of 0, 1, 2 and 4, it gave the quickest steps.
 
 
 class Pace:
     """A copy that meets an upload delays the step by as much as a miss, and seldom saves a whole one.
 
-    So copies get the time that uploads leave, times the chance that they stay within it.
+    So copies get all of an idle PCIe, and next to none of one that uploads keep half busy.
     """
 
     def __init__(self, now: float) -> None:
@@ -31,7 +31,7 @@ class Pace:
         shortest, longest = HORIZON_SECONDS
         queue = max(FEWEST_SWAPS, int(min(max(shortest, 2 * elapsed), longest) / seconds_each))
         idle = max(_LEAST_IDLE, 1 - self._uploads_per_second * seconds_each)
-        self._credit = min(queue, self._credit + elapsed * idle**POWER / seconds_each) if uploads and POWER else queue
+        self._credit = min(queue, self._credit + elapsed * idle**_DEFERENCE / seconds_each) if uploads else queue
         return max(0, min(queue - pending, int(self._credit)))
 
     def spend(self, copies: int) -> None:
