@@ -37,7 +37,8 @@ struct PortableLanes : Lanes<4> {
   static Words look_up_nibbles(const Table& table, Words bytes) { return look_up(table, Words(Bytes(bytes) & 15)); }
 
   static Bytes negate_where(Uints bytes, Uints signs, int bit) {
-    return (Bytes(signs) & uint8_t(1 << bit)) != 0 ? -Bytes(bytes) : Bytes(bytes);
+    const uint8_t mask = 1 << bit;
+    return (Bytes(signs) & mask) != 0 ? -Bytes(bytes) : Bytes(bytes);
   }
 
   static constexpr bool kCanGather = false;
