@@ -16,9 +16,10 @@ inline Queue launch_first(const AddNorm& norm, Queue queue) {
 
 // A plain matrix takes up to kExactTokens tokens, in its own 16-bit dtype. If `norm` has rows, it is what makes x.
 void launch_linear(const Linear& linear, const AddNorm& norm, Queue queue);
-void launch_tiled_linear(const Linear& linear, AddNorm norm, Queue queue);
+// `beside` is another layer with the same x, which can_share_kernel.
+void launch_tiled_linear(Linear linear, AddNorm norm, Queue queue, const Linear* beside = nullptr);
+bool can_share_kernel(const Linear& first, const Linear& second);
 void launch_take_rows(const TakeRows& take, Queue queue);
-void launch_attention(const Attention& attention, Queue queue);
 
 // The inside of a dense MLP. Gate and up lie side by side in each row.
 struct Activate {
@@ -51,36 +52,20 @@ struct TopK {
   Scoring scoring = kSoftmaxOfChosen;
   bool renormalize = true;
   float scale = 1;
-  int groups = 1, top_groups = 1;
+  int groups = 1, top_groups = 1, group_best = 2;
   const float* choice_bias = nullptr;
-  const int32_t* choices = nullptr;  // Each that is not kOwnChoice replaces an id.
+  const float* expert_scales = nullptr;  // Each multiplies its expert's weight.
+  const int32_t* choices = nullptr;      // Each that is not kOwnChoice replaces an id.
   int choices_stride = 0;
 };
 void launch_top_k(const TopK& top, Queue queue);
 
-// Small operations that run inside the next kernel, which saves one of their own each. One without rows is absent. A
-// dense layer takes the norm, and a captured call its routing and the activation of a shared expert.
+// Small operations that run inside a captured call's first kernel, which saves one of their own each: its routing, and
+// the activation of a shared expert. One without rows is absent.
 struct Prologue {
-  AddNorm norm;
   Activate activate;
   TopK routing;
 };
-
-// From the QKV projection to queries and cache entries: the norms, the clip and RoPE.
-struct QkvToCache {
-  int tokens, heads, kv_heads, size, pairs;
-  int query_norm_size, key_norm_size;  // one head's columns, or those of all
-  DType dtype;                         // of the norms, the queries and the cache
-  float epsilon, offset, clip, magnitude;
-  const float* projected;             // [tokens, heads (each followed by its gates, if any) + 2 * kv_heads, size]
-  const int32_t* positions;           // [tokens]
-  const int32_t* slots;               // [tokens]: page * kPageTokens + offset; negative for padding
-  const float* frequencies;           // [pairs]
-  const void *query_norm, *key_norm;  // or null
-  void *cache, *queries;
-  float* gates;  // or null
-};
-void launch_qkv_to_cache(const QkvToCache& qkv, Queue queue);
 
 // Keys and values have 128 columns, and the convolution has two to four taps.
 struct DeltaStep {

@@ -16,6 +16,17 @@
 
 namespace jmo {
 
+// What a kernel may ask of the host besides experts. One worker attends to it, and the others may sleep meanwhile.
+class Errand {
+ public:
+  virtual bool is_asked() const = 0;
+  virtual void run() = 0;
+  virtual void reply(bool failed) = 0;  // after `run`, which has failed if it threw
+
+ protected:
+  ~Errand() = default;
+};
+
 class Workers {
  public:
   // `remote` says that mail comes from a GPU, which cannot wake a thread or lend a hand. Otherwise the calling thread
@@ -29,6 +40,8 @@ class Workers {
   // Starts to answer one pool's mail. The pool's board must outlive the workers.
   void watch_mailboxes(const View& view);
   bool watching() const { return watching_; }
+  // Replaces the errands. Once it returns, none of the old ones is running.
+  void watch_errands(std::vector<Errand*> errands);
   // Keeps the workers spinning for a short while.
   void expect_mail();
   // Computes `work` with the workers' help. If they stall it throws, and keeps the work alive for them. So it does if
@@ -57,6 +70,8 @@ class Workers {
   };
 
   bool needed() const;
+  Errand* asked_errand() const;
+  bool run_errand();
   void serve(bool sentinel);
   void sleep(bool sentinel);
   bool collect_mail(int lane);
@@ -76,6 +91,9 @@ class Workers {
   std::atomic<int> sleepers_ = 0;
   alignas(128) std::atomic<bool> watching_ = false;
   std::atomic<bool> stopping_ = false;
+  std::mutex errands_mutex_;  // Held while one runs. Only that worker takes it and `mutex_` one after the other.
+  std::vector<Errand*> errands_;
+  std::atomic<bool> has_errands_ = false;
   std::mutex mutex_;
   std::condition_variable woken_;
   std::string failure_;

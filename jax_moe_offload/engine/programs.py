@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_moe_offload.checkpoint.ngram_table import NgramTable
 from jax_moe_offload.engine import sampler
 from jax_moe_offload.engine.compiler import Program, Source, compile_all
 from jax_moe_offload.engine.constraint import mask_bytes
@@ -50,6 +51,8 @@ class Programs:
         self.model, self._decoder, self.layout, self._binding = model, model.decoder, layout, model.pool.binding()
         self.handle = self._binding.new_handle()
         self._listed = self._binding.list_weights(jax.tree.leaves(model.weights))
+        nodes = jax.tree.leaves(model.weights, is_leaf=lambda node: isinstance(node, NgramTable))
+        self._tables = self._binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
         self._compiled: dict[Key, Program] = {}
         self._buffer = jax.ShapeDtypeStruct((layout.buffer_tokens, model.decoder.residual_width), np.float32)
         self.lookahead = _gains_by_lookahead(model.pool)
@@ -123,7 +126,7 @@ class Programs:
             live &= rows >= 0
             current = self._pass(
                 handle,
-                dict(zip(map(id, jax.tree.leaves(weights)), self._listed, strict=True)),
+                dict(zip(map(id, jax.tree.leaves(weights)), self._listed, strict=True)) | self._tables,
                 decode=True,
                 positions=position[:, None],
                 mask=live[:, None],
@@ -160,7 +163,7 @@ class Programs:
         ) -> tuple[Cursor, jax.Array]:
             rows = batch[: key.size]
             own = jax.tree.map(lambda array: array[jnp.maximum(rows, 0)], (settings, cursors.counts, cursors.position))
-            return advance(cursors, result, rows, jax.vmap(sampler.sample)(logits, *own))
+            return advance(cursors, result, rows, sampler.sample_rows(logits, *own))
 
         return Source(sample, (*self._argmax(key).arguments, self.shapes.settings), (0, 1))
 

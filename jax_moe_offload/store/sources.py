@@ -31,7 +31,7 @@ class Sources:
 
         def tensor(array: np.ndarray, stored: bool = True) -> core.Tensor:
             array = readable(array, in_file=_mapping(array) is not None)
-            file, start = self._locate(array)
+            file, start = self.locate(array)
             if file is None and stored and self._needs_files:
                 array = np.ascontiguousarray(array)
                 file, start = self._write(array)
@@ -53,7 +53,8 @@ class Sources:
             self._spill.close()
         self._spill = None
 
-    def _locate(self, array: np.ndarray) -> tuple[core.File | None, int]:
+    def locate(self, array: np.ndarray) -> tuple[core.File | None, int]:
+        """The file that an array is mapped from and its offset there, or else None and its address."""
         mapping = _mapping(array)
         if mapping is not None:
             with self._lock:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 
 import httpx
 import jax
@@ -41,6 +42,11 @@ def endless(route, **fields):
     return BODIES[route] | {limit: 100, "logit_bias": {str(IDS["Sure"]): 100}} | fields
 
 
+def saying(*words):
+    """Fields that make the model write these words: each is favoured over the next, until it has been used."""
+    return {"logit_bias": {str(IDS[word]): 900 - 50 * i for i, word in enumerate(words)}, "presence_penalty": 1000}
+
+
 def write_tiny_model(folder):
     small_model(num_hidden_layers=1, vocab_size=272, eos_token_id=IDS["<|end|>"]).save_pretrained(folder)
     write_byte_tokenizer(folder)
@@ -70,6 +76,19 @@ def serving(llm, **options):
 
 def client_of(url):
     return httpx.Client(base_url=url, headers={"x-api-key": KEY}, timeout=120, trust_env=False)
+
+
+def sent(url, route, body, length=None):
+    """A connection that has sent a request, and has read nothing."""
+    data, connection = json.dumps(body).encode(), connected(url)
+    headers = f"Host: localhost\r\nx-api-key: {KEY}\r\nContent-Length: {length or len(data)}"
+    connection.sendall(f"POST {route} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
+    return connection
+
+
+def connected(url):
+    address = httpx.URL(url)
+    return socket.create_connection((address.host, address.port), timeout=60)
 
 
 def metric(http, name, **labels):

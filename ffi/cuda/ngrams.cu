@@ -1,0 +1,122 @@
+// The n-gram embeddings of a decode step: their rows from the host, and their way into the residual streams.
+#include "cuda/recurrence.cuh"
+#include "cuda/streams.cuh"
+#include "protocol/captured.h"
+#include "store/ngram_lookup.h"
+
+namespace jmo {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr float kLeastScore = 1e-6f;  // whose root is taken
+
+// Returns whether the worker has answered. If it stalls or fails, the pool fails.
+__device__ __forceinline__ bool await_rows(const View& view, const NgramMailbox& mailbox, uint64_t request) {
+  StallTimer timer(view.timeout_ns, Block{}.now());
+  while (atomic::load_from_host(mailbox.reply) != request) {  // Pairs with the store in NgramLookup::run.
+    if (timer.over(Block{}.now())) return fail_pool(view, kWorkersStalled), false;
+  }
+  if (atomic::peek(mailbox.failed)) return fail_pool(view, kWorkerThrew), false;
+  return true;
+}
+
+// One block posts the ids, waits for a worker, and copies the rows, which have `bytes`.
+__global__ void __launch_bounds__(kThreads)
+    fetch_rows(const __grid_constant__ View view, NgramMailbox* mailbox, const int32_t* ids, int count, int order,
+               DType dtype, char* to, int bytes) {
+  __shared__ bool healthy;
+  release_next();
+  await_previous();
+  if (threadIdx.x == 0) healthy = atomic::load(view.control->status) == kHealthy;
+  __syncthreads();
+  for (int i = threadIdx.x; healthy && i < count * order; i += kThreads) mailbox->ids()[i] = ids[i];
+  __syncthreads();
+  if (threadIdx.x == 0 && healthy) {
+    const uint64_t request = atomic::load_from_host(mailbox->reply) + 1;
+    mailbox->count = count, mailbox->dtype = dtype;
+    atomic::fence_for_host();  // Covers the whole block's writes. Pairs with NgramLookup::is_asked.
+    atomic::store(mailbox->request, request);
+    healthy = await_rows(view, *mailbox, request);
+  }
+  __syncthreads();
+  const auto copy = [&]<class Word>(int first, int end, Word nan) {
+#pragma unroll 4
+    for (int i = first / sizeof(Word) + threadIdx.x; i < end / sizeof(Word); i += kThreads)
+      reinterpret_cast<Word*>(to)[i] = healthy ? __ldcv(reinterpret_cast<Word*>(mailbox->rows(order)) + i) : nan;
+  };
+  copy(0, bytes, uint4{~0u, ~0u, ~0u, ~0u});
+  copy(bytes / sizeof(uint4) * sizeof(uint4), bytes, uint16_t{0xffff});
+}
+
+// A block takes kThreads columns of one stream. Each finds that stream's gate for itself.
+__global__ void __launch_bounds__(kThreads) add_ngrams(const __grid_constant__ NgramStep a) {
+  __shared__ float own_total[kThreads];
+  release_next();
+  const Streams& s = a.streams;
+  const int token = blockIdx.z, stream = blockIdx.y, first = blockIdx.x * kThreads, column = first + threadIdx.x;
+  const int state = a.rows[token], width = s.count * s.hidden, channel = stream * s.hidden + column;
+  const int length = (a.taps - 1) * a.dilation;
+  float* const window = a.window + size_t(max(state, 0)) * length * width + channel;
+  const bool is_real = column < s.hidden;
+
+  // All that the convolution needs of earlier tokens is there already.
+  float convolved = 0, last_tap = 0, scale = 0;
+  if (is_real && state >= 0) {
+    for (int tap = 0; tap < a.taps - 1; ++tap) {
+      const float weight = read_as_float(s.dtype, a.convolution, channel * a.taps + tap);
+      convolved = fmaf(window[size_t(tap) * a.dilation * width], weight, convolved);
+    }
+    last_tap = read_as_float(s.dtype, a.convolution, (channel + 1) * a.taps - 1);
+    scale = read_as_float(s.dtype, a.convolution_norm, channel) + 1;
+    for (int at = 1; at < length; ++at) window[size_t(at - 1) * width] = window[size_t(at) * width];
+  }
+  await_previous();
+
+  const float *const keys = a.projected + size_t(token) * a.stride + stream * s.hidden, *const values =
+                                                                                            a.projected +
+                                                                                            size_t(token) * a.stride +
+                                                                                            width;
+  enum { kProducts, kKeys, kQueries, kValues };
+  float sums[4] = {};
+  for (int at = 8 * threadIdx.x; at < s.hidden; at += 8 * kThreads) {
+    const Eight total = read_total(s, s.dtype, token, stream, at);
+    const Eight key = Eight::read(DType::kFloat32, keys, at), value = Eight::read(DType::kFloat32, values, at);
+    const Eight key_scale = Eight::read(s.dtype, a.key_norm, stream * s.hidden + at),
+                query_scale = Eight::read(s.dtype, a.query_norm, stream * s.hidden + at);
+    sums[kKeys] += key.dot(key), sums[kQueries] += total.dot(total), sums[kValues] += value.dot(value);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      sums[kProducts] += key.at[i] * (key_scale.at[i] + 1) * total.at[i] * (query_scale.at[i] + 1);
+      if (at >= first && at < first + kThreads) own_total[at - first + i] = total.at[i];
+    }
+  }
+  block_sums(sums);
+  if (!is_real) return;
+
+  const auto gain = [&](float squares) { return rsqrtf(squares / s.hidden + a.epsilon); };
+  const float score = sums[kProducts] * gain(sums[kKeys]) * gain(sums[kQueries]) * rsqrtf(s.hidden);
+  const float gate =
+      sigmoid(score == 0 ? 0 : copysignf(sqrtf(fabsf(score) < kLeastScore ? kLeastScore : fabsf(score)), score));
+  const float gated = gate * values[column], latest = gated * gain(gate * gate * sums[kValues]) * scale;
+  convolved = fmaf(latest, last_tap, convolved);
+  if (state >= 0 && length) window[size_t(length - 1) * width] = latest;
+  a.total[size_t(token) * width + channel] =
+      state < 0 ? 0 : own_total[threadIdx.x] + gated + convolved * sigmoid(convolved);
+}
+
+}  // namespace
+
+void launch_ngram_rows(const NgramRows& a, const View& view, Queue queue) {
+  if (a.count > kExactTokens) throw Error("a step looks up at most ", kExactTokens, " n-grams, and not ", a.count);
+  const NgramTable& table = a.lookup.table;
+  Launch{1, kThreads, queue}(fetch_rows, view.for_device(), a.lookup.mailbox_for_device(), a.ngrams, a.count,
+                             table.order(), a.dtype, static_cast<char*>(a.rows), int(a.bytes()));
+}
+
+void launch_ngram_step(const NgramStep& a, Queue queue) {
+  const Streams& s = a.streams;
+  if (s.hidden % 8 || a.stride % 4) throw Error("the n-grams' kernel takes no streams of ", s.hidden, " columns");
+  Launch{dim3((s.hidden + kThreads - 1) / kThreads, s.count, s.tokens), kThreads, queue}(add_ngrams, a);
+}
+
+}  // namespace jmo
