@@ -39,8 +39,6 @@ struct Avx512Lanes : Lanes<16> {
     return Bytes(_mm512_mask_sub_epi8(__m512i(bytes), negative, __m512i{}, __m512i(bytes)));
   }
 
-  static constexpr bool kCanGather = true;
-
   static Uints gather(const uint32_t* codebook, Uints indices) {
     __mmask16 all = 0xffff;
     asm("" : "+Yk"(all));  // With a mask that it knows, the compiler gathers into a register that may still be busy.

@@ -1,8 +1,8 @@
 // Tiles times int8 activations, over a type I that is private to a tier's file.
 //
-// I is a Lanes with fma and what cpu/codebook_cells.h needs; kTokens, how many share each unpacked code; and Dot<code>,
-// which sums one step: add(values, x, quad of the step, is last), then total(), which is short by kOffset times the sum
-// of x.
+// I is a Lanes with fma and what cpu/codebook_cells.h needs; kLastLookup, up to which it has every Lookup; kTokens, how
+// many share each unpacked code; and Dot<code>, which sums one step: add(values, x, quad of the step, is last), then
+// total(), which is short by kOffset times the sum of x.
 #pragma once
 
 #include "cpu/codebook_cells.h"
@@ -61,12 +61,12 @@ class IntegerCells {
   using Floats = typename I::Floats;
   static constexpr auto kFma = [](Floats a, Floats b, Floats c) { return I::fma(a, b, c); };
 
-  template <class Body>
+  template <Lookup kLookup = I::kLastLookup, class Body>
   JMO_SHARED static void with_lookup(Lookup lookup, Body body) {
-    if constexpr (I::kCanGather) {
-      if (lookup == Lookup::kGathers) return body(std::integral_constant<Lookup, Lookup::kGathers>{});
+    if constexpr (kLookup != Lookup::kLoads) {
+      if (lookup < kLookup) return with_lookup<static_cast<Lookup>(int(kLookup) - 1)>(lookup, body);
     }
-    body(std::integral_constant<Lookup, Lookup::kLoads>{});
+    body(std::integral_constant<Lookup, kLookup>{});
   }
 
   // One token and a codebook. The lookups keep the load ports busy, so the arithmetic costs least if it runs among

@@ -12,7 +12,7 @@ namespace jmo {
 template <class V>
 class VectorKernels : public Kernels {
  public:
-  VectorKernels(ProjectIntegers* integers, Lookup lookup) : integers_(integers), lookup_(lookup) {}
+  VectorKernels(ProjectIntegers* integers, const Lookups& lookups) : integers_(integers), lookups_(lookups) {}
 
   void project(const Matrix& matrix, int first, int rows, const float* const* x, float* const* out,
                int tokens) const override {
@@ -25,7 +25,7 @@ class VectorKernels : public Kernels {
 
   void project_integers(const Matrix& matrix, int first, int rows, const Int8Cell* const* x, float* const* out,
                         int tokens) const override {
-    integers_(matrix, first, rows, x, out, tokens, lookup_);
+    integers_(matrix, first, rows, x, out, tokens, lookups_.of[int(matrix.format.code)]);
   }
 
   void quantize(const float* __restrict x, int columns, Int8Cell* __restrict to) const override {
@@ -237,7 +237,7 @@ class VectorKernels : public Kernels {
   }
 
   ProjectIntegers* const integers_;
-  const Lookup lookup_;
+  const Lookups lookups_;
 };
 
 }  // namespace jmo

@@ -41,7 +41,7 @@ struct PortableLanes : Lanes<4> {
     return (Bytes(signs) & mask) != 0 ? -Bytes(bytes) : Bytes(bytes);
   }
 
-  static constexpr bool kCanGather = false;
+  static constexpr Lookup kLastLookup = Lookup::kLoads;
 
   template <class Layout, Lookup>
   struct Entries {

@@ -51,7 +51,7 @@ struct Avx2 : Lanes<8> {
     return Bytes(_mm256_sign_epi8(__m256i(bytes), __m256i(on_top)));
   }
 
-  static constexpr bool kCanGather = true;
+  static constexpr Lookup kLastLookup = Lookup::kGathers;
 
   static Uints gather(const uint32_t* codebook, Uints indices) {
     __m256i all = _mm256_set1_epi32(-1);
@@ -111,8 +111,8 @@ void project_avx2_integers(const Matrix& matrix, int first, int rows, const Int8
   IntegerCells<Avx2Integers>::project(matrix, first, rows, x, out, tokens, lookup);
 }
 
-const Kernels* make_avx2_kernels(ProjectIntegers* integers, Lookup lookup) {
-  return new VectorKernels<Avx2>(integers, lookup);
+const Kernels* make_avx2_kernels(ProjectIntegers* integers, const Lookups& lookups) {
+  return new VectorKernels<Avx2>(integers, lookups);
 }
 
 }  // namespace jmo

@@ -85,8 +85,8 @@ class Avx512Kernels final : public VectorKernels<Avx512> {
 
 }  // namespace
 
-const Kernels* make_avx512_kernels(ProjectIntegers* integers, Lookup lookup) {
-  return new Avx512Kernels(integers, lookup);
+const Kernels* make_avx512_kernels(ProjectIntegers* integers, const Lookups& lookups) {
+  return new Avx512Kernels(integers, lookups);
 }
 
 }  // namespace jmo

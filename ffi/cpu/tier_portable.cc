@@ -47,8 +47,8 @@ void project_portable_integers(const Matrix& matrix, int first, int rows, const 
   IntegerCells<PortableIntegers>::project(matrix, first, rows, x, out, tokens, lookup);
 }
 
-const Kernels* make_portable_kernels(ProjectIntegers* integers, Lookup lookup) {
-  return new VectorKernels<Portable>(integers, lookup);
+const Kernels* make_portable_kernels(ProjectIntegers* integers, const Lookups& lookups) {
+  return new VectorKernels<Portable>(integers, lookups);
 }
 
 }  // namespace jmo

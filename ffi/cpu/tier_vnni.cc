@@ -2,6 +2,7 @@
 #ifdef __x86_64__
 #include "cpu/avx512.h"
 #include "cpu/integer_cells.h"
+#include "cpu/permuted_codebooks.h"
 #include "cpu/tiers.h"
 
 namespace jmo {
@@ -9,6 +10,27 @@ namespace {
 
 struct Vnni : Avx512Lanes {
   static constexpr int kTokens = 6;
+  static constexpr Lookup kLastLookup = Lookup::kPermutes;
+
+  static Uints select(uint32_t mask, Uints a, Uints b) {
+    return Uints(_mm512_ternarylogic_epi32(__m512i(a), __m512i(b), _mm512_set1_epi32(mask), 0xe4));
+  }
+
+  // Some processors have VNNI without VBMI, so the compiler must not be free to use that elsewhere.
+  static Bytes permute(Bytes indices, Bytes table) {
+    Bytes found;
+    asm("vpermb %2, %1, %0" : "=v"(found) : "v"(indices), "v"(table));
+    return found;
+  }
+  static Bytes permute(Bytes indices, Bytes first, const Bytes& second) {
+    asm("vpermt2b %2, %1, %0" : "+v"(first) : "v"(indices), "m"(second));
+    return first;
+  }
+  static Bytes take_bits(Words offsets, Uints words) {
+    Bytes taken;
+    asm("vpmultishiftqb %2, %1, %0" : "=v"(taken) : "v"(offsets), "v"(words));
+    return taken;
+  }
 
   template <Code>
   struct Dot {

@@ -92,9 +92,9 @@ void check_tiers(const std::string& name, Format format, int columns, int tokens
     CHECK(std::isfinite(expected.back()), name);
   }
   const std::vector<std::string> tiers = available_tiers();
-  for (size_t i = 0; i < tiers.size() * (1 + has_codebook(format.code)); ++i) {
+  for (size_t i = 0; i < tiers.size() * (has_codebook(format.code) && int8 ? kLookups : 1); ++i) {
     const std::string& tier = tiers[i % tiers.size()];
-    const Lookup lookup = i < tiers.size() ? Lookup::kLoads : Lookup::kGathers;
+    const Lookup lookup = Lookup(i / tiers.size());
     std::vector<float> y(expected.size(), NAN);
     std::vector<float*> out;
     Inputs inputs(find_kernels(tier, lookup), DType::kFloat32, int8, Inputs::new_version());
@@ -102,7 +102,7 @@ void check_tiers(const std::string& name, Format format, int columns, int tokens
       inputs.add(reinterpret_cast<char*>(&x[t * columns])), out.push_back(&y[t * kTileRows]);
     inputs.project(matrix, kTileRows, kTileRows, out.data());
     CHECK(!memcmp(y.data(), expected.data(), y.size() * sizeof(float)), tier, ", ", name, ", ", tokens, " by ", columns,
-          int8 ? " in int8" : "", lookup == Lookup::kGathers ? " with gathers" : "");
+          int8 ? " in int8" : "", ", lookup ", int(lookup));
   }
 }
 
