@@ -67,6 +67,28 @@ def test_a_norm_inside_a_packed_layer_keeps_the_bits(runtime, tokens, normed_ter
         assert_same_bits(result, expected)
 
 
+@pytest.mark.parametrize(("tokens", "second"), [(1, {"q6_k": 50, "bfloat16": 3}), (2, {"q6_k": 50}), (1, None)])
+def test_layers_with_one_input_share_a_kernel_and_keep_the_bits(runtime, tokens, second):
+    def layers(handle, x, scale, matrices):
+        own = Runtime(runtime.gpu, handle)
+        _, normed = add_norm(Residual(x), Norm(scale, 1e-6), scale.dtype, own)
+        return [linear(normed, matrix, own) for matrix in matrices]
+
+    rng = np.random.default_rng(0)
+    x, scale, plain = (rng.standard_normal(shape, np.float32) for shape in ((tokens, 512), 512, (24, 512)))
+    matrices = [
+        random_tiled(rng, bands, 512, "bfloat16", int8_activations=True)[0] if bands else plain.astype(jnp.bfloat16)
+        for bands in ({"int8": 70}, second, {"iq2_s": 16})
+    ]
+    inputs = runtime.handle, x, scale.astype(jnp.bfloat16), matrices
+    traced = jax.make_jaxpr(layers)(*inputs)
+    fused = fuse(traced.jaxpr)
+    assert deferred_in(fused) == ["add_norm", "linear"]
+    found = jax.jit(lambda *inputs: jax.core.eval_jaxpr(fused, traced.consts, *inputs))(*jax.tree.leaves(inputs))
+    for result, expected in zip(found, jax.jit(layers)(*inputs), strict=True):
+        assert_same_bits(result, expected)
+
+
 @pytest.mark.parametrize(
     ("reads", "deferred"), [("x", ["activate", "route"]), ("the activation", ["route"]), ("other ids", [])]
 )

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.checkpoints import relative_error
-from support.operations import exact, normal, run
+from support.operations import exact, normal, on_gpu, run
 from support.reference import assert_same_bits
 
 from jax_moe_offload.ops import indexed_attention as op
@@ -70,10 +70,18 @@ class Sequence:
         ("bfloat16", 4, 128, 4, 40, 600),
         ("float16", 10, 32, 5, 3, 100),
         ("bfloat16", 1, 32, 1, 150, 230),  # Half its scores are zero, so ties decide.
-        pytest.param("bfloat16", 4, 128, 4, 512, 9000, marks=pytest.mark.gpu),
     ],
 )
 def test_chunks_and_steps_choose_the_best_groups(runtime, rng, dtype, heads, size, group, top_groups, length):
+    check_sequence(runtime, rng, dtype, heads, size, group, top_groups, length)
+
+
+@on_gpu
+def test_the_kernels_choose_among_more_groups_than_they_have_threads(runtime, rng):
+    check_sequence(runtime, rng, "bfloat16", 4, 128, 4, 512, 9000)
+
+
+def check_sequence(runtime, rng, dtype, heads, size, group, top_groups, length):
     indexer = op.Indexer(heads, size, group, top_groups, Rope(tuple(1e4 ** -(np.arange(8) / 8) / 64)))
     assert op.supports(runtime, indexer, SIZE, jnp.dtype(dtype)) == runtime.gpu
     sequence, chunk, errors = Sequence(rng, runtime, indexer, length, dtype), length // 2 + 16, []
