@@ -132,6 +132,28 @@ def test_a_value_never_runs_on_into_the_next_call_or_the_next_value():
     assert calls_in("glm", calling("glm", TWO[:1]).replace("</arg_value>\n<arg_key>", "")) == []
 
 
+@pytest.mark.parametrize("family", ["gemma", "qwen3"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"text": "'a"},
+        {"text": " a"},
+        {"text": " "},
+        {"text": "12, k: v"},
+        {"text": "a", "zones": ["}\nb"]},
+        {"text": "a", "zones": [" b", "12, c"]},
+        {"text": "a", "zones": ["b", ",,c"]},
+        {"text": "a", "zone": {"k": "[1], j: v"}},
+    ],
+    ids=str,
+)
+def test_a_missing_quote_does_not_turn_a_strings_text_into_signs(family, arguments):
+    answer = calling(family, calls := [("get", arguments)])
+    assert calls_in(family, answer) == calls
+    for quote in re.finditer(r'<\|"\|>|"', answer):
+        assert calls_in(family, answer[: quote.start()] + answer[quote.end() :], sizes=[999]) in ([], calls)
+
+
 NAMES = {"type": "array", "items": {"type": "string"}}
 LEFT_OUT = object()
 
@@ -202,6 +224,19 @@ def test_a_required_call_recovers_too():
     answer = as_model_writes(prompter_of("qwen3.5"), calls=[("put", {"a": "x", "b": "y"})])
     held = Held(prompter_of("qwen3.5"), [tool("put", a={"type": "string"}, b={"type": "string"})], required=True)
     assert held.follow(answer.replace("</parameter>\n", "", 1))[2] == [("put", {"a": "x", "b": "y"})]
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_a_strict_tools_value_ends_without_its_closing_tag_but_may_mention_tags(family):
+    prompter, text = prompter_of(family, False), {"type": "string"}
+    parameters = tool("put", ["a"], a=text, b=text)["function"]["parameters"]
+    held = Held(prompter, [function(parameters, strict=True)], required=True)
+    calls = [("put", {"a": "x", "b": "y"}), ("put", {"a": "z"})]
+    answer = as_model_writes(prompter, calls=calls)
+    for closer in list(re.finditer(r"</(parameter|arg_value)>", answer))[:-1]:
+        assert held.follow(answer[: closer.start()] + answer[closer.end() :])[2] == calls
+    mention = {"a": 'Use <parameter=b> or\n<parameter name="c">\n<arg_key>b, and </tool_call><tool_call>', "b": ""}
+    assert held.call(mention) == mention
 
 
 @pytest.mark.parametrize("family", REASONING)

@@ -196,6 +196,20 @@ def test_a_strict_schema_is_enforced_whole(family, schema, allowed, refused):
             call.call(arguments)
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "minimax", "glm"])
+@pytest.mark.parametrize(
+    ("schema", "value", "wrong"),
+    [({"type": "array", "items": WHOLE}, [1], ["x"]), (fields("k", k=WHOLE), {"k": 1}, {"k": "x"})],
+)
+def test_a_bare_value_leaves_the_branch_open_until_a_constant_decides(family, schema, value, wrong):
+    call = held(family, {"oneOf": [SHIP[0], fields(["by", "zip"], by={"const": "van"}, zip=schema)]})
+    for arguments in ({"zip": value, "by": "van"}, {"zip": json.dumps(value), "by": "post"}):
+        assert call.call(arguments) == arguments
+    assert call.follow(as_model_writes(call.prompter, calls=[("put", {"zip": wrong, "by": "van"})]))[2] == []
+    with pytest.raises(ValueError, match=MASKED):
+        call.call({"by": "van", "zip": wrong})
+
+
 @pytest.mark.parametrize("family", NOTATIONS)
 @pytest.mark.parametrize("limits", [{}, {"pattern": r"^(?!.*\.\.)\S"}])
 def test_a_long_limit_on_a_string_is_not_counted_out_to_its_end(family, limits):

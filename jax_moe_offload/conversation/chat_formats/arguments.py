@@ -15,7 +15,7 @@ class ArgumentWriter:
     """Starts a call. A value streams if its type is certain, and otherwise is held until it is whole.
 
     Attributes:
-        is_exact: the grammar of a strict tool holds the call, so nothing is missing and every tag is where it seems.
+        is_exact: the grammar of a strict tool holds the call, so tags are exactly as its template has them.
     """
 
     def __init__(self, turn: Turn, name: str, bare: bool) -> None:

@@ -48,8 +48,8 @@ class Glm(Format):
         return tuple(names)
 
     def _read_value(self, scanner: Scanner, call: ArgumentWriter) -> Reading[None]:
-        value, signs = BareValue(call), (END_VALUE,) if call.is_exact else (END_VALUE, BEGIN_KEY, BEGIN_VALUE, END)
-        while sign := (yield from scanner.up_to(signs, value.write)):
+        value = BareValue(call)
+        while sign := (yield from scanner.up_to((END_VALUE, BEGIN_KEY, BEGIN_VALUE, END), value.write)):
             place = scanner.place
             if (yield from scanner.accept(END_VALUE)):
                 return value.end(lines=0)
@@ -93,7 +93,10 @@ def _name_and_key(joined: str, expected: Expected) -> tuple[str, str]:
 def _ends_value(scanner: Scanner, call: ArgumentWriter) -> Reading[bool]:
     """Whether the tag that comes next shows that the value's own closing tag is missing."""
     if (yield from scanner.accept(END)):
-        return (yield from scanner.ends_or_sees(BEGIN))
+        if not call.is_exact:
+            return (yield from scanner.ends_or_sees(BEGIN))
+        yield from scanner.expect(BEGIN)  # A grammar lets no answer end within a value.
+        return bool((yield from scanner.name()) and (yield from scanner.next_of(BEGIN_KEY, END)))
     if (yield from scanner.accept(BEGIN_VALUE)):
         call.doubt()  # Its key has run into this value.
         return False

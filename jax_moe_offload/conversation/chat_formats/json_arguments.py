@@ -29,7 +29,7 @@ def read_arguments(
         is_empty = yield from scanner.ends_or_sees(*chat_format.closers)
         return read_stored_arguments("null" if is_empty and call.has_required else (yield from reader.whole()), call)
     yield from _read_members(scanner, reader, call, ending)
-    if not (yield from scanner.ahead(_sees_end(scanner, chat_format))):
+    if not (yield from scanner.ahead(_sees_end(scanner, chat_format, bool(raw_quote) and reader.may_have_run_on))):
         raise Malformed
     call.end_call()
 
@@ -52,17 +52,19 @@ def _read_members(
     scanner: Scanner, reader: ValueReader, call: ArgumentWriter, ending: Ending | None = None
 ) -> Reading[None]:
     def read_member(is_first: bool) -> Reading[None]:
-        call.start_value((yield from reader.key()))
-        yield from scanner.space()
-        if not (yield from scanner.sees(",", "}")):
+        call.start_value(key := (yield from reader.key()))
+        reader.is_between_values |= call.declares(key)
+        if not (yield from scanner.ahead(scanner.next_of(",", "}"))):
             yield from reader.value(call.write, 1, ending)
         call.end_value()
 
     return reader.entries("}", read_member)
 
 
-def _sees_end(scanner: Scanner, chat_format: Format) -> Reading[bool]:
+def _sees_end(scanner: Scanner, chat_format: Format, needs_tag: bool) -> Reading[bool]:
     """Other text right behind the last brace shows that the brace was within a string that has lost a quote."""
+    if needs_tag:
+        return (yield from scanner.ends_or_sees(*chat_format.openers, *chat_format.closers))
     yield from scanner.run(_BLANKS)
     signs = "\n", "}", "]", ",", *chat_format.openers, *chat_format.continuers, *chat_format.closers
     return bool((yield from scanner.sees(*signs))) or scanner.exhausted

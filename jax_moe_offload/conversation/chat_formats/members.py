@@ -4,7 +4,8 @@ It uses llguidance's parametric rules, which carry 64 bits: one for each key tha
 counter in the highest. An optional key that gets no bit may come twice, which leaves the object valid.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar, Unenforceable
 from jax_moe_offload.conversation.schema.model import Option
@@ -13,13 +14,27 @@ _BITS, _COUNTER_BITS = 64, 11
 _COUNTER = f"[{_BITS - _COUNTER_BITS}:{_BITS}]"
 
 
+class Early(NamedTuple):
+    """One more expression for a member, which it may take until any of some other keys has been written."""
+
+    key: str
+    expression: str
+    before: Collection[str]
+
+
 class Members:
     """The counter has one of two uses. With `minProperties` or `maxProperties`, it counts the members that are not
     required. With more required keys than bits, it says which of the last ones is next.
     """
 
     def __init__(
-        self, grammar: Grammar, option: Option, declared: Mapping[str, str], others: Sequence[str], comma: str = ""
+        self,
+        grammar: Grammar,
+        option: Option,
+        declared: Mapping[str, str],
+        others: Sequence[str],
+        comma: str = "",
+        early: Sequence[Early] = (),
     ) -> None:
         """`declared` has the expression for each property with its value, and `others` those for any further keys."""
         required = [member for key, member in declared.items() if key in option.required]
@@ -36,6 +51,9 @@ class Members:
             raise Unenforceable("minProperties or maxProperties is for too many keys")
         self._required, self._in_order = required[:bits], required[bits:]
         self._optional = optional[: bits - len(self._required)]
+        self._early = early
+        bit_of = {member: bit for bit, member in enumerate([*self._required, *self._optional])}
+        self._bits = {key: bit_of[member] for key, member in declared.items() if member in bit_of}
         free = [*optional[len(self._optional) :], *others]
         self._free = grammar.either(free) if free else ""  # any member that has no bit
         # A loop, since the parser's work for each turn of a right recursion grows with the turns so far.
@@ -55,7 +73,7 @@ class Members:
         """A member that changes the state, and all that follows it."""
         rest, more = self._rule(self._rest), self._more
         for bit, member in enumerate(self._required):
-            yield _when(f"{member} {more} {rest}::set_bit({bit})", [f"bit_clear({bit})"])
+            yield from self._once(member, bit)
         for index, member in enumerate(self._in_order):
             yield _when(f"{member} {more} {rest}::incr({_COUNTER})", [f"eq({_COUNTER}, {index})"])
         if not self._is_counted:
@@ -71,7 +89,15 @@ class Members:
 
     def _next_optional(self) -> Iterator[str]:
         for bit, member in enumerate(self._optional, len(self._required)):
-            yield _when(f"{member} {self._more} {self._rule(self._rest)}::set_bit({bit})", [f"bit_clear({bit})"])
+            yield from self._once(member, bit)
+
+    def _once(self, member: str, bit: int) -> Iterator[str]:
+        rest = f"{self._more} {self._rule(self._rest)}::set_bit({bit})"
+        yield _when(f"{member} {rest}", [f"bit_clear({bit})"])
+        for early in self._early:
+            if self._bits.get(early.key) == bit:
+                unwritten = [bit, *(self._bits[key] for key in early.before if key in self._bits)]
+                yield _when(f"{early.expression} {rest}", [f"bit_clear({one})" for one in unwritten])
 
     def _rest(self) -> Iterator[str]:
         """The end, or a comma if some member can follow it."""

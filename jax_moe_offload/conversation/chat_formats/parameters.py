@@ -1,11 +1,11 @@
 """What the formats share that write each argument on its own, with strings bare."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
 from jax_moe_offload.conversation.chat_formats.grammar import ANY_TEXT, Grammar, Terminal, Unenforceable
-from jax_moe_offload.conversation.chat_formats.members import Members
+from jax_moe_offload.conversation.chat_formats.members import Early, Members
 from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar, number_terminal, other_keys
 from jax_moe_offload.conversation.chat_formats.values import PYTHON_WORDS, to_json
 from jax_moe_offload.conversation.schema.analysis import text_terminal
@@ -67,12 +67,30 @@ class TagGrammar:
         self._closer, self._padding, self._gap = closer, padding, gap
 
     def arguments(self, schema: Schema) -> str:
-        return self._grammar.either(map(self._parameters, schema.options))
+        with_text: dict[str, list[Option]] = {}  # the branches of a union in which a key may be free text
+        for option in schema.options:
+            for key, value in option.properties.items():
+                if any(one.type == "string" and one.values is None for one in value.options):
+                    with_text.setdefault(key, []).append(option)
+        return self._grammar.either(self._parameters(option, with_text) for option in schema.options)
 
-    def _parameters(self, option: Option) -> str:
+    def _parameters(self, option: Option, with_text: dict[str, list[Option]]) -> str:
         declared = {key: self._declared(key, schema) for key, schema in option.properties.items() if schema.options}
         others = [self._parameter(f"{_OTHER_KEY} & {key}", schema) for key, schema in other_keys(option, escaped=False)]
-        return Members(self._grammar, option, declared, others).expression()
+        early = list(self._undecided(option, with_text))
+        return Members(self._grammar, option, declared, others, early=early).expression()
+
+    def _undecided(self, option: Option, with_text: dict[str, list[Option]]) -> Iterator[Early]:
+        """While another branch may read a key as text, the lexer follows only that, and would lose this branch.
+
+        So until a constant has ruled the other out, the value is text here too. The parser then checks a strict call.
+        """
+        for key, schema in option.properties.items():
+            rivals = [other for other in with_text.get(key, ()) if other is not option]
+            if rivals and (start := _start_of_several_lexemes(schema)):
+                deciding = [one for one in option.properties if all(_differ(option, other, one) for other in rivals)]
+                value = self._text(f"{start} {ANY_TEXT}")
+                yield Early(key, self._tagged(self._grammar.spelled(key), value), deciding)
 
     def _declared(self, key: str, schema: Schema) -> str:
         if not key or not KEY.fullmatch(key):
@@ -82,7 +100,11 @@ class TagGrammar:
     def _parameter(self, key: str, schema: Schema) -> str:
         grammar = self._grammar
         values = grammar.deferred((TagGrammar, *schema.options), lambda: " | ".join(self._values(schema)))
-        return f"{grammar.literal(*self._before, Terminal(key), *self._after)} {values} {grammar.literal(self._gap)}"
+        return self._tagged(key, values)
+
+    def _tagged(self, key: str, value: str) -> str:
+        literal = self._grammar.literal
+        return f"{literal(*self._before, Terminal(key), *self._after)} {value} {literal(self._gap)}"
 
     def _values(self, schema: Schema) -> list[str]:
         if any(option.is_any_string for option in schema.options):
@@ -98,8 +120,7 @@ class TagGrammar:
             return [grammar.closed(" | ".join(map(grammar.spelled, spellings)), self._closer, self._padding)]
         if option.type == "string":
             # The lexer never goes back. Had it begun a string, it could not end up with a value of several lexemes.
-            rivals = [_STARTS[o.type] for o in schema.options if o.type in _STARTS and number_terminal(o) is None]
-            apart = f" & ~(/{'|'.join(rivals)}/ {ANY_BYTES})" if rivals else ""
+            apart = f" & ~({start} {ANY_BYTES})" if (start := _start_of_several_lexemes(schema)) else ""
             return [self._text(text_terminal(option, escaped=False) + apart)]
         if terminal := number_terminal(option):
             return [grammar.closed(terminal, self._closer, self._padding)]
@@ -107,3 +128,15 @@ class TagGrammar:
 
     def _text(self, text: str) -> str:
         return self._grammar.text_until(self._closer, text, self._padding)
+
+
+def _start_of_several_lexemes(schema: Schema) -> str | None:
+    """A terminal for the first character of those of its values that are more than one lexeme, if it has any."""
+    starts = [_STARTS[one.type] for one in schema.options if one.type in _STARTS and number_terminal(one) is None]
+    return f"/{'|'.join(starts)}/" if starts else None
+
+
+def _differ(option: Option, other: Option, key: str) -> bool:
+    """Whether the key has only constants in one branch, and the other branch takes none of them."""
+    theirs = other.schemas_of(key)[0]
+    return all(one.values and not any(map(theirs.accepts, one.values)) for one in option.properties[key].options)

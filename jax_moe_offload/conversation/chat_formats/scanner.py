@@ -106,11 +106,6 @@ class Scanner:
         spelled = {self._marks.of(marker): marker for marker in markers} | {stop: stop for stop in stops}
         return self._up_to(spelled, lambda text: sink(self._marks.shown(text)))
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
-        """`up_to`, and reads the marker."""
-        marker = yield from self.up_to(markers, sink)
-        return marker and (yield from self.accept(marker))
-
     def sees(self, *markers: str) -> Reading[str | None]:
         """The one of `markers` that comes next, if any does. It is left unread."""
         spelled = tuple(map(self._marks.of, markers))

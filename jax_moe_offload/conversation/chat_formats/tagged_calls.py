@@ -85,22 +85,35 @@ class _Parameter:
         tags, scanner, value = self._tags, self._scanner, self._value
         if tags.padding and (yield from scanner.accept(tags.padding)):
             value.start_on_new_line()
-        if self._call.is_exact:
-            if not (yield from scanner.until((_END_PARAMETER + "\n",), value.write)):
-                raise Malformed
-            return value.end(lines=len(tags.padding), indented=False)
         signs = _END_PARAMETER, _PARAMETER, tags.end_function, *tags.continuers, *tags.closers
+        ends_at = self._ends_exactly_at if self._call.is_exact else self._ends_at
         while sign := (yield from scanner.up_to(signs, value.write)):
             place = scanner.place
-            if not (yield from scanner.ahead(self._ends_at(sign))):
+            if not (yield from scanner.ahead(ends_at(sign))):
                 yield from scanner.accept(sign)
                 value.write(scanner.since(place))
             elif (yield from scanner.accept(_END_PARAMETER)):
-                return value.end(lines=len(tags.padding))
+                return value.end(lines=len(tags.padding), indented=not self._call.is_exact)
             else:
                 self._call.note_repair()
                 return value.end(lines=len(tags.padding) + 1)
         raise Malformed
+
+    def _ends_exactly_at(self, sign: str) -> Reading[bool]:
+        """No grammar can make a string end, so its closing tag may be missing. A tag that starts a line shows that."""
+        tags, scanner = self._tags, self._scanner
+        yield from scanner.accept(sign)
+        if sign == _END_PARAMETER:
+            return bool((yield from scanner.accept("\n")))
+        if not self._value.is_at_line_start:
+            return False
+        if sign == _PARAMETER:
+            key = yield from _read_key(scanner, self._call)
+            return self._call.declares(key) and self._call.awaits(key)
+        self._quotes_call |= sign in tags.continuers
+        if sign != tags.end_function or self._quotes_call:
+            return False
+        return bool((yield from scanner.next_of(*tags.closers, *tags.continuers)))
 
     def _ends_at(self, sign: str) -> Reading[bool]:
         tags, scanner = self._tags, self._scanner

@@ -18,40 +18,55 @@ BARE_KEY = re.compile(rf"[^{NOT_IN_KEY}\ud800-\udfff]*")
 
 _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 _SCALAR, _WORD = re.compile(f"true|false|null|{NUMBER}"), re.compile(r"[\w.+-]*")
+_BEFORE_VALUE = tuple(",:[{")
 _MOST_LEVELS = 100  # Each is two frames on Python's stack.
 
 Ending = Callable[[], Reading[bool]]  # whether the call ends at the "}" that comes next
 
 
 class ValueReader:
+    """A missing quote turns strings into signs and signs into strings, so it is supplied only where its place is sure.
+
+    Attributes:
+        is_between_values: what it has read cannot be the start of a string that has lost its opening quote.
+        may_have_run_on: the last string ended as if at the next one's opening quote.
+    """
+
     def __init__(self, scanner: Scanner, raw_quote: str | None = None) -> None:
         """Between two `raw_quote`s, nothing is escaped."""
         self._scanner, self._raw_quote = scanner, raw_quote
         self._quotes = QUOTES | ({raw_quote: raw_quote} if raw_quote else {})
+        self.is_between_values, self.may_have_run_on = True, False
 
     def whole(self) -> Reading[str]:
         pieces: list[str] = []
         yield from self.value(pieces.append)
         return "".join(pieces)
 
-    def value(self, sink: Sink, level: int = 0, ending: Ending | None = None) -> Reading[None]:
-        """A string that has no closing quote ends where `ending` says."""
+    def value(self, sink: Sink, level: int = 0, ending: Ending | None = None, gap: str = " ") -> Reading[None]:
+        """A string that has no closing quote ends where `ending` says. JSON has `gap` before this value."""
         if level > _MOST_LEVELS:
             raise Malformed
-        opener = yield from self._scanner.next_of(*_BRACKETS, *self._quotes)
+        # Any other white space may belong to a string whose opening quote is missing.
+        is_in_place = (yield from self._scanner.space()) in ("", "" if self._raw_quote else gap)
+        opener = yield from self._scanner.accept(*_BRACKETS, *self._quotes)
         if opener in _BRACKETS:
             yield from self._container(opener, sink, level)
         elif opener is not None:
-            yield from self._string(self._quotes[opener], sink, ending)
+            yield from self._string(self._quotes[opener], sink, ending if is_in_place else None)
+            self.is_between_values = opener == (self._raw_quote or opener) and not self.may_have_run_on
         elif scalar := (yield from self._scanner.attempt(self._scalar())):
             sink(scalar)
-        else:
+            self.is_between_values = self.may_have_run_on = False
+        elif self.is_between_values and is_in_place:
             yield from self._string(self._raw_quote or '"', sink)
+        else:
+            raise Malformed
 
     def entries(self, closer: str, read_entry: Callable[[bool], Reading[None]]) -> Reading[None]:
         """Reads those of an open array or object, and its `closer`. `read_entry` is told whether it has the first."""
         is_first = True
-        while not (yield from self._scanner.next_of(closer)):
+        while not (yield from self._scanner.attempt(self._scanner.next_of(closer))):
             yield from read_entry(is_first)
             if (yield from self._scanner.expect(",", closer)) == closer:
                 return
@@ -74,7 +89,7 @@ class ValueReader:
             sink("" if is_first else ", ")
             if opener == "{":
                 sink(f"{to_json((yield from self.key()))}: ")
-            yield from self.value(sink, level + 1)
+            yield from self.value(sink, level + 1, gap="" if is_first and opener != "{" else " ")
 
         sink("{" if opener == "{" else "[")
         yield from self.entries(_BRACKETS[opener], read_entry)
@@ -104,10 +119,13 @@ class ValueReader:
                 sink((yield from self._escape()))
             elif sign == "}" or (sign == "'" and pieces[-1][-1:].isalpha() and (yield from scanner.peek()).isalpha()):
                 write(sign)
-            else:
+            elif sign == closer:
                 break
+            else:
+                raise Malformed  # It lacks its opening `raw_quote`, so the quote that it began with may be text.
         else:
             raise Malformed
+        self.may_have_run_on = "".join(pieces).rstrip().endswith(_BEFORE_VALUE)
         sink('"')
 
     def _check_unclosed(self, pieces: Iterable[str]) -> None:
