@@ -78,19 +78,22 @@ class Answer(Response):
         if exchange.choices > (most := service.settings.max_requests):
             message = f"the request asks for {exchange.choices} answers, and the limit is {most} (--max_requests)"
             raise ApiError(400, f"{message}; lower n, or send fewer prompts at once")
+        # More than the engine can run would only stand in its queue, before every later request.
+        at_once = min(exchange.choices, model.llm.plan.layout.rows)
         more_places = self._places.enter_context(contextlib.ExitStack())
-        more_places.enter_context(service.places(exchange.choices - 1))
+        more_places.enter_context(service.places(at_once - 1))
         choices = await prepare(exchange.open)
         prepared_seconds = time.monotonic() - arrived
 
-        relay = self._relay = Relay(choices, service.readers, exchange.streams, exchange.wants_logprobs)
+        relay = self._relay = Relay(choices, service.readers, at_once, exchange.streams, exchange.wants_logprobs)
         relay.after_threads(more_places.close)  # A client that is slow to read what is made keeps only one.
         if exchange.streams:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._streaming = exchange
             await _write(send, exchange.begin(choices[0].prompt_tokens))
             await self._stream(exchange, relay, send)
-        results = await asyncio.shield(relay.results)  # The relay must still be able to wait for its threads.
+        await asyncio.shield(relay.made)  # The relay must still be able to wait for its threads.
+        results = relay.results
         service.metrics.observe(results, prepared_seconds)
         if exchange.streams:
             return exchange.end(results)
@@ -101,7 +104,7 @@ class Answer(Response):
         ended, ping_due = False, time.monotonic() + ping_seconds
         while not ended:
             await relay.wait(ping_due - time.monotonic(), for_event=True)
-            is_made = relay.results.done()  # Before the events are taken, so that none comes after the last take.
+            is_made = relay.made.done()  # Before the events are taken, so that none comes after the last take.
             text = "".join(exchange.write(index, event) for index, event in relay.take(_EVENTS_AT_ONCE))
             ended = is_made and not relay.backlog
             if text or time.monotonic() >= ping_due:

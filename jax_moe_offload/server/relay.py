@@ -12,29 +12,36 @@ from jax_moe_offload.server.exchange import Choice, Event, LogprobsDelta
 
 
 class Relay:
-    """A thread reads each choice into one queue, and wakes the event loop only if that is waiting for an event.
+    """Threads read the choices into one queue, and wake the event loop only if that is waiting for an event.
 
     The engine needs the GIL for every step. So a token costs its reader one append, and the writer takes all that has
     gathered as one event for each run of text.
     """
 
     def __init__(
-        self, choices: Sequence[Choice], threads: concurrent.futures.Executor, streams: bool, logprobs: bool
+        self,
+        choices: Sequence[Choice],
+        threads: concurrent.futures.Executor,
+        at_once: int,
+        streams: bool,
+        logprobs: bool,
     ) -> None:
+        """A choice starts at its first read, so the engine has no more than `at_once` of them."""
         self._choices, self._streams, self._logprobs = choices, streams, logprobs
         self._loop = asyncio.get_running_loop()
         self._events: collections.deque[tuple[int, Event]] = collections.deque()
         self._changed, self._wants_event = asyncio.Event(), False
-        self._readers = [self._loop.run_in_executor(threads, self._read, index) for index in range(len(choices))]
-        # Done once every choice is, or one has failed. It holds each choice's result.
-        self.results: asyncio.Future[list[Any]] = asyncio.gather(*self._readers)
-        self.results.add_done_callback(lambda _: self._changed.set())
+        self.results: list[Any] = [None] * len(choices)
+        self._unread = iter(range(len(choices)))  # The threads share it.
+        self._readers = [self._loop.run_in_executor(threads, self._read_in_turn) for _ in range(at_once)]
+        self.made = asyncio.gather(*self._readers)  # Done once every choice has its result, or one has failed.
+        self.made.add_done_callback(lambda _: self._changed.set())
 
     async def wait(self, seconds: float, *, for_event: bool = False) -> None:
-        """Returns after `seconds`, or once `results` is done, or with `for_event` once there is an event."""
+        """Returns after `seconds`, or once `made` is done, or with `for_event` once there is an event."""
         self._changed.clear()
         self._wants_event = for_event  # Before the look at the queue, so that no event falls between the two.
-        if not self.results.done() and not (for_event and self._events):
+        if not self.made.done() and not (for_event and self._events):
             timer = self._loop.call_later(seconds, self._changed.set)
             await self._changed.wait()
             timer.cancel()
@@ -57,10 +64,14 @@ class Relay:
 
     def after_threads(self, then: Callable[[], object]) -> None:
         """Calls `then` once no thread reads a choice any more."""
-        if self.results.done() and self.results.exception() is None:
+        if self.made.done() and self.made.exception() is None:
             then()
         else:
-            asyncio.gather(self.results, *self._readers, return_exceptions=True).add_done_callback(lambda _: then())
+            asyncio.gather(self.made, *self._readers, return_exceptions=True).add_done_callback(lambda _: then())
+
+    def _read_in_turn(self) -> None:
+        for index in self._unread:
+            self.results[index] = self._read(index)
 
     def _read(self, index: int) -> Any:
         choice, reported = self._choices[index], 0

@@ -24,7 +24,7 @@ class ServerSettings:
     port: int = 8000  # 0 takes any that is free
     api_key: str | None = dataclasses.field(default=None, repr=False)
     cors_origins: tuple[str, ...] = ()
-    max_requests: int = 128  # running or waiting; each choice of a request counts as one
+    max_requests: int = 128  # running or waiting; each choice that a request has under way counts as one
     sampling: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # defaults, before the checkpoint's
     reasoning: bool = True  # False asks the model for none, unless a request asks for some
     max_new_tokens: int | None = None  # a cap on every answer

@@ -204,6 +204,22 @@ def test_a_full_queue_gets_a_429_and_clients_that_leave_are_cancelled(http, url,
     assert brake.steps <= 3
 
 
+def test_many_choices_take_turns_and_leave_places_for_others(llm, brake):
+    rows = llm.plan.layout.rows
+    with (
+        serving(llm, max_requests=rows + 1) as server,
+        client_of(server.url) as http,
+        concurrent.futures.ThreadPoolExecutor() as clients,
+    ):
+        many = clients.submit(http.post, CHAT, json=BODIES[CHAT] | {"n": rows + 1})
+        wait_for(lambda: sum(llm.activity()) >= rows)
+        other = clients.submit(http.post, CHAT, json=BODIES[CHAT])
+        wait_for(lambda: other.done() or sum(llm.activity()) > rows)
+        brake.released.set()
+        assert other.result().status_code == 200
+        assert [choice["index"] for choice in many.result().json()["choices"]] == list(range(rows + 1))
+
+
 def test_prompts_are_not_scored_for_a_client_that_has_left(http, url, llm, brake):
     left, prompt = metric(http, "jmo_requests_total", status="499"), [1] * 16
     scoring = {"model": "any", "prompt": [prompt] * (PLACES - 1), "echo": True, "logprobs": 0, "max_tokens": 0}

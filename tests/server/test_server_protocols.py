@@ -263,6 +263,7 @@ def test_other_servers_names_work_and_what_is_off_is_ignored(http, route):
     idle = {"model": None, "cache_prompt": True, "keep_alive": "5m", "safeguards": [{}], "repeat_last_n": -1}
     idle |= {"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "dry_multiplier": 0, "dry_base": 1.75, "top_k": 0}
     idle |= {"temperature": 0, "seed": -1, "xtc_probability": 0, "xtc_threshold": 0.1}
+    idle |= {"penalize_nl": False, "parse_tool_calls": True, "spaces_between_special_tokens": True, "mcp_servers": []}
     biases = [[IDS["Sure"], 100], [IDS[" thing"], 90], [IDS["Hmm"], 80], [IDS["<|end|>"], False]]
     unlimited = {name: -1 for name in BODIES[route] if name.startswith("max_")}
     assert (
@@ -270,6 +271,9 @@ def test_other_servers_names_work_and_what_is_off_is_ignored(http, route):
         == "Sure thing"
     )
     assert written(http, route, logit_bias=biases, repeat_penalty=9, repeat_last_n=0, temperature=0)[0] == "Sure" * 4
+    if route == CHAT:
+        asked = {"max_tokens": None, "n_predict": -2, "include_reasoning": True}
+        assert written(http, route, **asked, **saying("Sure", "<|end|>"))[0] == "Sure"
 
 
 @pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
@@ -376,6 +380,15 @@ def test_echo_scores_a_batch_of_token_ids(gpt, llm, max_tokens):
         assert [n for part in own if part.logprobs for n in part.logprobs.text_offset] == logprobs.text_offset
     assert answer.choices[0].logprobs.tokens[:3] == ["n", r"bytes:\xc3", r"bytes:\xa9"]
     assert answer.choices[0].logprobs.text_offset[3] == 2
+
+
+def test_scoring_is_greedy_unless_it_asks_for_a_temperature(http):
+    def texts(**fields):
+        body = {"prompt": "ab", "n": 4, "max_tokens": 4, "echo": True, "logprobs": 0, "seed": 0} | fields
+        return {choice["text"] for choice in http.post(COMPLETIONS, json=body).json()["choices"]}
+
+    assert texts() == texts(temperature=0)
+    assert len(texts(temperature=2)) > 1 and len(texts(echo=False)) > 1
 
 
 def test_models_and_metrics(http, gpt, claude):

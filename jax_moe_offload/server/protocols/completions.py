@@ -31,6 +31,8 @@ class Completion(Exchange):
             "json_schema": body.schema("json_schema"),
         }
         self.wants_logprobs = self._sampling["logprobs"] is not None
+        if self._echo and self.wants_logprobs and body.get("temperature", float) is None:
+            self._sampling["temperature"] = 0.0  # It scores a text, and a measurement should be repeatable.
         self._wants_usage = options.wants_usage(body)
         self._offsets: list[TextOffsets] = []  # for each choice
         body.only("best_of", 1, self._n, why="this server does not rank answers")

@@ -27,6 +27,7 @@ def template_variables(
         reasons = default_reasons
     variables = reasoning_variables(own_effort or effort, reasons)
     body.only("reasoning_format", "auto", "deepseek", why="reasoning always comes apart from the content")
+    body.only_off("include_reasoning", True)
     body.ignore("reasoning_control")  # It allows a later request to a route that is not here.
     return ({} if variables.get("enable_thinking") else model.variables) | variables | given
 

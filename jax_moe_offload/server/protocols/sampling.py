@@ -19,10 +19,11 @@ _OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("min_tokens", "n_probs", "n_indent"), (0,)),
     **dict.fromkeys(("top_n_sigma", "t_max_predict_ms", "t_max_prompt_ms"), (0, -1)),
     **dict.fromkeys(("ignore_eos", "use_beam_search", "include_stop_str_in_output", "return_tokens"), (False,)),
-    **dict.fromkeys(("grammar", "lora", "stop_token_ids", "bad_words"), ("", [])),
+    **dict.fromkeys(("penalize_nl", "penalize_newline"), (False,)),
+    **dict.fromkeys(("grammar", "lora", "stop_token_ids", "bad_words", "response_fields", "mcp_servers"), ("", [])),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens", "parse_tool_calls"), (True,)),
     "adaptive_target": (-1,),
     "min_keep": (0, 1),
-    "skip_special_tokens": (True,),
 }
 # The settings of what is off.
 _IDLE = (
@@ -50,7 +51,8 @@ def sampling(body: Fields, model: ServedModel) -> Json:
 def max_new_tokens(body: Fields, model: ServedModel, default: int | None = None, least: int = 1) -> int | None:
     """Within the server's cap. None, for which clients send -1, lets the answer fill the context."""
     name = body.synonym(*_LENGTHS)
-    asked = None if body.get(name, int) == -1 else body.count(name, least, default=default)
+    unlimited = (-1, -2) if name.endswith("_predict") else (-1,)  # llama.cpp's -2 is "until the context is full".
+    asked = None if body.get(name, int) in unlimited else body.count(name, least, default=default)
     return min((limit for limit in (asked, model.max_new_tokens) if limit is not None), default=None)
 
 
