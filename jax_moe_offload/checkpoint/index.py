@@ -97,6 +97,9 @@ class Index:
                 return shard.header(stored_name)
         return None
 
+    def name_in_files(self, name: str) -> str | None:
+        return next((self._tensors[spelling][1] for spelling in _spellings(name) if spelling in self._tensors), None)
+
     def view(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str] = FLOATS) -> np.ndarray:
         """The tensor as a read-only view of its file, once sure of its shape and that it has one of `dtypes`."""
         shard, stored_name = self._find(name, shape, dtypes)

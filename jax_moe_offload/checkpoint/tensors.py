@@ -77,6 +77,10 @@ class Shards:
     def check_unchanged(self) -> None:
         self._index.check_unchanged()
 
+    def name_in_files(self, name: str) -> str | None:
+        """With the prefix and the spelling that the files have. None if they hold it only as codes."""
+        return self._index.name_in_files(self._stored_name(name, self._index.header))
+
     def format(self, name: str, shape: tuple[int, int]) -> Format | None:
         if self._quantization is None or find_interleaved(self._config, name):
             return None

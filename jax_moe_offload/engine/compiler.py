@@ -42,7 +42,12 @@ class Source(NamedTuple):
 
 class Program(NamedTuple):
     compiled: jax.stages.Compiled
-    weights: tuple[Any, ...]
+    weights: tuple[Any, ...] = ()  # If its source has weights: a list of those that it takes as arguments.
+    kept: tuple[int, ...] = ()  # their places among all the source's
+
+    def with_weights(self, leaves: list[jax.Array]) -> "Program":
+        """The same code on other values of its source's weights."""
+        return self._replace(weights=([leaves[index] for index in self.kept],)) if self.weights else self
 
     def __call__(self, *arguments: Any) -> Any:
         return self.compiled(*self.weights, *arguments)
@@ -59,12 +64,12 @@ def compile_all(sources: Sequence[Source], sharding: jax.sharding.Sharding, prog
     try:
         with _keeping_small_programs():
             for source in sources:
-                lowered, weights = _lower(source, sharding, gpu)
+                lowered, *weights = _lower(source, sharding, gpu)
                 options = GPU_OPTIONS | (_GRAPH_OPTIONS if source.graph else _NO_GRAPH_OPTIONS)
                 futures.append((_submit(threads, lowered.compile, options if gpu else None), weights))
                 progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
             for future, weights in futures:
-                programs.append(Program(future.result(), weights))
+                programs.append(Program(future.result(), *weights))
                 progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
     finally:
         threads.shutdown(cancel_futures=True)
@@ -80,33 +85,34 @@ def _submit(threads: ThreadPoolExecutor, function: Callable[..., Any], *argument
         return future
 
 
-def _lower(source: Source, sharding: jax.sharding.Sharding, gpu: bool) -> tuple[jax.stages.Lowered, tuple[Any, ...]]:
+def _lower(source: Source, sharding: jax.sharding.Sharding, gpu: bool) -> tuple[jax.stages.Lowered, Any, Any]:
     mesh = sharding.mesh if isinstance(sharding, jax.NamedSharding) else None
-    function, weights = (source.function, ()) if source.weights is None else _fused(source, mesh)
+    function, weights, kept = (source.function, (), ()) if source.weights is None else _fused(source, mesh)
     if mesh is not None:
         # Without the inner `jit`, constants become operands of the map, and XLA crashes on one that is empty.
         function = jax.shard_map(jax.jit(function), mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     donated = [index + len(weights) for index in source.donated]
     results = sharding.with_memory_kind("pinned_host") if source.to_host and gpu else sharding
     jitted = jax.jit(function, in_shardings=sharding, out_shardings=results, donate_argnums=donated, keep_unused=True)
-    return jitted.lower(*weights, *source.arguments), weights
+    return jitted.lower(*weights, *source.arguments), weights, kept
 
 
-def _fused(source: Source, mesh: Any) -> tuple[Callable[..., Any], tuple[list[jax.Array]]]:
+def _fused(source: Source, mesh: Any) -> tuple[Callable[..., Any], tuple[list[jax.Array]], tuple[int, ...]]:
     """Also drops the weights that it does not read. JAX would too, but only after paying for each at every call."""
     traced, shapes = _trace(source.function, mesh, source.weights, *source.arguments)
     jaxpr = fuse(traced.jaxpr)
     read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
     leaves = jax.tree.leaves(source.weights)
-    kept = [index for index in range(len(leaves)) if id(jaxpr.invars[index]) in read]
+    places = range(len(leaves))  # `function` must not hold the leaves, which an update replaces.
+    kept = tuple(index for index in places if id(jaxpr.invars[index]) in read)
 
     def function(arrays: list[jax.Array], *arguments: Any) -> Any:
         given, unread = dict(zip(kept, arrays, strict=True)), jnp.zeros(())
-        inputs = [*(given.get(index, unread) for index in range(len(leaves))), *jax.tree.leaves(arguments)]
+        inputs = [*(given.get(index, unread) for index in places), *jax.tree.leaves(arguments)]
         return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(jaxpr, traced.consts, *inputs))
 
     function.__name__ = source.function.__name__
-    return function, ([leaves[index] for index in kept],)
+    return function, ([leaves[index] for index in kept],), kept
 
 
 def _trace(function: Callable[..., Any], mesh: Any, *arguments: Any) -> Any:

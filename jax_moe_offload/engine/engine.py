@@ -44,9 +44,9 @@ class _Compilation(NamedTuple):
 class Engine:
     """Its thread ends with `close`, or once nothing refers to it."""
 
-    def __init__(self, model: Model, layout: Layout, progress: Progress) -> None:
+    def __init__(self, model: Model, layout: Layout, progress: Progress, programs: Programs | None = None) -> None:
         self._pool, self._progress = model.pool, progress
-        self._worker = _Worker(model, layout)
+        self._worker = _Worker(programs or Programs(model, layout))
         self._worker.start()
         weakref.finalize(self, self._worker.stop).atexit = False
 
@@ -100,6 +100,15 @@ class Engine:
         self._worker.stop_reason = reason
         self._worker.stop_and_wait()
 
+    def replaced(self, model: Model, reason: str) -> "Engine":
+        """Closes this engine, and returns one for other weights. It takes over the programs, but never the cache."""
+        programs = self._open_programs()
+        self.close(reason)
+        if not programs.can_serve(model):
+            return Engine(model, programs.layout, self._progress)
+        programs.serve(model)
+        return Engine(model, programs.layout, self._progress, programs)
+
     def _compile(self, keys: Iterable[Key]) -> None:
         if missing := self._programs().missing(keys):
             self._worker.inbox.put(compilation := _Compilation(missing, queue.SimpleQueue()))
@@ -122,10 +131,10 @@ class Engine:
 
 
 class _Worker(threading.Thread):
-    def __init__(self, model: Model, layout: Layout) -> None:
+    def __init__(self, programs: Programs) -> None:
         super().__init__(name="moe-engine", daemon=True)
         self.inbox: queue.SimpleQueue[Sequence | _Compilation | None] = queue.SimpleQueue()
-        self.programs: Programs | None = Programs(model, layout)
+        self.programs: Programs | None = programs
         self.loop: Loop | None = None  # made for the first request, and again after a failure
         self.stopping, self.stop_reason = False, _CLOSED
         self.process = os.getpid()

@@ -24,6 +24,7 @@ from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.models.blocks.interface import LayerCache, Pass
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.linear import LowRank
 from jax_moe_offload.ops.norm import Residual
 from jax_moe_offload.pool import ExpertPool
 
@@ -50,9 +51,7 @@ class Programs:
         self._paused: tuple[float, float | None] = 0.0, None  # the clock: for how long so far, and since when
         self.model, self._decoder, self.layout, self._binding = model, model.decoder, layout, model.pool.binding()
         self.handle = self._binding.new_handle()
-        self._listed = self._binding.list_weights(jax.tree.leaves(model.weights))
-        nodes = jax.tree.leaves(model.weights, is_leaf=lambda node: isinstance(node, NgramTable))
-        self._tables = self._binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
+        self._list_weights()
         self._compiled: dict[Key, Program] = {}
         self._buffer = jax.ShapeDtypeStruct((layout.buffer_tokens, model.decoder.residual_width), np.float32)
         self.lookahead = _gains_by_lookahead(model.pool)
@@ -62,6 +61,26 @@ class Programs:
         if key not in self._compiled:
             self.compile([key], lambda *_: None)
         return self._compiled[key]
+
+    def can_serve(self, model: Model) -> bool:
+        """Whether its weights differ from the present ones only in their values."""
+        return _signature(model.weights) == _signature(self.model.weights)
+
+    def serve(self, model: Model) -> None:
+        """Keeps the programs for a model that they `can_serve`. None of them may be running."""
+        before, after = map(_without_adapters, (self.model.weights, model.weights))
+        if self._binding.gpu and any(old is not new for old, new in zip(before, after, strict=True)):
+            # A CUDA graph has the addresses of the weights that its kernels read. XLA multiplies the adapters there,
+            # and follows its own arguments.
+            self._compiled = {key: program for key, program in self._compiled.items() if key.name != "decode"}
+        self.model, leaves = model, jax.tree.leaves(model.weights)
+        self._compiled = {key: program.with_weights(leaves) for key, program in self._compiled.items()}
+        self._list_weights()
+
+    def _list_weights(self) -> None:
+        self._listed = self._binding.list_weights(jax.tree.leaves(self.model.weights))
+        nodes = jax.tree.leaves(self.model.weights, is_leaf=lambda node: isinstance(node, NgramTable))
+        self._tables = self._binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
 
     def clock(self) -> float:
         """Seconds that do not count the time spent compiling."""
@@ -106,8 +125,7 @@ class Programs:
         kinds = {}
         for index, layer in enumerate(self._decoder.layers):
             if parts := layer.parts(half):
-                leaves, structure = jax.tree.flatten(self.half(index, half))
-                kind = *parts.values(), structure, *((array.shape, array.dtype) for array in leaves)
+                kind = *parts.values(), *_signature(self.half(index, half))
                 kinds[index] = first.setdefault(kind, index)
         return kinds
 
@@ -291,6 +309,16 @@ class Programs:
             return jnp.copy(rows)
 
         return Source(set_batch, (self.shapes.batch, self.shapes.batch), donated=(0,))
+
+
+def _signature(weights: Tree) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(weights)
+    return structure, *((array.shape, array.dtype) for array in leaves)
+
+
+def _without_adapters(weights: Tree) -> list[jax.Array]:
+    nodes = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, LowRank))
+    return [node for node in nodes if not isinstance(node, LowRank)]
 
 
 def _gains_by_lookahead(pool: ExpertPool) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.checkpoint.naming import Naming
 from jax_moe_offload.checks import check_count
 from jax_moe_offload.conversation.enforcement import json_grammar
 from jax_moe_offload.conversation.prompter import Prompter
@@ -51,7 +52,8 @@ class LLM:
         self.stop_ids = checkpoint.stop_ids
         self.reuse_prefixes = True
         self._decoder = model.decoder
-        self._progress = progress
+        names = (name for weight in jax.tree.leaves(model.decoder.weights()) for name, _ in weight.parts)
+        self._naming = Naming.of(checkpoint.config, checkpoint.tensors, names)
         self._engine = Engine(model, plan.layout, progress)
         self._forwards: dict[bool, Forward] = {}  # Modules that share one have equal graphs, and so share programs.
         self._grammars = None if self.tokenizer is None else GrammarCompiler(self.tokenizer, model.decoder.vocabulary)
@@ -240,17 +242,17 @@ class LLM:
         return Chat(self, self._responder(), system, sampling, dict(template_variables or {}))
 
     def module(self, *, remat: bool = False) -> CausalLM:
-        """A Flax module over the same weights and pool. `remat` recomputes each layer in the backward pass."""
+        """A Flax module over the same weights, adapters and pool. `remat` recomputes layers in the backward pass."""
         model = self._engine.model
-        return CausalLM(self._forwards.setdefault(remat, Forward(model.decoder, self.pool, remat)), model.weights)
+        forward = self._forwards.setdefault(remat, Forward(model.decoder, self.pool, remat))
+        return CausalLM(forward, model, self._naming)
 
     def update(self, module: CausalLM) -> None:
-        """Generates with this module's weights from now on, with its adapters merged into them. Open requests end."""
+        """Generates with this module's weights and adapters from now on. Open requests end."""
         if not isinstance(module, CausalLM) or module.pool is not self.pool:
             raise ValueError("update takes what this model's module() returned, or a trained copy of that")
-        model = dataclasses.replace(self._engine.model, weights=jax.block_until_ready(module.merged_weights()))
-        self._engine.close("llm.update has replaced the weights that this request was made for; send it again")
-        self._engine = Engine(model, self.plan.layout, self._progress)
+        reason = "llm.update has replaced the weights that this request was made for; send it again"
+        self._engine = self._engine.replaced(module.as_model(self._engine.model), reason)
 
     def close(self) -> None:
         """Ends any open request, and frees the pool, the weights and the cache."""

@@ -64,6 +64,7 @@ def _on_any_mesh(decoder: Decoder, pool: ExpertPool, remat: bool, graph: Any, st
 
 
 def _run(decoder: Decoder, pool: ExpertPool, remat: bool, variables: Any, ids: jax.Array, mask: jax.Array) -> Outputs:
+    is_mask, mask = ((mask == 0) | (mask == 1)).all(axis=1, keepdims=True), mask != 0
     # Blocks expect padding after a sequence's real tokens.
     order = jnp.argsort(~mask, axis=1, stable=True)
     ids, mask = (jnp.take_along_axis(array, order, axis=1) for array in (jnp.where(mask, ids, 0), mask))
@@ -71,7 +72,7 @@ def _run(decoder: Decoder, pool: ExpertPool, remat: bool, variables: Any, ids: j
 
     described, runtime = decoder.weights(), Runtime.differentiable()
     ends = to_weights({name: part for name, part in described.items() if name != "layers"}, variables, applying)
-    known = (ids >= 0) & (ids < decoder.vocabulary)
+    known = is_mask & (ids >= 0) & (ids < decoder.vocabulary)
     x = jnp.where(known[..., None], decoder.embed(ends, ids, runtime), jnp.nan)
 
     # Layers of one kind are traced, and differentiated, once.

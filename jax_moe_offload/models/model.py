@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -14,6 +14,7 @@ from jax_moe_offload.checkpoint import TensorSource
 from jax_moe_offload.checkpoint.ngram_table import NgramTable
 from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.lora import Band
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.ops.tiled import Matrix
 from jax_moe_offload.pool import ExpertPool
@@ -30,6 +31,9 @@ class Model:
     dtype: np.dtype
     weights: Tree
     pool: ExpertPool
+    # Both go by the name of a projection's matrix: how its adapter is laid out, and whether one was merged into it.
+    adapter_bands: Mapping[str, tuple[Band, ...]] = dataclasses.field(default_factory=dict)
+    merged: frozenset[str] = frozenset()
 
     @classmethod
     def load(

@@ -1,6 +1,6 @@
 """A loaded checkpoint as a Flax NNX module."""
 
-import functools
+import warnings
 from typing import Any
 
 import jax
@@ -9,10 +9,13 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jax_moe_offload.checkpoint.naming import Naming
 from jax_moe_offload.checks import check_count
+from jax_moe_offload.models.export import to_model, to_tensors
 from jax_moe_offload.models.forward import Forward, Outputs
-from jax_moe_offload.models.variables import Block, Linear, merged, to_variables, to_weights
-from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.models.lora import Band, Factors, Lora, runs, unwrap
+from jax_moe_offload.models.model import Model
+from jax_moe_offload.models.variables import Block, Site, projections, to_variables
 from jax_moe_offload.pool import ExpertPool
 
 
@@ -26,10 +29,16 @@ class CausalLM(nnx.Module):
 
     layers: nnx.List
 
-    def __init__(self, forward: Forward, weights: Tree) -> None:
-        self._forward, self._names = forward, tuple(sorted(weights))
-        for name, described in forward.decoder.weights().items():
-            setattr(self, name, to_variables(described, weights[name]))
+    def __init__(self, forward: Forward, model: Model, naming: Naming) -> None:
+        self._forward, self._naming, self._names = forward, naming, tuple(sorted(model.weights))
+        self._dtype, self._merged = model.dtype, model.merged
+        self._has_served_adapters = bool(model.adapter_bands)  # `llm` has them too, so replacing them loses nothing.
+        described = forward.decoder.weights()
+        for name, part in described.items():
+            setattr(self, name, to_variables(part, model.weights[name]))
+        for site in projections(described, self, model.weights):
+            if bands := model.adapter_bands.get(site.matrix.name):
+                site.put(Lora(site.module, Factors.from_engine(site.weights.adapter, bands, sum(site.matrix.widths))))
 
     @property
     def pool(self) -> ExpertPool:
@@ -46,7 +55,7 @@ class CausalLM(nnx.Module):
             raise ValueError(f"token_ids is {ids.dtype} {list(ids.shape)}; it must be integers [batch, tokens]")
         if mask is None:
             mask = np.ones(ids.shape, bool)
-        real = (mask if isinstance(mask, jax.Array) else np.asarray(mask)) != 0
+        real = _as_mask(mask)
         if real.shape != ids.shape:
             raise ValueError(f"mask has shape {list(real.shape)}; it must be that of token_ids, {list(ids.shape)}")
         if isinstance(ids, np.ndarray) and isinstance(real, np.ndarray):  # On the device, a bad id gives NaN.
@@ -56,36 +65,56 @@ class CausalLM(nnx.Module):
         return self._forward(Block({name: getattr(self, name) for name in self._names}), ids, real)
 
     def add_lora(self, rank: int, rngs: nnx.Rngs) -> None:
-        """Wraps each `Linear` of the mixers in an `nnx.LoRA`, which starts by changing nothing."""
+        """Wraps each projection of the mixers in an `nnx.LoRA`, which starts by changing nothing."""
         check_count("rank", rank, 1)
-        for mixer in (layer.mixer for layer in self.layers if hasattr(layer, "mixer")):
-            for name, base in list(nnx.iter_children(mixer)):
-                if isinstance(base, Linear):
-                    lora = nnx.LoRA(base.in_features, rank, base.out_features, base_module=base, rngs=rngs)
-                    setattr(mixer, str(name), lora)
+        described = self._forward.decoder.weights()["layers"]
+        mixers = [
+            (own["mixer"], layer.mixer) for own, layer in zip(described, self.layers, strict=True) if "mixer" in own
+        ]
+        self._make_way_for_adapters()
+        for site in (site for mixer in mixers for site in sorted(projections(*mixer), key=lambda site: site.attribute)):
+            widths = site.matrix.widths
+            fresh = nnx.LoRA(site.matrix.shape[1], rank, sum(widths), rngs=rngs)
+            bands = tuple(Band(range(rank), outputs, 1.0) for outputs in runs(widths))
+            site.put(Lora(site.module, Factors(fresh.lora_a[...], fresh.lora_b[...], bands)))
 
     def tensors(self) -> dict[str, jax.Array]:
-        """The dense tensors by the names that the family asks for, with adapters merged. Packed ones are left out."""
-        tensors: dict[str, jax.Array] = {}
+        """The dense tensors by their names in the checkpoint, with adapters merged. Packed ones are left out."""
+        return to_tensors(self, self._forward.decoder.weights(), self._dtype, self._naming)
 
-        def add(described: Weight | None, array: Any) -> None:
-            if described is not None and isinstance(array, jax.Array | np.ndarray):
-                names, sizes = zip(*((name, shape[0]) for name, shape in described.parts), strict=True)
-                tensors.update(zip(names, jnp.split(array, np.cumsum(sizes)), strict=False))
+    def as_model(self, model: Model) -> Model:
+        """`model` with these weights, for an engine."""
+        return to_model(self, model, self._merged)
 
-        jax.tree.map(add, self._forward.decoder.weights(), self.merged_weights(), is_leaf=lambda node: node is None)
-        return tensors
+    def _sites(self) -> list[Site]:
+        return list(projections(self._forward.decoder.weights(), self))
 
-    def merged_weights(self) -> Tree:
-        """As `Model` holds them."""
-        described, dtype = self._forward.decoder.weights(), self.pool.shape.dtype
-        weights = to_weights(described, self, functools.partial(merged, dtype=dtype))
+    def _make_way_for_adapters(self) -> None:
+        if self._has_served_adapters:
+            warnings.warn(
+                "add_lora replaces the adapters that llm.module() came with; to train those further, leave it out",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            self._remove_adapters()
+        elif adapted := [site.matrix.name for site in self._sites() if isinstance(site.module, Lora)]:
+            raise ValueError(
+                f"this module already has adapters, as on {adapted[0]}; call add_lora on a new llm.module()"
+            )
 
-        def place(weight: Weight | None, array: Any) -> Any:
-            if isinstance(array, jax.Array | np.ndarray):
-                if weight is not None and array.shape != weight.shape:
-                    raise ValueError(f"{weight.parts[0][0]} is {list(array.shape)}; it must be {list(weight.shape)}")
-                array = array.astype(dtype if weight is None else weight.dtype(dtype))
-            return jax.device_put(array, self.pool.sharding)
+    def _remove_adapters(self) -> None:
+        for site in self._sites():
+            site.put(unwrap(site.module, site.matrix.widths)[0])
+        self._has_served_adapters = False
 
-        return jax.tree.map(place, described, weights, is_leaf=lambda node: node is None)
+
+def _as_mask(given: Any) -> Any:
+    """A tokenizer's zeros and ones will do. Other numbers may be segment ids, which as a mask would mix documents."""
+    mask = given if isinstance(given, jax.Array) else np.asarray(given)
+    if mask.dtype == bool:
+        return mask
+    if isinstance(mask, jax.core.Tracer):
+        return mask  # Its values are not known yet: `Forward` gives NaN for any but 0 and 1.
+    if (others := np.setdiff1d(np.asarray(mask), [0, 1])).size:
+        raise ValueError(f"mask holds {others[-1]}; it must be true or 1 for real tokens, and false or 0 for padding")
+    return mask != 0

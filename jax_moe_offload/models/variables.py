@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jax_moe_offload.layers.moe import Frozen
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.linear import Affine, linear
-
-_PROBES, _TOLERANCE = 8, 0.02  # for telling an adapter that is linear from one that is not, in 16 bits too
 
 
 class Block(nnx.Module):
@@ -46,6 +44,22 @@ class Linear(nnx.Module):
         return Affine(self.matrix.get_value(), None if self.bias is None else self.bias[...])
 
 
+class Site(NamedTuple):
+    """Where a projection stands in a module."""
+
+    matrix: Weight
+    block: Any
+    attribute: str
+    weights: Any
+
+    @property
+    def module(self) -> Any:
+        return getattr(self.block, self.attribute)
+
+    def put(self, module: Any) -> None:
+        setattr(self.block, self.attribute, module)
+
+
 def to_variables(described: Tree, weights: Tree) -> Any:
     if described is None:
         return None
@@ -58,13 +72,18 @@ def to_variables(described: Tree, weights: Tree) -> Any:
     return nnx.List(map(to_variables, described, weights))
 
 
-def to_weights(described: Tree, node: Any, of_projection: Callable[[Affine, Any], Any]) -> Tree:
+def to_weights(
+    described: Tree,
+    node: Any,
+    of_projection: Callable[[Affine, Any], Any],
+    of_weight: Callable[[Weight, Any], Any] = lambda _, array: array,
+) -> Tree:
     """`of_projection` gets each projection's description, and the module that stands in its place."""
-    convert = functools.partial(to_weights, of_projection=of_projection)
+    convert = functools.partial(to_weights, of_projection=of_projection, of_weight=of_weight)
     if described is None:
         return None
     if isinstance(described, Weight):
-        return node.get_value()
+        return of_weight(described, node.get_value())
     if isinstance(described, Affine):
         return of_projection(described, node)
     if (named := _named(described)) is not None:
@@ -82,30 +101,17 @@ def applying(described: Affine, module: Any) -> Callable[[jax.Array, Runtime], j
     return apply
 
 
-def merged(described: Affine, module: Any, dtype: Any) -> Affine:
-    """One matrix that does what the module does. It is read off the module's answers, so any linear adapter will do."""
-    if type(module) is Linear:
-        return module.affine
-    matrix, bias, error = _measure(module, described.matrix.shape[1])
-    if not error <= _TOLERANCE:
-        raise ValueError(
-            f"the {type(module).__name__} in place of {described.matrix.parts[0][0]} is not linear or not finite, so"
-            " it cannot be merged into a matrix; if it has dropout, call eval() on the model first"
-        )
-    padding, has_bias = (0, described.matrix.padding), described.bias is not None or bias.any()
-    return Affine(
-        jnp.pad(matrix, (padding, (0, 0))).astype(dtype), jnp.pad(bias, padding).astype(dtype) if has_bias else None
-    )
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _measure(module: Any, inputs: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The matrix, the bias, and their relative error on other inputs."""
-    probes = jax.random.normal(jax.random.key(0), (_PROBES, inputs))
-    with jax.default_matmul_precision("highest"):
-        answers = module(jnp.concatenate([jnp.zeros((1, inputs)), probes, jnp.eye(inputs)])).astype(jnp.float32)
-        found, columns = jnp.split(answers[1:] - answers[:1], [_PROBES])
-        return columns.T, answers[0], jnp.linalg.norm(probes @ columns - found) / (jnp.linalg.norm(found) + 1e-30)
+def projections(described: Tree, node: Any, weights: Tree = None) -> Iterator[Site]:
+    """Each projection under `node`. `weights` is a tree like `described`, if it is given."""
+    if described is None or isinstance(described, Weight):
+        return
+    named = _named(described)
+    for key, part in enumerate(described) if named is None else named.items():
+        own = None if weights is None else (weights if named is None else _named(weights))[key]
+        if isinstance(part, Affine):
+            yield Site(part.matrix, node, str(key), own)
+        elif part is not None:
+            yield from projections(part, node[key] if named is None else getattr(node, str(key)), own)
 
 
 def _named(tree: Tree) -> Any:

@@ -35,6 +35,16 @@ class Weight:
         return (sum(shape[0] for _, shape in self.parts) + self.padding, *self.parts[0][1][1:])
 
     @property
+    def name(self) -> str:
+        """That of its first part, which no other weight has."""
+        return self.parts[0][0]
+
+    @property
+    def widths(self) -> list[int]:
+        """The rows of each part."""
+        return [shape[0] for _, shape in self.parts]
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -62,7 +72,7 @@ class Weight:
 class HostWeight(Weight):
     """An `NgramTable`, which stays in its files. To JAX it is static, and on the device it takes no room."""
 
-    name: str = dataclasses.field(default="", compare=False)
+    table: str = dataclasses.field(default="", compare=False)  # its name
     sizes: tuple[int, int, int] = (0, 0, 0)  # the longest n-gram, the heads of each length, and all heads' columns
 
     @property
@@ -75,9 +85,9 @@ class HostWeight(Weight):
 
     def read(self, source: Any, model_dtype: np.dtype, int8_activations: bool = False) -> Any:
         if not hasattr(source, "ngram_table"):
-            raise CheckpointError(f"this model needs {self.name}; give its source of tensors the method ngram_table")
+            raise CheckpointError(f"this model needs {self.table}; give its source of tensors the method ngram_table")
         order, heads, width = self.sizes
-        return source.ngram_table(self.name, order, heads, width // (order - 1) // heads)
+        return source.ngram_table(self.table, order, heads, width // (order - 1) // heads)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -91,6 +91,6 @@ def hyper_connection(streams: Streams, weights: MixingWeights, x: Residual, runt
 
 
 def _is_bare_matrix(projection: Any) -> bool:
-    if not isinstance(projection, Affine) or projection.bias is not None:
+    if not isinstance(projection, Affine) or projection.bias is not None or projection.adapter is not None:
         return False
     return not isinstance(projection.matrix, Tiled) or projection.matrix.input_order is None

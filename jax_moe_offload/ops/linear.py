@@ -17,14 +17,26 @@ TILED_ROWS = 64  # For more, a GPU decodes a packed matrix once and hands it to 
 _MOST_RUNS = 128
 
 
+class LowRank(NamedTuple):
+    """An adapter's term. It stays apart from the matrix, and in float32, since 16 bits would lose a training step."""
+
+    down: jax.Array  # [rank, in]
+    up: jax.Array  # [out, rank]
+
+    def __call__(self, x: jax.Array, runtime: Runtime) -> jax.Array:
+        return linear(linear(x, self.down, runtime), self.up, runtime)
+
+
 class Affine(NamedTuple):
     """A projection's weights. They apply themselves, so that a Flax module can stand in their place."""
 
     matrix: Any
     bias: Any
+    adapter: LowRank | None = None
 
     def __call__(self, x: jax.Array, runtime: Runtime) -> jax.Array:
-        return linear(x, self.matrix, runtime, self.bias)
+        y = linear(x, self.matrix, runtime, self.bias)
+        return y if self.adapter is None else y + self.adapter(x, runtime)
 
 
 def reference(x: jax.Array, matrix: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from flax import nnx
 from jax.sharding import AxisType
@@ -15,7 +16,6 @@ from support.checkpoints import PROMPT, VOCABULARY, relative_error, small_model
 from support.reference import mesh_of
 
 import jax_moe_offload as jmo
-from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.models.families import FAMILIES
 
 # The second row has padding on both sides, with an id that no vocabulary has.
@@ -61,8 +61,8 @@ def test_outputs_and_gradients_match_transformers(family, device, tmp_path):
     for parameter in reference.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     reference.save_pretrained(tmp_path / "gradients")
-    saved = Checkpoint.open(tmp_path / "gradients").tensors
-    expected = {name: saved.read(name, gradient.shape) for name, gradient in gradients.items()}
+    saved = safetensors.numpy.load_file(tmp_path / "gradients/model.safetensors")
+    expected = {name: saved[name] for name in gradients}
     dense = (
         tensor for name, tensor in reference.state_dict().items() if not re.search(r"\.experts\.|ple_embedding", name)
     )
@@ -139,7 +139,8 @@ def test_adapters_learn_and_then_generate(device, folder, options):
 
         arrays = len(llm.pool.binding().owner.arrays)
         llm.update(nnx.merge(graph, adapters, frozen))
-        assert len(llm.pool.binding().owner.arrays) == arrays + 1, "only the new engine's handle is added"
+        added = len(llm.pool.binding().owner.arrays) - arrays
+        assert added == 1 + len(jax.tree.leaves(adapters)), "only the new engine's handle and the adapters are added"
         assert relative_error(llm.logits(ids[0]), trained) < 1e-3
         answer = llm.generate(ids[0, :8], 3).token_ids
         assert answer == llm.logits([*ids[0, :8], *answer[:-1]])[-3:].argmax(axis=-1).tolist()

@@ -38,7 +38,7 @@ class Ngrams:
             for part in ("norm_key", "norm_query", "norm_conv")
         }
         return norms | {
-            "table": HostWeight((), name=f"{self.name}.ple_embedding", sizes=(self.order, self.heads, self.width)),
+            "table": HostWeight((), table=f"{self.name}.ple_embedding", sizes=(self.order, self.heads, self.width)),
             "inputs": self._in.weights(),
             "convolution": Weight.named(f"{self.name}.conv1d.weight", columns, 1, self.taps),
         }

@@ -97,8 +97,8 @@ class SparseMlp:
         return jnp.where(routes_itself, ids, -1)[..., : -(-self.routing.top_k // 2)].T.ravel()
 
     def router_logits(self, weights: Tree, x: jax.Array, runtime: Runtime) -> jax.Array:
-        """Without the shared expert's part of the product."""
-        matrix, bias = weights["inputs"]
+        """Without the shared expert's part of the product, or any adapter's: they serve only for a guess."""
+        matrix, bias, _ = weights["inputs"]
         return linear(x, top_rows(matrix, self.experts), runtime, bias)
 
     @property
