@@ -196,8 +196,8 @@ class Config:
 def _refuse_adapter(folder: Folder) -> None:
     if folder.has(ADAPTER_CONFIG):
         raise CheckpointError(
-            f"{folder.path / ADAPTER_CONFIG} describes an adapter, and adapters are not applied; merge it into the"
-            " model with PEFT's merge_and_unload, or remove the file to run the model without it"
+            f"{folder.path / ADAPTER_CONFIG} describes an adapter, and the folder also holds a model; move the adapter"
+            " to a folder of its own and give that as adapter=, or merge it in with PEFT's merge_and_unload"
         )
 
 

@@ -38,7 +38,7 @@ _SMALL_FILES = (
 )
 _OTHER_FORMATS = {
     ".gguf": "to run a GGUF, give its path, or its tag as in 'owner/name:Q4_K_M'",
-    "adapter_model.safetensors": "an adapter is not read, so merge it into its model with PEFT's merge_and_unload",
+    "adapter_model.safetensors": "this is an adapter, so give it as adapter=, with the model that it was trained on",
     "/" + CONFIG: "give the subfolder that has the model",
 }
 _FILES_SHOWN = 8

@@ -238,6 +238,11 @@ def _is_index(file: str) -> bool:
     return file.endswith(".json")
 
 
+def plain_name(name: str) -> str:
+    """The same for every prefix and spelling of a dense tensor's name."""
+    return _usual(name).replace(".block_sparse_moe.", ".mlp.").replace(".router.layer.", ".router.")
+
+
 def _usual(name: str) -> str:
     name = _NESTED_EXPERTS.sub(r"\1.experts.", _PREFIX.sub("model.", name))
     return next((new + name.removeprefix(old) for old, new in _RENAMED.items() if name.startswith(old)), name)

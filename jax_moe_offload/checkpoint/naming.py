@@ -21,6 +21,10 @@ _PUBLISHED = {
 }
 
 
+def is_router(module: str) -> bool:
+    return module.endswith((".gate", ".router", ".router.layer", ".router.proj"))
+
+
 class Place(NamedTuple):
     """Where a tensor that the model asks for lies: in these `rows` of the `length` that the tensor `name` has."""
 

@@ -16,6 +16,7 @@ from jax_moe_offload.loading.limits import budget_limit, device_limit, ram_limit
 from jax_moe_offload.loading.plan import NoRoomError, Plan, Spread
 from jax_moe_offload.loading.setup import MAX_CONTEXT, architecture, config_dtype, parse_dtype, warn_past_training
 from jax_moe_offload.models import Decoder, build_decoder
+from jax_moe_offload.models.adapters import AdapterSize, read_adapters
 from jax_moe_offload.pool import ExpertPool
 from jax_moe_offload.sizes import format_size
 from jax_moe_offload.stand_ins import MixtureFormats, find_stand_in
@@ -31,7 +32,8 @@ def define_flags(flags: FlagValues) -> None:
 def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     json_path = flags.json and output.output_path("json", flags.json)
-    decoder, dtype = _architecture(options.model(flags), flags.revision, flags.dtype)
+    config, decoder, dtype = _architecture(options.model(flags), flags.revision, flags.dtype)
+    adapters = {} if flags.adapter is None else read_adapters(flags.adapter, decoder, config)
     pool_options = options.pool_options(flags) | options.budget_options(flags)
     gpu_memory = pool_options.pop("gpu_memory", None)
     # A budget may be for a card in another machine, so this one's is not asked.
@@ -48,6 +50,7 @@ def run(flags: FlagValues) -> None:
         ram_limit=ram_limit if flags.ram is None else lambda _: target_ram_limit(flags.ram),
         local=flags.ram is None,
         spread=Spread(flags.devices or 1, flags.devices or 1),
+        adapters=AdapterSize.of(decoder, adapters),
     )
     plan, _, notes = planner.fit() if flags.ram is not None else _without_target(planner, gpu_memory is not None)
     if flags.max_context is not None:
@@ -73,16 +76,17 @@ def _without_target(planner: Planner, for_any_card: bool) -> Fit:
     return here
 
 
-def _architecture(model: str, revision: str | None, dtype: str | None) -> tuple[Decoder, np.dtype]:
+def _architecture(model: str, revision: str | None, dtype: str | None) -> tuple[Config, Decoder, np.dtype]:
     if (stand_in := find_stand_in(model)) is None:
-        return architecture(Checkpoint.open(model, revision), dtype)
+        checkpoint = Checkpoint.open(model, revision)
+        return checkpoint.config, *architecture(checkpoint, dtype)
     if revision is not None:
         raise ValueError(f"--revision={revision} needs a model on the Hub, and {model} is not one; leave it out")
     config = Config(stand_in.config, model)
     decoder, named = build_decoder(config), parse_dtype(dtype) if dtype else config_dtype(config)
     if stand_in.mixture:
         decoder = decoder.with_formats(MixtureFormats(config, stand_in.mixture))
-    return decoder, jnp.dtype("bfloat16") if named is None else named
+    return config, decoder, jnp.dtype("bfloat16") if named is None else named
 
 
 def _print(plan: Plan) -> None:
@@ -95,6 +99,7 @@ def _print(plan: Plan) -> None:
     )
     sizes = {
         f"dense weights ({plan.dense_format})": plan.dense_bytes,
+        **({"adapters": plan.adapter_bytes} if plan.adapter_bytes else {}),
         f"cache ({plan.max_batch} x {plan.max_context:,} tokens)": plan.cache_bytes,
         "scratch": plan.scratch_bytes,
         "staging": pool.staging_bytes,

@@ -252,7 +252,9 @@ class LLM:
         if not isinstance(module, CausalLM) or module.pool is not self.pool:
             raise ValueError("update takes what this model's module() returned, or a trained copy of that")
         reason = "llm.update has replaced the weights that this request was made for; send it again"
-        self._engine = self._engine.replaced(module.as_model(self._engine.model), reason)
+        model = module.as_model(self._engine.model)
+        self._engine = self._engine.replaced(model, reason)
+        self.plan = dataclasses.replace(self.plan, adapter_bytes=model.adapter_bytes)
 
     def close(self) -> None:
         """Ends any open request, and frees the pool, the weights and the cache."""

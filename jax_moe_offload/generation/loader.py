@@ -25,6 +25,7 @@ def load(
     max_batch: int = 1,
     revision: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     mesh: jax.sharding.Mesh | None = None,
     progress: Progress | None = None,
     **pool_options: Any,
@@ -42,6 +43,7 @@ def load(
         max_batch: how many sequences of `max_context` tokens the cache has room for. All requests share it.
         revision: a branch, tag or commit of a model on the Hub.
         chat_template: a Jinja file to use in place of the checkpoint's template.
+        adapter: a LoRA to apply: a PEFT folder, its Hub id, or a GGUF from llama.cpp's converter.
         mesh: spreads the experts over these devices. Each holds the dense weights and the cache, and has the budget.
         progress: called with `(stage, done, total)` while loading, and later while compiling or reading a long prompt.
         **pool_options: the options of `ExpertPool`. The pool takes the rest of `gpu_memory`, unless `expert_memory`,
@@ -52,7 +54,7 @@ def load(
     tokens = MAX_CONTEXT if max_context is None else max_context
     template = None if chat_template is None else read_template(chat_template)
     options = pool_options | {"mesh": mesh}
-    setup = Setup.of(model, gpu_memory, dtype, tokens, quantize, max_batch, options, revision, quantize_dense)
+    setup = Setup.of(model, gpu_memory, dtype, tokens, quantize, max_batch, options, revision, quantize_dense, adapter)
     checkpoint = setup.checkpoint
     if checkpoint.tokenizer is not None and template is not None:
         checkpoint = dataclasses.replace(checkpoint, tokenizer=with_template(checkpoint.tokenizer, template))

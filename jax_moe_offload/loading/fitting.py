@@ -11,6 +11,7 @@ import numpy as np
 from jax_moe_offload.loading.limits import Limit
 from jax_moe_offload.loading.plan import ONE_DEVICE, NoRoomError, Plan, Spread, make_plan
 from jax_moe_offload.models import Decoder
+from jax_moe_offload.models.adapters import NO_ADAPTERS, AdapterSize
 from jax_moe_offload.sizes import format_size
 from jax_moe_offload.store.quantize import QUANTIZE, QUANTIZE_DENSE
 from jax_moe_offload.store.spill import spill_folder, spill_room
@@ -45,6 +46,7 @@ class Planner:
     in_files: bool = True  # The experts are in files that host="disk" can read in place.
     local: bool = True  # This machine's temporary folder is the one that would be used.
     spread: Spread = ONE_DEVICE
+    adapters: AdapterSize = NO_ADAPTERS
 
     def fit(self) -> Fit:
         """Raises `NoRoomError`, with the nearest arguments that would fit, if these do not."""
@@ -71,6 +73,7 @@ class Planner:
             pool_options=options,
             ram=ram,
             spread=self.spread,
+            adapters=self.adapters,
         )
         return Fit(plan, options | budget, [])
 

@@ -13,6 +13,7 @@ from jax_moe_offload.engine.scheduler import MOST_PREFILLS
 from jax_moe_offload.engine.state import choices_shape, state_shapes
 from jax_moe_offload.loading.limits import Limit
 from jax_moe_offload.models import Decoder
+from jax_moe_offload.models.adapters import NO_ADAPTERS, AdapterSize
 from jax_moe_offload.models.weights import TiledWeight
 from jax_moe_offload.native.machine import usable_memory
 from jax_moe_offload.pool import ExpertPool, PoolPlan, plan_pool
@@ -66,10 +67,11 @@ class Plan:
     host: str
     dense_format: str
     devices: int = 1
+    adapter_bytes: int = 0
 
     @property
     def device_bytes(self) -> int:
-        return self.dense_bytes + self.cache_bytes + self.scratch_bytes + self.pool.device_bytes
+        return self.dense_bytes + self.adapter_bytes + self.cache_bytes + self.scratch_bytes + self.pool.device_bytes
 
     @property
     def snapshot_bytes(self) -> int:
@@ -97,6 +99,7 @@ class Plan:
     def __str__(self) -> str:
         sizes = {
             "dense": self.dense_bytes,
+            **({"adapters": self.adapter_bytes} if self.adapter_bytes else {}),
             "cache": self.cache_bytes,
             "scratch": self.scratch_bytes,
             "pool": self.pool.device_bytes,
@@ -124,6 +127,7 @@ def make_plan(
     pool_options: dict[str, Any],
     ram: int | None = None,
     spread: Spread = ONE_DEVICE,
+    adapters: AdapterSize = NO_ADAPTERS,
 ) -> tuple[Plan, dict[str, Any]]:
     """Returns a plan that fits the device, and the budget that gives `ExpertPool` its part of it.
 
@@ -138,6 +142,7 @@ def make_plan(
     layout = Layout.of(decoder, dtype, max_context, max_batch, gpu)
     cache = nbytes(state_shapes(decoder, dtype, layout))
     scratch = scratch_bytes(decoder, dtype, layout) + (_GPU_WORKSPACE_BYTES + decoder.decoded_bytes(dtype)) * gpu
+    scratch += adapters.scratch_bytes(layout.chunk, layout.span)
 
     mlps = decoder.sparse_mlps
     shape = decoder.expert_shape(dtype, quantize).share(0, spread.shards)
@@ -145,7 +150,7 @@ def make_plan(
     hosting = {name: value for name, value in pool_options.items() if name in ("host", "host_memory")}
     if "host_memory" in hosting:
         hosting["host_memory"] = parse_size("host_memory", hosting["host_memory"]) // spread.devices
-    budget, host, rest = given, hosting.get("host", "all"), sum(sizes) + cache + scratch
+    budget, host, rest = given, hosting.get("host", "all"), sum(sizes) + adapters.nbytes + cache + scratch
     if not given and limit is not None:
         left = limit.size - rest - limit.lost_records * shape.record_bytes
         budget = {"expert_memory": max(left, minimum_memory(shape))}
@@ -167,6 +172,7 @@ def make_plan(
         host,
         dense_format,
         spread.devices,
+        adapters.nbytes,
     )
     if limit is not None and plan.device_bytes > limit.size:
         smaller, remedy = " or ".join(["max_context", *given]), limit.remedy.format(format_size(plan.device_bytes))

@@ -18,6 +18,7 @@ from jax_moe_offload.loading.fitting import Planner
 from jax_moe_offload.loading.limits import device_limit, ram_limit
 from jax_moe_offload.loading.plan import Plan, Spread
 from jax_moe_offload.models import Decoder, Model, Progress, checkpoint_decoder
+from jax_moe_offload.models.adapters import Adapters, AdapterSize, read_adapters, with_adapters
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.pool import ExpertPool
 from jax_moe_offload.pool.device_memory import reserving
@@ -36,6 +37,7 @@ class Setup:
     quantize: str | None
     plan: Plan
     pool_options: dict[str, Any]
+    adapters: Adapters = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -49,6 +51,7 @@ class Setup:
         pool_options: dict[str, Any],
         revision: str | None = None,
         quantize_dense: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Takes the arguments of `load`."""
         check_quantize(quantize)
@@ -66,9 +69,11 @@ class Setup:
         options.setdefault("activations", default_activations(checkpoint, quantize_dense))
         arguments = decoder, resolved, max_context, max_batch, quantize, options
         in_files = isinstance(checkpoint.tensors, Shards | GgufTensors)
-        fit = Planner(*arguments, is_gpu(pool.device), limit, ram_limit, in_files, spread=Spread.of(pool)).fit()
+        adapters = {} if adapter is None else read_adapters(adapter, decoder, checkpoint.config)
+        machine = is_gpu(pool.device), limit, ram_limit, in_files
+        fit = Planner(*arguments, *machine, spread=Spread.of(pool), adapters=AdapterSize.of(decoder, adapters)).fit()
         fit.warn(stacklevel=3)
-        return cls(checkpoint, decoder, quantize, fit.plan, fit.pool_options)
+        return cls(checkpoint, decoder, quantize, fit.plan, fit.pool_options, adapters)
 
     def load(self, progress: Progress) -> Model:
         use_disk_cache()
@@ -80,7 +85,8 @@ class Setup:
                     stack.enter_context(
                         reserving(device, plan.scratch_bytes, plan.cache_bytes, plan.device_bytes, record_bytes)
                     )
-                return Model.load(self.decoder, self.checkpoint.tensors, plan.dtype, pool, progress, self.quantize)
+                model = Model.load(self.decoder, self.checkpoint.tensors, plan.dtype, pool, progress, self.quantize)
+                return with_adapters(model, self.adapters) if self.adapters else model
         except BaseException:
             pool.close()
             raise

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jax_moe_offload.native import core
 from jax_moe_offload.ops.linear import LowRank
+from jax_moe_offload.pool import ExpertPool
 
 
 class Band(NamedTuple):
@@ -45,6 +46,9 @@ class Factors(NamedTuple):
         rank = max(band.ranks.stop for band in bands)
         scales = _scales(bands, rank, outputs)
         return cls(jnp.copy(adapter.down[:rank].T), adapter.up[:outputs, :rank].T / jnp.where(scales, scales, 1), bands)
+
+    def on(self, pool: ExpertPool) -> Self:
+        return self._replace(a=pool.replicate(self.a), b=pool.replicate(self.b))
 
     def for_engine(self, rows: int) -> tuple[LowRank, jax.Array]:
         """For a matrix of so many rows, padding included. Also returns whether it is finite."""

@@ -16,6 +16,7 @@ from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.models.decoder import Decoder
 from jax_moe_offload.models.lora import Band
 from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.ops.linear import LowRank
 from jax_moe_offload.ops.tiled import Matrix
 from jax_moe_offload.pool import ExpertPool
 
@@ -34,6 +35,11 @@ class Model:
     # Both go by the name of a projection's matrix: how its adapter is laid out, and whether one was merged into it.
     adapter_bands: Mapping[str, tuple[Band, ...]] = dataclasses.field(default_factory=dict)
     merged: frozenset[str] = frozenset()
+
+    @property
+    def adapter_bytes(self) -> int:
+        nodes = jax.tree.leaves(self.weights, is_leaf=lambda node: isinstance(node, LowRank))
+        return sum(array.nbytes for node in nodes if isinstance(node, LowRank) for array in node)
 
     @classmethod
     def load(

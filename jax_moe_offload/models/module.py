@@ -1,6 +1,10 @@
 """A loaded checkpoint as a Flax NNX module."""
 
+import math
+import numbers
+import os
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,11 +15,13 @@ from jax.typing import ArrayLike
 
 from jax_moe_offload.checkpoint.naming import Naming
 from jax_moe_offload.checks import check_count
+from jax_moe_offload.models.adapters import read_adapters, write_adapters
 from jax_moe_offload.models.export import to_model, to_tensors
 from jax_moe_offload.models.forward import Forward, Outputs
 from jax_moe_offload.models.lora import Band, Factors, Lora, runs, unwrap
 from jax_moe_offload.models.model import Model
-from jax_moe_offload.models.variables import Block, Site, projections, to_variables
+from jax_moe_offload.models.targets import choose_layers
+from jax_moe_offload.models.variables import Block, Linear, Site, projections, to_variables
 from jax_moe_offload.pool import ExpertPool
 
 
@@ -64,19 +70,63 @@ class CausalLM(nnx.Module):
         self.pool.check()
         return self._forward(Block({name: getattr(self, name) for name in self._names}), ids, real)
 
-    def add_lora(self, rank: int, rngs: nnx.Rngs) -> None:
-        """Wraps each projection of the mixers in an `nnx.LoRA`, which starts by changing nothing."""
+    def add_lora(
+        self,
+        rank: int,
+        rngs: nnx.Rngs,
+        alpha: float | None = None,
+        targets: str | Iterable[str] | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        """Wraps projections in `nnx.LoRA`s, which start by changing nothing.
+
+        Args:
+            alpha: an adapter's term is multiplied by `alpha / rank`. By default it is the rank.
+            targets: ends of the checkpoint's names for layers, such as "q_proj" or "shared_expert.up_proj", or
+                "all-linear" for all but the routers. By default, the projections of the mixers.
+            dropout: the share of an adapter's inputs that are dropped, until `eval()`.
+        """
         check_count("rank", rank, 1)
-        described = self._forward.decoder.weights()["layers"]
-        mixers = [
-            (own["mixer"], layer.mixer) for own, layer in zip(described, self.layers, strict=True) if "mixer" in own
-        ]
+        if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < alpha < math.inf):
+            raise ValueError(f"alpha={alpha!r} is not valid; give a positive number")
+        if not (isinstance(dropout, numbers.Real) and 0 <= dropout < 1):
+            raise ValueError(f"dropout={dropout!r} is not valid; give a share from 0 up to but not including 1")
+        sites, scale = self._sites(), 1.0 if alpha is None else float(alpha) / rank
+        chosen = choose_layers(targets, sites, self._forward.decoder.weights(), self._naming)
         self._make_way_for_adapters()
-        for site in (site for mixer in mixers for site in sorted(projections(*mixer), key=lambda site: site.attribute)):
+        for site in sites:
             widths = site.matrix.widths
-            fresh = nnx.LoRA(site.matrix.shape[1], rank, sum(widths), rngs=rngs)
-            bands = tuple(Band(range(rank), outputs, 1.0) for outputs in runs(widths))
-            site.put(Lora(site.module, Factors(fresh.lora_a[...], fresh.lora_b[...], bands)))
+            layers = zip(site.matrix.parts, runs(widths), strict=True)
+            if bands := tuple(Band(range(rank), outputs, scale) for (name, _), outputs in layers if name in chosen):
+                fresh = nnx.LoRA(site.matrix.shape[1], rank, sum(widths), rngs=rngs)
+                factors = Factors(fresh.lora_a[...], fresh.lora_b[...], bands)
+                site.put(Lora(site.module, factors, nnx.Dropout(dropout, rngs=rngs) if dropout else None))
+
+    def load_adapter(self, source: str | os.PathLike[str]) -> None:
+        """Replaces its LoRAs with those of a PEFT folder, a Hub id or a GGUF adapter. They can be trained further."""
+        adapters = read_adapters(source, self._forward.decoder, self._naming.config)
+        self._remove_adapters()
+        for site in self._sites():
+            if (factors := adapters.get(site.matrix.name)) is not None:
+                site.put(Lora(site.module, factors.on(self.pool)))
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Writes its LoRAs as PEFT does, under the checkpoint's names. Other weights are not saved."""
+        adapters, dropout = {}, 0.0
+        for site in self._sites():
+            base, factors = unwrap(site.module, site.matrix.widths)
+            if type(base) is not Linear or site.matrix.name in self._merged:
+                raise ValueError(
+                    f"{site.matrix.name} has an adapter that is not a LoRA, which PEFT's folder cannot hold; save the"
+                    " module's state instead"
+                )
+            if factors is not None:
+                adapters[site.matrix.name] = factors
+            if isinstance(site.module, Lora) and site.module.dropout is not None:
+                dropout = float(site.module.dropout.rate)
+        if not adapters:
+            raise ValueError("this module has no adapter to save; call add_lora or load_adapter first")
+        write_adapters(folder, adapters, self._forward.decoder, self._naming, dropout)
 
     def tensors(self) -> dict[str, jax.Array]:
         """The dense tensors by their names in the checkpoint, with adapters merged. Packed ones are left out."""

@@ -106,7 +106,7 @@ def projections(described: Tree, node: Any, weights: Tree = None) -> Iterator[Si
     if described is None or isinstance(described, Weight):
         return
     named = _named(described)
-    for key, part in enumerate(described) if named is None else named.items():
+    for key, part in enumerate(described) if named is None else sorted(named.items()):
         own = None if weights is None else (weights if named is None else _named(weights))[key]
         if isinstance(part, Affine):
             yield Site(part.matrix, node, str(key), own)

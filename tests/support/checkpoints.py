@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 import torch
-import transformers.initialization
+import transformers
 from hypothesis import strategies as st
+from transformers.initialization import no_init_weights
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCABULARY = 256
@@ -214,7 +215,7 @@ def reference_config(family, **values):
 def random_model(family, config):
     """Randomises every tensor: a fresh model's constant norms and zero biases would let a loader ignore them."""
     config = reference_config(family, **{"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, **config})
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **PLAIN)
     model.tie_weights()
     generator = torch.Generator().manual_seed(0)

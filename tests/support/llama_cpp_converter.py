@@ -5,6 +5,7 @@ It runs in a process of its own, which is this file as a script: it needs the `g
 
 import contextlib
 import json
+import runpy
 import subprocess
 import sys
 import tarfile
@@ -16,7 +17,7 @@ import filelock
 
 VERSION = "0.3.38"
 _KEPT = (
-    *("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/"),
+    *("convert_hf_to_gguf.py", "convert_lora_to_gguf.py", "conversion/", "gguf-py/gguf/"),
     *("models/ggml-vocab-", "models/templates/", "src/llama-vocab.cpp"),
 )
 
@@ -43,6 +44,7 @@ def converter():
     """Gives `convert(folder, outfile, *options, pre=None)`. One process serves every call, as torch is slow to import.
 
     The converter knows a byte-level tokenizer by a hash of its output, so a test's own needs its name as `pre`.
+    With the option `--base=`, the folder is a PEFT adapter of that model.
     """
     command = sys.executable, __file__, str(llama_cpp_source())
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
@@ -70,7 +72,10 @@ def _serve(source):
             model.no_mtp = False  # The script sets this option on the class.
         try:
             with contextlib.redirect_stdout(sys.stderr):
-                convert_hf_to_gguf.main()
+                if any(argument.startswith("--base=") for argument in sys.argv):
+                    runpy.run_path(f"{source}/convert_lora_to_gguf.py", run_name="__main__")
+                else:
+                    convert_hf_to_gguf.main()
             print("done", flush=True)
         except Exception as error:
             print(repr(error), flush=True)

@@ -37,9 +37,9 @@ class Stored:
 
 
 class Conversion:
-    def __init__(self, config: Config, stored_names: Container[str]) -> None:
+    def __init__(self, config: Config, stored_names: Container[str], family: str | None = None) -> None:
         self._config, self._names = config, stored_names
-        self._family = config.text("model_type")
+        self._family = family or config.text("model_type")
 
     def layer_prefix(self, name: str) -> str | None:
         """Such as `blk.3.`, for `model.layers.3` or any name under it."""

@@ -20,9 +20,13 @@ _ALIASES = {
 }
 
 
-def _family(config: Config) -> ModuleType:
+def family_name(config: Config) -> str:
     model_type = config.choice("model_type", (*FAMILIES, *_ALIASES))
-    return importlib.import_module(f"{__name__}.{_ALIASES.get(model_type, model_type)}")
+    return _ALIASES.get(model_type, model_type)
+
+
+def _family(config: Config) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{family_name(config)}")
 
 
 def with_family_defaults(config: Config) -> Config:
