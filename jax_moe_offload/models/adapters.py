@@ -115,7 +115,9 @@ def _apart(matrix: Weight, factors: Factors, naming: Naming) -> dict[str, Pair]:
     for name, found in by_name.items():
         scale, whole = found[0][0].scale, np.zeros((found[0][1].length, len(b)), np.float32)
         for band, place in found:
-            whole[np.ix_(place.rows, np.array(band.ranks))] = b[np.ix_(band.ranks, band.outputs)].T * (band.scale / scale)
+            whole[np.ix_(place.rows, np.array(band.ranks))] = b[np.ix_(band.ranks, band.outputs)].T * (
+                band.scale / scale
+            )
         ranks = sorted({rank for band, _ in found for rank in band.ranks})
         pairs[name] = Pair(a.T[ranks], whole[:, ranks], scale)
     return pairs

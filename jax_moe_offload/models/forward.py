@@ -14,6 +14,7 @@ from jax_moe_offload.layers.expert_parallel import mesh_in_use
 from jax_moe_offload.models.blocks.interface import LayerCache, Pass
 from jax_moe_offload.models.decoder import Decoder
 from jax_moe_offload.models.layer import Layer
+from jax_moe_offload.models.log_probs import log_probs
 from jax_moe_offload.models.variables import Block, applying, to_weights
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.mesh import typed_on
@@ -30,15 +31,24 @@ class Outputs(NamedTuple):
     router_logits: tuple[jax.Array, ...]  # of each layer that has experts
 
 
+class Tokens(NamedTuple):
+    """A pass's inputs, each `[batch, tokens]`."""
+
+    ids: Any
+    mask: Any
+    segment_ids: Any
+
+
 class Forward:
     """Holds the jitted pass. That does not refer back to it, so JAX's caches let both go with the last module."""
 
     def __init__(self, decoder: Decoder, pool: ExpertPool, remat: bool) -> None:
         self.decoder, self.pool = decoder, pool
-        self._run = jax.jit(functools.partial(_on_any_mesh, decoder, pool, remat), static_argnums=0)
+        self._run = jax.jit(functools.partial(_on_any_mesh, decoder, pool, remat), static_argnums=(0, 1))
 
-    def __call__(self, variables: Block, token_ids: Any, mask: Any) -> Outputs:
-        outputs, counts = self._run(*nnx.split(variables), token_ids, mask)
+    def __call__(self, variables: Block, tokens: Tokens, scores: bool = False) -> Any:
+        """`Outputs`, or with `scores` each token's log-probability, which is 0 if nothing comes before it."""
+        outputs, counts = self._run(scores, *nnx.split(variables), tokens)
         nnx.update(variables, counts)
         return outputs
 
@@ -46,29 +56,36 @@ class Forward:
         return self
 
 
-def _on_any_mesh(decoder: Decoder, pool: ExpertPool, remat: bool, graph: Any, state: Any, *tokens: Any) -> Any:
+def _on_any_mesh(
+    decoder: Decoder, pool: ExpertPool, remat: bool, scores: bool, graph: Any, state: Any, tokens: Tokens
+) -> Any:
     """The blocks' reshapes and gathers name no shardings, so Explicit axes are left to the compiler meanwhile."""
 
-    def run(state: Any, *tokens: jax.Array) -> tuple[Outputs, Any]:
+    def run(state: Any, tokens: Tokens) -> tuple[Any, Any]:
         variables = nnx.merge(graph, state, copy=True)
-        return _run(decoder, pool, remat, variables, *tokens), nnx.state(variables, nnx.RngCount)
+        return _run(decoder, pool, remat, scores, variables, tokens), nnx.state(variables, nnx.RngCount)
 
     group = pool.binding().group
-    mesh = jax.sharding.get_abstract_mesh() if group is None else mesh_in_use(group, tokens[0])
+    mesh = jax.sharding.get_abstract_mesh() if group is None else mesh_in_use(group, tokens.ids)
     if not mesh.explicit_axes:
-        return run(state, *tokens)
+        return run(state, tokens)
     with jax.sharding.use_abstract_mesh(mesh):
         state, tokens = jax.tree.map(functools.partial(typed_on, mesh), (state, tokens))
-        shardings = jax.P(*jax.typeof(tokens[0]).sharding.spec), jax.P()
-        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(state, *tokens)
+        shardings = jax.P(*jax.typeof(tokens.ids).sharding.spec), jax.P()
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(state, tokens)
 
 
-def _run(decoder: Decoder, pool: ExpertPool, remat: bool, variables: Any, ids: jax.Array, mask: jax.Array) -> Outputs:
+def _run(decoder: Decoder, pool: ExpertPool, remat: bool, scores: bool, variables: Any, tokens: Tokens) -> Any:
+    ids, mask, segment_ids = tokens
     is_mask, mask = ((mask == 0) | (mask == 1)).all(axis=1, keepdims=True), mask != 0
     # Blocks expect padding after a sequence's real tokens.
     order = jnp.argsort(~mask, axis=1, stable=True)
     ids, mask = (jnp.take_along_axis(array, order, axis=1) for array in (jnp.where(mask, ids, 0), mask))
     restore = functools.partial(jnp.take_along_axis, indices=jnp.argsort(order, axis=1)[..., None], axis=1)
+    packed, positions = segment_ids is not None, jnp.broadcast_to(jnp.arange(ids.shape[1], dtype=jnp.int32), ids.shape)
+    if packed:
+        segment_ids = jnp.take_along_axis(segment_ids, order, axis=1)
+        positions -= jax.lax.cummax(jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), positions, 0), axis=1)
 
     described, runtime = decoder.weights(), Runtime.differentiable()
     ends = to_weights({name: part for name, part in described.items() if name != "layers"}, variables, applying)
@@ -81,32 +98,44 @@ def _run(decoder: Decoder, pool: ExpertPool, remat: bool, variables: Any, ids: j
     for layer, own, block in zip(decoder.layers, described["layers"], variables.layers, strict=True):
         graph, state = nnx.split(block)
         if (layer, graph) not in kinds:
-            run = functools.partial(_run_layer, pool, layer, own, graph)
+            run = functools.partial(_run_layer, pool, layer, packed, own, graph)
             kinds[layer, graph] = jax.jit(jax.checkpoint(run) if remat else run)
         inputs.append(x)
-        x, found, counts = kinds[layer, graph](state, np.int32(layer.pool_layer), x, ids, mask)
+        x, found, counts = kinds[layer, graph](state, np.int32(layer.pool_layer), x, ids, mask, positions)
         router_logits += found
         nnx.update(block, counts)
+    if scores:
+        before = jnp.roll(decoder.final_norm(ends, Residual(x), runtime), 1, axis=1)
+        own = jnp.where(known, log_probs(decoder, ends, before, ids, runtime), jnp.nan)
+        return restore(jnp.where(mask & (positions > 0), own, 0)[..., None])[..., 0]
     normed = decoder.final_norm(ends, Residual(restore(x)), runtime)
     hidden_states = *map(restore, inputs), normed.astype(jnp.float32)
     return Outputs(decoder.head(ends, normed, runtime), hidden_states, tuple(map(restore, router_logits)))
 
 
 def _run_layer(
-    pool: ExpertPool, layer: Layer, described: Any, graph: Any, state: Any, pool_layer: Any, *by_token: jax.Array
+    pool: ExpertPool,
+    layer: Layer,
+    packed: bool,
+    described: Any,
+    graph: Any,
+    state: Any,
+    pool_layer: Any,
+    *by_token: jax.Array,
 ) -> tuple[jax.Array, list[jax.Array], Any]:
-    (x, ids, mask), block, router_logits = by_token, nnx.merge(graph, state, copy=True), list[jax.Array]()
+    (x, ids, mask, positions), block, router_logits = by_token, nnx.merge(graph, state, copy=True), list[jax.Array]()
     current = Pass(
         Runtime.differentiable(),
         functools.partial(apply_experts, pool),
         decode=False,
-        positions=jnp.broadcast_to(jnp.arange(x.shape[1], dtype=jnp.int32), mask.shape),
+        positions=positions,
         mask=mask,
         rows=None,
         pages=None,
         choices=jnp.full((*mask.shape, pool.layers, 1), OWN_CHOICE, jnp.int32),
         token_ids=ids,
         router_logits=router_logits,
+        packed=packed,
     )
     weights, layer = to_weights(described, block, applying), layer.at(pool_layer)
     stream, _ = layer.attend(weights, Residual(x), LayerCache(), current)

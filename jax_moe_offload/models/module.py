@@ -16,8 +16,9 @@ from jax.typing import ArrayLike
 from jax_moe_offload.checkpoint.naming import Naming
 from jax_moe_offload.checks import check_count
 from jax_moe_offload.models.adapters import read_adapters, write_adapters
+from jax_moe_offload.models.blocks.indexed_attention import IndexedAttention
 from jax_moe_offload.models.export import to_model, to_tensors
-from jax_moe_offload.models.forward import Forward, Outputs
+from jax_moe_offload.models.forward import Forward, Outputs, Tokens
 from jax_moe_offload.models.lora import Band, Factors, Lora, runs, unwrap
 from jax_moe_offload.models.model import Model
 from jax_moe_offload.models.targets import choose_layers
@@ -54,8 +55,29 @@ class CausalLM(nnx.Module):
     def vocabulary(self) -> int:
         return self._forward.decoder.vocabulary
 
-    def __call__(self, token_ids: ArrayLike, mask: ArrayLike | None = None) -> Outputs:
-        """Both are `[batch, tokens]`. `mask` is true for real tokens, which get what they would without the others."""
+    def __call__(
+        self, token_ids: ArrayLike, mask: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+    ) -> Outputs:
+        """All are `[batch, tokens]`. `mask` is true for real tokens, which get what they would without the others.
+
+        A new document starts wherever `segment_ids` changes, and gets what it would alone.
+        """
+        return self._forward(self._variables(), self._tokens(token_ids, mask, segment_ids))
+
+    def log_probs(
+        self, token_ids: ArrayLike, mask: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+    ) -> jax.Array:
+        """Float32 `[batch, tokens - 1]`, of each token but the first. It never holds all the logits, nor does `grad`.
+
+        Padding gets 0, and so does the first token of a document.
+        """
+        return self._forward(self._variables(), self._tokens(token_ids, mask, segment_ids), scores=True)[:, 1:]
+
+    def _variables(self) -> Block:
+        self.pool.check()
+        return Block({name: getattr(self, name) for name in self._names})
+
+    def _tokens(self, token_ids: ArrayLike, mask: ArrayLike | None, segment_ids: Any) -> Tokens:
         ids = token_ids if isinstance(token_ids, jax.Array) else np.asarray(token_ids)
         if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"token_ids is {ids.dtype} {list(ids.shape)}; it must be integers [batch, tokens]")
@@ -67,8 +89,18 @@ class CausalLM(nnx.Module):
         if isinstance(ids, np.ndarray) and isinstance(real, np.ndarray):  # On the device, a bad id gives NaN.
             for token in (ids[real].min(initial=0), ids[real].max(initial=0)):
                 check_count("a token id", int(token), 0, self.vocabulary - 1)
-        self.pool.check()
-        return self._forward(Block({name: getattr(self, name) for name in self._names}), ids, real)
+        if segment_ids is not None:
+            segment_ids = segment_ids if isinstance(segment_ids, jax.Array) else np.asarray(segment_ids)
+            if segment_ids.shape != ids.shape or not jnp.issubdtype(segment_ids.dtype, jnp.integer):
+                raise ValueError(
+                    f"segment_ids is {segment_ids.dtype} {list(segment_ids.shape)};"
+                    f" it must be integers {list(ids.shape)}"
+                )
+            if any(layer.ngrams or isinstance(layer.mixer, IndexedAttention) for layer in self._forward.decoder.layers):
+                raise ValueError(
+                    "segment_ids cannot part the documents of a model with an indexer or n-grams; give each its own row"
+                )
+        return Tokens(ids, real, segment_ids)
 
     def add_lora(
         self,
@@ -166,5 +198,8 @@ def _as_mask(given: Any) -> Any:
     if isinstance(mask, jax.core.Tracer):
         return mask  # Its values are not known yet: `Forward` gives NaN for any but 0 and 1.
     if (others := np.setdiff1d(np.asarray(mask), [0, 1])).size:
-        raise ValueError(f"mask holds {others[-1]}; it must be true or 1 for real tokens, and false or 0 for padding")
+        raise ValueError(
+            f"mask holds {others[-1]}; it must be 1 for real tokens and 0 for padding. Give documents' numbers as"
+            " segment_ids"
+        )
     return mask != 0

@@ -49,7 +49,7 @@ def reference(
 ) -> jax.Array:
     """Blockwise online softmax, one sequence at a time."""
     if where.table is None:
-        attended = jax.vmap(functools.partial(_attend_uncached, softmax, sinks))(queries, pages)
+        attended = jax.vmap(functools.partial(_attend_uncached, softmax, sinks))(queries, pages, where.positions)
     else:
         attended = jax.lax.map(lambda row: _attend(softmax, pages, sinks, *row), (queries, where))
     return attended if gates is None else attended * jax.nn.sigmoid(gates)
@@ -174,15 +174,21 @@ def _attend(
     return jnp.where(where.mask[:, None, None], (sums / total).reshape(tokens, heads, -1), 0)
 
 
-def _attend_uncached(softmax: Softmax, sinks: jax.Array | None, queries: jax.Array, entries: jax.Array) -> jax.Array:
-    """A whole sequence. Its loop has a fixed length, so it can be differentiated, and it keeps no scores for that."""
+def _attend_uncached(
+    softmax: Softmax, sinks: jax.Array | None, queries: jax.Array, entries: jax.Array, earlier: jax.Array
+) -> jax.Array:
+    """A whole sequence. Its loop has a fixed length, so it can be differentiated, and it keeps no scores for that.
+
+    `earlier` counts the tokens before each one in its document.
+    """
     tokens, heads, key_size = queries.shape
     kv_heads, positions = softmax.kv_heads, jnp.arange(tokens)
     einsum = functools.partial(jnp.einsum, precision=precision_for(queries.dtype))
     queries, entries = queries.astype(jnp.float32).reshape(tokens, kv_heads, -1, key_size), entries.astype(jnp.float32)
 
-    def attend(query: jax.Array, position: jax.Array) -> jax.Array:
+    def attend(query: jax.Array, position: jax.Array, earlier: jax.Array) -> jax.Array:
         visible = (positions <= position) & (positions > position - (softmax.window or tokens))
+        visible &= positions >= position - earlier
         scores = einsum("hgd,shd->hgs", query, entries[:, :kv_heads]) * softmax.scale
         scores = jnp.where(visible[None, None], scores, -jnp.inf)
         if sinks is not None:
@@ -190,5 +196,6 @@ def _attend_uncached(softmax: Softmax, sinks: jax.Array | None, queries: jax.Arr
         weights = jax.nn.softmax(scores)[..., :tokens]
         return einsum("hgs,shd->hgd", weights, entries[:, -kv_heads:, : softmax.value_size])
 
-    attended = jax.lax.map(lambda row: jax.checkpoint(attend)(*row), (queries, positions), batch_size=_BLOCK_QUERIES)
+    rows = queries, positions, earlier
+    attended = jax.lax.map(lambda row: jax.checkpoint(attend)(*row), rows, batch_size=_BLOCK_QUERIES)
     return attended.reshape(tokens, heads, -1)

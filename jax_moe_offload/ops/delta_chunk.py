@@ -25,12 +25,16 @@ def chunk_scratch_bytes(heads: DeltaHeads, tokens: int) -> int:
     return 4 * blocks * heads.value_heads * (rows + 2 * heads.key_size * heads.value_size)
 
 
-def reference(inputs: DeltaInputs, memory: jax.Array, mask: jax.Array, precision: str) -> tuple[jax.Array, jax.Array]:
+def reference(
+    inputs: DeltaInputs, memory: jax.Array, mask: jax.Array, precision: str, positions: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Returns the new memory, and what the queries read."""
     einsum = functools.partial(jnp.einsum, precision=precision)
     query, key, value, beta, log_decay = (in_blocks(term, mask) for term in inputs.for_value_heads())
 
-    since_start, until_end, between = decays(log_decay)
+    since_start, until_end, between = decays(
+        log_decay, None if positions is None else in_blocks(positions[:, None], mask)
+    )
     overlap = beta[..., None] * between * einsum("nhtk,nhsk->nhts", key, key)
     solve = _unit_lower_inverse(overlap, precision) * beta[..., None, :]
     targets = einsum("nhts,nhsv->nhtv", solve, value)
@@ -80,16 +84,22 @@ def delta_chunk(
     return heads.output(weights, read, projected), states
 
 
-def delta_sequences(heads: DeltaHeads, weights: DeltaWeights, projected: jax.Array, mask: jax.Array) -> jax.Array:
-    """`delta_chunk` for whole sequences `[batch, tokens, ...]`, which start from no state and leave none."""
+def delta_sequences(
+    heads: DeltaHeads, weights: DeltaWeights, projected: jax.Array, mask: jax.Array, positions: jax.Array | None = None
+) -> jax.Array:
+    """`delta_chunk` for whole sequences `[batch, tokens, ...]`, which start from no state and leave none.
 
-    def run(projected: jax.Array, mask: jax.Array) -> jax.Array:
+    They start anew wherever `positions` is 0.
+    """
+
+    def run(projected: jax.Array, mask: jax.Array, positions: jax.Array | None) -> jax.Array:
         history = jnp.pad(projected[:, : heads.channels], ((heads.taps - 1, 0), (0, 0)))
         memory = jnp.zeros_like(projected, shape=(heads.value_heads, heads.key_size, heads.value_size))
-        _, read = reference(heads.inputs(weights, history, projected), memory, mask, precision_for(weights.norm.dtype))
+        inputs = heads.inputs(weights, history, projected, positions)
+        _, read = reference(inputs, memory, mask, precision_for(weights.norm.dtype), positions)
         return heads.output(weights, read, projected)
 
-    return jax.vmap(run)(projected, mask)
+    return jax.vmap(run)(projected, mask, positions)
 
 
 def _unit_lower_inverse(matrices: jax.Array, precision: str) -> jax.Array:

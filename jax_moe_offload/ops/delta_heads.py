@@ -87,10 +87,12 @@ class DeltaHeads:
         parts = query[:, ::shared], key[:, ::shared], value
         return jnp.concatenate([part.reshape(len(window), -1) for part in parts], axis=1)
 
-    def inputs(self, weights: DeltaWeights, history: jax.Array, projected: jax.Array) -> DeltaInputs:
+    def inputs(
+        self, weights: DeltaWeights, history: jax.Array, projected: jax.Array, positions: jax.Array | None = None
+    ) -> DeltaInputs:
         """`history` is the window followed by the first `channels` columns of `projected` `[tokens, ...]`."""
         tokens = len(projected)
-        convolved = jax.nn.silu(convolve(history, weights.convolution))
+        convolved = jax.nn.silu(convolve(history, weights.convolution, positions=positions))
         query_key, value = jnp.split(convolved, [2 * self.key_heads * self.key_size], axis=-1)
         query_key = query_key.reshape(tokens, -1, self.key_size)
         query_key *= jax.lax.rsqrt((query_key * query_key).sum(axis=-1, keepdims=True) + _L2_EPSILON)

@@ -57,13 +57,21 @@ class MambaHeads:
         return window, jax.ShapeDtypeStruct((self.count, self.state_size, self.size), jnp.float32)
 
     def scan(
-        self, weights: MambaWeights, state: State, mask: jax.Array, projected: jax.Array
+        self,
+        weights: MambaWeights,
+        state: State,
+        mask: jax.Array,
+        projected: jax.Array,
+        positions: jax.Array | None = None,
     ) -> tuple[jax.Array, State]:
-        """From one sequence's gates, channels and time steps `[tokens, ...]` to the output projection's input."""
+        """From one sequence's gates, channels and time steps `[tokens, ...]` to the output projection's input.
+
+        It starts anew wherever `positions` is 0.
+        """
         (window, memory), tokens, dtype = state, len(mask), weights.norm.dtype
         gates, channels, step = jnp.split(projected, [self.width, self.width + self.channels], axis=-1)
         history, window = slide(window, channels, mask)
-        convolved = convolve(history, weights.convolution)
+        convolved = convolve(history, weights.convolution, positions=positions)
         if weights.convolution_bias is not None:
             convolved += weights.convolution_bias[None]
         x, b_c = jnp.split(jax.nn.silu(convolved), [self.width], axis=-1)
@@ -73,6 +81,8 @@ class MambaHeads:
         blocks = [
             in_blocks(term, mask) for term in (x * step[..., None], b, c, -jnp.exp(weights.log_rate)[None] * step)
         ]
+        if positions is not None:
+            blocks.append(in_blocks(positions[:, None], mask))
         memory, read = jax.lax.scan(functools.partial(_advance, precision_for(dtype)), memory, blocks)
         y = read.swapaxes(1, 2).reshape(-1, *x.shape[1:])[:tokens] + weights.skip[None, :, None] * x
         normed = norm.in_groups(y.reshape(gates.shape) * jax.nn.silu(gates), weights.norm, self.groups, self.epsilon)
@@ -113,9 +123,9 @@ def mamba_step(
 
 def _advance(precision: str, memory: jax.Array, block: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """Returns the memory after a block of tokens, and what each of them reads."""
-    einsum, (x, b, c, log_decay) = functools.partial(jnp.einsum, precision=precision), block
+    einsum, (x, b, c, log_decay, *positions) = functools.partial(jnp.einsum, precision=precision), block
     b, c = (jnp.repeat(term, len(x) // len(b), axis=0) for term in (b, c))
-    since_start, until_end, between = decays(log_decay)
+    since_start, until_end, between = decays(log_decay, *positions)
     read = einsum("htn,hnp->htp", c * since_start, memory)
     read += einsum("hts,hsp->htp", between * einsum("htn,hsn->hts", c, b), x)
     return memory * since_start[:, -1:] + einsum("htn,htp->hnp", b * until_end, x), read

@@ -47,11 +47,19 @@ def slide(window: jax.Array, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, 
     return history, jax.lax.dynamic_slice_in_dim(history, mask.sum(dtype=jnp.int32), len(window))
 
 
-def convolve(history: jax.Array, kernel: jax.Array, dilation: int = 1) -> jax.Array:
-    """Causally, each channel by its own taps `[channels, 1, taps]`. `history` is from `slide`."""
+def convolve(history: jax.Array, kernel: jax.Array, dilation: int = 1, positions: jax.Array | None = None) -> jax.Array:
+    """Causally, each channel by its own taps `[channels, 1, taps]`. `history` is from `slide`.
+
+    With each token's position in its document, no tap reaches into an earlier one.
+    """
     taps = kernel.astype(jnp.float32).transpose(2, 1, 0)
-    tokens = len(history) - (len(taps) - 1) * dilation
-    first, *others = (history[index * dilation :][:tokens] * taps[index] for index in range(len(taps)))
+    reach = (len(taps) - 1) * dilation
+
+    def term(index: int) -> jax.Array:
+        product = history[index * dilation :][: len(history) - reach] * taps[index]
+        return product if positions is None else jnp.where(positions[:, None] >= reach - index * dilation, product, 0)
+
+    first, *others = map(term, range(len(taps)))
     return sum(others, first)
 
 
@@ -64,8 +72,20 @@ def in_blocks(term: jax.Array, mask: jax.Array) -> jax.Array:
     return term.reshape(-1, size, *rest).swapaxes(1, 2)
 
 
-def decays(log_decay: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For a block `[..., t]`: since its start and until its end, `[..., t, 1]`, and from each token to a later one."""
+def decays(log_decay: jax.Array, positions: jax.Array | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For a block `[..., t]`: since its start and until its end, `[..., t, 1]`, and from each token to a later one.
+
+    With each token's position in its document, of the same rank, nothing survives from one document to the next.
+    """
     elapsed = jnp.cumsum(log_decay, axis=-1)
     between = jnp.tril(jnp.exp(jnp.tril(elapsed[..., :, None] - elapsed[..., None, :])))
-    return jnp.exp(elapsed)[..., None], jnp.exp(elapsed[..., -1:] - elapsed)[..., None], between
+    since_start, until_end = jnp.exp(elapsed)[..., None], jnp.exp(elapsed[..., -1:] - elapsed)[..., None]
+    if positions is None:
+        return since_start, until_end, between
+    index = jax.lax.broadcasted_iota(jnp.int32, positions.shape, positions.ndim - 1)
+    start = index - positions  # of each token's document; negative if that was in an earlier block
+    return (
+        jnp.where((start < 0)[..., None], since_start, 0),
+        jnp.where((index >= start[..., -1:])[..., None], until_end, 0),
+        jnp.where(index[..., None, :] >= start[..., :, None], between, 0),
+    )

@@ -57,7 +57,8 @@ class DeltaNet:
             output, states = delta_step(self.heads, weights["heads"], projected, cache.rows, current.rows, runtime)
         elif cache.rows is None:
             sequences = projected.reshape(*x.shape[:2], -1)[..., : self._in.width]
-            output, states = delta_sequences(self.heads, weights["heads"], sequences, current.mask), None
+            output = delta_sequences(self.heads, weights["heads"], sequences, current.mask, current.document_positions)
+            states = None
         else:
             row, mask, projected = current.rows[0], current.mask[0], projected[:, : self._in.width]
             output, states = delta_chunk(self.heads, weights["heads"], projected, cache.rows, row, mask, runtime)

@@ -32,6 +32,12 @@ class Pass:
     token_ids: Any = None  # int32 [batch, tokens], for the first half of a layer
     router_logits: list[jax.Array] | None = None  # If given, each sparse MLP appends its `[batch, tokens, experts]`.
     lookahead: bool = False  # `experts` takes `upcoming`, a guess at the ids of the pool's next layer.
+    packed: bool = False  # A whole sequence holds several documents, and `positions` start again at each.
+
+    @property
+    def document_positions(self) -> jax.Array | None:
+        """For a recurrence, which must forget all that came before a position of 0."""
+        return self.positions if self.packed else None
 
 
 class CacheSize(NamedTuple):

@@ -59,7 +59,8 @@ class Mamba:
         if current.decode:
             y, states = mamba_step(heads, own, projected, cache.rows, current.rows, current.runtime)
         else:
-            y, states = with_row_state(functools.partial(heads.scan, own), heads.state, cache.rows, current, projected)
+            inputs = (projected, current.positions) if current.packed else (projected,)
+            y, states = with_row_state(functools.partial(heads.scan, own), heads.state, cache.rows, current, *inputs)
         return self._out(weights["out"], y, current.runtime), LayerCache(rows=states)
 
     @property
