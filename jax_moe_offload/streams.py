@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
+import numpy as np
+
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.engine.engine import Engine
 from jax_moe_offload.engine.sequence import Finished, Logprobs, Sequence, Token
@@ -30,6 +32,8 @@ class Generation:
     plan: Plan = dataclasses.field(repr=False)
     logprobs: list[Logprobs] | None = None  # one for each of `token_ids`, if they were asked for
     stop_string: str | None = None  # the one that ended it
+    # If asked for: the experts `[tokens, layers, top_k]` of the prompt and the answer, with -1 for the last token.
+    routing: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def tokens_per_second(self) -> float:
@@ -176,6 +180,7 @@ class BaseStream(abc.ABC, Generic[_Item, _Result]):
             plan=self._plan,
             logprobs=None if self.logprobs is None else [token.logprobs for token in tokens if token.logprobs],
             stop_string=text.stop_string if text and reason == "stop" else None,
+            routing=self._sequence.routing_of(len(tokens)),
         )
         self.finished = self._result(answer)
         self.on_finish(self.finished)

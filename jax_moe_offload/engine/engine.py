@@ -64,7 +64,8 @@ class Engine:
     def prepare_batch(self, request: Request, sequences: int) -> None:
         """Compiles the steps that so many requests like this one can take together."""
         sizes = [size for size in self._programs().layout.decode_sizes if size < 2 * sequences]
-        self._compile(key for size in sizes for key in (Key("decode", size), *sampling_keys(request, size)))
+        steps = ((Key("decode", size, routing=request.routing), *sampling_keys(request, size)) for size in sizes)
+        self._compile(key for step in steps for key in step)
 
     def submit(self, sequence: Sequence) -> None:
         """To cancel it, set `sequence.cancelled`."""

@@ -116,6 +116,7 @@ class Loop:
                 with self._stepper.token():
                     self._wait(0)
             self._model.pool.check()  # No token is given out from a failed pool.
+            in_flight[0].record_routing()
             for sequence, token, logprobs in in_flight.popleft().read():
                 if not sequence.done:
                     self._accept(sequence, token, logprobs)

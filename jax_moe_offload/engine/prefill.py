@@ -40,7 +40,9 @@ def keys_for(request: Request, match: Match, programs: Programs) -> list[Key]:
     """The programs that a request takes if it runs alone."""
     layout = programs.layout
     spans = layout.spans(match.tokens, len(request.prompt), snapshot_points(request, match, layout))
-    keys = programs.prefill_keys({chunk.size for span in spans for chunk in span}, {_size(span) for span in spans})
+    keys = programs.prefill_keys(
+        {chunk.size for span in spans for chunk in span}, {_size(span) for span in spans}, request.routing
+    )
     if request.readout:
         return [*keys, Key("head", HEAD_TOKENS), *[Key("score")] * (request.readout == "score")]
     keys += [
@@ -49,7 +51,7 @@ def keys_for(request: Request, match: Match, programs: Programs) -> list[Key]:
         *sampling_keys(request, 1),
         *[Key("is_finite")] * (len(spans) > 1),
     ]
-    return [Key("decode", 1)] * (request.max_new_tokens > 1) + keys
+    return [Key("decode", 1, routing=request.routing)] * (request.max_new_tokens > 1) + keys
 
 
 class Prefill:
@@ -79,6 +81,7 @@ class Prefill:
         self._choices: jax.Array
         self._count: jax.Array
         self._chunks: list[jax.Array]
+        self._routed_ids: list[jax.Array] = []  # of each sparse layer so far, if the request wants them
         self._snapshots: dict[int, list[Any]]
 
     @property
@@ -133,9 +136,11 @@ class Prefill:
             if (end := chunk.start + chunk.tokens) in self._snapshots:
                 self._snapshots[end].append(runner.read_row(layer, self._sequence.row))
         if weights := programs.half(layer, "mlp"):
-            self._x = programs[Key("feed_forward", _size(span), programs.mlp_kinds[layer])](
+            key = Key("feed_forward", _size(span), programs.mlp_kinds[layer], self._request.routing)
+            self._x, ids = programs[key](
                 weights, handle, self._x, self._choices, self._count, runner.pool_layers[layer]
             )
+            self._routed_ids += ids
         if not is_gpu(runner.model.pool.device):  # On a GPU, the expert call waits for the work before it.
             self._x.block_until_ready()
 
@@ -149,6 +154,9 @@ class Prefill:
         block[:] = np.asarray(result)[: len(block)]
 
     def _finish_span(self, span: list[Chunk]) -> None:
+        if self._routed_ids:
+            self._sequence.routing.append(np.stack(jax.device_get(self._routed_ids), axis=2)[0, : _tokens(span)])
+            self._routed_ids = []
         if self.done and not self._request.readout:
             logits = self._runner.state.logits
             logits[1] = self._head(1, _tokens(span) - 1, logits[1])

@@ -33,6 +33,7 @@ class Key(NamedTuple):
     name: str  # of the method that gives its source
     size: int = 0  # in tokens or rows
     layer: int = 0  # the first of the kind that it serves
+    routing: bool = False  # It also returns the ids of the experts that were chosen.
 
 
 def sampling_keys(request: Request, size: int) -> list[Key]:
@@ -110,11 +111,11 @@ class Programs:
             *map(Key, ("score", "is_finite", "set_batch", "copy_page", "restore_row")),
         ]
 
-    def prefill_keys(self, chunk_sizes: Iterable[int], span_sizes: Iterable[int]) -> list[Key]:
+    def prefill_keys(self, chunk_sizes: Iterable[int], span_sizes: Iterable[int], routing: bool = False) -> list[Key]:
         kinds, mlp_kinds = (sorted(set(half.values())) for half in (self.mixer_kinds, self.mlp_kinds))
         return [
             *(Key("attend", size, kind) for size in chunk_sizes for kind in kinds),
-            *(Key("feed_forward", size, kind) for size in span_sizes for kind in mlp_kinds),
+            *(Key("feed_forward", size, kind, routing) for size in span_sizes for kind in mlp_kinds),
             *(Key("read_row", layer=kind) for kind in kinds if self.shapes.cache[kind].rows is not None),
             *map(Key, ("allocate", "start_row", "set_table", "embed")),
         ]
@@ -138,7 +139,7 @@ class Programs:
     def _decode(self, key: Key) -> Source:
         def decode(
             weights: Tree, handle: jax.Array, cache: Tree, _logits: jax.Array, batch: jax.Array, *by_row: Any
-        ) -> tuple[Tree, jax.Array]:
+        ) -> tuple[Tree, ...]:
             rows = batch[: key.size]
             token, position, live, pages = (array[jnp.maximum(rows, 0)] for array in by_row[:4])
             live &= rows >= 0
@@ -153,9 +154,11 @@ class Programs:
                 choices=by_row[4][jnp.maximum(rows, 0), position % GROWTH_TOKENS][:, None],
                 token_ids=token[:, None],
                 lookahead=self.lookahead,
+                routed_ids=[] if key.routing else None,
             )
             logits, cache = self._decoder(weights, token[:, None], cache, current)
-            return cache, logits[:, 0]
+            routed = [jnp.concatenate(current.routed_ids, axis=1)] if current.routed_ids else []
+            return cache, logits[:, 0], *routed
 
         shapes = self.shapes
         arguments = (
@@ -166,7 +169,8 @@ class Programs:
             *shapes.cursors[:3],
             *shapes.tables,
         )
-        return Source(decode, arguments, donated=(1, 2), weights=self.model.weights, graph=True)
+        # The ids come in a new buffer at each step, for which a graph would have to be updated.
+        return Source(decode, arguments, donated=(1, 2), weights=self.model.weights, graph=not key.routing)
 
     def _argmax(self, key: Key) -> Source:
         def argmax(cursors: Cursor, result: jax.Array, batch: jax.Array, logits: jax.Array) -> tuple[Cursor, jax.Array]:
@@ -229,11 +233,13 @@ class Programs:
     def _feed_forward(self, key: Key) -> Source:
         def feed_forward(
             weights: Tree, handle: jax.Array, x: jax.Array, choices: jax.Array, count: jax.Array, pool_layer: jax.Array
-        ) -> jax.Array:
+        ) -> tuple[jax.Array, list[jax.Array]]:
             layer = self._decoder.layers[key.layer].at(pool_layer)
             fields = _prefill_fields(key.size, np.int32(0), count)
+            fields["routed_ids"] = [] if key.routing else None
             current = self._pass(handle, **fields, rows=None, pages=None, choices=choices[None])
-            return x.at[: key.size].set(layer.feed_forward(weights, Residual(x[None, : key.size]), current).total()[0])
+            stream = layer.feed_forward(weights, Residual(x[None, : key.size]), current)
+            return x.at[: key.size].set(stream.total()[0]), current.routed_ids or []
 
         arguments = self._buffer, choices_shape(self._decoder, key.size), integers(), integers()
         return Source(feed_forward, (self.half(key.layer, "mlp"), self.handle, *arguments), donated=(2,))

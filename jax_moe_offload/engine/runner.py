@@ -24,6 +24,13 @@ class Step(NamedTuple):
 
     sequences: list[Sequence]
     result: jax.Array
+    routing: jax.Array | None = None  # [size, layers, top_k]: the experts of the tokens that it was fed
+
+    def record_routing(self) -> None:
+        if self.routing is not None:
+            for sequence, ids in zip(self.sequences, np.array(self.routing), strict=False):
+                if sequence.request.routing:
+                    sequence.routing.append(ids[None])
 
     def read(self) -> list[tuple[Sequence, int, Logprobs | None]]:
         rows = np.array(self.result)  # A view would keep the buffer from being donated.
@@ -88,12 +95,13 @@ class Runner:
         """Dispatches a step for up to `DECODE_ROWS` sequences."""
         self._set_batch(sequences)
         size, state = decode_size(len(sequences)), self.state
-        state.cache[:], state.logits[size] = self.programs[Key("decode", size)](
+        key = Key("decode", size, routing=any(sequence.request.routing for sequence in sequences))
+        state.cache[:], state.logits[size], *routing = self.programs[key](
             self.programs.handle, state.cache, state.logits[size], state.batch, *state.cursors[:3], *state.tables
         )
-        self.choose(sequences)
+        self.choose(sequences, *routing)
 
-    def choose(self, sequences: list[Sequence]) -> None:
+    def choose(self, sequences: list[Sequence], routing: jax.Array | None = None) -> None:
         """Dispatches the choice of these sequences' tokens, from the logits of their size of step."""
         self._set_batch(sequences)
         size, state = decode_size(len(sequences)), self.state
@@ -107,7 +115,7 @@ class Runner:
         result.copy_to_host_async()
         state.results.append(result)
         self.state = state._replace(cursors=cursors)
-        self.in_flight.append(Step(sequences, result))
+        self.in_flight.append(Step(sequences, result, routing))
         for sequence in sequences:
             sequence.dispatched += 1
 

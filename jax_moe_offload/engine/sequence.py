@@ -29,11 +29,17 @@ class Request:
     # Lengths of the prompt from which a later request may want to go on. By default, all but its last token.
     resume_points: tuple[int, ...] | None = None
     constraint: Constraint | None = None
+    # `(layers, top_k)`, if its tokens' experts are recorded. A cached prefix has none, so `reuse` must then be off.
+    routing_shape: tuple[int, ...] | None = None
 
     @property
     def positions(self) -> int:
         """The most that it puts in the cache. The last new token never enters it."""
         return len(self.prompt) + max(self.max_new_tokens - 1, 0)
+
+    @property
+    def routing(self) -> bool:
+        return self.routing_shape is not None
 
     @property
     def uses_prefix_cache(self) -> bool:
@@ -74,7 +80,7 @@ Event = Token | ProgressEvent | Finished | BaseException
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
-    """Once it is submitted, its client only reads `events` and `cached_tokens`, and may set `cancelled`."""
+    """Once it is submitted, its client only reads `events`, `cached_tokens` and `routing`, and may set `cancelled`."""
 
     request: Request
     text: AnswerText | None = None
@@ -91,6 +97,7 @@ class Sequence:
     snapshots: dict[int, Any] = dataclasses.field(default_factory=dict)  # its row after so many tokens
     dispatched: int = 0  # new tokens that the device has been asked for
     token_ids: list[int] = dataclasses.field(default_factory=list)  # those that have come back
+    routing: list[np.ndarray] = dataclasses.field(default_factory=list)  # [tokens, layers, top_k] for each span or step
     done: bool = False
 
     @property
@@ -106,6 +113,15 @@ class Sequence:
     def next_position(self) -> int:
         """That of the token which the next decode step is fed."""
         return len(self.request.prompt) + self.dispatched - 1
+
+    def routing_of(self, new_tokens: int) -> np.ndarray | None:
+        """For the prompt and so many new tokens. The last of them has not been through the model, and gets -1."""
+        if (shape := self.request.routing_shape) is None:
+            return None
+        ids = np.full((len(self.request.prompt) + new_tokens, *shape), -1, np.int32)
+        known = np.concatenate([ids[:0], *self.routing])[: len(ids) - 1]
+        ids[: len(known)] = known
+        return ids
 
     def cached_ids(self) -> np.ndarray:
         """The tokens that are known to be in the cache."""

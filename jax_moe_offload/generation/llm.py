@@ -109,12 +109,14 @@ class LLM:
         """
         if not is_batch(prompt):
             return self.stream(prompt, max_new_tokens, temperature, **options).result()
-        choices = options.pop("choices", None)
+        choices, routing = options.pop("choices", None), options.pop("routing", False)
         if choices is not None and len(choices) != len(prompt):
             raise ValueError(f"choices has {len(choices)} entries; give one for each of the {len(prompt)} prompts")
         sampling = Sampling(temperature, **options)
         submissions = [
-            self._submission(one, max_new_tokens, sampling, None if choices is None else choices[i], index=i)
+            self._submission(
+                one, max_new_tokens, sampling, None if choices is None else choices[i], routing=routing, index=i
+            )
             for i, one in enumerate(prompt)
         ]
         if max_new_tokens > 1:
@@ -132,6 +134,7 @@ class LLM:
         temperature: float = 0.0,
         *,
         choices: np.ndarray | None = None,
+        routing: bool = False,
         **sampling: Any,
     ) -> Stream:
         """Checks the request and compiles for it, then returns the answer as an iterator over pieces of text.
@@ -141,10 +144,13 @@ class LLM:
             max_new_tokens: the answer also ends at a stop token or string, or when `max_context` is full.
             temperature: 0 is greedy.
             choices: for benchmarks, ids `[positions, layers, top_k]` that replace the routers' own.
+            routing: whether the answer has each token's experts. The prefix cache is then not used.
             **sampling: `top_k`, `top_p`, `min_p`, `seed`, `presence_penalty`, `frequency_penalty`,
                 `repetition_penalty`, `logit_bias`, `stop`, `logprobs` and `json_schema`; see `Sampling`.
         """
-        return Stream(self._submission(prompt, max_new_tokens, Sampling(temperature, **sampling), choices))
+        return Stream(
+            self._submission(prompt, max_new_tokens, Sampling(temperature, **sampling), choices, routing=routing)
+        )
 
     def streams(self, n: int, prompt: Prompt, max_new_tokens: int | None, **sampling: Any) -> list[Stream]:
         """`stream` for `n` answers that draw differently. The request is checked and tokenized once."""
@@ -283,6 +289,7 @@ class LLM:
         sampling: Sampling,
         choices: Any = None,
         *,
+        routing: bool = False,
         text: AnswerText | None = None,
         grammar: tuple[str, str] | None = None,
         prefill_ids: Sequence[int] = (),
@@ -315,6 +322,12 @@ class LLM:
                 fields["constraint"].skip(list(prefill_ids))
         # A trace holds whole prompts.
         reuse = self.reuse_prefixes and not any(isinstance(observer, TraceRecorder) for observer in self.pool.observers)
+        if not isinstance(routing, bool | np.bool_):
+            raise ValueError(
+                f"routing is a {type(routing).__name__}; give True or False, and replay ids in llm.module()"
+            )
+        if routing:
+            reuse, fields["routing_shape"] = False, choices_shape(self._decoder, 0).shape[1:]
         request = requests.Request(ids, min(wanted or room, room), sampling, stop_ids, reuse=reuse, **fields)
         if choices is not None:
             request = dataclasses.replace(request, choices=self._checked_choices(choices, request.positions))

@@ -32,11 +32,12 @@ class Outputs(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """A pass's inputs, each `[batch, tokens]`."""
+    """A pass's inputs, which start with `[batch, tokens]`."""
 
     ids: Any
     mask: Any
     segment_ids: Any
+    routing: Any
 
 
 class Forward:
@@ -76,13 +77,15 @@ def _on_any_mesh(
 
 
 def _run(decoder: Decoder, pool: ExpertPool, remat: bool, scores: bool, variables: Any, tokens: Tokens) -> Any:
-    ids, mask, segment_ids = tokens
+    ids, mask, segment_ids, routing = tokens
     is_mask, mask = ((mask == 0) | (mask == 1)).all(axis=1, keepdims=True), mask != 0
     # Blocks expect padding after a sequence's real tokens.
     order = jnp.argsort(~mask, axis=1, stable=True)
     ids, mask = (jnp.take_along_axis(array, order, axis=1) for array in (jnp.where(mask, ids, 0), mask))
     restore = functools.partial(jnp.take_along_axis, indices=jnp.argsort(order, axis=1)[..., None], axis=1)
     packed, positions = segment_ids is not None, jnp.broadcast_to(jnp.arange(ids.shape[1], dtype=jnp.int32), ids.shape)
+    if routing is not None:
+        routing = jnp.take_along_axis(routing.astype(jnp.int32), order[..., None, None], axis=1)
     if packed:
         segment_ids = jnp.take_along_axis(segment_ids, order, axis=1)
         positions -= jax.lax.cummax(jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), positions, 0), axis=1)
@@ -101,7 +104,7 @@ def _run(decoder: Decoder, pool: ExpertPool, remat: bool, scores: bool, variable
             run = functools.partial(_run_layer, pool, layer, packed, own, graph)
             kinds[layer, graph] = jax.jit(jax.checkpoint(run) if remat else run)
         inputs.append(x)
-        x, found, counts = kinds[layer, graph](state, np.int32(layer.pool_layer), x, ids, mask, positions)
+        x, found, counts = kinds[layer, graph](state, np.int32(layer.pool_layer), x, ids, mask, positions, routing)
         router_logits += found
         nnx.update(block, counts)
     if scores:
@@ -123,7 +126,8 @@ def _run_layer(
     pool_layer: Any,
     *by_token: jax.Array,
 ) -> tuple[jax.Array, list[jax.Array], Any]:
-    (x, ids, mask, positions), block, router_logits = by_token, nnx.merge(graph, state, copy=True), list[jax.Array]()
+    x, ids, mask, positions, routing = by_token
+    block, router_logits = nnx.merge(graph, state, copy=True), list[jax.Array]()
     current = Pass(
         Runtime.differentiable(),
         functools.partial(apply_experts, pool),
@@ -135,6 +139,7 @@ def _run_layer(
         choices=jnp.full((*mask.shape, pool.layers, 1), OWN_CHOICE, jnp.int32),
         token_ids=ids,
         router_logits=router_logits,
+        replayed=routing,
         packed=packed,
     )
     weights, layer = to_weights(described, block, applying), layer.at(pool_layer)

@@ -56,28 +56,37 @@ class CausalLM(nnx.Module):
         return self._forward.decoder.vocabulary
 
     def __call__(
-        self, token_ids: ArrayLike, mask: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+        self,
+        token_ids: ArrayLike,
+        mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        routing: ArrayLike | None = None,
     ) -> Outputs:
-        """All are `[batch, tokens]`. `mask` is true for real tokens, which get what they would without the others.
+        """Each starts with `[batch, tokens]`. `mask` is true for real tokens, which get what they would without others.
 
-        A new document starts wherever `segment_ids` changes, and gets what it would alone.
+        A new document starts wherever `segment_ids` changes, and gets what it would alone. `routing`
+        `[batch, tokens, layers, top_k]` replaces the routers' choices, except where it is negative.
         """
-        return self._forward(self._variables(), self._tokens(token_ids, mask, segment_ids))
+        return self._forward(self._variables(), self._tokens(token_ids, mask, segment_ids, routing))
 
     def log_probs(
-        self, token_ids: ArrayLike, mask: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+        self,
+        token_ids: ArrayLike,
+        mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        routing: ArrayLike | None = None,
     ) -> jax.Array:
         """Float32 `[batch, tokens - 1]`, of each token but the first. It never holds all the logits, nor does `grad`.
 
         Padding gets 0, and so does the first token of a document.
         """
-        return self._forward(self._variables(), self._tokens(token_ids, mask, segment_ids), scores=True)[:, 1:]
+        return self._forward(self._variables(), self._tokens(token_ids, mask, segment_ids, routing), scores=True)[:, 1:]
 
     def _variables(self) -> Block:
         self.pool.check()
         return Block({name: getattr(self, name) for name in self._names})
 
-    def _tokens(self, token_ids: ArrayLike, mask: ArrayLike | None, segment_ids: Any) -> Tokens:
+    def _tokens(self, token_ids: ArrayLike, mask: ArrayLike | None, segment_ids: Any, routing: Any) -> Tokens:
         ids = token_ids if isinstance(token_ids, jax.Array) else np.asarray(token_ids)
         if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"token_ids is {ids.dtype} {list(ids.shape)}; it must be integers [batch, tokens]")
@@ -100,7 +109,19 @@ class CausalLM(nnx.Module):
                 raise ValueError(
                     "segment_ids cannot part the documents of a model with an indexer or n-grams; give each its own row"
                 )
-        return Tokens(ids, real, segment_ids)
+        return Tokens(ids, real, segment_ids, None if routing is None else self._checked_routing(routing, ids.shape))
+
+    def _checked_routing(self, given: Any, tokens: tuple[int, ...]) -> Any:
+        routing, mlps = given if isinstance(given, jax.Array) else np.asarray(given), self._forward.decoder.sparse_mlps
+        shape = (*tokens, len(mlps), mlps[0].routing.top_k)
+        if routing.shape != shape or not jnp.issubdtype(routing.dtype, jnp.integer):
+            raise ValueError(
+                f"routing is {routing.dtype} {list(routing.shape)}; it must be integers [batch, tokens, layers, top_k],"
+                f" which is {list(shape)}"
+            )
+        if isinstance(routing, np.ndarray):  # On the device, a bad id gives NaN.
+            check_count("an expert's id in routing", int(routing.max(initial=0)), 0, mlps[0].experts - 1)
+        return routing
 
     def add_lora(
         self,

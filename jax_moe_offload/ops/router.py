@@ -58,6 +58,13 @@ class Routing:
             ids, weights = self._choose(logits, None if choice_bias is None else unsharded(choice_bias))
             return ids, weights if self.scale == 1 else weights * float(self.scale)
 
+    def weights_of(self, logits: jax.Array, ids: jax.Array) -> jax.Array:
+        """The weights that these experts would have if the router had chosen them. An id past the last gives NaN."""
+        if self.scoring == "softmax" and self.renormalize:  # Scores of unlikely experts could all round to zero.
+            return jax.nn.softmax(jnp.take_along_axis(logits, ids, axis=-1)) * float(self.scale)
+        scores = jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
+        return self._gather(scores, ids) * float(self.scale)
+
     @property
     def is_top_k_softmax(self) -> bool:
         """Whether the weights are simply the softmax of the top k logits, given no choice bias and before the scale."""
@@ -73,8 +80,11 @@ class Routing:
         if self.top_groups < self.groups:
             ranking = self._drop_groups(ranking)
         ids, _ = top_k.top_k_softmax(jax.lax.stop_gradient(ranking), self.top_k)
+        return ids, self._gather(scores, ids)
+
+    def _gather(self, scores: jax.Array, ids: jax.Array) -> jax.Array:
         weights = jnp.take_along_axis(scores, ids, axis=-1)
-        return ids, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20) if self.renormalize else weights
+        return weights / (weights.sum(axis=-1, keepdims=True) + 1e-20) if self.renormalize else weights
 
     def _drop_groups(self, ranking: jax.Array) -> jax.Array:
         grouped = ranking.reshape(*ranking.shape[:-1], self.groups, ranking.shape[-1] // self.groups)

@@ -88,7 +88,17 @@ class SparseMlp:
         rows, choices = (array.reshape(-1, *array.shape[2:]) for array in (projected, choices))
         bias, scales = weights.get("choice_bias"), weights.get("expert_scales")
         chosen = route(self.routing, self.experts, rows, bias, choices, self.layer, current.runtime, scales)
-        return [array.reshape(*projected.shape[:2], -1) for array in chosen]
+        ids, scores = (array.reshape(*projected.shape[:2], -1) for array in chosen)
+        if current.replayed is not None:
+            given = current.replayed[:, :, self.layer]
+            replays = current.mask[..., None] & (given >= 0).all(axis=-1, keepdims=True)
+            given = jnp.where(replays, given, 0)
+            own = self.routing.weights_of(projected[..., : self.experts], given)
+            ids = jnp.where(replays, jnp.minimum(given, self.experts - 1), ids)
+            scores = jnp.where(replays, own if scales is None else own * scales[given], scores)
+        if current.routed_ids is not None:
+            current.routed_ids.append(ids)
+        return [ids, scores]
 
     def guess(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
         """The better half of the router's choices for x, by rank and then by token. The other half is often wrong."""
