@@ -1,9 +1,10 @@
 """Trains LoRA adapters on a checkpoint whose experts are mostly offloaded, saves them, and generates with them.
 
-    pip install optax orbax-checkpoint
-    python examples/finetune_lora.py --output=adapters
+    pip install optax
+    python examples/finetune_lora.py --output=vellmouth
 
 It teaches the model a few facts about a town that does not exist. A second run starts from the saved adapters.
+They are in PEFT's format, in `vellmouth/adapter`, which is what `--adapter` takes. The model may be a GGUF.
 """
 
 import time
@@ -13,7 +14,6 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 from absl import app, flags, logging
 from flax import nnx
 
@@ -46,8 +46,7 @@ def train(llm: jmo.LLM, graph: Any, adapters: nnx.State, frozen: nnx.State) -> n
     optimizer = optax.adam(LEARNING_RATE.value)
 
     def loss_of(adapters: nnx.State, frozen: nnx.State, ids: jax.Array, mask: jax.Array) -> jax.Array:
-        logits = nnx.merge(graph, adapters, frozen)(ids, mask).logits
-        return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], ids[:, 1:]).mean(where=mask[:, 1:])
+        return -nnx.merge(graph, adapters, frozen).log_probs(ids, mask).mean(where=mask[:, 1:])
 
     @jax.jit  # The frozen weights are arguments and not results, so they are never copied.
     def step(adapters: nnx.State, moments: Any, *others: Any) -> tuple[jax.Array, Any, Any]:
@@ -72,18 +71,19 @@ def show(llm: jmo.LLM, title: str) -> None:
 
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    saved = Path(OUTPUT.value).expanduser().resolve() / "lora" if OUTPUT.value else None
-    with jmo.load(MODEL.value, resident=RESIDENT.value, max_context=128) as llm, ocp.StandardCheckpointer() as files:
+    saved = Path(OUTPUT.value).expanduser() / "adapter" if OUTPUT.value else None
+    with jmo.load(MODEL.value, resident=RESIDENT.value, max_context=128) as llm:
         show(llm, "Before:")
         model = llm.module()
-        model.add_lora(RANK.value, nnx.Rngs(0))
-        graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)  # type: ignore[misc]
         if saved and saved.exists():
-            adapters = files.restore(saved, adapters)
-        adapters = train(llm, graph, adapters, frozen)
+            model.load_adapter(saved)
+        else:
+            model.add_lora(RANK.value, nnx.Rngs(0))
+        graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)  # type: ignore[misc]
+        model = nnx.merge(graph, train(llm, graph, adapters, frozen), frozen)
         if saved and STEPS.value:
-            files.save(saved, adapters, force=True)
-        llm.update(nnx.merge(graph, adapters, frozen))
+            model.save_adapter(saved)
+        llm.update(model)
         show(llm, "After:")
 
 
