@@ -38,6 +38,7 @@ def run(flags: FlagValues) -> None:
     gpu_memory = pool_options.pop("gpu_memory", None)
     # A budget may be for a card in another machine, so this one's is not asked.
     device = ExpertPool(**pool_options, device=None if gpu_memory is None else jax.devices("cpu")[0]).device
+    gpu = gpu_memory is not None or native.is_gpu(device)
     planner = Planner(
         dataclasses.replace(decoder, quantize_dense=flags.quantize_dense),
         dtype,
@@ -45,12 +46,12 @@ def run(flags: FlagValues) -> None:
         flags.max_batch,
         flags.quantize,
         pool_options,
-        gpu=gpu_memory is not None or native.is_gpu(device),
+        gpu=gpu,
         device_limit=device_limit(device, None) if gpu_memory is None else budget_limit(gpu_memory),
         ram_limit=ram_limit if flags.ram is None else lambda _: target_ram_limit(flags.ram),
         local=flags.ram is None,
         spread=Spread(flags.devices or 1, flags.devices or 1),
-        adapters=AdapterSize.of(decoder, adapters),
+        adapters=AdapterSize.of(decoder, adapters, gpu),
     )
     plan, _, notes = planner.fit() if flags.ram is not None else _without_target(planner, gpu_memory is not None)
     if flags.max_context is not None:

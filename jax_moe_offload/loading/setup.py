@@ -70,8 +70,9 @@ class Setup:
         arguments = decoder, resolved, max_context, max_batch, quantize, options
         in_files = isinstance(checkpoint.tensors, Shards | GgufTensors)
         adapters = {} if adapter is None else read_adapters(adapter, decoder, checkpoint.config)
-        machine = is_gpu(pool.device), limit, ram_limit, in_files
-        fit = Planner(*arguments, *machine, spread=Spread.of(pool), adapters=AdapterSize.of(decoder, adapters)).fit()
+        gpu = is_gpu(pool.device)
+        sizes = AdapterSize.of(decoder, adapters, gpu)
+        fit = Planner(*arguments, gpu, limit, ram_limit, in_files, spread=Spread.of(pool), adapters=sizes).fit()
         fit.warn(stacklevel=3)
         return cls(checkpoint, decoder, quantize, fit.plan, fit.pool_options, adapters)
 

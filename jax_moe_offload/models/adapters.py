@@ -32,12 +32,12 @@ class AdapterSize(NamedTuple):
     mlp_columns: int = 0
 
     @classmethod
-    def of(cls, decoder: Decoder, adapters: Adapters) -> Self:
+    def of(cls, decoder: Decoder, adapters: Adapters, gpu: bool) -> Self:
         def columns(tree: Tree) -> dict[str, int]:
             return {matrix.name: sum(matrix.shape) for matrix in _matrices(tree) if matrix.name in adapters}
 
         weights = decoder.weights()
-        nbytes = sum(4 * engine_rank(len(adapters[name].b)) * size for name, size in columns(weights).items())
+        nbytes = sum(4 * engine_rank(len(adapters[name].b), gpu) * size for name, size in columns(weights).items())
         halves = ([layer.get(part) for layer in weights["layers"] for part in parts] for parts in HALVES.values())
         return cls(nbytes, *(max(columns(half).values(), default=0) for half in halves))
 
@@ -69,7 +69,7 @@ def with_adapters(model: Model, adapters: Adapters) -> Model:
     def attach(described: Any, weights: Any) -> Any:
         if not isinstance(described, Affine) or described.matrix.name not in adapters:
             return weights
-        adapter, _ = adapters[described.matrix.name].on(model.pool).for_engine(weights.matrix.shape[0])
+        adapter, _ = adapters[described.matrix.name].on(model.pool).for_engine(weights.matrix.shape[0], model.pool)
         return weights._replace(adapter=jax.device_put(adapter, model.pool.sharding))
 
     weights = jax.tree.map(attach, model.decoder.weights(), model.weights, is_leaf=_is_projection)

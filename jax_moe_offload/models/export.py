@@ -33,7 +33,7 @@ def to_model(module: Any, model: Model, merged_before: frozenset[str]) -> Model:
             return affine
         a, b = jax.device_put((factors.a, factors.b), sharding)
         bands[name] = factors.bands
-        adapter, finite[name] = Factors(a, b, factors.bands).for_engine(affine.matrix.shape[0])
+        adapter, finite[name] = Factors(a, b, factors.bands).for_engine(affine.matrix.shape[0], model.pool)
         return affine._replace(adapter=jax.device_put(adapter, sharding))
 
     def weight(described: Weight, array: Any) -> Any:

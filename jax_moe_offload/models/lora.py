@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_moe_offload.native import core
+from jax_moe_offload.native import core, is_gpu
 from jax_moe_offload.ops.linear import LowRank
 from jax_moe_offload.pool import ExpertPool
 
@@ -50,9 +50,9 @@ class Factors(NamedTuple):
     def on(self, pool: ExpertPool) -> Self:
         return self._replace(a=pool.replicate(self.a), b=pool.replicate(self.b))
 
-    def for_engine(self, rows: int) -> tuple[LowRank, jax.Array]:
+    def for_engine(self, rows: int, pool: ExpertPool) -> tuple[LowRank, jax.Array]:
         """For a matrix of so many rows, padding included. Also returns whether it is finite."""
-        return _for_engine(self.a, self.b, self.bands, rows)
+        return _for_engine(self.a, self.b, self.bands, rows, is_gpu(pool.device))
 
 
 class Lora(nnx.LoRA):
@@ -85,9 +85,9 @@ def runs(widths: Sequence[int]) -> list[range]:
     return [range(sum(widths[:index]), sum(widths[: index + 1])) for index in range(len(widths))]
 
 
-def engine_rank(rank: int) -> int:
-    """Padded, or `linear` would copy the matrix at every call."""
-    return rank + -rank % core.ROW_MULTIPLE
+def engine_rank(rank: int, gpu: bool) -> int:
+    """Padded for the CPU's kernel, or `linear` would copy the matrix at every call."""
+    return rank if gpu else rank + -rank % core.ROW_MULTIPLE
 
 
 def _scales(bands: tuple[Band, ...], rank: int, outputs: int) -> jax.Array:
@@ -97,10 +97,10 @@ def _scales(bands: tuple[Band, ...], rank: int, outputs: int) -> jax.Array:
     return scales
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _for_engine(a: jax.Array, b: jax.Array, bands: tuple[Band, ...], rows: int) -> tuple[LowRank, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _for_engine(a: jax.Array, b: jax.Array, bands: tuple[Band, ...], rows: int, gpu: bool) -> tuple[LowRank, jax.Array]:
     rank, outputs = b.shape
-    spare = engine_rank(rank) - rank
+    spare = engine_rank(rank, gpu) - rank
     down = jnp.pad(a.T.astype(jnp.float32), ((0, spare), (0, 0)))
     up = jnp.pad((b * _scales(bands, rank, outputs)).T, ((0, rows - outputs), (0, spare)))
     return LowRank(down, up), jnp.isfinite(down).all() & jnp.isfinite(up).all()
