@@ -24,6 +24,7 @@ from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.models.blocks.interface import LayerCache, Pass
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.linear import LowRank
 from jax_moe_offload.ops.norm import Residual
 from jax_moe_offload.pool import ExpertPool
 
@@ -32,6 +33,7 @@ class Key(NamedTuple):
     name: str  # of the method that gives its source
     size: int = 0  # in tokens or rows
     layer: int = 0  # the first of the kind that it serves
+    routing: bool = False  # It also returns the ids of the experts that were chosen.
 
 
 def sampling_keys(request: Request, size: int) -> list[Key]:
@@ -50,9 +52,7 @@ class Programs:
         self._paused: tuple[float, float | None] = 0.0, None  # the clock: for how long so far, and since when
         self.model, self._decoder, self.layout, self._binding = model, model.decoder, layout, model.pool.binding()
         self.handle = self._binding.new_handle()
-        self._listed = self._binding.list_weights(jax.tree.leaves(model.weights))
-        nodes = jax.tree.leaves(model.weights, is_leaf=lambda node: isinstance(node, NgramTable))
-        self._tables = self._binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
+        self._list_weights()
         self._compiled: dict[Key, Program] = {}
         self._buffer = jax.ShapeDtypeStruct((layout.buffer_tokens, model.decoder.residual_width), np.float32)
         self.lookahead = _gains_by_lookahead(model.pool)
@@ -62,6 +62,26 @@ class Programs:
         if key not in self._compiled:
             self.compile([key], lambda *_: None)
         return self._compiled[key]
+
+    def can_serve(self, model: Model) -> bool:
+        """Whether its weights differ from the present ones only in their values."""
+        return _signature(model.weights) == _signature(self.model.weights)
+
+    def serve(self, model: Model) -> None:
+        """Keeps the programs for a model that they `can_serve`. None of them may be running."""
+        before, after = map(_without_adapters, (self.model.weights, model.weights))
+        if self._binding.gpu and any(old is not new for old, new in zip(before, after, strict=True)):
+            # A CUDA graph has the addresses of the weights that its kernels read. XLA multiplies the adapters there,
+            # and follows its own arguments.
+            self._compiled = {key: program for key, program in self._compiled.items() if key.name != "decode"}
+        self.model, leaves = model, jax.tree.leaves(model.weights)
+        self._compiled = {key: program.with_weights(leaves) for key, program in self._compiled.items()}
+        self._list_weights()
+
+    def _list_weights(self) -> None:
+        self._listed = self._binding.list_weights(jax.tree.leaves(self.model.weights))
+        nodes = jax.tree.leaves(self.model.weights, is_leaf=lambda node: isinstance(node, NgramTable))
+        self._tables = self._binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
 
     def clock(self) -> float:
         """Seconds that do not count the time spent compiling."""
@@ -91,11 +111,11 @@ class Programs:
             *map(Key, ("score", "is_finite", "set_batch", "copy_page", "restore_row")),
         ]
 
-    def prefill_keys(self, chunk_sizes: Iterable[int], span_sizes: Iterable[int]) -> list[Key]:
+    def prefill_keys(self, chunk_sizes: Iterable[int], span_sizes: Iterable[int], routing: bool = False) -> list[Key]:
         kinds, mlp_kinds = (sorted(set(half.values())) for half in (self.mixer_kinds, self.mlp_kinds))
         return [
             *(Key("attend", size, kind) for size in chunk_sizes for kind in kinds),
-            *(Key("feed_forward", size, kind) for size in span_sizes for kind in mlp_kinds),
+            *(Key("feed_forward", size, kind, routing) for size in span_sizes for kind in mlp_kinds),
             *(Key("read_row", layer=kind) for kind in kinds if self.shapes.cache[kind].rows is not None),
             *map(Key, ("allocate", "start_row", "set_table", "embed")),
         ]
@@ -106,8 +126,7 @@ class Programs:
         kinds = {}
         for index, layer in enumerate(self._decoder.layers):
             if parts := layer.parts(half):
-                leaves, structure = jax.tree.flatten(self.half(index, half))
-                kind = *parts.values(), structure, *((array.shape, array.dtype) for array in leaves)
+                kind = *parts.values(), *_signature(self.half(index, half))
                 kinds[index] = first.setdefault(kind, index)
         return kinds
 
@@ -120,7 +139,7 @@ class Programs:
     def _decode(self, key: Key) -> Source:
         def decode(
             weights: Tree, handle: jax.Array, cache: Tree, _logits: jax.Array, batch: jax.Array, *by_row: Any
-        ) -> tuple[Tree, jax.Array]:
+        ) -> tuple[Tree, ...]:
             rows = batch[: key.size]
             token, position, live, pages = (array[jnp.maximum(rows, 0)] for array in by_row[:4])
             live &= rows >= 0
@@ -135,9 +154,11 @@ class Programs:
                 choices=by_row[4][jnp.maximum(rows, 0), position % GROWTH_TOKENS][:, None],
                 token_ids=token[:, None],
                 lookahead=self.lookahead,
+                routed_ids=[] if key.routing else None,
             )
             logits, cache = self._decoder(weights, token[:, None], cache, current)
-            return cache, logits[:, 0]
+            routed = [jnp.concatenate(current.routed_ids, axis=1)] if current.routed_ids else []
+            return cache, logits[:, 0], *routed
 
         shapes = self.shapes
         arguments = (
@@ -148,7 +169,8 @@ class Programs:
             *shapes.cursors[:3],
             *shapes.tables,
         )
-        return Source(decode, arguments, donated=(1, 2), weights=self.model.weights, graph=True)
+        # The ids come in a new buffer at each step, for which a graph would have to be updated.
+        return Source(decode, arguments, donated=(1, 2), weights=self.model.weights, graph=not key.routing)
 
     def _argmax(self, key: Key) -> Source:
         def argmax(cursors: Cursor, result: jax.Array, batch: jax.Array, logits: jax.Array) -> tuple[Cursor, jax.Array]:
@@ -211,11 +233,13 @@ class Programs:
     def _feed_forward(self, key: Key) -> Source:
         def feed_forward(
             weights: Tree, handle: jax.Array, x: jax.Array, choices: jax.Array, count: jax.Array, pool_layer: jax.Array
-        ) -> jax.Array:
+        ) -> tuple[jax.Array, list[jax.Array]]:
             layer = self._decoder.layers[key.layer].at(pool_layer)
             fields = _prefill_fields(key.size, np.int32(0), count)
+            fields["routed_ids"] = [] if key.routing else None
             current = self._pass(handle, **fields, rows=None, pages=None, choices=choices[None])
-            return x.at[: key.size].set(layer.feed_forward(weights, Residual(x[None, : key.size]), current).total()[0])
+            stream = layer.feed_forward(weights, Residual(x[None, : key.size]), current)
+            return x.at[: key.size].set(stream.total()[0]), current.routed_ids or []
 
         arguments = self._buffer, choices_shape(self._decoder, key.size), integers(), integers()
         return Source(feed_forward, (self.half(key.layer, "mlp"), self.handle, *arguments), donated=(2,))
@@ -291,6 +315,16 @@ class Programs:
             return jnp.copy(rows)
 
         return Source(set_batch, (self.shapes.batch, self.shapes.batch), donated=(0,))
+
+
+def _signature(weights: Tree) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(weights)
+    return structure, *((array.shape, array.dtype) for array in leaves)
+
+
+def _without_adapters(weights: Tree) -> list[jax.Array]:
+    nodes = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, LowRank))
+    return [node for node in nodes if not isinstance(node, LowRank)]
 
 
 def _gains_by_lookahead(pool: ExpertPool) -> bool:

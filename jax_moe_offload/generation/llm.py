@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.checkpoint.naming import Naming
 from jax_moe_offload.checks import check_count
 from jax_moe_offload.conversation.enforcement import json_grammar
 from jax_moe_offload.conversation.prompter import Prompter
@@ -51,7 +52,8 @@ class LLM:
         self.stop_ids = checkpoint.stop_ids
         self.reuse_prefixes = True
         self._decoder = model.decoder
-        self._progress = progress
+        names = (name for weight in jax.tree.leaves(model.decoder.weights()) for name, _ in weight.parts)
+        self._naming = Naming.of(checkpoint.config, checkpoint.tensors, names)
         self._engine = Engine(model, plan.layout, progress)
         self._forwards: dict[bool, Forward] = {}  # Modules that share one have equal graphs, and so share programs.
         self._grammars = None if self.tokenizer is None else GrammarCompiler(self.tokenizer, model.decoder.vocabulary)
@@ -107,12 +109,14 @@ class LLM:
         """
         if not is_batch(prompt):
             return self.stream(prompt, max_new_tokens, temperature, **options).result()
-        choices = options.pop("choices", None)
+        choices, routing = options.pop("choices", None), options.pop("routing", False)
         if choices is not None and len(choices) != len(prompt):
             raise ValueError(f"choices has {len(choices)} entries; give one for each of the {len(prompt)} prompts")
         sampling = Sampling(temperature, **options)
         submissions = [
-            self._submission(one, max_new_tokens, sampling, None if choices is None else choices[i], index=i)
+            self._submission(
+                one, max_new_tokens, sampling, None if choices is None else choices[i], routing=routing, index=i
+            )
             for i, one in enumerate(prompt)
         ]
         if max_new_tokens > 1:
@@ -130,6 +134,7 @@ class LLM:
         temperature: float = 0.0,
         *,
         choices: np.ndarray | None = None,
+        routing: bool = False,
         **sampling: Any,
     ) -> Stream:
         """Checks the request and compiles for it, then returns the answer as an iterator over pieces of text.
@@ -139,10 +144,13 @@ class LLM:
             max_new_tokens: the answer also ends at a stop token or string, or when `max_context` is full.
             temperature: 0 is greedy.
             choices: for benchmarks, ids `[positions, layers, top_k]` that replace the routers' own.
+            routing: whether the answer has each token's experts. The prefix cache is then not used.
             **sampling: `top_k`, `top_p`, `min_p`, `seed`, `presence_penalty`, `frequency_penalty`,
                 `repetition_penalty`, `logit_bias`, `stop`, `logprobs` and `json_schema`; see `Sampling`.
         """
-        return Stream(self._submission(prompt, max_new_tokens, Sampling(temperature, **sampling), choices))
+        return Stream(
+            self._submission(prompt, max_new_tokens, Sampling(temperature, **sampling), choices, routing=routing)
+        )
 
     def streams(self, n: int, prompt: Prompt, max_new_tokens: int | None, **sampling: Any) -> list[Stream]:
         """`stream` for `n` answers that draw differently. The request is checked and tokenized once."""
@@ -240,17 +248,19 @@ class LLM:
         return Chat(self, self._responder(), system, sampling, dict(template_variables or {}))
 
     def module(self, *, remat: bool = False) -> CausalLM:
-        """A Flax module over the same weights and pool. `remat` recomputes each layer in the backward pass."""
+        """A Flax module over the same weights, adapters and pool. `remat` recomputes layers in the backward pass."""
         model = self._engine.model
-        return CausalLM(self._forwards.setdefault(remat, Forward(model.decoder, self.pool, remat)), model.weights)
+        forward = self._forwards.setdefault(remat, Forward(model.decoder, self.pool, remat))
+        return CausalLM(forward, model, self._naming)
 
     def update(self, module: CausalLM) -> None:
-        """Generates with this module's weights from now on, with its adapters merged into them. Open requests end."""
+        """Generates with this module's weights and adapters from now on. Open requests end."""
         if not isinstance(module, CausalLM) or module.pool is not self.pool:
             raise ValueError("update takes what this model's module() returned, or a trained copy of that")
-        model = dataclasses.replace(self._engine.model, weights=jax.block_until_ready(module.merged_weights()))
-        self._engine.close("llm.update has replaced the weights that this request was made for; send it again")
-        self._engine = Engine(model, self.plan.layout, self._progress)
+        reason = "llm.update has replaced the weights that this request was made for; send it again"
+        model = module.as_model(self._engine.model)
+        self._engine = self._engine.replaced(model, reason)
+        self.plan = dataclasses.replace(self.plan, adapter_bytes=model.adapter_bytes)
 
     def close(self) -> None:
         """Ends any open request, and frees the pool, the weights and the cache."""
@@ -279,6 +289,7 @@ class LLM:
         sampling: Sampling,
         choices: Any = None,
         *,
+        routing: bool = False,
         text: AnswerText | None = None,
         grammar: tuple[str, str] | None = None,
         prefill_ids: Sequence[int] = (),
@@ -311,6 +322,12 @@ class LLM:
                 fields["constraint"].skip(list(prefill_ids))
         # A trace holds whole prompts.
         reuse = self.reuse_prefixes and not any(isinstance(observer, TraceRecorder) for observer in self.pool.observers)
+        if not isinstance(routing, bool | np.bool_):
+            raise ValueError(
+                f"routing is a {type(routing).__name__}; give True or False, and replay ids in llm.module()"
+            )
+        if routing:
+            reuse, fields["routing_shape"] = False, choices_shape(self._decoder, 0).shape[1:]
         request = requests.Request(ids, min(wanted or room, room), sampling, stop_ids, reuse=reuse, **fields)
         if choices is not None:
             request = dataclasses.replace(request, choices=self._checked_choices(choices, request.positions))
