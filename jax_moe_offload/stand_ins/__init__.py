@@ -24,9 +24,14 @@ def find_stand_in(model: str) -> StandIn | None:
     if path.suffix.lower() == ".json":
         return StandIn(parse_object(read_text(path, MAX_JSON_BYTES), str(path)))
     name, tagged, _ = model.lower().partition(":")
-    if name not in CONFIGS:
+    if name not in CONFIGS or _has_weights(Path(model.partition(":")[0])):
         return None
     mixture = next((mixture for known, mixture in MIXTURES.items() if known.lower() == model.lower()), None)
     if tagged and mixture is None:
         raise ValueError(f"{model} is not a built-in mixture of types; give {name}, or one of {', '.join(MIXTURES)}")
     return StandIn(CONFIGS[name], mixture)
+
+
+def _has_weights(folder: Path) -> bool:
+    """A download is often named after its model, and may be packed otherwise than the stand-in."""
+    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "*.gguf", "*/*.gguf"))

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import ggufs
 
 from jax_moe_offload.bench.settings import open_model
 from jax_moe_offload.checkpoint import Config
@@ -51,3 +52,13 @@ def test_value_heads_stay_in_the_files_order_only_where_a_block_is_wider_than_a_
 def test_an_unknown_mixture_lists_the_known_ones(capsys):
     assert main(["plan", "--model=gpt-oss-20b:UD-Q4_K_M"]) == 1
     assert "give gpt-oss-20b, or one of qwen3.5-35b-a3b:UD-Q4_K_M, " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model", ["Qwen3-30B-A3B", "Qwen3-30B-A3B:F32"])
+def test_a_folder_of_weights_comes_before_the_stand_in_of_its_name(tmp_path, monkeypatch, capsys, model):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "Qwen3-30B-A3B").mkdir()
+    assert open_model(folder.name, None).config.text("model_type") == "qwen3_moe"
+    ggufs.write(folder / "model-F32.gguf", *ggufs.tiny_mixtral())
+    assert main(["plan", f"--model={model}", "--gpu_memory=22GiB", "--ram=128GiB"]) == 0
+    assert capsys.readouterr().out.startswith("2 of 2 experts")
