@@ -39,7 +39,7 @@ def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     Sampling(**options.sampling_options(flags))
     profile_path = output.output_path("save_profile", flags.save_profile) if flags.save_profile else None
-    checkpoint = Checkpoint.open(options.model(flags), flags.revision)
+    checkpoint = Checkpoint.open(options.model_with_weights(flags), flags.revision)
     if checkpoint.tokenizer is None:
         raise ValueError(f"--model={flags.model} has no tokenizer.json, so it cannot chat; use generate --token_ids")
     if flags.chat_template is None:

@@ -30,7 +30,8 @@ def define_flags(flags: FlagValues) -> None:
 def run(flags: FlagValues) -> None:
     # Whatever can be refused without the model is refused before it loads.
     options.claim_gpu_memory()
-    model, prompt, sampling = options.model(flags), _prompt(flags), Sampling(**options.sampling_options(flags))
+    model = options.model_with_weights(flags)
+    prompt, sampling = _prompt(flags), Sampling(**options.sampling_options(flags))
     if flags.record_trace and (flags.devices or 1) > 1:
         raise ValueError("--record_trace needs whole calls, and each device logs only its own; leave --devices out")
     trace_path = output.output_path("record_trace", flags.record_trace) if flags.record_trace else None

@@ -12,6 +12,7 @@ from absl.flags import FlagValues
 from jax_moe_offload.conversation.sampling_defaults import INTERACTIVE_TEMPERATURE
 from jax_moe_offload.loading.setup import MAX_CONTEXT
 from jax_moe_offload.native import is_gpu
+from jax_moe_offload.stand_ins import NAMES
 from jax_moe_offload.store.quantize import QUANTIZE, QUANTIZE_DENSE
 
 
@@ -35,6 +36,16 @@ def model(flags: FlagValues) -> str:
     if not flags.model:
         raise ValueError("--model is missing; give a Hugging Face id, a checkpoint's folder or a GGUF file")
     return flags.model
+
+
+def model_with_weights(flags: FlagValues) -> str:
+    name = model(flags)
+    if name.lower() in map(str.lower, NAMES) and not os.path.exists(name.partition(":")[0]):
+        raise ValueError(
+            f"--model={name} has no weights, and is only for plan and bench; give the real model's folder or Hub id,"
+            " as in owner/name or owner/name:TAG"
+        )
+    return name
 
 
 def load_options(flags: FlagValues) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def run(flags: FlagValues) -> None:
         raise ValueError(f"serve needs {error.name}; run: pip install 'jax-moe-offload[serve]'") from error
 
     options.claim_gpu_memory()
-    model = options.model(flags)
+    model = options.model_with_weights(flags)
     path = os.path.abspath(os.path.expanduser(model))
     name = os.path.basename(path) if os.path.exists(path) else model
     Sampling(**options.sampling_options(flags))  # Otherwise a bad flag would fail every request.
