@@ -147,6 +147,14 @@ def test_deepseek_from_before_kv_b_proj_was_split(convert, tmp_path):
     assert_same_model(Checkpoint.open(ggufs.write(tmp_path / "old.gguf", metadata, tensors)), Checkpoint.open(tmp_path))
 
 
+def test_ngram_weights_without_their_layer_are_refused(convert, tmp_path):
+    save("qwen4_exp", tmp_path)
+    metadata, tensors = ggufs.read(convert(tmp_path, tmp_path / "model.gguf", pre="qwen2"))
+    del metadata["qwen4exp.ple.layers"]
+    with pytest.raises(CheckpointError, match=r"qwen4exp\.ple\.layers.*the layer that has"):
+        Checkpoint.open(ggufs.write(tmp_path / "bad.gguf", metadata, tensors))
+
+
 @pytest.mark.parametrize("kind", ggufs.QUANTISED)
 def test_each_type_decodes_as_the_gguf_package_does(kind, tmp_path):
     packed, decoded = ggufs.quantised_twins(ggufs.write(tmp_path / "m.gguf", *ggufs.tiny_mixtral(256)), [kind])

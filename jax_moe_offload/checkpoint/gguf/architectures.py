@@ -125,6 +125,8 @@ def _qwen4(model: GgufModel) -> Values:
         "indexer_compress_ratio": ratios.pop(),
     }
     if not (layers := model.metadata.integers(model.key("ple.layers"))):
+        if model.has("ple_value.weight"):
+            raise model.metadata.error(model.key("ple.layers"), "the layer that has the file's weights for n-grams")
         return values
     if len(layers) > 1:
         raise model.metadata.error(model.key("ple.layers"), "one layer, as a file has one table")
