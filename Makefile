@@ -53,7 +53,7 @@ serve: install $(VENV)/.serve
 test: test-native test-python
 
 test-python: install $(VENV)/.test
-	$(bin)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(bin)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 test-native:
 	+$(native_tests)

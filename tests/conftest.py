@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import shutil
@@ -28,6 +29,13 @@ from jax_moe_offload.native.runtime import Runtime
 
 # A shell starts background jobs with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """A file runs in one worker, so the slowest go first: those with real weights, and then the longest."""
+    counts = collections.Counter(item.path for item in items)
+    real = {item.path for item in items if item.get_closest_marker("checkpoint")}
+    items.sort(key=lambda item: (item.path not in real, -counts[item.path], item.path))
 
 
 def pytest_collection_finish():
