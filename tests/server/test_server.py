@@ -30,13 +30,11 @@ from support.serving import (
     connected,
     endless,
     events,
-    load_tiny,
     metric,
     refusal,
     sent,
     serving,
     user,
-    write_tiny_model,
 )
 
 from jax_moe_offload.cancellation import cancellation_point
@@ -48,26 +46,9 @@ from jax_moe_offload.server.settings import LARGE_BODY_BYTES, MOST_BODY_BYTES, M
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("served"))
-
-
-@pytest.fixture(scope="module")
-def llm(folder):
-    with load_tiny(folder) as llm:
-        yield llm
-
-
-@pytest.fixture(scope="module")
 def url(llm):
     with serving(llm, api_key=KEY, cors_origins=(ORIGIN,), max_requests=PLACES, ping_seconds=0.05) as server:
         yield server.url
-
-
-@pytest.fixture(scope="module")
-def http(url):
-    with client_of(url) as client:
-        yield client
 
 
 class Brake:

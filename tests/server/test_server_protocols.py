@@ -22,16 +22,13 @@ from support.serving import (
     KEY,
     MESSAGES,
     RESPONSES,
-    client_of,
     endless,
     events,
-    load_tiny,
     metric,
     refusal,
     saying,
     serving,
     user,
-    write_tiny_model,
 )
 
 from jax_moe_offload.server.store import Store
@@ -47,26 +44,9 @@ FUNCTION = {"name": "look", "parameters": PARAMETERS}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("served"))
-
-
-@pytest.fixture(scope="module")
-def llm(folder):
-    with load_tiny(folder) as llm:
-        yield llm
-
-
-@pytest.fixture(scope="module")
 def url(llm):
     with serving(llm, api_key=KEY) as server:
         yield server.url
-
-
-@pytest.fixture(scope="module")
-def http(url):
-    with client_of(url) as client:
-        yield client
 
 
 @pytest.fixture(scope="module")
