@@ -1,7 +1,6 @@
 """A module's weights as the engine takes them, and as a checkpoint holds them."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
@@ -27,6 +26,11 @@ def to_model(module: Any, model: Model, merged_before: frozenset[str]) -> Model:
     def projection(described: Affine, node: Any) -> Affine:
         name, (base, factors) = described.matrix.name, _unwrap(described, node)
         if type(base) is not Linear:
+            if name in merged_before:
+                raise ValueError(
+                    f"an earlier update merged an adapter into {name}, and this one would be applied on top of it; to"
+                    " replace that adapter, update with the module that had it, or load the model again"
+                )
             merged_now.add(name)
         affine = _placed(described, _as_affine(described, base, model.dtype), model.dtype, sharding)
         if factors is None:
@@ -42,13 +46,6 @@ def to_model(module: Any, model: Model, merged_before: frozenset[str]) -> Model:
     weights = jax.block_until_ready(to_weights(model.decoder.weights(), module, projection, weight))
     if broken := [name for name, is_finite in finite.items() if not is_finite]:
         raise ValueError(f"the adapter of {broken[0]} holds NaN or infinity; go back to an earlier step")
-    if twice := merged_now & merged_before:
-        warnings.warn(
-            f"an earlier update merged an adapter into {min(twice)}, and this one is applied on top of it; to replace"
-            " that adapter, update with the module that had it, or load the model again",
-            RuntimeWarning,
-            stacklevel=4,
-        )
     return dataclasses.replace(model, weights=weights, adapter_bands=bands, merged=merged_before | merged_now)
 
 

@@ -163,8 +163,9 @@ def test_an_adapters_bias_is_applied_or_refused(llm):
         with pytest.raises(ValueError, match=r"adds a bias to .*o_proj"):
             holder.tensors()
     llm.update(model)
-    with pytest.warns(RuntimeWarning, match=r"merged an adapter into .*o_proj.*on top"):
+    with pytest.raises(ValueError, match=r"merged an adapter into .*o_proj.*on top"):
         llm.update(with_term(llm, steer))
+    assert relative_error(llm.logits(IDS[0]), model(IDS).logits[0]) < 1e-4
 
 
 def test_tensors_hold_the_adapters(llm):
