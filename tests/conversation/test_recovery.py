@@ -140,6 +140,10 @@ def test_a_value_never_runs_on_into_the_next_call_or_the_next_value():
         {"text": " a"},
         {"text": " "},
         {"text": "12, k: v"},
+        {"text": ": a"},
+        {"text": ": "},
+        {"text": "{: a", "count": 2},
+        {"text": "a", "zone": {"k": ": b"}},
         {"text": "a", "zones": ["}\nb"]},
         {"text": "a", "zones": [" b", "12, c"]},
         {"text": "a", "zones": ["b", ",,c"]},
@@ -224,6 +228,12 @@ def test_a_required_call_recovers_too():
     answer = as_model_writes(prompter_of("qwen3.5"), calls=[("put", {"a": "x", "b": "y"})])
     held = Held(prompter_of("qwen3.5"), [tool("put", a={"type": "string"}, b={"type": "string"})], required=True)
     assert held.follow(answer.replace("</parameter>\n", "", 1))[2] == [("put", {"a": "x", "b": "y"})]
+
+
+@pytest.mark.parametrize("text", ["a", "", "a\nb", "a\n"])
+def test_line_breaks_around_a_value_may_be_crlf(text):
+    answer = calling("qwen3.5", [("get", {"text": text, "count": 2})]).replace("\n", "\r\n")
+    assert calls_in("qwen3.5", answer) == [("get", {"text": text.replace("\n", "\r\n"), "count": 2})]
 
 
 @pytest.mark.parametrize("family", TAGGED)

@@ -26,12 +26,12 @@ class BareValue:
     def __init__(self, call: ArgumentWriter) -> None:
         self.is_at_line_start = False
         self.is_within_sentence = False  # A tag that comes next may only be mentioned.
-        self._call, self._padding = call, ""
+        self._call, self._padding, self._line_break = call, "", "\n"
         self._space: list[str] = []
 
-    def start_on_new_line(self) -> None:
+    def start_on_new_line(self, line_break: str) -> None:
         """The line break is no part of the value. If that is empty, the same one may come before the closing tag."""
-        self.is_at_line_start, self._padding = True, "\n"
+        self.is_at_line_start, self._padding, self._line_break = True, line_break, line_break
 
     def write(self, text: str) -> None:
         if body := text.rstrip():
@@ -47,7 +47,7 @@ class BareValue:
         for _ in range(lines):
             before, line_break, indent = space.rpartition("\n")
             if line_break and not (indent.strip(" \t") if indented else indent):
-                space = before
+                space = before.removesuffix(self._line_break[:-1])
         self._call.write(space[len(self._padding) :])
 
 

@@ -83,8 +83,8 @@ class _Parameter:
 
     def read(self) -> Reading[None]:
         tags, scanner, value = self._tags, self._scanner, self._value
-        if tags.padding and (yield from scanner.accept(tags.padding)):
-            value.start_on_new_line()
+        if tags.padding and (line_break := (yield from scanner.accept(tags.padding, "\r\n"))):
+            value.start_on_new_line(line_break)
         signs = _END_PARAMETER, _PARAMETER, tags.end_function, *tags.continuers, *tags.closers
         ends_at = self._ends_exactly_at if self._call.is_exact else self._ends_at
         while sign := (yield from scanner.up_to(signs, value.write)):

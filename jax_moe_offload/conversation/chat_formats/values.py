@@ -53,7 +53,9 @@ class ValueReader:
         if opener in _BRACKETS:
             yield from self._container(opener, sink, level)
         elif opener is not None:
-            yield from self._string(self._quotes[opener], sink, ending if is_in_place else None)
+            yield from self._string(
+                self._quotes[opener], sink, ending if is_in_place and not self.may_have_run_on else None
+            )
             self.is_between_values = opener == (self._raw_quote or opener) and not self.may_have_run_on
         elif scalar := (yield from self._scanner.attempt(self._scalar())):
             sink(scalar)
@@ -78,8 +80,10 @@ class ValueReader:
             pieces: list[str] = []
             yield from self._string(self._quotes[opener], pieces.append)
             key = json.loads("".join(pieces))
+            self.is_between_values &= not self.may_have_run_on
         else:
-            key = (yield from self._scanner.run(BARE_KEY)).rstrip()
+            if not (key := (yield from self._scanner.run(BARE_KEY)).rstrip()):
+                raise Malformed
             yield from self._scanner.accept(self._raw_quote or '"')
         yield from self._scanner.expect(":")
         return key
