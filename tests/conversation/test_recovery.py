@@ -140,6 +140,7 @@ def test_a_value_never_runs_on_into_the_next_call_or_the_next_value():
         {"text": " a"},
         {"text": " "},
         {"text": "12, k: v"},
+        {"text": "12}]a"},
         {"text": ": a"},
         {"text": ": "},
         {"text": "{: a", "count": 2},

@@ -47,6 +47,11 @@ class ArgumentWriter:
     def has_required(self) -> bool:
         return any(option.required <= self._given.keys() for option in self._objects)
 
+    @property
+    def lacks_quotes(self) -> bool:
+        """Whether a string is due, and the JSON value so far is something else."""
+        return self._schema.types == {"string"} and not self._streams
+
     def doubt(self, key: str | None = None) -> None:
         """This value may have swallowed `key`, or any key. If the call then lacks that one, it is no call."""
         if not self.is_held_by_grammar:

@@ -29,8 +29,11 @@ def read_arguments(
         is_empty = yield from scanner.ends_or_sees(*chat_format.closers)
         return read_stored_arguments("null" if is_empty and call.has_required else (yield from reader.whole()), call)
     yield from _read_members(scanner, reader, call, ending)
-    if not (yield from scanner.ahead(_sees_end(scanner, chat_format, bool(raw_quote) and reader.may_have_run_on))):
+    needs_tag = bool(raw_quote) and (reader.may_have_run_on or call.lacks_quotes)
+    if not (yield from scanner.ahead(_sees_end(scanner, chat_format, needs_tag))):
         raise Malformed
+    if call.lacks_quotes and (yield from scanner.ahead(scanner.next_of("]"))):
+        raise Malformed  # A second repair would be needed, so the brace is more likely part of that string.
     call.end_call()
 
 
