@@ -52,7 +52,6 @@ auto of_choices() { return with_choices(ffi::Ffi::Bind()); }
 auto any_arguments() { return ffi::Ffi::Bind().Attrs().RemainingArgs().RemainingRets(); }
 auto by_id() { return with_layer_call(ffi::Ffi::Bind().Attr<int64_t>("pool")); }
 auto by_handle() { return with_layer_call(ffi::Ffi::Bind().Arg<ffi::AnyBuffer>()); }
-auto with_upcoming() { return by_handle().Arg<ffi::BufferR1<ffi::S32>>(); }
 auto backward() { return with_gradients(by_id()); }
 
 }  // namespace
@@ -62,7 +61,6 @@ Handlers cpu_handlers() {
           {"jmo_hosted", handler<LayerHandlers<int64_t>::hosted, by_id>()},
           {"jmo_backward", handler<LayerHandlers<int64_t>::backward, backward>()},
           {"jmo_hosted_by_handle", handler<LayerHandlers<ffi::AnyBuffer>::hosted, by_handle>()},
-          {"jmo_hosted_with_lookahead", handler<LayerHandlers<ffi::AnyBuffer>::with_lookahead, with_upcoming>()},
           {"jmo_combine", handler<combine, of_choices>()},
           {"jmo_chain", handler<run_chain, any_arguments>()}};
 }

@@ -120,13 +120,10 @@ struct Choices {
   }
 };
 
-// What some calls have beside their LayerBuffers: nothing, the gradients of a backward call, or a lookahead.
+// What some calls have beside their LayerBuffers: nothing, or the gradients of a backward call.
 inline void add_to(Call&) {}
 inline void add_to(Call& call, ffi::AnyBuffer dy, ffi::ResultBufferR2<ffi::F32> weight_grads) {
   call.dy = dy.untyped_data(), call.weight_grads = weight_grads->typed_data();
-}
-inline void add_to(Call& call, ffi::BufferR1<ffi::S32> upcoming) {
-  call.upcoming = upcoming.typed_data(), call.upcoming_count = upcoming.element_count();
 }
 
 // `Stream` is empty on the CPU.
@@ -155,7 +152,6 @@ struct LayerHandlers {
   using Hosted = LayerHandler<&Pool::run_hosted, Name, Stream...>;
   static constexpr auto captured = LayerHandler<&Pool::run_captured, Name, Stream...>::template handle<>;
   static constexpr auto hosted = Hosted::template handle<>;
-  static constexpr auto with_lookahead = Hosted::template handle<ffi::BufferR1<ffi::S32>>;
   static constexpr auto backward = Hosted::template handle<ffi::AnyBuffer, ffi::ResultBufferR2<ffi::F32>>;
 };
 

@@ -94,7 +94,7 @@ void HostedCalls::end_prompt(int64_t id) {
 }
 
 std::pair<std::shared_ptr<HostedCalls::Prompt>, int> HostedCalls::find_prompt(const Call& call) {
-  if (call.dy || call.upcoming) return {};
+  if (call.dy) return {};
   std::lock_guard lock(prompts_mutex_);
   for (const auto& [id, prompt] : prompts_) {
     const std::vector<const void*>& operands = prompt->layer_operands;
@@ -123,7 +123,6 @@ void HostedCalls::run(const Call& call) {
   places.extend_to(std::make_shared<HostEvent>());  // Never set: after a throw, who still reads them is not known.
   std::vector<uint32_t> counts;
   if (routing) counts = count_by_id(*routing, kind.experts);
-  if (routing && !routing->upcoming.empty()) prefetch(*routing, find_misses(places, layer, counts));
   const std::vector<Located> residents = find_residents(places, kind.experts, counts);
   const bool needs_ids = int(residents.size()) < kind.experts;
 
@@ -150,20 +149,6 @@ void HostedCalls::run(const Call& call) {
   std::lock_guard lock(totals_mutex_);
   ++totals_.calls, totals_.routing_waits += routing.has_value();
   if (routing) account(*routing, of_misses);
-}
-
-// The call's own misses go first, so that a guess never delays a read that is needed now.
-void HostedCalls::prefetch(const CallRouting& routing, std::span<const Miss> misses) {
-  const int next_layer = routing.layer + 1, most = view_.shape.experts;
-  if (next_layer == view_.layers) return;
-  std::vector<int> experts;
-  for (const Miss& miss : misses) experts.push_back(miss.layer * most + miss.id);
-  const Ledger::Reader places(ledger_, next_layer * most, most);
-  for (const int32_t id : routing.upcoming) {
-    if (id >= 0 && id < layers_.kinds[next_layer].experts && !is_resident(places[id]))
-      experts.push_back(next_layer * most + id);
-  }
-  store_.prefetch(experts);
 }
 
 // Queues the misses by their routes, and counts them. Those that ran ahead have been counted as uploads.

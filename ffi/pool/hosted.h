@@ -51,7 +51,6 @@ class HostedCalls {
   };
 
   std::pair<std::shared_ptr<Prompt>, int> find_prompt(const Call& call);
-  void prefetch(const CallRouting& routing, std::span<const Miss> misses);
   Counters serve(const Underway& own, std::vector<Miss> misses, Staging* room);
   size_t put_cpu_share_first(const Underway& own, std::span<Miss> misses, int uploads_under_way);
   void run_on_cpu(const Underway& own, std::span<const Miss> misses, const std::function<void()>& meanwhile);

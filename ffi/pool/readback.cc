@@ -37,7 +37,6 @@ CallRouting Readback::read(const Call& call, Stream& compute) {
   compute.copy(&routing->layer, call.layer, sizeof routing->layer);
   copy(routing->ids, call.ids, call.choices());
   copy(routing->weights, call.weights, call.choices());
-  copy(routing->upcoming, call.upcoming, call.upcoming_count);
   await_copies(compute, view_.timeout(), "reading a call's routing", routing);
   return std::move(*routing);
 }

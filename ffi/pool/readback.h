@@ -12,7 +12,7 @@ namespace jmo {
 struct CallRouting {
   int32_t layer;
   int top_k;
-  std::vector<int32_t> ids, upcoming;
+  std::vector<int32_t> ids;
   std::vector<float> weights;
   uint64_t captured_calls = UINT64_MAX;  // that ran before it; by default, all so far
 };

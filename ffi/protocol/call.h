@@ -38,11 +38,8 @@ struct Call {
   bool early = false;      // Its first kernel may start before the one that computes its operands ends.
   bool apart = false;      // y is [tokens, top_k, hidden]: each choice's output, without its weight
   // Set in a backward call, whose y is then the gradient of x.
-  const void* dy = nullptr;       // like x
-  float* weight_grads = nullptr;  // like weights
-  // Advice for a hosted call: ids that the next layer will probably choose, likeliest first.
-  const int32_t* upcoming = nullptr;
-  int upcoming_count = 0;
+  const void* dy = nullptr;            // like x
+  float* weight_grads = nullptr;       // like weights
   const Prologue* prologue = nullptr;  // of a captured call on a GPU, and in the host's memory
 
   JMO_SHARED int choices() const { return tokens * top_k; }

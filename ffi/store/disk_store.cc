@@ -75,16 +75,6 @@ class DiskStore final : public Store {
     return std::make_unique<EntryLoan>(*this, *entry, kind, grouped);
   }
 
-  // Half of the entries at most, so that the last experts do not push the first out again.
-  void prefetch(std::span<const int> experts) override {
-    std::lock_guard lock(mutex_);
-    for (const int expert : experts.first(std::min(experts.size(), entries_.size() / 2))) {
-      const Entries::iterator entry = find_entry(expert);
-      if (entry == entries_.end()) return;
-      assign(entry, expert);
-    }
-  }
-
   Transfer swap_in(int expert, char* slot) override {
     const auto begun = std::make_shared<HostEvent>(), done = std::make_shared<HostEvent>();
     movers_.push([=, this] {

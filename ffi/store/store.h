@@ -55,8 +55,6 @@ class Store {
   virtual Place place(int expert) = 0;
   // The caller keeps `place` from being reused.
   virtual std::unique_ptr<Loan> borrow(int expert, Place place) = 0;
-  // Starts to read these experts, in order, as far as there is room. It never waits, and promises nothing.
-  virtual void prefetch(std::span<const int> experts) {}
 
   // These two start the halves of a swap, on streams of their own. A failure shows in the event.
   virtual Transfer swap_in(int expert, char* slot) = 0;

@@ -61,29 +61,6 @@ TEST(a_long_hosted_call_passes_more_experts_than_staging_holds) {
   }
 }
 
-TEST(lookahead_reads_the_next_layers_misses_once_and_a_bad_guess_harms_nothing) {
-  Rig rig({.host = Host::kDisk, .swaps = 6});  // with a cache of eight
-  const auto before = rig.pool->stats()["bytes_read"];
-  const auto records_read = [&] { return (rig.pool->stats()["bytes_read"] - before) / rig.model.kind.record_bytes(); };
-  const auto run = [&](int layer, const std::vector<int32_t>& ids, const std::vector<int32_t>& upcoming) {
-    Batch batch(rig.shape, ids);
-    batch.layer = layer;
-    Call call = batch.call();
-    call.upcoming = upcoming.data(), call.upcoming_count = upcoming.size();
-    rig.pool->run_hosted(call);
-    rig.model.check(batch);
-  };
-  // Its own miss and three guesses fill half of the cache, so 7 is left. 2 is resident.
-  run(0, {0, 4}, {2, -1, kExperts, 4, 5, 6, 7});
-  CHECK(poll_until(kTimeLimit, [&] { return records_read() >= 4; }));
-  run(1, {4, 5, 6}, {5});
-  CHECK(records_read() == 4);
-
-  rig.model.truncate_file_in(kAllExperts - 1);
-  run(0, {4}, {kExperts - 1});
-  run(1, {5, 6}, {});
-}
-
 TEST(calls_report_and_count_each_route) {
   const std::pair<Misses, Route> cases[] = {
       {Misses::kCpu, Route::kCpu}, {Misses::kUpload, Route::kUpload}, {Misses::kCallback, Route::kCallback}};

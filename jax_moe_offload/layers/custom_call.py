@@ -37,10 +37,10 @@ def layer_call_by_handle(binding: Binding, handle: jax.Array) -> Callable[..., j
     Whoever runs that program keeps the pool alive. On a mesh, it runs whole on every device, under `shard_map`.
     """
 
-    def call(layer: int | jax.Array, *tokens: jax.Array, upcoming: jax.Array | None = None) -> jax.Array:
+    def call(layer: int | jax.Array, *tokens: jax.Array) -> jax.Array:
         layer = jnp.asarray(layer, jnp.int32)
         if binding.group is None:
-            return _forward_alone(binding, layer, *tokens, handle=handle, upcoming=upcoming)
+            return _forward_alone(binding, layer, *tokens, handle=handle)
         return expert_parallel.forward_on_device(binding, binding.group, (), layer, *tokens, handle=handle)
 
     return call
@@ -75,10 +75,12 @@ def _forward(binding: Binding, layer: jax.Array, x: jax.Array, ids: jax.Array, w
     return sharded_like(expert_parallel.forward(binding, binding.group, layer, x, ids, weights), x)
 
 
-def _forward_alone(binding: Binding, layer: jax.Array, *tokens: jax.Array, **by_handle: jax.Array | None) -> jax.Array:
+def _forward_alone(
+    binding: Binding, layer: jax.Array, *tokens: jax.Array, handle: jax.Array | None = None
+) -> jax.Array:
     x, ids, weights = by_token(*tokens)
     shape = jax.ShapeDtypeStruct(x.shape, jnp.float32 if binding.callback else x.dtype)
-    y, routes = native_call.forward(binding, layer, x, ids, weights, shape, **by_handle)
+    y, routes = native_call.forward(binding, layer, x, ids, weights, shape, handle)
     if binding.callback:
         y = native_call.add_callback(binding.callback, y, routes, layer, x, ids, weights)
     return y.astype(x.dtype).reshape(tokens[0].shape)

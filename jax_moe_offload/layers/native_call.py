@@ -24,12 +24,8 @@ def forward(
     weights: jax.Array,
     y: jax.ShapeDtypeStruct,
     handle: jax.Array | None = None,
-    upcoming: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns y and each choice's route. If y is `[tokens, top_k, hidden]`, it has each choice apart and unweighted.
-
-    `upcoming` `[n]` are the next layer's likely ids, which a hosted call by handle starts to read from disk.
-    """
+    """Returns y and each choice's route. If y is `[tokens, top_k, hidden]`, it has each choice apart and unweighted."""
     captured = binding.capturable and len(x) <= core.EXACT_TOKENS and ids.size <= core.MAX_CHOICES
     results = _results(binding, y, ids, backward=False)
     with jax.named_scope("experts"):
@@ -43,10 +39,8 @@ def forward(
                 results=dict(zip(("y", "routes", "scratch"), results, strict=True)),
             )
             found = named["y"], named["routes"]
-        elif upcoming is None:
-            found = jax.ffi.ffi_call("jmo_hosted_by_handle", results)(handle, x, ids, weights, layer)
         else:
-            found = jax.ffi.ffi_call("jmo_hosted_with_lookahead", results)(handle, x, ids, weights, layer, upcoming)
+            found = jax.ffi.ffi_call("jmo_hosted_by_handle", results)(handle, x, ids, weights, layer)
     return found[0], found[1]
 
 

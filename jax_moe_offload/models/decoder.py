@@ -1,8 +1,6 @@
 """The stack that every family shares: an embedding, layers on a residual stream, and a head."""
 
 import dataclasses
-import functools
-import itertools
 from typing import Self
 
 import jax
@@ -121,18 +119,9 @@ class Decoder:
         # Unrolled: a loop would slice stacked weights at every turn, and keep the step out of one CUDA graph.
         for index, (layer, layer_weights) in enumerate(zip(self.layers, weights["layers"], strict=True)):
             x, layer_cache = layer.attend(layer_weights, x, cache[index], current)
-            x = layer.feed_forward(layer_weights, x, self._looking_ahead(index, weights, x, current))
+            x = layer.feed_forward(layer_weights, x, current)
             new_cache.append(layer_cache)
         return self.logits(weights, x, current.runtime), new_cache
-
-    def _looking_ahead(self, index: int, weights: Tree, x: Residual, current: Pass) -> Pass:
-        """The pass for one layer's MLP. With lookahead, its expert call also learns what the next may choose."""
-        sparse = [at for at, layer in enumerate(self.layers) if isinstance(layer.mlp, SparseMlp)]
-        following = dict(itertools.pairwise(sparse)).get(index)
-        if not current.lookahead or following is None:
-            return current
-        upcoming = self.layers[following].guess_experts(weights["layers"][following], x, current)
-        return dataclasses.replace(current, experts=functools.partial(current.experts, upcoming=upcoming))
 
     def embed(self, weights: Tree, token_ids: jax.Array, runtime: Runtime) -> jax.Array:
         return take_rows(weights["embedding"], token_ids, runtime, self.embedding_scale, self.streams)

@@ -77,10 +77,3 @@ class Layer:
             return x
         inputs, add = self.mlp_connection.open(weights["mlp_connection"], x, current.runtime)
         return add(*self.mlp(weights["mlp"], inputs, current))
-
-    @jax.named_scope("lookahead")
-    def guess_experts(self, weights: Tree, x: Residual, current: Pass) -> jax.Array:
-        """Which it will choose, judging by the stream at an earlier layer."""
-        assert isinstance(self.mlp, SparseMlp) and self.mlp_connection is not None
-        inputs, _ = self.mlp_connection.open(weights["mlp_connection"], x, current.runtime)
-        return self.mlp.guess(weights["mlp"], inputs, current)

@@ -52,14 +52,6 @@ def describe_bands(matrix: Matrix) -> np.ndarray:
     return np.array([core.Packing.plain(core.DType[matrix.dtype.name]).format, len(matrix)], np.int32)
 
 
-def top_rows(matrix: Matrix, count: int) -> Matrix:
-    """Of a packed matrix, they must be its first band."""
-    if not isinstance(matrix, Tiled):
-        return matrix[:count]
-    assert matrix.bands[0][1] == count
-    return dataclasses.replace(matrix, bands=matrix.bands[:1])
-
-
 def take_rows(matrix: Matrix, ids: jax.Array, runtime: Runtime, scale: float = 1.0, copies: int = 1) -> jax.Array:
     """Float32 `[..., copies * in]`, times `scale`. An id out of range is clipped."""
     if not isinstance(matrix, Tiled):

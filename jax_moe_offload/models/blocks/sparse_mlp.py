@@ -13,12 +13,9 @@ from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
-from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.linear import linear
 from jax_moe_offload.ops.norm import Term
-from jax_moe_offload.ops.route import OWN_CHOICE, route
+from jax_moe_offload.ops.route import route
 from jax_moe_offload.ops.router import Routing
-from jax_moe_offload.ops.tiled import top_rows
 from jax_moe_offload.pool import Activation, ExpertShape
 from jax_moe_offload.store.formats import Formats
 
@@ -99,17 +96,6 @@ class SparseMlp:
         if current.routed_ids is not None:
             current.routed_ids.append(ids)
         return [ids, scores]
-
-    def guess(self, weights: Tree, x: jax.Array, current: Pass) -> jax.Array:
-        """The better half of the router's choices for x, by rank and then by token. The other half is often wrong."""
-        ids, _ = self.routing(self.router_logits(weights, x, current.runtime), weights.get("choice_bias"))
-        routes_itself = current.mask[..., None] & (current.choices[:, :, self.layer] == OWN_CHOICE)
-        return jnp.where(routes_itself, ids, -1)[..., : -(-self.routing.top_k // 2)].T.ravel()
-
-    def router_logits(self, weights: Tree, x: jax.Array, runtime: Runtime) -> jax.Array:
-        """Without the shared expert's part of the product, or any adapter's: they serve only for a guess."""
-        matrix, bias, _ = weights["inputs"]
-        return linear(x, top_rows(matrix, self.experts), runtime, bias)
 
     @property
     def _in(self) -> Projection:
