@@ -48,13 +48,21 @@ def chunk_weights(decoder: Decoder, weights: Tree, index: int) -> tuple[Tree, Tr
 
 
 def _gather(states: Any, rows: jax.Array, gpu: bool) -> Any:
-    """It must not be fused with what follows, or XLA copies every row to keep these until they have been read."""
+    """Each of `rows`' states, and zeros for a negative one.
+
+    It must not be fused with what follows, or XLA copies every row to keep these until they have been read.
+    """
+
+    def state_of(array: jax.Array, row: jax.Array) -> jax.Array:
+        return jnp.where(row < 0, jnp.zeros((), array.dtype), array[jnp.maximum(row, 0)])
+
     if gpu:
-        return jax.lax.optimization_barrier(jax.tree.map(lambda array: array[jnp.maximum(rows, 0)], states))
+        each = jax.vmap(state_of, (None, 0))
+        return jax.lax.optimization_barrier(jax.tree.map(lambda array: each(array, rows), states))
 
     # On the CPU, XLA drops barriers before it fuses. A loop of unknown length stays.
     def copy(place: jax.Array, taken: Any) -> Any:
-        return jax.tree.map(lambda own, array: own.at[place].set(array[jnp.maximum(rows[place], 0)]), taken, states)
+        return jax.tree.map(lambda own, array: own.at[place].set(state_of(array, rows[place])), taken, states)
 
     zeros = jax.tree.map(lambda array: jnp.zeros((len(rows), *array.shape[1:]), array.dtype), states)
     return jax.lax.fori_loop(0, jnp.where(rows.max() < 0, 0, len(rows)), copy, zeros)
@@ -104,7 +112,8 @@ def chunk_step(
         return x, exchange, None, (jnp.isfinite(x).all(axis=2) | ~current.mask).all(axis=1), []
 
     layer = decoder.layers[index].at(pool_layers[1])
-    before = _gather(cache.rows, rows, runtime.gpu)
+    begins_here = ((rows[:, None] == rows[None]) & (starts[None] == 0)).any(axis=1)  # Its row holds another's state.
+    before = _gather(cache.rows, jnp.where(begins_here, -1, rows), runtime.gpu)
     stream, (paged, after) = layer.attend(weights[1], stream, LayerCache(cache.paged, before), current)
     is_last = real & ~jnp.pad(follows, (0, 1))
 

@@ -14,7 +14,6 @@ from jax_moe_offload.engine.programs import Key, Programs
 from jax_moe_offload.engine.sampler import RowSampling, read_report
 from jax_moe_offload.engine.sequence import Logprobs, Sequence
 from jax_moe_offload.engine.state import Cursor, State, Table, choices_shape
-from jax_moe_offload.models.blocks.interface import LayerCache
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.ops.route import OWN_CHOICE
@@ -55,16 +54,16 @@ class Runner:
         self._own_choices = self._chunk_choices([])
 
     def start(self, sequence: Sequence, match: Match) -> None:
-        """Sets up a row."""
+        """Sets up a row. Without a snapshot its layers' state stays, since a prompt's first segment ignores that."""
         programs, state, row = self.programs, self.state, np.int32(sequence.row)
-        paged, rows = [layer.paged for layer in state.cache], [layer.rows for layer in state.cache]
         request, vocabulary = sequence.request, self.model.decoder.vocabulary
         values = Cursor.of(request, vocabulary), RowSampling.of(request, vocabulary)
-        (cursors, settings), rows = programs[Key("start_row")]((state.cursors, state.settings), rows, row, values)
+        cursors, settings = programs[Key("start_row")]((state.cursors, state.settings), row, values)
+        self.state = state._replace(cursors=cursors, settings=settings)
         if match.snapshot is not None:
             snapshot = jax.device_put(match.snapshot, programs.handle.sharding.with_memory_kind("device"))
-            rows = programs[Key("restore_row")](rows, row, snapshot)
-        self.state = state._replace(cache=list(map(LayerCache, paged, rows)), cursors=cursors, settings=settings)
+            rows = programs[Key("restore_row")]([layer.rows for layer in state.cache], row, snapshot)
+            state.cache[:] = [layer._replace(rows=own) for layer, own in zip(state.cache, rows, strict=True)]
         self.set_table(sequence, len(request.prompt))
 
     def set_addresses(self, pages: jax.Array) -> None:

@@ -142,7 +142,7 @@ class Span:
         for own, (sequence, start, end) in zip(token_ids, segments, strict=False):
             own[: end - start] = sequence.request.prompt[start:end]
         described, on_device = runner.model.pool.replicate((self._describe(segments), token_ids))
-        x, exchange = programs[Key("embed")](programs.ends(), programs.handle, on_device)
+        x, exchange = programs[Key("embed")](programs.ends, programs.handle, on_device)
         choices = runner.chunk_choices([(sequence.request.choices, start) for sequence, start, _ in segments])
         return _Chunk(segments, described, on_device, choices, x), exchange
 
@@ -182,4 +182,4 @@ class Span:
     def _head(self, index: int, offset: int, size: int, donated: jax.Array | None) -> jax.Array:
         programs, (chunk, place) = self._programs, divmod(index, self._runner.layout.chunk // PAGE_TOKENS)
         arguments = self._chunks[chunk].x, np.int32(place * PAGE_TOKENS + offset), donated
-        return programs[Key("head", size)](programs.ends(), programs.handle, *arguments)
+        return programs[Key("head", size)](programs.ends, programs.handle, *arguments)

@@ -31,7 +31,6 @@ class Pass:
     choices: jax.Array  # int32 [batch, tokens, layers, top_k]: see `ops.route`
     token_ids: Any = None  # int32 [batch, tokens], for the first half of a layer
     router_logits: list[jax.Array] | None = None  # If given, each sparse MLP appends its `[batch, tokens, experts]`.
-    lookahead: bool = False  # `experts` takes `upcoming`, a guess at the ids of the pool's next layer.
     routed_ids: list[jax.Array] | None = None  # If given, each sparse MLP appends its `[batch, tokens, top_k]`.
     # Ids like `choices`, but the weights follow them. A token with a negative one keeps its router's own.
     replayed: jax.Array | None = None

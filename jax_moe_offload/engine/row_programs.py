@@ -1,0 +1,80 @@
+"""The programs that set up the state: rows, snapshots and the addresses of pages."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_moe_offload.engine.compiler import Source
+from jax_moe_offload.engine.layout import directories
+from jax_moe_offload.engine.served import Key, Served, one_row
+from jax_moe_offload.engine.state import Table, integers
+from jax_moe_offload.models.blocks.row_state import rows_of
+from jax_moe_offload.models.weights import Tree
+
+
+def _allocate(served: Served, key: Key) -> Source:
+    def allocate() -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), served.shapes)
+
+    return Source(allocate, ())
+
+
+def _start_row(served: Served, key: Key) -> Source:
+    by_row = served.shapes.cursors, served.shapes.settings
+    return Source(_set_row, (by_row, integers(), one_row(by_row)), donated=(0,))
+
+
+def _set_table(served: Served, key: Key) -> Source:
+    tables: Table = served.shapes.tables
+    return Source(_set_row, (tables, integers(), one_row(tables)), donated=(0,))
+
+
+def _restore_row(served: Served, key: Key) -> Source:
+    states = [layer.rows for layer in served.shapes.cache]
+    return Source(_set_row, (states, integers(), served.snapshot_shapes), donated=(0,))
+
+
+def _read_segment(served: Served, key: Key) -> Source:
+    def read_segment(states: Tree, place: jax.Array) -> Tree:
+        return jax.tree.map(lambda array: array[place], states)
+
+    return Source(read_segment, (rows_of(served.snapshot_shapes[key.layer], served.segments), integers()), to_host=True)
+
+
+def _set_addresses(served: Served, key: Key) -> Source:
+    def set_addresses(paged: Tree, pages: jax.Array) -> Tree:
+        def after(offset: int) -> jax.Array:
+            low = pages[:, 0] + np.uint32(offset)
+            words = jnp.stack([low, pages[:, 1] + (low < pages[:, 0])], axis=1)
+            return jnp.where(pages.any(axis=1, keepdims=True), words, 0)
+
+        offsets = itertools.accumulate((own.page_bytes for own in directories(served.shapes.cache)), initial=0)
+        return jax.tree.map(lambda _: after(next(offsets)), paged)
+
+    paged = [layer.paged for layer in served.shapes.cache]
+    return Source(set_addresses, (paged, jax.ShapeDtypeStruct((served.layout.pages, 2), np.uint32)), donated=(0,))
+
+
+def _set_batch(served: Served, key: Key) -> Source:
+    def set_batch(_batch: jax.Array, rows: jax.Array) -> jax.Array:
+        return jnp.copy(rows)
+
+    return Source(set_batch, (served.shapes.batch, served.shapes.batch), donated=(0,))
+
+
+def _set_row(tree: Any, row: jax.Array, values: Any) -> Any:
+    return jax.tree.map(lambda array, value: array.at[row].set(value), tree, values)
+
+
+SOURCES = {
+    "allocate": _allocate,
+    "start_row": _start_row,
+    "set_table": _set_table,
+    "restore_row": _restore_row,
+    "read_segment": _read_segment,
+    "set_addresses": _set_addresses,
+    "set_batch": _set_batch,
+}

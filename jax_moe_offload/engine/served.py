@@ -1,0 +1,53 @@
+"""What the source of a program is made from."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_moe_offload.checkpoint.ngram_table import NgramTable
+from jax_moe_offload.engine.chunk_programs import chunk_weights, exchange_shapes
+from jax_moe_offload.engine.layout import Layout
+from jax_moe_offload.engine.state import state_shapes
+from jax_moe_offload.models import Model
+from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.ops.pages import PAGE_TOKENS
+
+
+class Key(NamedTuple):
+    name: str  # in the `SOURCES` of one of the `*_programs` modules
+    size: int = 0  # in tokens or rows
+    layer: int = 0  # the first of the kind that it serves
+    routing: bool = False  # It also returns the ids of the experts that were chosen.
+
+
+class Served:
+    """A model, the shapes of its programs' arguments, and the way by which kernels find its weights."""
+
+    def __init__(self, model: Model, layout: Layout) -> None:
+        self.decoder, self.layout, self.binding = model.decoder, layout, model.pool.binding()
+        self.shapes = state_shapes(model.decoder, model.dtype, layout)
+        self.snapshot_shapes = one_row([layer.rows for layer in self.shapes.cache])
+        self.segments = layout.chunk // PAGE_TOKENS
+        self.stream = jax.ShapeDtypeStruct((self.segments, PAGE_TOKENS, model.decoder.residual_width), np.float32)
+        self.exchange = exchange_shapes(model.decoder, model.dtype, self.segments)
+        self._take(model)
+
+    @property
+    def ends(self) -> Tree:
+        """The weights before and after the layers."""
+        return {name: weights for name, weights in self.model.weights.items() if name != "layers"}
+
+    def _take(self, model: Model) -> None:
+        # A CUDA graph has the addresses of the weights that its kernels read. XLA records it again when an argument
+        # moves, and a handle's address is never used twice.
+        self.model, self.handle = model, self.binding.new_handle()
+        steps = range(len(self.decoder.layers) + 1)
+        self.chunk_weights = [chunk_weights(self.decoder, model.weights, index) for index in steps]
+        self.listed = self.binding.list_weights(jax.tree.leaves(model.weights))
+        nodes = jax.tree.leaves(model.weights, is_leaf=lambda node: isinstance(node, NgramTable))
+        self.tables = self.binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
+
+
+def one_row(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tree)
