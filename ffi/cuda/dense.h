@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device.h"
+#include "cuda/drafts.h"
 #include "cuda/low_rank.h"
 #include "workers/dense.h"
 
@@ -82,6 +83,7 @@ struct DeltaStep {
   const float *log_rate, *step_bias;
   float *window, *memory;  // updated in place
   void* output;
+  Drafts drafts;
 };
 void launch_delta_step(const DeltaStep& step, Queue queue);
 
@@ -97,7 +99,9 @@ struct MambaStep {
   const float *log_rate, *step_bias, *skip;
   float *window, *memory;  // updated in place
   void* output;
-  float* scratch;  // [batch, channels]: the convolved x, B and C, and then the gated result in the place of x
+  float* scratch;   // [batch, channels]: the convolved x, B and C, and then the gated result in the place of x
+  Drafts drafts;    // It keeps their rows of `projected`, but for the gates.
+  float* replayed;  // scratch, [batch, drafts.most, channels]: the accepted drafts' convolved x, B and C
 
   JMO_SHARED int width() const { return heads * head_size; }
   JMO_SHARED int channels() const { return width() + 2 * groups * state_size; }

@@ -55,60 +55,76 @@ __global__ void __launch_bounds__(kThreads)
   copy(bytes / sizeof(uint4) * sizeof(uint4), bytes, uint16_t{0xffff});
 }
 
-// A block takes kThreads columns of one stream. Each finds that stream's gate for itself.
+// A block takes kThreads columns of one stream of a sequence. Each finds that stream's gate for itself.
 __global__ void __launch_bounds__(kThreads) add_ngrams(const __grid_constant__ NgramStep a) {
   __shared__ float own_total[kThreads];
   release_next();
   const Streams& s = a.streams;
-  const int token = blockIdx.z, stream = blockIdx.y, first = blockIdx.x * kThreads, column = first + threadIdx.x;
-  const int state = a.rows[token], width = s.count * s.hidden, channel = stream * s.hidden + column;
+  const int stream = blockIdx.y, first = blockIdx.x * kThreads, column = first + threadIdx.x;
+  const int state = a.rows[blockIdx.z], width = s.count * s.hidden, channel = stream * s.hidden + column;
+  const StepEntry entry = a.drafts.entry(blockIdx.z);
+  if (entry.offset) return;  // The blocks of its sequence's first entry take it.
   const int length = (a.taps - 1) * a.dilation;
   float* const window = a.window + size_t(max(state, 0)) * length * width + channel;
-  const bool is_real = column < s.hidden;
+  const bool is_real = column < s.hidden, has_state = is_real && state >= 0;
 
-  // All that the convolution needs of earlier tokens is there already.
-  float convolved = 0, last_tap = 0, scale = 0;
-  if (is_real && state >= 0) {
+  // The drafts' values follow the window's.
+  const auto earlier = [&](int at) {
+    return at < length ? window + size_t(at) * width : a.drafts.kept(state, at - length) + channel;
+  };
+  const auto convolve_earlier = [&](int skipped) {
+    float sum = 0;
     for (int tap = 0; tap < a.taps - 1; ++tap) {
       const float weight = read_as_float(s.dtype, a.convolution, channel * a.taps + tap);
-      convolved = fmaf(window[size_t(tap) * a.dilation * width], weight, convolved);
+      sum = fmaf(*earlier(skipped + tap * a.dilation), weight, sum);
     }
+    return sum;
+  };
+
+  // All that the convolution needs of earlier steps is there already.
+  float convolved = 0, last_tap = 0, scale = 0;
+  if (has_state) {
+    convolved = convolve_earlier(entry.accepted);
     last_tap = read_as_float(s.dtype, a.convolution, (channel + 1) * a.taps - 1);
     scale = read_as_float(s.dtype, a.convolution_norm, channel) + 1;
-    for (int at = 1; at < length; ++at) window[size_t(at - 1) * width] = window[size_t(at) * width];
+    for (int at = 1; at < length; ++at) *earlier(at - 1) = *earlier(at + entry.accepted);
   }
   await_previous();
 
-  const float *const keys = a.projected + size_t(token) * a.stride + stream * s.hidden, *const values =
-                                                                                            a.projected +
-                                                                                            size_t(token) * a.stride +
-                                                                                            width;
-  enum { kProducts, kKeys, kQueries, kValues };
-  float sums[4] = {};
-  for (int at = 8 * threadIdx.x; at < s.hidden; at += 8 * kThreads) {
-    const Eight total = read_total(s, s.dtype, token, stream, at);
-    const Eight key = Eight::read(DType::kFloat32, keys, at), value = Eight::read(DType::kFloat32, values, at);
-    const Eight key_scale = Eight::read(s.dtype, a.key_norm, stream * s.hidden + at),
-                query_scale = Eight::read(s.dtype, a.query_norm, stream * s.hidden + at);
-    sums[kKeys] += key.dot(key), sums[kQueries] += total.dot(total), sums[kValues] += value.dot(value);
+#pragma unroll 1
+  for (int offset = 0; offset <= entry.following; ++offset) {
+    if (offset) __syncthreads();  // Others may still be reading own_total.
+    if (offset && has_state) convolved = convolve_earlier(offset - 1);
+    const int token = blockIdx.z + offset;
+    const float* const keys = a.projected + size_t(token) * a.stride + stream * s.hidden;
+    const float* const values = a.projected + size_t(token) * a.stride + width;
+    enum { kProducts, kKeys, kQueries, kValues };
+    float sums[4] = {};
+    for (int at = 8 * threadIdx.x; at < s.hidden; at += 8 * kThreads) {
+      const Eight total = read_total(s, s.dtype, token, stream, at);
+      const Eight key = Eight::read(DType::kFloat32, keys, at), value = Eight::read(DType::kFloat32, values, at);
+      const Eight key_scale = Eight::read(s.dtype, a.key_norm, stream * s.hidden + at),
+                  query_scale = Eight::read(s.dtype, a.query_norm, stream * s.hidden + at);
+      sums[kKeys] += key.dot(key), sums[kQueries] += total.dot(total), sums[kValues] += value.dot(value);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      sums[kProducts] += key.at[i] * (key_scale.at[i] + 1) * total.at[i] * (query_scale.at[i] + 1);
-      if (at >= first && at < first + kThreads) own_total[at - first + i] = total.at[i];
+      for (int i = 0; i < 8; ++i) {
+        sums[kProducts] += key.at[i] * (key_scale.at[i] + 1) * total.at[i] * (query_scale.at[i] + 1);
+        if (at >= first && at < first + kThreads) own_total[at - first + i] = total.at[i];
+      }
     }
-  }
-  block_sums(sums);
-  if (!is_real) return;
+    block_sums(sums);
+    if (!is_real) continue;
 
-  const auto gain = [&](float squares) { return rsqrtf(squares / s.hidden + a.epsilon); };
-  const float score = sums[kProducts] * gain(sums[kKeys]) * gain(sums[kQueries]) * rsqrtf(s.hidden);
-  const float gate =
-      sigmoid(score == 0 ? 0 : copysignf(sqrtf(fabsf(score) < kLeastScore ? kLeastScore : fabsf(score)), score));
-  const float gated = gate * values[column], latest = gated * gain(gate * gate * sums[kValues]) * scale;
-  convolved = fmaf(latest, last_tap, convolved);
-  if (state >= 0 && length) window[size_t(length - 1) * width] = latest;
-  a.total[size_t(token) * width + channel] =
-      state < 0 ? 0 : own_total[threadIdx.x] + gated + convolved * sigmoid(convolved);
+    const auto gain = [&](float squares) { return rsqrtf(squares / s.hidden + a.epsilon); };
+    const float score = sums[kProducts] * gain(sums[kKeys]) * gain(sums[kQueries]) * rsqrtf(s.hidden);
+    const float gate =
+        sigmoid(score == 0 ? 0 : copysignf(sqrtf(fabsf(score) < kLeastScore ? kLeastScore : fabsf(score)), score));
+    const float gated = gate * values[column], latest = gated * gain(gate * gate * sums[kValues]) * scale;
+    convolved = fmaf(latest, last_tap, convolved);
+    if (has_state && length) *earlier(length - 1 + offset) = latest;
+    a.total[size_t(token) * width + channel] =
+        state < 0 ? 0 : own_total[threadIdx.x] + gated + convolved * sigmoid(convolved);
+  }
 }
 
 }  // namespace
@@ -129,6 +145,7 @@ void launch_ngram_rows(const NgramRows& a, const View& view, Queue queue) {
 void launch_ngram_step(const NgramStep& a, Queue queue) {
   const Streams& s = a.streams;
   if (s.hidden % 8 || a.stride % 4) throw Error("the n-grams' kernel takes no streams of ", s.hidden, " columns");
+  check_drafts(a.drafts, s.count * s.hidden);
   Launch{dim3((s.hidden + kThreads - 1) / kThreads, s.count, s.tokens), kThreads, queue}(add_ngrams, a);
 }
 

@@ -25,31 +25,39 @@ class Convolution {
  public:
   // The window's entries lie `stride` apart, and no other thread may read them.
   __device__ __forceinline__ Convolution(float* window, int stride, const void* weights, int channel, int taps)
-      : window_(window), stride_(stride), last_(taps - 1) {
+      : window_(window), stride_(stride), first_(kMostTaps - taps) {
 #pragma unroll
     for (int tap = 0; tap < kMostTaps; ++tap) {
-      history_[tap] = window[min(tap, last_ - 1) * stride];
-      weight_[tap] = read_as_float(kDType, weights, channel * taps + min(tap, last_));
+      if (tap < kLast) history_[tap] = window[max(tap - first_, 0) * stride];
+      weight_[tap] = read_as_float(kDType, weights, channel * taps + max(tap - first_, 0));
     }
   }
 
-  // Also moves the window on.
-  __device__ __forceinline__ float operator()(float latest, float bias = 0) const {
+  // Also moves the window on, but only in registers.
+  __device__ __forceinline__ float operator()(float latest, float bias = 0) {
     float sum = bias;
 #pragma unroll
     for (int tap = 0; tap < kMostTaps; ++tap) {
-      if (tap > last_) break;
-      const float value = tap == last_ ? latest : history_[tap];
-      sum = fmaf(value, weight_[tap], sum);
-      if (tap) window_[(tap - 1) * stride_] = value;
+      const float value = tap == kLast ? latest : history_[tap];
+      if (tap >= first_) sum = fmaf(value, weight_[tap], sum);
+      if (tap) history_[tap - 1] = value;
     }
     return sum * sigmoid(sum);
   }
 
+  __device__ __forceinline__ void store() const {
+#pragma unroll
+    for (int tap = 0; tap < kLast; ++tap) {
+      if (tap >= first_) window_[(tap - first_) * stride_] = history_[tap];
+    }
+  }
+
  private:
+  static constexpr int kLast = kMostTaps - 1;
+
   float* const window_;
-  const int stride_, last_;
-  float history_[kMostTaps], weight_[kMostTaps];
+  const int stride_, first_;  // A shorter convolution has the last taps.
+  float history_[kLast], weight_[kMostTaps];
 };
 
 }  // namespace jmo

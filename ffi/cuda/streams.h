@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device.h"
+#include "cuda/drafts.h"
 #include "workers/dense.h"
 
 namespace jmo {
@@ -37,7 +38,7 @@ void launch_hyper_connection(const HyperConnection& connection, Queue queue);
 
 void launch_ngram_rows(const NgramRows& rows, const View& view, Queue queue);
 
-// Gates an n-gram embedding into the streams, for one token of each sequence. See ops/ngrams.py.
+// Gates an n-gram embedding into the streams, for a decode step. See ops/ngrams.py.
 struct NgramStep {
   Streams streams;
   int taps, dilation;
@@ -48,6 +49,7 @@ struct NgramStep {
   const void *key_norm, *query_norm, *convolution_norm, *convolution;
   float* window;  // [rows, (taps - 1) * dilation, count, hidden], updated in place
   float* total;
+  Drafts drafts;  // It keeps what each would add to the window.
 };
 void launch_ngram_step(const NgramStep& step, Queue queue);
 

@@ -114,7 +114,7 @@ def chunk_step(
     layer = decoder.layers[index].at(pool_layers[1])
     begins_here = ((rows[:, None] == rows[None]) & (starts[None] == 0)).any(axis=1)  # Its row holds another's state.
     before = _gather(cache.rows, jnp.where(begins_here, -1, rows), runtime.gpu)
-    stream, (paged, after) = layer.attend(weights[1], stream, LayerCache(cache.paged, before), current)
+    stream, (paged, after, _) = layer.attend(weights[1], stream, LayerCache(cache.paged, before), current)
     is_last = real & ~jnp.pad(follows, (0, 1))
 
     def update(array: jax.Array, own: jax.Array) -> jax.Array:
@@ -131,5 +131,5 @@ def chunk_step(
         layer.feed_forward(weights[1], stream, dataclasses.replace(current, experts=record, routed_ids=routed_ids))
     else:
         stream = layer.feed_forward(weights[1], stream, current)
-    cache = LayerCache(paged, jax.tree.map(update, cache.rows, after))
+    cache = cache._replace(paged=paged, rows=jax.tree.map(update, cache.rows, after))
     return add(stream, dtype, runtime), exchanges[-1], cache, after, routed_ids * routing

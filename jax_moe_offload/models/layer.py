@@ -38,7 +38,7 @@ class Layer:
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
         cache = LayerCache() if self.mixer is None else self.mixer.cache(size, dtype)
-        return cache if self.ngrams is None else cache._replace(rows=(cache.rows, self.ngrams.cache(size)))
+        return cache if self.ngrams is None else _joined(cache, self.ngrams.cache(size))
 
     def mixer_scratch_bytes(self, tokens: int, max_context: int) -> int:
         ngrams = 0 if self.ngrams is None else self.ngrams.scratch_bytes(tokens)
@@ -58,10 +58,10 @@ class Layer:
     def attend(self, weights: Tree, x: Residual, cache: LayerCache, current: Pass) -> tuple[Residual, LayerCache]:
         if self.ngrams is None:
             return self._mix(weights, x, cache, current)
-        mixer_rows, own_rows = cache.rows or (None, None)
-        x, own_rows = self.ngrams(weights["ngrams"], x, own_rows, current)
-        x, cache = self._mix(weights, x, cache._replace(rows=mixer_rows), current)
-        return x, cache._replace(rows=(cache.rows, own_rows))
+        rows, pending = cache.rows or (None, None), cache.pending or (None, None)
+        x, own = self.ngrams(weights["ngrams"], x, LayerCache(None, rows[1], pending[1]), current)
+        x, cache = self._mix(weights, x, LayerCache(cache.paged, rows[0], pending[0]), current)
+        return x, _joined(cache, own)
 
     @jax.named_scope("mixer")
     def _mix(self, weights: Tree, x: Residual, cache: LayerCache, current: Pass) -> tuple[Residual, LayerCache]:
@@ -77,3 +77,7 @@ class Layer:
             return x
         inputs, add = self.mlp_connection.open(weights["mlp_connection"], x, current.runtime)
         return add(*self.mlp(weights["mlp"], inputs, current))
+
+
+def _joined(mixer: LayerCache, ngrams: LayerCache) -> LayerCache:
+    return LayerCache(mixer.paged, (mixer.rows, ngrams.rows), ngrams.pending and (mixer.pending, ngrams.pending))

@@ -1,17 +1,30 @@
-"""The gated delta rule for one token of each sequence."""
+"""The gated delta rule for a decode step."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
+from jax_moe_offload.ops.drafts import Drafts, for_each_entry
 from jax_moe_offload.ops.fallback import report_fallback
-from jax_moe_offload.ops.sequences import for_each_sequence
+
+
+def pending_columns(heads: DeltaHeads) -> int:
+    """The reference keeps a draft's row of `projected`. The kernel keeps each head's inputs, correction and decay."""
+    return heads.window_columns + heads.value_heads * (heads.value_size + 4)
 
 
 def reference(
-    heads: DeltaHeads, weights: DeltaWeights, projected: jax.Array, states: DeltaState, rows: jax.Array
-) -> tuple[jax.Array, DeltaState]:
+    heads: DeltaHeads,
+    weights: DeltaWeights,
+    projected: jax.Array,
+    states: DeltaState,
+    rows: jax.Array,
+    drafts: Drafts | None = None,
+    pending: Any = None,
+) -> tuple[jax.Array, DeltaState, Any]:
     def advance(states: DeltaState, row: jax.Array, own: jax.Array) -> tuple[jax.Array, DeltaState]:
         history = jnp.concatenate([heads.from_window(states.window[row]), own[:, : heads.channels]])
         query, key, value, beta, log_decay = (term[0] for term in heads.inputs(weights, history, own).for_value_heads())
@@ -24,7 +37,7 @@ def reference(
         states = DeltaState(states.window.at[row].set(heads.to_window(history[1:])), states.memory.at[row].set(memory))
         return heads.output(weights, read[None], own)[0], states
 
-    return for_each_sequence(advance, rows, states, projected[:, None])
+    return for_each_entry(advance, rows, drafts, states, pending, projected)
 
 
 def supports(runtime: Runtime, heads: DeltaHeads) -> bool:
@@ -38,26 +51,28 @@ def delta_step(
     states: DeltaState,
     rows: jax.Array,
     runtime: Runtime,
-) -> tuple[jax.Array, DeltaState]:
-    """From float32 `[batch, sum(heads.widths)]` to the output projection's input, and the new states.
+    drafts: Drafts | None = None,
+    pending: Any = None,
+) -> tuple[jax.Array, DeltaState, Any]:
+    """From float32 `[batch, sum(heads.widths)]` to the output projection's input, the new states and `pending`.
 
     `projected` may have further columns, which are skipped.
-    `rows` `[batch]` gives each sequence's row of `states`. One of -1 is padding: it changes no state, and gives zeros.
+    `rows` `[batch]` gives each entry's row of `states`. One of -1 is padding: it changes no state, and gives zeros.
     """
     if not supports(runtime, heads):
         sizes = f"heads of {heads.key_size} by {heads.value_size} and {heads.taps} taps"
         report_fallback(runtime, f"a delta net with {sizes}")
-        return reference(heads, weights, projected[:, : sum(heads.widths)], states, rows)
+        return reference(heads, weights, projected[:, : sum(heads.widths)], states, rows, drafts, pending)
     output = jax.ShapeDtypeStruct((len(rows), heads.value_heads * heads.value_size), weights.norm.dtype)
     found = runtime.call(
         "delta_step",
         inputs={"projected": projected},
-        early={"rows": rows},
+        early={"rows": rows, "drafts": drafts and drafts.table},
         weights=weights._asdict(),
-        state=states._asdict(),
+        state={**states._asdict(), "pending": pending},
         results={"output": output},
         epsilon=float(heads.epsilon),
         key_heads=heads.key_heads,
         sigmoid_gate=heads.gate == "sigmoid",
     )
-    return found["output"], DeltaState(found["window"], found["memory"])
+    return found["output"], DeltaState(found["window"], found["memory"]), found.get("pending")

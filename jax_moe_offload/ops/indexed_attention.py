@@ -189,6 +189,7 @@ def indexed_attention(
             "table": where.table,
             "starts": where.positions[:, 0],
             "counts": where.counts(),
+            "offsets": where.offsets,
             "frequencies": indexer.rope.as_array(),
         },
         weights={"query_norm": norms.query.scale, "key_norm": norms.key.scale},

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import norm
 from jax_moe_offload.ops.arrays import precision_for
+from jax_moe_offload.ops.drafts import Drafts, for_each_entry
 from jax_moe_offload.ops.fallback import report_fallback
-from jax_moe_offload.ops.sequences import convolve, decays, for_each_sequence, from_row, in_blocks, slide
+from jax_moe_offload.ops.sequences import convolve, decays, from_row, in_blocks, slide
 
 State = tuple[Any, Any]  # in float32, the convolution's window [taps - 1, channels] and the memory [h, n, p]
 
@@ -90,10 +91,18 @@ class MambaHeads:
 
 
 def reference(
-    heads: MambaHeads, weights: MambaWeights, projected: jax.Array, states: State, rows: jax.Array
-) -> tuple[jax.Array, State]:
-    advance = functools.partial(from_row, functools.partial(heads.scan, weights))
-    return for_each_sequence(advance, rows, states, rows[:, None] >= 0, projected)
+    heads: MambaHeads,
+    weights: MambaWeights,
+    projected: jax.Array,
+    states: State,
+    rows: jax.Array,
+    drafts: Drafts | None = None,
+    pending: Any = None,
+) -> tuple[jax.Array, State, Any]:
+    def advance(states: State, row: jax.Array, own: jax.Array) -> tuple[jax.Array, State]:
+        return from_row(functools.partial(heads.scan, weights), states, row, jnp.ones(1, bool), own)
+
+    return for_each_entry(advance, rows, drafts, states, pending, projected[:, 0])
 
 
 def supports(runtime: Runtime, heads: MambaHeads) -> bool:
@@ -101,24 +110,33 @@ def supports(runtime: Runtime, heads: MambaHeads) -> bool:
 
 
 def mamba_step(
-    heads: MambaHeads, weights: MambaWeights, projected: jax.Array, states: State, rows: jax.Array, runtime: Runtime
-) -> tuple[jax.Array, State]:
-    """`heads.scan` on one token of each sequence, `[batch, 1, ...]`. For `rows`, see `delta_step`."""
+    heads: MambaHeads,
+    weights: MambaWeights,
+    projected: jax.Array,
+    states: State,
+    rows: jax.Array,
+    runtime: Runtime,
+    drafts: Drafts | None = None,
+    pending: Any = None,
+) -> tuple[jax.Array, State, Any]:
+    """`heads.scan` on a step's entries, `[batch, 1, ...]`; see `delta_step`. `pending` is as wide as `projected`."""
     if not supports(runtime, heads):
         report_fallback(runtime, f"Mamba with heads of {heads.size} and {heads.taps} taps")
-        return reference(heads, weights, projected, states, rows)
+        return reference(heads, weights, projected, states, rows, drafts, pending)
     output = jax.ShapeDtypeStruct((len(rows), 1, heads.width), weights.norm.dtype)
+    scratch = jax.ShapeDtypeStruct((len(rows), heads.channels), jnp.float32)
+    replayed = None if pending is None else scratch.update(shape=(len(rows), pending.shape[1], heads.channels))
     found = runtime.call(
         "mamba_step",
         inputs={"projected": projected[:, 0]},
-        early={"rows": rows},
+        early={"rows": rows, "drafts": drafts and drafts.table},
         weights=weights._asdict(),
-        state={"window": states[0], "memory": states[1]},
-        results={"output": output, "scratch": jax.ShapeDtypeStruct((len(rows), heads.channels), jnp.float32)},
+        state={"window": states[0], "memory": states[1], "pending": pending},
+        results={"output": output, "scratch": scratch, "replayed": replayed},
         groups=heads.groups,
         epsilon=float(heads.epsilon),
     )
-    return found["output"], (found["window"], found["memory"])
+    return found["output"], (found["window"], found["memory"]), found.get("pending")
 
 
 def _advance(precision: str, memory: jax.Array, block: list[jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jax_moe_offload.checkpoint.ngram_table import NgramTable
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import norm
 from jax_moe_offload.ops.arrays import DECODE_ROWS, like
+from jax_moe_offload.ops.drafts import Drafts, for_each_entry
 from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.norm import Residual
-from jax_moe_offload.ops.sequences import convolve, for_each_sequence, from_row, slide
+from jax_moe_offload.ops.sequences import convolve, from_row, slide
 
 _LEAST_SCORE = 1e-6  # whose root is taken
 
@@ -51,6 +52,11 @@ class NgramGate:
         """One sequence's state."""
         return jax.ShapeDtypeStruct(((self.taps - 1) * self.dilation, self.streams * self.hidden), np.float32)
 
+    @property
+    def pending_columns(self) -> int:
+        """The reference keeps a draft's streams, their keys and the value."""
+        return (2 * self.streams + 1) * self.hidden
+
     def scan(
         self, weights: GateWeights, window: jax.Array, mask: jax.Array, x: jax.Array, projected: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
@@ -66,10 +72,22 @@ class NgramGate:
 
 
 def reference(
-    gate: NgramGate, weights: GateWeights, x: Residual, projected: jax.Array, windows: jax.Array, rows: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    advance = functools.partial(from_row, functools.partial(gate.scan, weights))
-    return for_each_sequence(advance, rows, windows, rows[:, None] >= 0, x.total(), projected)
+    gate: NgramGate,
+    weights: GateWeights,
+    x: Residual,
+    projected: jax.Array,
+    windows: jax.Array,
+    rows: jax.Array,
+    drafts: Drafts | None = None,
+    pending: Any = None,
+) -> tuple[jax.Array, jax.Array, Any]:
+    def advance(windows: jax.Array, row: jax.Array, own: jax.Array) -> tuple[jax.Array, jax.Array]:
+        inputs = jnp.split(own, [x.x.shape[-1]], axis=1)
+        return from_row(functools.partial(gate.scan, weights), windows, row, jnp.ones(1, bool), *inputs)
+
+    return for_each_entry(
+        advance, rows, drafts, windows, pending, jnp.concatenate([x.total(), projected], axis=2)[:, 0]
+    )
 
 
 def supports(runtime: Runtime, gate: NgramGate) -> bool:
@@ -84,20 +102,22 @@ def ngram_step(
     windows: jax.Array,
     rows: jax.Array,
     runtime: Runtime,
-) -> tuple[jax.Array, jax.Array]:
-    """`gate.scan` on one token of each sequence, `[batch, 1, ...]`. For `rows`, see `delta_step`."""
+    drafts: Drafts | None = None,
+    pending: Any = None,
+) -> tuple[jax.Array, jax.Array, Any]:
+    """`gate.scan` on a step's entries, `[batch, 1, ...]`. See `delta_step`."""
     if not supports(runtime, gate):
         report_fallback(runtime, f"n-grams on streams of {gate.hidden} columns")
-        return reference(gate, weights, x, projected, windows, rows)
+        return reference(gate, weights, x, projected, windows, rows, drafts, pending)
     found = runtime.call(
         "ngram_step",
         inputs={**x.as_streams(weights.convolution.dtype), "projected": projected},
-        early={"rows": rows},
+        early={"rows": rows, "drafts": drafts and drafts.table},
         weights=weights._asdict(),
-        state={"window": windows},
+        state={"window": windows, "pending": pending},
         results={"total": like(x.x)},
         streams=gate.streams,
         dilation=gate.dilation,
         epsilon=float(gate.epsilon),
     )
-    return found["total"], found["window"]
+    return found["total"], found["window"], found.get("pending")

@@ -117,6 +117,7 @@ class PageTable(NamedTuple):
     table: Any  # int32 [batch, n]: a sequence's page `p` is entry `p % n`, so a short table is a ring
     positions: jax.Array  # int32 [batch, tokens]: consecutive in each sequence
     mask: jax.Array  # bool [batch, tokens]: False for padding, which follows a sequence's real tokens
+    offsets: Any = None  # int32 [batch], in a step with drafts: see `ops.drafts.Drafts`
 
     def slots(self) -> jax.Array:
         """Each token's slot, or -1 for padding."""

@@ -11,7 +11,8 @@ from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.ops.delta_chunk import delta_chunk, delta_sequences, reference_scratch_bytes
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
-from jax_moe_offload.ops.delta_step import delta_step
+from jax_moe_offload.ops.delta_step import delta_step, pending_columns
+from jax_moe_offload.ops.drafts import pending_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,18 +44,18 @@ class DeltaNet:
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
         heads = self.heads
         shapes = (heads.taps - 1, heads.window_columns), (heads.value_heads, heads.key_size, heads.value_size)
-        return LayerCache(
-            rows=DeltaState._make(jax.ShapeDtypeStruct((size.rows, *shape), np.float32) for shape in shapes)
-        )
+        states = DeltaState._make(jax.ShapeDtypeStruct((size.rows, *shape), np.float32) for shape in shapes)
+        return LayerCache(rows=states, pending=pending_shape(size.rows, size.drafts, pending_columns(heads)))
 
     def scratch_bytes(self, tokens: int, max_context: int) -> int:
         return 5 * 4 * tokens * self._in.width + reference_scratch_bytes(self.heads)
 
     def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
-        runtime = current.runtime
+        runtime, pending = current.runtime, cache.pending
         projected = self._in.padded(weights["inputs"], x, runtime).reshape(x.size // self.hidden, -1)
         if current.decode:
-            output, states = delta_step(self.heads, weights["heads"], projected, cache.rows, current.rows, runtime)
+            step = cache.rows, current.rows, runtime, current.drafts, pending
+            output, states, pending = delta_step(self.heads, weights["heads"], projected, *step)
         elif cache.rows is None:
             sequences = projected.reshape(*x.shape[:2], -1)[..., : self._in.width]
             output = delta_sequences(self.heads, weights["heads"], sequences, current.mask, current.document_positions)
@@ -63,7 +64,7 @@ class DeltaNet:
             segments = projected.reshape(*x.shape[:2], -1)[..., : self._in.width]
             own = cache.rows, current.continues, current.mask
             output, states = delta_chunk(self.heads, weights["heads"], segments, *own, runtime)
-        return self._out(weights["out"], output, runtime).reshape(x.shape), LayerCache(rows=states)
+        return self._out(weights["out"], output, runtime).reshape(x.shape), LayerCache(rows=states, pending=pending)
 
     @property
     def _in(self) -> Projection:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.drafts import Drafts
 from jax_moe_offload.ops.norm import Residual
 
 Experts = Callable[..., jax.Array]  # (layer, x, ids, weights) -> y
@@ -16,7 +17,7 @@ Experts = Callable[..., jax.Array]  # (layer, x, ids, weights) -> y
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """One forward pass over `[batch, tokens]`: one token of each sequence in decode, and one sequence in prefill.
+    """One forward pass over `[batch, tokens]`: entries of one token in decode, and segments in prefill.
 
     A pass over whole sequences has no cache: `rows` and `pages` are None, and each `LayerCache` is empty.
     """
@@ -36,6 +37,7 @@ class Pass:
     replayed: jax.Array | None = None
     packed: bool = False  # A whole sequence holds several documents, and `positions` start again at each.
     continues: Any = None  # bool [batch], in prefill: this segment follows the one before it in the same sequence
+    drafts: Drafts | None = None  # In decode. Without it, each entry is another sequence's.
 
     @property
     def document_positions(self) -> jax.Array | None:
@@ -48,13 +50,15 @@ class CacheSize(NamedTuple):
     rows: int
     max_context: int
     kv_dtype: str | None = None  # "int8", or None for the model's own
+    drafts: int = 0  # the most of one sequence in a step
 
 
 class LayerCache(NamedTuple):
-    """What a layer remembers of all sequences. Either tree may be None."""
+    """What a layer remembers of all sequences. Any tree may be None."""
 
     paged: Tree = None  # Of `ops.pages.Directory`. Sequences with a common prefix share that prefix's pages.
     rows: Tree = None  # Its arrays are indexed by row. A sequence starts with zeros, and cannot be rewound.
+    pending: Tree = None  # By row: the drafts that `rows` has not taken in; see `ops.drafts`. No snapshot has them.
 
 
 class Mixer(Protocol):

@@ -15,7 +15,7 @@ from jax_moe_offload.ops.pages import PAGE_TOKENS, Directory, PageArray, PageFor
 class KvCache:
     """A ring is a few pages of a sequence's own, in which position `p` overwrites position `p - capacity`.
 
-    It has a page more than its window needs, so that a segment overwrites nothing that its first token sees.
+    It has a page more than its window needs, so that neither a segment nor a draft overwrites what a token still sees.
     """
 
     planes: int
@@ -37,13 +37,14 @@ class KvCache:
 
     def open(self, cache: LayerCache, current: Pass) -> tuple[Any, PageTable]:
         """Pages with room for this pass's tokens, and their table. Hand the pages back to `close`."""
+        where = PageTable(current.pages, current.positions, current.mask, current.drafts and current.drafts.offsets)
         if cache.rows is None:
-            return cache.paged, PageTable(current.pages, current.positions, current.mask)
+            return cache.paged, where
         rings = cache.rows.words
         ring_pages = rings.shape[1]
         table = jnp.maximum(current.rows, 0)[:, None] * ring_pages + jnp.arange(ring_pages, dtype=jnp.int32)[None]
         pages = PageArray(rings.reshape(-1, *rings.shape[2:]), cache.rows.format)
-        return pages, PageTable(table, current.positions, current.mask)
+        return pages, where._replace(table=table)
 
     def share(self, pages: Any, where: PageTable, current: Pass) -> Any:
         """Each segment of a chunk has written its page to a ring of its own. Copies it to those of the later ones."""

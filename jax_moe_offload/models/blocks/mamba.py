@@ -11,6 +11,7 @@ from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.blocks.row_state import rows_of, with_row_state
 from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.ops.drafts import pending_shape
 from jax_moe_offload.ops.mamba import MambaHeads, MambaWeights, mamba_step
 from jax_moe_offload.ops.sequences import BLOCK
 
@@ -46,7 +47,8 @@ class Mamba:
         }
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
-        return LayerCache(rows=rows_of(self.heads.state, size.rows))
+        pending = pending_shape(size.rows, size.drafts, self._in.width)
+        return LayerCache(rows=rows_of(self.heads.state, size.rows), pending=pending)
 
     def scratch_bytes(self, tokens: int, max_context: int) -> int:
         heads = self.heads
@@ -55,13 +57,14 @@ class Mamba:
 
     def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
         heads, own = self.heads, MambaWeights._make(map(weights.get, MambaWeights._fields))
-        projected = self._in(weights["inputs"], x, current.runtime)
+        projected, pending = self._in(weights["inputs"], x, current.runtime), cache.pending
         if current.decode:
-            y, states = mamba_step(heads, own, projected, cache.rows, current.rows, current.runtime)
+            step = cache.rows, current.rows, current.runtime, current.drafts, pending
+            y, states, pending = mamba_step(heads, own, projected, *step)
         else:
             inputs = (projected, current.positions) if current.packed else (projected,)
             y, states = with_row_state(functools.partial(heads.scan, own), heads.state, cache.rows, current, *inputs)
-        return self._out(weights["out"], y, current.runtime), LayerCache(rows=states)
+        return self._out(weights["out"], y, current.runtime), LayerCache(rows=states, pending=pending)
 
     @property
     def _in(self) -> Projection:

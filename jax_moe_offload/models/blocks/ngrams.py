@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_moe_offload.models.blocks.interface import CacheSize, Pass
+from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.blocks.row_state import rows_of, with_row_state
 from jax_moe_offload.models.weights import HostWeight, Tree, Weight
+from jax_moe_offload.ops.drafts import pending_shape
 from jax_moe_offload.ops.ngrams import GateWeights, NgramGate, ngram_rows, ngram_step
 from jax_moe_offload.ops.norm import Residual
 from jax_moe_offload.ops.sequences import slide
@@ -43,33 +44,45 @@ class Ngrams:
             "convolution": Weight.named(f"{self.name}.conv1d.weight", columns, 1, self.taps),
         }
 
-    def cache(self, size: CacheSize) -> Any:
-        return rows_of(self._state, size.rows)
+    def cache(self, size: CacheSize) -> LayerCache:
+        ids = pending_shape(size.rows, size.drafts, 1, np.int32)
+        pending = ids and (ids, pending_shape(size.rows, size.drafts, self._gate.pending_columns))
+        return LayerCache(rows=rows_of(self._state, size.rows), pending=pending)
 
     def scratch_bytes(self, tokens: int) -> int:
         return 4 * (tokens + self.taps * self.order) * (2 * self.width + 5 * self._in.width)
 
-    def __call__(self, weights: Tree, x: Residual, states: Any, current: Pass) -> tuple[Residual, Any]:
-        """Returns the streams with its output added, and the new states."""
-        own_states: Any = states or (None, None)
-        (recent, windows), runtime = own_states, current.runtime
-        gate, own = self._gate, GateWeights._make(map(weights.get, GateWeights._fields))
-        ngrams, recent = self._ngrams(recent, current)
+    def __call__(self, weights: Tree, x: Residual, cache: LayerCache, current: Pass) -> tuple[Residual, LayerCache]:
+        """Returns the streams with its output added, and the new cache."""
+        (recent, windows), (drafted, pending) = cache.rows or (None, None), cache.pending or (None, None)
+        gate, own, runtime = self._gate, GateWeights._make(map(weights.get, GateWeights._fields)), current.runtime
+        if current.decode:
+            ngrams, recent, drafted = self._ngrams_of_step(recent, drafted, current)
+        else:
+            ngrams, recent = with_row_state(self._latest_ids, self._state[0], recent, current, current.token_ids)
         embedded = ngram_rows(weights["table"], ngrams, own.convolution.dtype, runtime)
         projected = self._in(weights["inputs"], embedded, runtime)
         if current.decode:
-            total, windows = ngram_step(gate, own, x, projected, windows, current.rows, runtime)
+            step = windows, current.rows, runtime, current.drafts, pending
+            total, windows, pending = ngram_step(gate, own, x, projected, *step)
         else:
             scan = functools.partial(gate.scan, own)
             total, windows = with_row_state(scan, gate.window, windows, current, x.total(), projected)
-        return Residual(total), states and (recent, windows)
+        return Residual(total), LayerCache(None, cache.rows and (recent, windows), cache.pending and (drafted, pending))
 
-    def _ngrams(self, recent: Any, current: Pass) -> tuple[jax.Array, Any]:
-        if not current.decode:
-            return with_row_state(self._latest_ids, self._state[0], recent, current, current.token_ids)
-        # Integers are exact in any batch, so a step needs no loop over its sequences, which would stop its graph.
-        ngrams, latest = jax.vmap(self._latest_ids)(recent[current.rows], current.mask, current.token_ids)
-        return ngrams, recent.at[jnp.where(current.rows < 0, len(recent), current.rows)].set(latest, mode="drop")
+    def _ngrams_of_step(self, recent: jax.Array, drafted: Any, current: Pass) -> tuple[jax.Array, jax.Array, Any]:
+        """Integers are exact in any batch, so a step needs no loop over its entries, which would stop its graph."""
+        rows, before = jnp.where(current.rows < 0, len(recent), current.rows), recent[current.rows]
+        if (drafts := current.drafts) is not None:
+            ids, offsets = current.token_ids - self.end_id, drafts.offsets[:, None]
+            back, entries = jnp.arange(self.order - 1, 0, -1)[None], jnp.arange(len(rows))[:, None]
+            history = jnp.concatenate([before, drafted[current.rows, :, 0]], axis=1)
+            places = self.order - 1 + drafts.accepted[:, None] + offsets - back
+            before = jnp.where(back <= offsets, ids[entries - back, 0], history[entries, places])
+            drafted = drafted.at[jnp.where(drafts.offsets, rows, len(recent)), drafts.offsets - 1].set(ids, mode="drop")
+            rows = jnp.where(drafts.offsets, len(recent), rows)
+        ngrams, latest = jax.vmap(self._latest_ids)(before, current.mask, current.token_ids)
+        return ngrams, recent.at[rows].set(latest, mode="drop"), drafted
 
     def _latest_ids(self, recent: jax.Array, mask: jax.Array, token_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`[tokens, order]`, each token's own first. The state counts from `end_id`, so that it starts as zeros."""

@@ -1,0 +1,35 @@
+// What a recurrence needs to commit late. ops/drafts.py describes it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/error.h"
+#include "base/portable.h"
+
+namespace jmo {
+
+constexpr int kMostDrafts = 7;
+
+struct StepEntry {
+  int32_t offset;     // how many entries of its sequence come before it
+  int32_t following;  // how many drafts come after a first entry
+  int32_t accepted;   // of the drafts of its sequence's last step
+};
+
+struct Drafts {
+  const StepEntry* entries = nullptr;  // or null, if there never are drafts
+  // [rows, most, columns], laid out as each kernel likes. A block reads and writes only its own part.
+  float* pending = nullptr;
+  int most = 0, columns = 0;
+
+  JMO_SHARED StepEntry entry(int index) const { return entries ? entries[index] : StepEntry{}; }
+  JMO_SHARED float* kept(int row, int draft) const { return pending + (size_t(row) * most + draft) * columns; }
+};
+
+inline void check_drafts(const Drafts& drafts, int columns) {
+  if (drafts.entries && (drafts.most > kMostDrafts || drafts.columns < columns))
+    throw Error("a kernel keeps up to ", kMostDrafts, " drafts, in at least ", columns, " columns");
+}
+
+}  // namespace jmo
