@@ -1,5 +1,6 @@
 // Attention on the CPU workers. A query meets its keys page by page, so prefill and decode give it the same bits.
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/exact_mode.h"
@@ -10,6 +11,8 @@ namespace {
 
 constexpr int kQueries = 32;  // in a piece: they share each page while it is in the processor's cache
 
+float softplus(float x) { return std::max(x, 0.f) + std::log1p(std::exp(-std::abs(x))); }
+
 // The workers read the KV cache in place. All else is the work's own, since a late worker could outlive XLA's buffers.
 struct AttentionWork final : Work {
   explicit AttentionWork(const Attention& given)
@@ -17,11 +20,13 @@ struct AttentionWork final : Work {
         rows(size_t(given.sequences) * given.tokens * given.heads),
         queries(DType::kFloat32, rows, given.key_size),
         sums(rows * given.value_size),
-        softmaxes(rows) {
+        softmaxes(rows),
+        biases(given.biases, given.biases + rows * given.reach) {
+    attention.biases = biases.data();
     queries.fill(given.dtype, given.queries, rows, given.key_size);
     for (size_t row = 0; row < rows; ++row) {
       // A sink is a key whose value is zero.
-      softmaxes[row] = {given.sinks ? given.sinks[row % given.heads] : -1e30f, given.sinks ? 1.f : 0.f,
+      softmaxes[row] = {given.sinks ? given.sink_of(row) : -1e30f, given.sinks ? 1.f : 0.f,
                         &sums[row * given.value_size]};
     }
     for (int sequence = 0; sequence < given.sequences; ++sequence) {
@@ -56,6 +61,11 @@ struct AttentionWork final : Work {
         KeysAndValues seen = page;
         const int skipped = (from - base) * page.key_size * size_of(page.dtype);
         seen.count = count, seen.keys += skipped, seen.values += skipped;
+        float own_biases[kPageTokens];
+        if (attention.reach) {
+          for (int k = 0; k < count; ++k) own_biases[k] = attention.bias_of(row, position(query) - from - k);
+          seen.biases = own_biases;
+        }
         kernels.attend(queries.floats(row), attention.scale, seen, softmaxes[row]);
       }
     }
@@ -92,6 +102,7 @@ struct AttentionWork final : Work {
   Activations queries;
   std::vector<float> sums;
   std::vector<OnlineSoftmax> softmaxes;
+  std::vector<float> biases;
   std::vector<Piece> pieces;
   bool started = false;
 };
@@ -108,7 +119,10 @@ void run_attention_on_cpu(const Attention& attention, Workers& workers) {
     const auto [peak, total, sums] = work->softmaxes[row];
     const float share = total == 0 ? 0 : 1 / total;
     for (int c = 0; c < size; ++c) sums[c] *= share;
-    for (int c = 0; attention.gates && c < size; ++c) sums[c] /= 1 + exponential(-attention.gates[row * size + c]);
+    for (int c = 0; attention.gates && c < size; ++c) {
+      const float gate = attention.gates[row * size + c];
+      sums[c] = attention.softplus_gates ? sums[c] * softplus(gate) : sums[c] / (1 + exponential(-gate));
+    }
     round_row(attention.output_dtype, sums, size, attention.output, row * size);
   }
 }

@@ -63,7 +63,7 @@ class VectorKernels : public Kernels {
       }
     };
     using enum Activation::Function;
-    as(kSigmoid), as(kRelu), as(kSquaredRelu), as(kGelu);
+    as(kSigmoid), as(kRelu), as(kSquaredRelu), as(kGelu), as(kSoftCapped);
   }
 
   void accumulate(float weight, const float* y, float* __restrict sum, int n) const override {
@@ -106,7 +106,7 @@ class VectorKernels : public Kernels {
 
   template <Code kCode>
   static void attend(const float* query, float scale, const KeysAndValues& cached, OnlineSoftmax& softmax) {
-    const auto [dtype, count, key_size, value_size, keys, values] = cached;
+    const auto [dtype, count, key_size, value_size, keys, values, biases] = cached;
     constexpr int kBytes = bits_of(kCode) / 8;
     const size_t stride = key_size * kBytes;
     float score[kPageTokens], peak = softmax.peak;
@@ -122,6 +122,7 @@ class VectorKernels : public Kernels {
       }
       for (int r = 0; r < kRows; ++r) score[first + r] = V::sum(sum[r]) * scale;
     }
+    for (int k = 0; biases && k < count; ++k) score[k] += biases[k];
     for (int k = 0; k < count; ++k) peak = score[k] > peak ? score[k] : peak;
     // exponential() never gives zero, and denormal products are slow. It would also swallow a NaN.
     for (int k = 0; k < count; ++k) {

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) add_normed_terms(const __grid
   for (int i = 0; i < 8; ++i) value[i] = (x[i] + a.factor * value[i]) * scalar;
   if (a.total) own.store(DType::kFloat32, a.total, start, value);
   if (!a.normed) return;
-  normalize(a.of_total, total_scale);
+  if (a.of_total.scale) normalize(a.of_total, total_scale);
   own.store(a.normed_dtype, a.normed, start, value);
 }
 

@@ -39,6 +39,14 @@ struct WarpSoftmax : WarpSums<kType, kValueSize> {
     }
   }
 
+  // Adds one query's biases to its scores, which are not yet scaled. It stands at the tile's key `own`.
+  __device__ __forceinline__ void add_biases(const Attention& a, int half, size_t row, int own) {
+    const float unscaled = 1 / a.scale;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i)
+      score[i / 2][2 * half + i % 2] += unscaled * a.bias_of(row, own - int(i / 2 * 8 + lane() % 4 * 2 + i % 2));
+  }
+
   // Turns one query's scores into weights. It sees the tile's keys from `first` to `last`.
   __device__ __forceinline__ void weigh(int half, int first, int last, float scale) {
     float next = this->peak[half];
@@ -143,6 +151,8 @@ __global__ void __launch_bounds__(32 * kWarps) attend(const __grid_constant__ At
       for (int half = 0; half < 2; ++half) {
         const int query = mine + 8 * half, position = start + query / group;
         const int last = query < count * group ? position : -1;
+        if (kKeySize == kBiasedSize && a.biases && last >= 0)
+          softmax.add_biases(a, half, a.row_of(sequence, kv_head, query), position - base);
         if (has_queries) softmax.weigh(half, a.first_visible(position) - base, last - base, a.scale * kLog2E);
       }
       await(tiles.values, offset);
@@ -240,6 +250,8 @@ void launch(const Attention& a, Queue queue) {
   const auto sizes = std::pair(a.key_size, a.value_size);
   if (sizes == std::pair(64, 64)) return launch<kType, kInt8, 64, 64>(a, queue);
   if (sizes == std::pair(128, 128)) return launch<kType, kInt8, 128, 128>(a, queue);
+  if (sizes == std::pair(192, 128)) return launch<kType, kInt8, 192, 128>(a, queue);
+  if (sizes == std::pair(320, 256)) return launch<kType, kInt8, 320, 256, 4, 32>(a, queue);
   if (sizes == std::pair(512, 512)) return launch<kType, kInt8, 512, 256, 2, 32>(a, queue);
   throw Error("attention's kernel takes no keys of ", a.key_size, " columns with values of ", a.value_size);
 }
@@ -251,6 +263,8 @@ void launch_attention(const Attention& a, Queue queue) {
     throw Error("attention's kernel takes a 16-bit dtype and up to ", most, " splits");
   if (a.output_dtype != a.dtype && a.output_dtype != DType::kFloat32)
     throw Error("attention's kernel writes float32, or the dtype of its queries");
+  if (a.biases && a.key_size != kBiasedSize)
+    throw Error("attention's kernel takes no biases with keys of ", a.key_size);
   if (!launch_token_attention(a, queue)) {
     if (a.slots) throw Error("attention's kernel takes no list of keys with ", a.key_size, " columns");
     if (!launch_wide_attention(a, queue))

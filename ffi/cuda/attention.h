@@ -35,12 +35,15 @@ void launch_read_rows(const PageRows& rows, Queue queue);
 // From the QKV projection to queries and cache entries: the norms, the clip and RoPE.
 struct QkvToCache {
   int tokens, heads, kv_heads, size, pairs;
+  int value_size;                      // The cache has zeros in a value's other columns.
+  int gate_columns;                    // of gates that follow the values: one for each head, or for each of its columns
+  int stride;                          // of the projection's rows
   int query_norm_size, key_norm_size;  // one head's columns, or those of all
   bool norms_values;                   // each head's, with no scale
   bool values_are_keys;                // before their norms. The projection then has no values.
   DType dtype;                         // of the norms, the queries and the cache
-  float epsilon, offset, clip, magnitude;
-  const float* projected;             // [tokens, heads (each followed by its gates, if any) + 2 * kv_heads, size]
+  float epsilon, offset, clip, magnitude, value_scale;
+  const float* projected;             // Queries, each followed by any gates that do not come last; keys; and values.
   const int32_t* positions;           // [tokens]
   const int32_t* slots;               // [tokens]: page * kPageTokens + offset; negative for padding
   const float* frequencies;           // [pairs]
@@ -51,16 +54,15 @@ struct QkvToCache {
 };
 void launch_qkv_to_cache(const QkvToCache& qkv, Queue queue);
 
-constexpr int kLatentRank = 512;
-
 // Latent attention's matrix: for each head, the rows that make its keys from a latent, and then those for its values.
 struct LatentMatrix {
   int heads, plain_size, value_size;
+  int rank;     // 256 or 512
   DType dtype;  // 16 bits
   const void* rows;
 
   JMO_SHARED const char* row(int head, int index) const {
-    return static_cast<const char*>(rows) + (size_t(head) * (plain_size + value_size) + index) * kLatentRank * 2;
+    return static_cast<const char*>(rows) + (size_t(head) * (plain_size + value_size) + index) * rank * 2;
   }
 };
 
@@ -72,12 +74,14 @@ struct LatentToCache {
   float magnitude;
   Norm norm;
   const float* queries;      // [tokens, heads, plain_size + 2 * pairs]
-  const float* latents;      // [tokens, kLatentRank + 2 * pairs]
+  const float* latents;      // [tokens, rank + 2 * pairs]
   const int32_t* positions;  // [tokens]
   const int32_t* slots;      // as in QkvToCache
   const float* frequencies;  // [pairs]
   Pages pages;
-  void* absorbed;  // [tokens, heads, kLatentRank + 2 * pairs]
+  void* absorbed;  // [tokens, heads, rank + 2 * pairs]
+  float growth;    // Queries are multiplied by 1 + growth * log(1 + position / period), with the quotient rounded down.
+  int period;
 };
 void launch_latent_to_cache(const LatentToCache& latent, Queue queue);
 
@@ -86,7 +90,7 @@ struct LatentValues {
   LatentMatrix matrix;
   int tokens;
   int block;              // of the pages, whose latents are rotated if it is not zero
-  const float* attended;  // [tokens, heads, kLatentRank]
+  const float* attended;  // [tokens, heads, rank]
   void* values;           // [tokens, heads, value_size]
 };
 void launch_latent_values(const LatentValues& latent, Queue queue);

@@ -34,8 +34,17 @@ struct Splits {
 // What a query's weighted sums are multiplied by. `peak` is in powers of two.
 __device__ __forceinline__ float normalizer(const Attention& a, size_t row, float peak, float total) {
   if (total == 0) return 0;
-  return 1 / (a.sinks ? total + exp2f(a.sinks[row % a.heads] * kLog2E - peak) : total);
+  return 1 / (a.sinks ? total + exp2f(a.sink_of(row) * kLog2E - peak) : total);
 }
+
+// The softplus is short, since kernels unroll this. Far below zero, its logarithm would lose the small term.
+__device__ __forceinline__ float gated(const Attention& a, float value, float gate) {
+  if (!a.softplus_gates) return __fdividef(value, 1 + __expf(-gate));
+  return value * (gate > 20 ? gate : gate < -7 ? __expf(gate) : __logf(1 + __expf(gate)));
+}
+
+// Only heads of this size take biases, so that the other kernels stay as short as they can be.
+constexpr int kBiasedSize = 128;
 
 // These take two columns, from an even one.
 __device__ __forceinline__ float2 gates_at(const Attention& a, size_t at) {
@@ -43,7 +52,7 @@ __device__ __forceinline__ float2 gates_at(const Attention& a, size_t at) {
 }
 
 __device__ __forceinline__ void write_outputs(const Attention& a, DType dtype, size_t at, float2 values, float2 gates) {
-  if (a.gates) values = {__fdividef(values.x, 1 + __expf(-gates.x)), __fdividef(values.y, 1 + __expf(-gates.y))};
+  if (a.gates) values = {gated(a, values.x, gates.x), gated(a, values.y, gates.y)};
   if (a.output_dtype == DType::kFloat32) {
     static_cast<float2*>(a.output)[at / 2] = values;
   } else {

@@ -14,11 +14,16 @@ __global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_consta
   const int token = blockIdx.x, column = threadIdx.x, size = qkv.size;
   const int plane = int(blockIdx.y) - qkv.heads;  // negative for a query
   const bool is_query = plane < 0, is_value = plane >= qkv.kv_heads;
-  const int kv_planes = qkv.values_are_keys ? qkv.kv_heads : 2 * qkv.kv_heads;  // in the projection
-  const int index = is_query ? blockIdx.y : plane % kv_planes, query_stride = qkv.gates ? 2 * size : size;
-  const int stride = is_query ? query_stride : size, query_columns = qkv.heads * query_stride;
-  const float* first =
-      qkv.projected + size_t(token) * (query_columns + kv_planes * size) + (is_query ? 0 : query_columns);
+  const int index = is_query ? blockIdx.y : plane % qkv.kv_heads, own_size = is_value ? qkv.value_size : size;
+  const int query_stride = qkv.gates && !qkv.gate_columns ? 2 * size : size,
+            stride = is_query ? query_stride : own_size;
+  const float* const row = qkv.projected + size_t(token) * qkv.stride;
+  const float *const keys = row + qkv.heads * query_stride, *const values = keys + qkv.kv_heads * size;
+  const float* const first = is_query ? row : is_value && !qkv.values_are_keys ? values : keys;
+  const float* const last_gates = values + qkv.kv_heads * qkv.value_size;
+  const float* const own_gate = !qkv.gate_columns               ? first + index * stride + size + column
+                                : qkv.gate_columns == qkv.heads ? last_gates + index
+                                                                : last_gates + index * size + column;
   const void* norm = is_query ? qkv.query_norm : is_value ? nullptr : qkv.key_norm;
   const int norm_size = is_query ? qkv.query_norm_size : is_value ? size : qkv.key_norm_size;
 
@@ -31,8 +36,8 @@ __global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_consta
   float sine, cosine;
   sincosf(angle, &sine, &cosine);
   await_previous();
-  float x = first[index * stride + column];
-  const float gate = is_query && qkv.gates ? first[index * stride + size + column] : 0;
+  float x = column < own_size ? first[index * stride + column] : 0;
+  const float gate = is_query && qkv.gates ? *own_gate : 0;
   if (norm || (is_value && qkv.norms_values)) {
     float squares = norm_size == size ? x * x : 0;
     for (int other = 0; norm_size != size && other < norm_size / size; ++other) {
@@ -41,6 +46,7 @@ __global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_consta
     x = x * rsqrtf(block_sum(squares, column / 32, size / 32) / norm_size + qkv.epsilon) * scale;
   }
   x = x > qkv.clip ? qkv.clip : x < -qkv.clip ? -qkv.clip : x;  // Not fminf, which would swallow a NaN.
+  if (is_value) x *= qkv.value_scale;
   head[column] = x;
   __syncthreads();
   if (rotated) {

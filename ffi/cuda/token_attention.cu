@@ -10,23 +10,30 @@ namespace {
 constexpr int kQueries = 16, kAddressesInLine = 16;
 
 // A latent's values are its key's first columns, and are loaded once.
-template <int kKeySize, int kValueSize, int kWarps>
+template <int kKeySize, int kValueSize, int kWarps, bool kLatent>
 struct Tiles {
   static constexpr int kKeys = 8 * kWarps;
-  static constexpr bool kIsLatent = kKeySize != kValueSize;
+  static constexpr bool kIsLatent = kLatent;
 
   SharedTile<kQueries, kKeySize> queries;
-  SharedTile<kKeys, kKeySize> planes[kIsLatent ? 1 : 2];
+  SharedTile<kKeys, kKeySize> own_keys;
+  std::conditional_t<kIsLatent, uint4, SharedTile<kKeys, kValueSize>> own_values;
   uint4 weights[kQueries][kWarps + 1];  // The padding keeps the rows in different banks.
   alignas(16) float peaks[kQueries][kWarps];
 
-  __device__ __forceinline__ auto& keys() { return planes[0]; }
-  __device__ __forceinline__ auto& values() { return planes[!kIsLatent]; }
+  __device__ __forceinline__ auto& keys() { return own_keys; }
+  __device__ __forceinline__ auto& values() {
+    if constexpr (kIsLatent) {
+      return own_keys;
+    } else {
+      return own_values;
+    }
+  }
 
   // The scores of the warp's keys, in the layout of mma's result. Of the tile's, those from `first` to before `end`
-  // count.
+  // count. The biases lie as the scores do, and are scaled already.
   template <DType kType>
-  __device__ __forceinline__ void score(float (&scores)[4], int first, int end, float scale) {
+  __device__ __forceinline__ void score(float (&scores)[4], int first, int end, float scale, const float (&biases)[4]) {
     const int warp = threadIdx.x / 32;
     float sum[2][4] = {};
     // Unrolled further, it would wait longer for its instructions than it saves.
@@ -42,6 +49,7 @@ struct Tiles {
     for (int i = 0; i < 4; ++i) {
       const int key = 8 * warp + lane() % 4 * 2 + i % 2;
       scores[i] = key >= first && key < end ? (sum[0][i] + sum[1][i]) * scale : -INFINITY;
+      if (kKeySize == kBiasedSize) scores[i] += biases[i];
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -82,9 +90,9 @@ struct Tiles {
   }
 };
 
-template <DType kType, bool kInt8, int kKeySize, int kValueSize, int kWarps>
+template <DType kType, bool kInt8, int kKeySize, int kValueSize, int kWarps, bool kLatent>
 __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_constant__ Attention a) {
-  using Own = Tiles<kKeySize, kValueSize, kWarps>;
+  using Own = Tiles<kKeySize, kValueSize, kWarps, kLatent>;
   constexpr int kKeys = Own::kKeys, kColumns = kValueSize / kWarps, kKeySharing = 4, kQuerySharing = 2 * kWarps;
   extern __shared__ uint4 shared[];
   Own& tiles = *reinterpret_cast<Own*>(shared);
@@ -161,9 +169,18 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_cons
     for (; base < end_key; base += kKeys) {
       const unsigned loaded_code = code;
       find_key(base + kKeys, later_slot);
+      float biases[4] = {};
+      if (kKeySize == kBiasedSize && a.biases) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int own = min(int(lane() / 4 + i / 2 * 8), queries - 1);
+          const int at = base + threadIdx.x / 32 * 8 + lane() % 4 * 2 + i % 2;
+          biases[i] = kLog2E * a.bias_of(first_row + own, position - at);
+        }
+      }
       await_tile<kInt8>([&] { widen(tiles.keys(), loaded_code); });
       float scores[4];
-      tiles.template score<kType>(scores, first_key - base, end_key - base, a.scale * kLog2E);
+      tiles.template score<kType>(scores, first_key - base, end_key - base, a.scale * kLog2E, biases);
       __syncthreads();
       if (!Own::kIsLatent) load(tiles.keys(), base + kKeys, 0), commit_copies();
       tiles.template weigh<kType>(scores, sums);
@@ -181,22 +198,24 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_cons
   }
 }
 
-template <int kKeySize, int kValueSize, int kWarps>
+template <int kKeySize, int kValueSize, int kWarps, bool kLatent = false>
 bool launch_if_sized(const Attention& a, Queue queue) {
-  if (a.key_size != kKeySize || a.value_size != kValueSize) return false;
+  if (a.key_size != kKeySize || a.value_size != kValueSize || (kLatent && a.pages.planes != a.kv_heads)) return false;
   const dim3 grid((a.group() + kQueries - 1) / kQueries, blocks_for_splits(a), a.sequences * a.kv_heads);
-  const Launch launch{grid, 32 * kWarps, queue, sizeof(Tiles<kKeySize, kValueSize, kWarps>)};
-  with_format(a.dtype, a.pages.block,
-              [&](auto dtype, auto int8) { launch(attend_token<dtype(), int8(), kKeySize, kValueSize, kWarps>, a); });
+  const Launch launch{grid, 32 * kWarps, queue, sizeof(Tiles<kKeySize, kValueSize, kWarps, kLatent>)};
+  with_format(a.dtype, a.pages.block, [&](auto dtype, auto int8) {
+    launch(attend_token<dtype(), int8(), kKeySize, kValueSize, kWarps, kLatent>, a);
+  });
   return true;
 }
 
 }  // namespace
 
 bool launch_token_attention(const Attention& a, Queue queue) {
-  return a.tokens == 1 && (launch_if_sized<128, 128, 8>(a, queue) || launch_if_sized<256, 256, 8>(a, queue) ||
-                           launch_if_sized<512, 512, 4>(a, queue) ||
-                           (a.pages.planes == a.kv_heads && launch_if_sized<576, 512, 8>(a, queue)));
+  return a.tokens == 1 &&
+         (launch_if_sized<128, 128, 8>(a, queue) || launch_if_sized<256, 256, 8>(a, queue) ||
+          launch_if_sized<512, 512, 4>(a, queue) || launch_if_sized<192, 128, 8>(a, queue) ||
+          launch_if_sized<320, 256, 8, true>(a, queue) || launch_if_sized<576, 512, 8, true>(a, queue));
 }
 
 }  // namespace jmo

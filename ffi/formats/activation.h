@@ -8,16 +8,19 @@ namespace jmo {
 // f(gate) * (up + offset), after clamping both to `limit`. An expert without a gate has f(up) alone.
 struct Activation {
   // kSigmoid is x * sigmoid(slope * (x + cubic * x^3)), which covers SiLU, GELU's tanh form and gpt-oss's.
-  enum class Function : uint8_t { kSigmoid, kRelu, kSquaredRelu, kGelu };
+  // In kSoftCapped, a tanh bends that first x towards `gate_cap`, and up towards `up_cap`.
+  enum class Function : uint8_t { kSigmoid, kRelu, kSquaredRelu, kGelu, kSoftCapped };
 
   float slope = 1, cubic = 0, offset = 0, limit = INFINITY;
   Function function = Function::kSigmoid;
   bool gated = true;
+  float gate_cap = 0, up_cap = 0;
 
   JMO_SHARED float of(float x) const {
     x = capped(x);
     if (function == Function::kSigmoid) return x / inverse_sigmoid(x);
     if (function == Function::kGelu) return x * normal_below(x);
+    if (function == Function::kSoftCapped) return gate_cap * tanh_of(x / gate_cap) / inverse_sigmoid(x);
     const float positive = x < 0 ? 0.f : x;
     return function == Function::kRelu ? positive : positive * positive;
   }
@@ -41,13 +44,18 @@ struct Activation {
     }
     const float value = of(gate), factor = multiplier(up);
     gate = gradient * derivative(gate) * factor;
-    up = fabsf(up) > limit ? 0.f : gradient * value;
+    const float bent = function == Function::kSoftCapped ? tanh_of(up / up_cap) : 0.f;
+    up = fabsf(up) > limit ? 0.f : gradient * value * (1.f - bent * bent);
     return value * factor * gradient;
   }
 
   JMO_SHARED float derivative(float x) const {
     if (x > limit) return 0;
     if (function == Function::kGelu) return normal_below(x) + x * 0.398942280f * exponential(-0.5f * x * x);
+    if (function == Function::kSoftCapped) {
+      const float bent = tanh_of(x / gate_cap), sigmoid = 1.f / inverse_sigmoid(x);
+      return sigmoid * (1.f - bent * bent + gate_cap * bent * (1.f - sigmoid));
+    }
     if (function != Function::kSigmoid) return x <= 0 ? 0.f : function == Function::kRelu ? 1.f : 2 * x;
     const float sigmoid = 1.f / inverse_sigmoid(x);
     return sigmoid * (1.f + x * (1.f - sigmoid) * slope * (1.f + 3.f * cubic * x * x));
@@ -55,8 +63,14 @@ struct Activation {
 
   // Not fminf, which would swallow a NaN.
   JMO_SHARED float capped(float value) const { return value > limit ? limit : value; }
-  JMO_SHARED float multiplier(float up) const { return -capped(-capped(up)) + offset; }
+  JMO_SHARED float multiplier(float up) const {
+    up = -capped(-capped(up));
+    return (function == Function::kSoftCapped ? up_cap * tanh_of(up / up_cap) : up) + offset;
+  }
   JMO_SHARED float inverse_sigmoid(float x) const { return 1.f + exponential(-slope * fmaf(cubic * x * x, x, x)); }
+
+  // The last term passes on a NaN, which exponential() swallows.
+  JMO_SHARED static float tanh_of(float x) { return 1.f - 2.f / (1.f + exponential(2.f * x)) + 0.f * x; }
 
   // The normal distribution's share below x, to 2e-7: formula 26.2.17 of Abramowitz and Stegun.
   JMO_SHARED static float normal_below(float x) {

@@ -64,6 +64,9 @@ QkvToCache decode_qkv_to_cache(const Link& link) {
           .kv_heads = pages.planes / 2,
           .size = queries.extent(3),
           .pairs = frequencies.extent(0),
+          .value_size = link.integer("value_size"),
+          .gate_columns = link.integer("gate_columns"),
+          .stride = link.input("projected").extent(-1),
           .query_norm_size = query_norm.given() ? query_norm.extent(0) : 0,
           .key_norm_size = key_norm.given() ? key_norm.extent(0) : 0,
           .norms_values = link.flag("norms_values"),
@@ -73,6 +76,7 @@ QkvToCache decode_qkv_to_cache(const Link& link) {
           .offset = link.number("offset"),
           .clip = link.number("clip"),
           .magnitude = link.number("magnitude"),
+          .value_scale = link.number("value_scale"),
           .projected = link.input("projected"),
           .positions = link.early("positions"),
           .slots = link.early("slots"),
@@ -87,8 +91,7 @@ QkvToCache decode_qkv_to_cache(const Link& link) {
 LatentMatrix decode_latent_matrix(const Link& link) {
   const Array matrix = link.weight("matrix");
   const int heads = link.integer("heads"), plain_size = link.integer("plain_size");
-  if (matrix.extent(1) != kLatentRank) throw Error("latent attention's kernels take no rank of ", matrix.extent(1));
-  return {heads, plain_size, matrix.extent(0) / heads - plain_size, matrix.dtype(), matrix};
+  return {heads, plain_size, matrix.extent(0) / heads - plain_size, matrix.extent(1), matrix.dtype(), matrix};
 }
 
 LatentToCache decode_latent_to_cache(const Link& link) {
@@ -105,7 +108,9 @@ LatentToCache decode_latent_to_cache(const Link& link) {
           .slots = link.early("slots"),
           .frequencies = frequencies,
           .pages = decode_written_pages(link, "pages"),
-          .absorbed = link.result("absorbed")};
+          .absorbed = link.result("absorbed"),
+          .growth = link.number("growth"),
+          .period = link.integer("period")};
 }
 
 LatentValues decode_latent_values(const Link& link) {

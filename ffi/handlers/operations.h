@@ -124,6 +124,7 @@ inline PageRows decode_read_rows(const Link& link) {
 inline Attention decode_attention(const Link& link) {
   const Array queries = link.input("queries"), output = link.result("output");
   const Array table = link.early("table"), slots = link.input("slots");
+  const Array token_sinks = link.input("token_sinks"), biases = link.input("biases");
   return {.sequences = queries.extent(0),
           .tokens = queries.extent(1),
           .heads = queries.extent(2),
@@ -145,10 +146,14 @@ inline Attention decode_attention(const Link& link) {
           .slots = slots,
           .starts = link.early("starts"),
           .counts = link.early("counts"),
-          .sinks = link.weight("sinks"),
+          .sinks = token_sinks.given() ? token_sinks : link.weight("sinks"),
           .gates = link.input("gates"),
           .output = output,
-          .partial = link.result("partial")};
+          .partial = link.result("partial"),
+          .token_sinks = token_sinks.given(),
+          .softplus_gates = link.flag("softplus_gates"),
+          .biases = biases,
+          .reach = biases.given() ? biases.extent(-1) : 0};
 }
 
 inline NgramRows decode_ngram_rows(const Link& link) {

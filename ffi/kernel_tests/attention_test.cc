@@ -18,8 +18,8 @@ Pages make_pages(DeviceArrays& a, int planes, int columns, DType dtype, int bloc
 }
 
 Attention make_attention(DeviceArrays& a, int tokens, int splits, int key_size, DType dtype, int block) {
-  const bool is_latent = key_size > kLatentRank;
-  const int heads = 6, kv_heads = is_latent ? 1 : 2, value_size = std::min(key_size, kLatentRank);
+  const bool is_latent = key_size == 320 || key_size == 576;
+  const int heads = 6, kv_heads = is_latent ? 1 : 2, value_size = key_size - 64 * (is_latent || key_size == 192);
   const int rows = 2 * tokens * heads;
   return {.sequences = 2,
           .tokens = tokens,
@@ -42,14 +42,16 @@ Attention make_attention(DeviceArrays& a, int tokens, int splits, int key_size, 
           .sinks = is_latent ? nullptr : a.floats(heads),
           .gates = is_latent ? nullptr : a.floats(rows * value_size),
           .output = a.of(is_latent ? DType::kFloat32 : dtype, rows * value_size),
-          .partial = a.floats(rows * splits * (value_size + 2))};
+          .partial = a.floats(rows * splits * (value_size + 2)),
+          .biases = key_size == 128 ? a.floats(rows * 70) : nullptr,
+          .reach = key_size == 128 ? 70 : 0};
 }
 
 TEST(attention_at_every_size) {
   for (const DType dtype : kHalves) {
     for (const int block : kBlocks) {
       DeviceArrays a;
-      for (const int key_size : {64, 128, 256, 512, 576}) {
+      for (const int key_size : {64, 128, 192, 256, 320, 512, 576}) {
         launch_attention(make_attention(a, 1, 2, key_size, dtype, block), a.stream);
         for (const int splits : {1, 2})
           launch_attention(make_attention(a, 7, splits, key_size, dtype, block), a.stream);
@@ -78,6 +80,8 @@ TEST(entries_of_the_cache) {
                            .kv_heads = kKvHeads,
                            .size = kSize,
                            .pairs = kPairs,
+                           .value_size = kSize,
+                           .stride = 2 * (kHeads + kKvHeads) * kSize,
                            .query_norm_size = kSize,
                            .key_norm_size = kKvHeads * kSize,
                            .dtype = dtype,
@@ -94,18 +98,20 @@ TEST(entries_of_the_cache) {
                            .queries = a.of(dtype, kTokens * kHeads * kSize),
                            .gates = a.floats(kTokens * kHeads * kSize)},
                           a.stream);
-      const PageRows rows{pages, kTokens, slots, a.floats(kTokens * pages.planes * kSize)};
-      launch_write_rows(rows, a.stream), launch_read_rows(rows, a.stream);
+      const PageRows moved{pages, kTokens, slots, a.floats(kTokens * pages.planes * kSize)};
+      launch_write_rows(moved, a.stream), launch_read_rows(moved, a.stream);
       if (dtype == DType::kFloat32) continue;
 
-      constexpr int kEntry = kLatentRank + 2 * kPairs, kRows = kTokens * kHeads;
-      const LatentMatrix matrix{kHeads, kSize, kSize, dtype, a.of(dtype, kHeads * 2 * kSize * kLatentRank)};
-      launch_latent_to_cache({matrix, kTokens, kPairs, true, 1, a.norm(dtype, kLatentRank),
-                              a.floats(kRows * (kSize + 2 * kPairs)), a.floats(kTokens * kEntry), positions, slots,
-                              frequencies, make_pages(a, 1, kEntry, dtype, block), a.of(dtype, kRows * kEntry)},
-                             a.stream);
-      launch_latent_values({matrix, kTokens, block, a.floats(kRows * kLatentRank), a.of(dtype, kRows * kSize)},
-                           a.stream);
+      for (const int rank : {256, 512}) {
+        const int entry = rank + 2 * kPairs, rows = kTokens * kHeads;
+        const LatentMatrix matrix{kHeads, kSize, kSize, rank, dtype, a.of(dtype, kHeads * 2 * kSize * rank)};
+        launch_latent_to_cache(
+            {matrix, kTokens, kPairs, true, 1, a.norm(dtype, rank), a.floats(rows * (kSize + 2 * kPairs)),
+             a.floats(kTokens * entry), positions, slots, frequencies, make_pages(a, 1, entry, dtype, block),
+             a.of(dtype, rows * entry), 0.1f, 100},
+            a.stream);
+        launch_latent_values({matrix, kTokens, block, a.floats(rows * rank), a.of(dtype, rows * kSize)}, a.stream);
+      }
     }
   }
   a.finish();

@@ -107,8 +107,10 @@ void bind_shapes(nb::module_& m) {
       .value("sigmoid", Activation::Function::kSigmoid)
       .value("relu", Activation::Function::kRelu)
       .value("relu2", Activation::Function::kSquaredRelu)
-      .value("gelu_exact", Activation::Function::kGelu);
-  nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float, Activation::Function, bool>());
+      .value("gelu_exact", Activation::Function::kGelu)
+      .value("soft_capped", Activation::Function::kSoftCapped);
+  nb::class_<Activation>(m, "Activation")
+      .def(nb::init<float, float, float, float, Activation::Function, bool, float, float>());
   nb::class_<Kind>(m, "Kind").def("offset", [](const Kind& kind, int part) { return kind.offset[part]; });
   nb::class_<Shape>(m, "Shape")
       .def(nb::init<int, int, int, bool, DType, bool, bool, Activation>())

@@ -84,7 +84,8 @@ TEST(exponential_saturates_without_overflow) {
 TEST(activation_passes_nan_on_even_when_it_clamps) {
   Activation clamped;
   clamped.limit = 7;
-  for (const Activation& activation : {Activation{}, clamped}) {
+  const Activation soft{.function = Activation::Function::kSoftCapped, .gate_cap = 4, .up_cap = 25};
+  for (const Activation& activation : {Activation{}, clamped, soft}) {
     CHECK(std::isnan(activation(NAN, 1)) && std::isnan(activation(1, NAN)));
   }
 }

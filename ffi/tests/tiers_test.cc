@@ -80,7 +80,10 @@ TEST(tiers_keep_denormal_weights_and_products) {
 TEST(tiers_activate_and_accumulate_like_scalar_code) {
   constexpr int kCount = 1003;
   const std::vector<float> gate = random_floats(kCount, 30, 1), up = random_floats(kCount, 5, 2);
-  const Activation activations[] = {{}, {1.5957691f, 0.044715f, 0, INFINITY}, {1.702f, 0, 1, 7}};
+  const Activation activations[] = {{},
+                                    {1.5957691f, 0.044715f, 0, INFINITY},
+                                    {1.702f, 0, 1, 7},
+                                    {.function = Activation::Function::kSoftCapped, .gate_cap = 4, .up_cap = 25}};
   for (const std::string& tier : available_tiers()) {
     std::vector<float> out(kCount), sum = up;
     for (const Activation& activation : activations) {

@@ -24,11 +24,19 @@ struct Attention {
   const int32_t* slots;
   const int32_t* starts;  // [sequences]: the first token's position
   const int32_t* counts;  // [sequences]: the real tokens; the others' output is zero
-  const float* sinks;     // [heads], or null
-  const float* gates;     // like the output, or null
+  const float* sinks;     // [heads] or, with `token_sinks`, [sequences, tokens, heads]; or null
+  const float* gates;     // like the output, or null. Their sigmoids multiply it.
   void* output;           // [sequences, tokens, heads, value_size]
   float* partial;         // [sequences, tokens, heads, splits, value_size + 2], if there are several splits
+  bool token_sinks, softplus_gates;
+  // Null, or [sequences, tokens, heads, reach]: what a query adds to the score of the key that lies so far before it.
+  const float* biases;
+  int reach;
 
+  JMO_SHARED float sink_of(size_t row) const { return sinks[token_sinks ? row : row % heads]; }
+  JMO_SHARED float bias_of(size_t row, int distance) const {
+    return unsigned(distance) < unsigned(reach) ? biases[row * reach + distance] : 0;
+  }
   JMO_SHARED int group() const { return heads / kv_heads; }
   JMO_SHARED int first_visible(int position) const { return window && position >= window ? position - window + 1 : 0; }
   JMO_SHARED int page_of(int sequence, int position) const {

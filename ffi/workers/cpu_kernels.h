@@ -11,6 +11,7 @@ struct KeysAndValues {
   DType dtype;
   int count, key_size, value_size;
   const char *keys, *values;
+  const float* biases = nullptr;  // what is added to each key's score
 };
 
 // One query's softmax over the keys that it has met so far.

@@ -48,7 +48,8 @@ class GatheredMlp(SparseMlp):
 
 def can_gather(decoder: Decoder) -> bool:
     """Whether `GatheredMlp` can stand for each of its blocks of experts."""
-    return all(type(mlp) is SparseMlp and mlp.gated for mlp in decoder.sparse_mlps)
+    mlps = decoder.sparse_mlps
+    return all(type(mlp) is SparseMlp and mlp.gated and not Activation.named(mlp.activation).caps for mlp in mlps)
 
 
 def time_plain_jax(settings: Settings) -> list[Row]:

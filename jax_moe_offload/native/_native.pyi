@@ -35,10 +35,20 @@ class Function(enum.Enum):
     relu = ...
     relu2 = ...
     gelu_exact = ...
+    soft_capped = ...
 
 class Activation:
     def __init__(
-        self, slope: float, cubic: float, offset: float, limit: float, function: Function, gated: bool, /
+        self,
+        slope: float,
+        cubic: float,
+        offset: float,
+        limit: float,
+        function: Function,
+        gated: bool,
+        gate_cap: float,
+        up_cap: float,
+        /,
     ) -> None: ...
 
 class NamedPacking:

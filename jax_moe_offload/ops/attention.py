@@ -18,7 +18,8 @@ from jax_moe_offload.ops.arrays import DECODE_ROWS, precision_for
 from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.pages import PAGE_TOKENS, Pages, PageTable, describe, operand, read_rows, slots_at
 
-_GPU_SIZES = (64, 64), (128, 128), (256, 256), (512, 512), (576, 512)  # of keys and values
+_GPU_SIZES = (64, 64), (128, 128), (192, 128), (256, 256), (320, 256), (512, 512), (576, 512)  # of keys and values
+_BIASED_SIZE = 128
 _LIST_SIZES = 128, 256, 512
 _GPU_BLOCKS, _GPU_BLOCK_QUERIES, _MOST_SPLITS = 256, 64, 128
 _UNSPLIT_PAGES, _MOST_PROMPT_SPLITS = 16, 16
@@ -37,6 +38,7 @@ class Softmax:
     value_size: int
     scale: float
     window: int | None = None  # how many tokens a query sees, its own included
+    softplus_gates: bool = False  # in the place of their sigmoid
 
     def scratch_bytes(self, tokens: int, heads: int) -> int:
         """For a step's or a chunk's tokens: the reference's scores and sums, or the kernel's splits."""
@@ -56,20 +58,26 @@ def reference(
     where: PageTable,
     sinks: jax.Array | None = None,
     gates: jax.Array | None = None,
+    biases: jax.Array | None = None,
     *,
     runtime: Runtime,
 ) -> jax.Array:
     """Blockwise online softmax, one sequence at a time."""
+    sinks = None if sinks is None else jnp.broadcast_to(sinks, queries.shape[:3])
     if where.table is None:
-        attended = jax.vmap(functools.partial(_attend_uncached, softmax, sinks))(queries, pages, where.positions)
+        attend = jax.vmap(functools.partial(_attend_uncached, softmax))
+        attended = attend(queries, pages, where.positions, sinks, biases)
     else:
-        attended = jax.lax.map(lambda row: _attend(softmax, runtime, pages, sinks, *row), (queries, where))
-    return attended if gates is None else attended * jax.nn.sigmoid(gates)
+        attended = jax.lax.map(lambda row: _attend(softmax, runtime, pages, *row), (queries, where, sinks, biases))
+    if gates is None:
+        return attended
+    return attended * (jax.nn.softplus if softmax.softplus_gates else jax.nn.sigmoid)(gates)
 
 
-def supports(runtime: Runtime, key_size: int, value_size: int, dtype: np.dtype) -> bool:
+def supports(runtime: Runtime, key_size: int, value_size: int, dtype: np.dtype, biased: bool = False) -> bool:
     if runtime.gpu:
-        return (key_size, value_size) in _GPU_SIZES and dtype != jnp.float32
+        has_sizes = (key_size, value_size) in _GPU_SIZES and (key_size == _BIASED_SIZE or not biased)
+        return has_sizes and dtype != jnp.float32
     return runtime.cpu and key_size % 16 == value_size % 16 == 0
 
 
@@ -80,21 +88,23 @@ def attention(
     where: PageTable,
     sinks: jax.Array | None = None,
     gates: jax.Array | None = None,
+    biases: jax.Array | None = None,
     *,
     dtype: DTypeLike,
     runtime: Runtime,
 ) -> jax.Array:
     """From queries `[batch, tokens, heads, key_size]` to `[batch, tokens, heads, value_size]` in `dtype`.
 
-    The pages already hold the queries' own tokens. `sinks` `[heads]` are logits that take a share of the softmax and
-    add nothing. The sigmoids of `gates` multiply the result.
+    The pages already hold the queries' own tokens. `sinks`, `[heads]` or `[batch, tokens, heads]`, are logits that take
+    a share of the softmax and add nothing. The sigmoids of `gates` multiply the result. `biases`
+    `[batch, tokens, heads, reach]` are added to the scores of the keys that lie 0, 1 and more tokens before a query.
     """
     _, tokens, heads, key_size = queries.shape
-    if not supports(runtime, key_size, softmax.value_size, queries.dtype):
+    if not supports(runtime, key_size, softmax.value_size, queries.dtype, biases is not None):
         report_fallback(runtime, f"attention in {queries.dtype} with heads of {key_size} by {softmax.value_size}")
-        return reference(softmax, queries, pages, where, sinks, gates, runtime=runtime).astype(dtype)
+        return reference(softmax, queries, pages, where, sinks, gates, biases, runtime=runtime).astype(dtype)
     splits = _splits(softmax, tokens, heads) if runtime.gpu else 1
-    inputs = {"queries": queries, "gates": gates, "slots": None}
+    inputs = {"queries": queries, "gates": gates, "slots": None, "biases": biases}
     early = {"table": where.table, "starts": where.positions[:, 0], "counts": where.counts()}
     return _in_kernel(softmax, pages, inputs, early, sinks, splits, dtype, runtime)
 
@@ -118,7 +128,7 @@ def attention_to_lists(
         min(_GPU_BLOCKS // softmax.kv_heads, -(-slots.shape[-1] // PAGE_TOKENS), _MOST_SPLITS) if tokens == 1 else 1
     )
     # To the kernel, each token is a sequence of its own, whose positions count along its list.
-    inputs = {"queries": queries.reshape(-1, 1, heads, size), "gates": gates, "slots": slots}
+    inputs = {"queries": queries.reshape(-1, 1, heads, size), "gates": gates, "slots": slots, "biases": None}
     early = {"table": None, "starts": jnp.maximum(lengths - 1, 0), "counts": jnp.minimum(lengths, 1)}
     return _in_kernel(softmax, pages, inputs, early, None, splits, queries.dtype, runtime).reshape(
         batch, tokens, heads, -1
@@ -137,9 +147,10 @@ def _in_kernel(
 ) -> jax.Array:
     rows = inputs["queries"].shape[:3]
     partial = jax.ShapeDtypeStruct((*rows, splits, softmax.value_size + 2), jnp.float32) if splits > 1 else None
+    sinks, token_sinks = (None, sinks) if sinks is not None and sinks.ndim > 1 else (sinks, None)
     return runtime.call(
         "attention",
-        inputs={**inputs, "pages": operand(pages)},
+        inputs={**inputs, "pages": operand(pages), "token_sinks": token_sinks},
         early=early,
         weights={"sinks": sinks},
         results={"output": jax.ShapeDtypeStruct((*rows, softmax.value_size), dtype), "partial": partial},
@@ -150,6 +161,7 @@ def _in_kernel(
         unsplit_pages=_UNSPLIT_PAGES,
         warpgroups=_WARPGROUPS,
         scale=float(softmax.scale),
+        softplus_gates=softmax.softplus_gates,
     )["output"]
 
 
@@ -163,8 +175,22 @@ def _splits(softmax: Softmax, tokens: int, heads: int) -> int:
     return int(max(1, min(_GPU_BLOCKS // blocks, visible_pages, _MOST_SPLITS)))
 
 
+def _with_biases(scores: jax.Array, biases: jax.Array | None, distances: jax.Array) -> jax.Array:
+    """For one token: scores `[h, g, s]`, biases `[heads, reach]`, and how far each key lies before it."""
+    if biases is None:
+        return scores
+    reaches = (distances >= 0) & (distances < biases.shape[1])
+    return scores + jnp.where(reaches[None], biases.take(distances, axis=1, mode="clip"), 0).reshape(scores.shape)
+
+
 def _attend(
-    softmax: Softmax, runtime: Runtime, pages: Pages, sinks: jax.Array | None, queries: jax.Array, where: PageTable
+    softmax: Softmax,
+    runtime: Runtime,
+    pages: Pages,
+    queries: jax.Array,
+    where: PageTable,
+    sinks: jax.Array | None,
+    biases: jax.Array | None,
 ) -> jax.Array:
     tokens, heads, key_size = queries.shape
     kv_heads, dtype, block = softmax.kv_heads, queries.dtype, _BLOCK_PAGES * PAGE_TOKENS
@@ -181,6 +207,7 @@ def _attend(
         entries = read_rows(pages, slots, runtime).swapaxes(0, 1)
         visible = (cached[None] >= oldest[:, None]) & (cached[None] <= where.positions[:, None])
         scores = einsum("thgd,hsd->thgs", queries, entries[:kv_heads]) * softmax.scale
+        scores = jax.vmap(_with_biases)(scores, biases, where.positions[:, None] - cached[None])
         scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, kept = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -189,7 +216,7 @@ def _attend(
 
     # A sink is a key whose value is zero.
     shape = (*queries.shape[:3], 1)
-    peak = jnp.broadcast_to(np.float32(_HIDDEN) if sinks is None else sinks.reshape(1, *shape[1:]), shape)
+    peak = jnp.full(shape, _HIDDEN, jnp.float32) if sinks is None else sinks.reshape(shape)
     total = jnp.full(shape, sinks is not None, jnp.float32)
     sums = jnp.zeros((*shape[:3], softmax.value_size), jnp.float32)
     _, total, sums = jax.lax.fori_loop(oldest[0] // block, (end + block - 1) // block, add_block, (peak, total, sums))
@@ -197,7 +224,12 @@ def _attend(
 
 
 def _attend_uncached(
-    softmax: Softmax, sinks: jax.Array | None, queries: jax.Array, entries: jax.Array, earlier: jax.Array
+    softmax: Softmax,
+    queries: jax.Array,
+    entries: jax.Array,
+    earlier: jax.Array,
+    sinks: jax.Array | None,
+    biases: jax.Array | None,
 ) -> jax.Array:
     """A whole sequence. Its loop has a fixed length, so it can be differentiated, and it keeps no scores for that.
 
@@ -208,16 +240,16 @@ def _attend_uncached(
     einsum = functools.partial(jnp.einsum, precision=precision_for(queries.dtype))
     queries, entries = queries.astype(jnp.float32).reshape(tokens, kv_heads, -1, key_size), entries.astype(jnp.float32)
 
-    def attend(query: jax.Array, position: jax.Array, earlier: jax.Array) -> jax.Array:
+    def attend(query: jax.Array, position: jax.Array, earlier: jax.Array, sinks: Any, biases: Any) -> jax.Array:
         visible = (positions <= position) & (positions > position - (softmax.window or tokens))
         visible &= positions >= position - earlier
         scores = einsum("hgd,shd->hgs", query, entries[:, :kv_heads]) * softmax.scale
-        scores = jnp.where(visible[None, None], scores, -jnp.inf)
+        scores = jnp.where(visible[None, None], _with_biases(scores, biases, position - positions), -jnp.inf)
         if sinks is not None:
             scores = jnp.concatenate([scores, sinks.reshape(kv_heads, -1, 1)], axis=-1)
         weights = jax.nn.softmax(scores)[..., :tokens]
         return einsum("hgs,shd->hgd", weights, entries[:, -kv_heads:, : softmax.value_size])
 
-    rows = queries, positions, earlier
+    rows = queries, positions, earlier, sinks, biases
     attended = jax.lax.map(lambda row: jax.checkpoint(attend)(*row), rows, batch_size=BLOCK_QUERIES)
     return attended.reshape(tokens, heads, -1)

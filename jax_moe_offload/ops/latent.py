@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import DECODE_ROWS, on_fixed_rows, precision_for
+from jax_moe_offload.ops.arrays import DECODE_ROWS, on_fixed_rows, on_tokens, precision_for
 from jax_moe_offload.ops.norm import Norm, Residual, add_norm
 from jax_moe_offload.ops.pages import PageTable, after_write, block_of, describe, operand, rotate, write_entries
 from jax_moe_offload.ops.rope import Rope
@@ -34,6 +34,15 @@ class LatentHeads:
     value_size: int
     rope: Rope
     interleaved: bool  # RoPE pairs neighbouring columns
+    growth: float = 0.0  # Queries are multiplied by `1 + growth * log(1 + position // period)`.
+    period: int = 1
+
+    def grown(self, queries: jax.Array, positions: jax.Array) -> jax.Array:
+        """Of `[batch, tokens, columns]`."""
+        if not self.growth:
+            return queries
+        periods = (positions // self.period).astype(jnp.float32)[..., None]
+        return on_tokens(lambda own, periods: own * (1 + self.growth * jnp.log1p(periods)), queries, periods)
 
     def turn(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         if self.interleaved:  # Queries and keys are reordered alike, which leaves their products as they were.
@@ -59,6 +68,7 @@ def to_cache_reference(
     dtype, to_keys, block = matrix.dtype, heads.halves(matrix, runtime)[0], block_of(pages)
     latent, key = jnp.split(latents[:, :, None], [heads.rank], axis=-1)
     entries = add_norm(Residual(latent), norm, dtype, runtime)[1], heads.turn(key, where.positions).astype(dtype)
+    queries = heads.grown(queries, where.positions)
     plain, rotated = jnp.split(queries.reshape(*queries.shape[:2], heads.count, -1), [heads.plain_size], axis=-1)
     plain = jnp.pad(plain, [(0, 0)] * 3 + [(0, to_keys.shape[1] - heads.plain_size)])
     absorbed = _by_head("thk,hkr->thr", plain, to_keys, runtime), heads.turn(rotated, where.positions)
@@ -75,7 +85,7 @@ def values_reference(
 
 def supports(runtime: Runtime, heads: LatentHeads, matrix: jax.Array, tokens: int) -> bool:
     """For a prompt, cuBLAS is the quicker."""
-    has_sizes = (heads.rank, heads.rotated_size) == (512, 64) and heads.plain_size <= 256
+    has_sizes = heads.rank in (256, 512) and heads.rotated_size == 64 and heads.plain_size <= 256
     return runtime.gpu and tokens <= DECODE_ROWS and has_sizes and matrix.dtype != jnp.float32
 
 
@@ -105,6 +115,8 @@ def latent_to_cache(
         plain_size=heads.plain_size,
         interleaved=heads.interleaved,
         magnitude=float(heads.rope.magnitude),
+        growth=float(heads.growth),
+        period=heads.period,
     )
     return after_write(pages, found["pages"]), found["absorbed"]
 

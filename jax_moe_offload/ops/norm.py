@@ -107,6 +107,13 @@ def add(stream: Residual, model_dtype: np.dtype, runtime: Runtime) -> jax.Array:
     return _in_kernel(stream, None, None, model_dtype, runtime)[0]
 
 
+def narrowed(x: jax.Array, dtype: np.dtype, runtime: Runtime) -> jax.Array:
+    """From float32 to the model's dtype. XLA's own conversion would end a chain."""
+    if not (runtime.gpu and supports(runtime, Residual(x))) or x.dtype == dtype:
+        return x.astype(dtype)
+    return _in_kernel(Residual(x), None, like(x, dtype), dtype, runtime)[1]
+
+
 def _in_kernel(stream: Residual, norm: Norm | None, normed: Any, dtype: np.dtype, runtime: Runtime) -> tuple[Any, Any]:
     (wide, of_wide), (narrow, of_narrow) = _by_dtype(stream.terms, dtype)
     norms = {"of_wide": of_wide, "of_narrow": of_narrow, "of_terms": stream.norm, "of_total": norm}

@@ -31,12 +31,22 @@ class Heads:
     clip: float | None = None  # bounds queries, keys and values, after the norms
     gated: bool = False  # each head's query is followed by as many logits, whose sigmoids multiply its output
     normed_values: str | None = None  # Values are a norm without a scale, of the projected "values" or "keys".
+    narrow_values: int | None = (
+        None  # their size, if it is less than a key's. The cache has zeros in the other columns.
+    )
+    value_scale: float = 1.0
+    gate_columns: int = 0  # of gates that follow the values: one for each head, or for each of its columns
+
+    @property
+    def value_size(self) -> int:
+        return self.narrow_values or self.size
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """The projection's columns for queries (with their gates), keys and, unless they are the keys, values."""
-        planes = 1 if self.normed_values == "keys" else 2
-        return (1 + self.gated) * self.count * self.size, *[self.kv_heads * self.size] * planes
+        """The projection's columns: queries (with their gates), keys, values unless they are the keys, other gates."""
+        values = 0 if self.normed_values == "keys" else self.kv_heads * self.value_size
+        widths = (1 + self.gated) * self.count * self.size, self.kv_heads * self.size, values, self.gate_columns
+        return tuple(filter(None, widths))
 
 
 def reference(
@@ -54,16 +64,19 @@ def reference(
         rows = Residual(x.reshape(-1, len(scale)))
         return add_norm(rows, Norm(scale, heads.norm_epsilon, offset), x.dtype, runtime)[1].reshape(x.shape)
 
-    rows = projected.reshape(*projected.shape[:2], -1, heads.size)
-    first_key = heads.widths[0] // heads.size
-    queries, keys, values = jnp.split(rows, [first_key, first_key + heads.kv_heads], axis=2)
+    tokens, parts = projected.shape[:2], jnp.split(projected, np.cumsum(heads.widths), axis=2)
+    queries, keys = (part.reshape(*tokens, -1, heads.size) for part in parts[:2])
+    values = keys if heads.normed_values == "keys" else parts[2].reshape(*tokens, heads.kv_heads, -1)
     if heads.normed_values:
-        values = normalize(keys if heads.normed_values == "keys" else values, jnp.ones(heads.size, dtype), 0.0)
+        values = normalize(values, jnp.ones(heads.size, dtype), 0.0)
     queries, gates = (queries[:, :, 0::2], queries[:, :, 1::2]) if heads.gated else (queries, None)
+    if heads.gate_columns:
+        gates = jnp.broadcast_to(parts[3].reshape(*tokens, heads.count, -1), queries.shape)
     queries, keys = normalize(queries, norms[0]), normalize(keys, norms[1])
     if heads.clip is not None:
         queries, keys, values = (jnp.clip(a, -heads.clip, heads.clip) for a in (queries, keys, values))
     queries, keys = (rotate(heads.rope(a, where.positions), block_of(pages)) for a in (queries, keys))
+    values = jnp.pad(values * heads.value_scale, [(0, 0)] * 3 + [(0, heads.size - heads.value_size)])
     entries = jnp.concatenate([keys, values], axis=2)
     return write_entries(pages, entries, where, dtype, runtime), queries.astype(dtype), gates
 
@@ -81,7 +94,7 @@ def qkv_to_cache(
     dtype: np.dtype,
     runtime: Runtime,
 ) -> Qkv:
-    """`projected` is float32 `[batch, tokens, sum(heads.widths)]`. Queries have `dtype`, and gates float32.
+    """`projected` is float32 `[batch, tokens, ...]`; see `Heads.widths`. Queries have `dtype`, and gates float32.
 
     For int8 pages, the queries are rotated as the keys are.
     """
@@ -94,10 +107,16 @@ def qkv_to_cache(
         early={"positions": where.positions, "slots": where.slots(), "frequencies": heads.rope.as_array()},
         weights={"query_norm": norms[0], "key_norm": norms[1]},
         state={"pages": operand(pages)},
-        results={"queries": queries, "gates": like(queries, jnp.float32) if heads.gated else None},
+        results={
+            "queries": queries,
+            "gates": like(queries, jnp.float32) if heads.gated or heads.gate_columns else None,
+        },
         pages=describe(pages),
         norms_values=heads.normed_values is not None,
         values_are_keys=heads.normed_values == "keys",
+        value_size=heads.value_size,
+        value_scale=float(heads.value_scale),
+        gate_columns=heads.gate_columns,
         epsilon=float(heads.norm_epsilon),
         offset=float(heads.norm_offset),
         clip=math.inf if heads.clip is None else float(heads.clip),

@@ -15,20 +15,24 @@ from jax_moe_offload.ops.rope import Rope
 
 
 @pytest.mark.parametrize(
-    ("dtype", "count", "plain", "value", "interleaved"),
-    [("bfloat16", 20, 192, 256, True), ("float16", 3, 20, 18, False)],
+    ("dtype", "count", "plain", "value", "interleaved", "rank", "growth"),
+    [
+        ("bfloat16", 20, 192, 256, True, 512, 0),
+        ("float16", 3, 20, 18, False, 512, 0),
+        ("bfloat16", 4, 64, 128, True, 256, 0.3),
+    ],
 )
 @pytest.mark.parametrize("block", [0, 64])
-def test_queries_entries_and_values(runtime, rng, block, dtype, count, plain, value, interleaved):
+def test_queries_entries_and_values(runtime, rng, block, dtype, count, plain, value, interleaved, rank, growth):
     rope = Rope(tuple(1e4 ** -(np.arange(32) / 32)), 1.2)
-    heads = latent.LatentHeads(count, 512, plain, 64, value, rope, interleaved)
-    matrix, scale = normal(rng, count * (plain + value), 512, dtype=dtype), normal(rng, 512, dtype=dtype)
+    heads = latent.LatentHeads(count, rank, plain, 64, value, rope, interleaved, growth, 300)
+    matrix, scale = normal(rng, count * (plain + value), rank, dtype=dtype), normal(rng, rank, dtype=dtype)
     table, positions = np.array([[2, 0], [1, 1], [3, 3]], np.int32), np.array([[70], [5], [1000]], np.int32)
-    by_token = normal(rng, 3, 1, count * (plain + 64)), normal(rng, 3, 1, 576), normal(rng, 3, 1, count, 512)
+    by_token = normal(rng, 3, 1, count * (plain + 64)), normal(rng, 3, 1, rank + 64), normal(rng, 3, 1, count, rank)
     by_token += table, positions, np.array([[True], [False], [True]])
     assert latent.supports(runtime, heads, matrix, 3) == runtime.gpu
 
-    memory = PageMemory(Directory.shape(4, PageFormat(1, 576, matrix.dtype, block=block)), fill=0, mapped=[0, 3])
+    memory = PageMemory(Directory.shape(4, PageFormat(1, rank + 64, matrix.dtype, block=block)), fill=0, mapped=[0, 3])
 
     def call(runtime, pages, matrix, scale, queries, latents, attended, *where):
         norm = Norm(scale, 0.1)
@@ -42,16 +46,17 @@ def test_queries_entries_and_values(runtime, rng, block, dtype, count, plain, va
 
     pages, absorbed, values = run(runtime, call, memory.directory(), matrix, scale, *by_token)
     queries, latents, attended = exact(by_token[0]).reshape(3, count, -1), exact(by_token[1]), exact(by_token[2])
-    to_keys, to_values = np.split(exact(matrix).reshape(count, -1, 512), [plain], axis=1)
-    normed = latents[..., :512] / np.sqrt((latents[..., :512] ** 2).mean(axis=-1, keepdims=True) + 0.1) * exact(scale)
-    entries = np.zeros((4, 1, PAGE_TOKENS, 576))
-    entries[[0, 3], :, [70 % 64, 1000 % 64]] = np.concatenate([normed, rotated(latents[..., 512:])], axis=-1)[::2]
+    queries = queries * (1 + growth * np.log1p(positions // 300))[..., None]
+    to_keys, to_values = np.split(exact(matrix).reshape(count, -1, rank), [plain], axis=1)
+    normed = latents[..., :rank] / np.sqrt((latents[..., :rank] ** 2).mean(axis=-1, keepdims=True) + 0.1) * exact(scale)
+    entries = np.zeros((4, 1, PAGE_TOKENS, rank + 64))
+    entries[[0, 3], :, [70 % 64, 1000 % 64]] = np.concatenate([normed, rotated(latents[..., rank:])], axis=-1)[::2]
     assert relative_error(exact(memory.entries(pages)), hadamard(entries, block)) < (
         0.01 if block else jnp.finfo(dtype).eps
     )
     for found, expected in (
-        (absorbed[:, 0, :, :512], hadamard(np.einsum("thk,hkr->thr", queries[..., :plain], to_keys), block)),
-        (absorbed[:, 0, :, 512:], hadamard(rotated(queries[..., plain:]), block)),
+        (absorbed[:, 0, :, :rank], hadamard(np.einsum("thk,hkr->thr", queries[..., :plain], to_keys), block)),
+        (absorbed[:, 0, :, rank:], hadamard(rotated(queries[..., plain:]), block)),
         (values, np.einsum("bthr,hvr->bthv", hadamard(attended, block), to_values).reshape(values.shape)),
     ):
         assert relative_error(exact(found), expected) < jnp.finfo(dtype).eps

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -179,6 +180,8 @@ ATTENTIONS = {  # heads, KV heads, key size, value size, window, sinks, gates
     "256 with a window": (16, 8, 256, 256, 100, False, False),
     "128 with sinks": (40, 2, 128, 128, 40, True, False),
     "512": (16, 2, 512, 512, None, False, False),
+    "192 by 128": (16, 2, 192, 128, 129, True, False),
+    "a latent of 256": (32, 1, 320, 256, None, False, False),
     "latent": (40, 1, 576, 512, None, False, False),
     "a size with no kernel": (4, 2, 12, 12, 70, True, True),
 }
@@ -189,12 +192,16 @@ CALLS = {  # tokens, and each sequence's first position and real tokens
     "first chunk": (512, [(0, 450)]),
     "long chunk": (1100, [(130, 1030)]),
 }
+TOO_SLOW = {
+    ("latent", "long chunk"),
+    *itertools.product(("192 by 128", "a latent of 256"), ("first chunk", "long chunk")),
+}
 
 
 def paged_inputs(rng, sizes, call, dtype, block=0):
     """Pages in a random order. Whatever no query may see is NaN, as a reused page could hold, or has no memory."""
     (heads, kv_heads, key_size, value_size, window, sinks, gates), (tokens, sequences) = sizes, call
-    planes = kv_heads * (1 + (key_size == value_size))
+    planes = 1 if kv_heads == 1 and key_size > value_size else 2 * kv_heads
     lengths = [-(-(start + tokens) // PAGE_TOKENS) for start, _ in sequences]
     pages, order = (
         np.full((sum(lengths) + 1, planes, PAGE_TOKENS, key_size), np.nan, dtype),
@@ -218,11 +225,14 @@ def paged_inputs(rng, sizes, call, dtype, block=0):
     return (queries, memory.directory(), where, *extras), entries, memory
 
 
-def exact_attention(softmax, queries, entries, position, sinks):
+def exact_attention(softmax, queries, entries, position, sinks, biases=None):
     """For one token."""
     entries = exact(entries[max(0, position - (softmax.window or 10**9) + 1) : position + 1]).swapaxes(0, 1)
     keys, values = entries[: softmax.kv_heads], entries[-softmax.kv_heads :, :, : softmax.value_size]
     weights = np.exp(exact(queries).reshape(softmax.kv_heads, -1, keys.shape[-1]) @ keys.swapaxes(1, 2) * softmax.scale)
+    if biases is not None:
+        near = min(biases.shape[1], weights.shape[2])
+        weights[..., -near:] *= np.exp(biases[:, :near][:, ::-1]).reshape(len(keys), -1, near)
     total = weights.sum(axis=-1, keepdims=True) + (0 if sinks is None else np.exp(sinks).reshape(len(keys), -1, 1))
     return (weights @ values / total).reshape(len(queries), -1)
 
@@ -234,7 +244,7 @@ def exact_attention(softmax, queries, entries, position, sinks):
             (name, call, "bfloat16")
             for name in ATTENTIONS
             for call in CALLS
-            if (name, call) != ("latent", "long chunk") and (call == "decode" or name not in FOR_DECODE)
+            if (name, call) not in TOO_SLOW and (call == "decode" or name not in FOR_DECODE)
         ),
         ("latent", "decode", "float16"),
         *(("64 with a window and sinks", call, dtype) for call in ("decode", "first chunk") for dtype in DTYPES[::2]),
@@ -266,10 +276,29 @@ def test_attention(runtime, rng, name, call, dtype):
         assert_same_bits(run(runtime, chosen, last[0], pages, last[1], sinks, last[2]), found[-1:])
 
 
+@pytest.mark.parametrize(("call", "window"), [("decode", None), ("short chunk", 100)])
+def test_attention_with_biases_sinks_for_each_token_and_softplus_gates(runtime, rng, call, window):
+    softmax, sizes = attention.Softmax(2, 128, 0.1, window, softplus_gates=True), (6, 2, 128, 128, window, False, True)
+    (queries, pages, where, _, gates), entries, _memory = paged_inputs(rng, sizes, CALLS[call], jnp.dtype("bfloat16"))
+    sinks, biases = normal(rng, *queries.shape[:3]) + 4, 2 * normal(rng, *queries.shape[:3], 70)
+
+    def both(runtime, *inputs):
+        found = attention.attention(softmax, *inputs, dtype=jnp.float32, runtime=runtime)
+        return found, attention.reference(softmax, *inputs, runtime=runtime)
+
+    for found in map(np.asarray, run(runtime, both, queries, pages, where, sinks, 4 * gates, biases)):
+        for at in map(tuple, np.argwhere(where.mask)):
+            expected = exact_attention(softmax, queries[at], entries[at[0]], where.positions[at], sinks[at], biases[at])
+            assert relative_error(found[at], expected * np.logaddexp(0, 4 * gates[at])) < (
+                6e-3 if runtime.gpu else 1e-5
+            )
+
+
 @on_gpu
 @pytest.mark.parametrize(
     ("name", "dtype", "block", "warpgroups"),
     [
+        *((name, "bfloat16", block, True) for name in ("192 by 128", "a latent of 256") for block in (0, 64)),
         *((name, "bfloat16", 0, True) for name in ("64 with a window and sinks", "128", "256 with a window", "512")),
         *((name, "bfloat16", 0, own) for name in ("256 with gates", "latent") for own in (True, False)),
         *((name, "float16", 64, True) for name in ("256 with gates", "latent")),
@@ -340,6 +369,9 @@ def test_attention_reads_int8_pages_as_it_reads_their_values(runtime, rng, name,
         (64, 32, None, {}),
         (256, 128, (1, 1), dict(normed_values="values")),
         (512, 256, (1, 1), dict(normed_values="keys")),
+        (192, 32, None, dict(narrow_values=128, value_scale=0.7)),
+        (128, 32, (1, 1), dict(gate_columns=6)),
+        (128, 1, None, dict(gate_columns=6 * 128, normed_values="values")),
     ],
 )
 def test_qkv_to_cache(runtime, rng, dtype, block, size, pairs, norms, options):

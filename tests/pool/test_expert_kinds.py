@@ -11,6 +11,7 @@ from support.reference import (
     NATIVE_ROUTES,
     OTHER_ACTIVATIONS,
     ROUTES,
+    SOFT_CAPPED,
     Churn,
     assert_close,
     assert_same_bits,
@@ -24,6 +25,7 @@ from jax_moe_offload.native import core
 from jax_moe_offload.pool import ExpertShape
 
 KINDS = [(name, gated) for name in OTHER_ACTIVATIONS for gated in (True, False)] + [("silu", False), ("gelu", False)]
+KINDS += [(activation, True) for activation in SOFT_CAPPED]
 SIZES = [(5, 40), (12, 600), (3, 130)]  # The largest is not the first, so the pool grows while it loads.
 
 

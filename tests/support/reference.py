@@ -25,6 +25,11 @@ OTHER_ACTIVATIONS = {
     "relu2": lambda g, u: np.maximum(g, 0) ** 2 * u,
     "gelu_exact": lambda g, u: g * (1 + np.vectorize(math.erf, otypes=[float])(g / np.sqrt(2))) / 2 * u,
 }
+SOFT_CAPPED = {
+    jmo.Activation(function="soft_capped", caps=(0.5, 2)): lambda g, u: (
+        np.tanh(2 * g) / (1 + np.exp(-g)) * np.tanh(u / 2)
+    )
+}
 
 
 @dataclasses.dataclass
@@ -49,7 +54,7 @@ class Layer:
             sides = [x[tokens] @ self.up[e].astype(np.float64).T + bias.get("up_bias", 0), 1]
             if self.gate is not None:
                 sides = [x[tokens] @ self.gate[e].astype(np.float64).T + bias.get("gate_bias", 0), sides[0]]
-            hidden = (ACTIVATIONS | OTHER_ACTIVATIONS)[self.activation](*sides)
+            hidden = (ACTIVATIONS | OTHER_ACTIVATIONS | SOFT_CAPPED)[self.activation](*sides)
             out = hidden @ self.down[e].astype(np.float64).T + bias.get("down_bias", 0)
             y[tokens] += np.where(ids == e, np.asarray(weights, np.float64), 0).sum(axis=-1)[tokens][:, None] * out
         return y

@@ -63,7 +63,7 @@ class Attention:
         """Returns the pages with x's keys and values in them, their table, the queries and any gates."""
         runtime = current.runtime
         pages, where = self._kv.open(cache, current)
-        projected = self._qkv(weights["qkv"], x, runtime)
+        projected = self._qkv.padded(weights["qkv"], x, runtime)
         pages, queries, gates = qkv_to_cache(self.heads, weights["norms"], projected, pages, where, x.dtype, runtime)
         return self._kv.share(pages, where, current), where, queries, gates
 
@@ -83,10 +83,10 @@ class Attention:
 
     @property
     def _qkv(self) -> Projection:
-        parts = zip("qkv", self.heads.widths, strict=False)
+        parts = zip("qkvg", self.heads.widths, strict=False)
         outputs = {f"{self.name}.{part}_proj": width for part, width in parts}
         return Projection(self.hidden, outputs, self.qkv_bias)
 
     @property
     def _out(self) -> Projection:
-        return Projection(self.heads.count * self.heads.size, {f"{self.name}.o_proj": self.hidden}, self.out_bias)
+        return Projection(self.heads.count * self.heads.value_size, {f"{self.name}.o_proj": self.hidden}, self.out_bias)
