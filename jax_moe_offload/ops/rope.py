@@ -25,3 +25,6 @@ class Rope:
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+
+NO_ROPE = Rope((0.0,))  # A frequency of zero rotates nothing.
