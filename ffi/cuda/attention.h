@@ -32,6 +32,14 @@ bool launch_wide_attention(const Attention& attention, Queue queue);
 void launch_write_rows(const PageRows& rows, Queue queue);
 void launch_read_rows(const PageRows& rows, Queue queue);
 
+// What RoPE adds to each token's position in and after an image: one number for all its pairs, or one for each.
+struct RopeOffsets {
+  const int32_t* values;  // [tokens, columns], or null
+  int columns;
+
+  JMO_SHARED int at(int token, int pair) const { return values ? values[token * columns + (columns > 1) * pair] : 0; }
+};
+
 // From the QKV projection to queries and cache entries: the norms, the clip and RoPE.
 struct QkvToCache {
   int tokens, heads, kv_heads, size, pairs;
@@ -51,6 +59,7 @@ struct QkvToCache {
   Pages pages;
   void* queries;
   float* gates;  // or null
+  RopeOffsets rope_offsets;
 };
 void launch_qkv_to_cache(const QkvToCache& qkv, Queue queue);
 
@@ -112,6 +121,7 @@ struct Indexer {
   void* queries;     // scratch: [sequences, tokens, heads, size]
   uint32_t* scores;  // scratch: [scored_at_once, most_groups]
   int32_t* slots;    // [sequences, tokens, most_slots()]
+  RopeOffsets rope_offsets;
 
   JMO_SHARED int most_slots() const { return (top_groups + 1) * group - 1; }
 };

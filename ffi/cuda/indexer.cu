@@ -57,7 +57,9 @@ __global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ 
   for (int back = a.group - 1; pools && back > token.index; --back)
     sum += read_as_float(a.dtype, token.key_at(token.position - back), column);
   float sine, cosine;
-  sincosf(rotated ? float(turned_at) * a.frequencies[leads ? column : column - a.pairs] : 0, &sine, &cosine);
+  // A pooled key turns as its group's first token does. In a step, that has the offset of the group's last.
+  const int pair = leads ? column : column - a.pairs, turned_row = token.row - is_key * min(token.index, a.group - 1);
+  sincosf(rotated ? float(turned_at + a.rope_offsets.at(turned_row, pair)) * a.frequencies[pair] : 0, &sine, &cosine);
   await_previous();
 
   const float* const projected = a.projected + token.row * stride + blockIdx.y * a.size + column;

@@ -29,7 +29,9 @@ __global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_consta
 
   release_next();
   const bool rotated = !is_value && column < 2 * qkv.pairs, leads = column < qkv.pairs;
-  const float angle = rotated ? float(qkv.positions[token]) * qkv.frequencies[leads ? column : column - qkv.pairs] : 0;
+  const int pair = leads ? column : column - qkv.pairs;
+  const float angle =
+      rotated ? float(qkv.positions[token] + qkv.rope_offsets.at(token, pair)) * qkv.frequencies[pair] : 0;
   const int slot = qkv.slots[token];
   char* const page = is_query || slot < 0 ? nullptr : qkv.pages.page(slot / kPageTokens);
   const float scale = norm ? read_as_float(kType, norm, (index * size + column) % norm_size) + qkv.offset : 1;

@@ -55,6 +55,11 @@ TopK decode_route(const Link& link) {
           .choices_stride = choices.extent(1) * k};
 }
 
+RopeOffsets decode_rope_offsets(const Link& link) {
+  const Array offsets = link.early("rope_offsets");
+  return {.values = offsets, .columns = offsets.given() ? offsets.extent(-1) : 0};
+}
+
 QkvToCache decode_qkv_to_cache(const Link& link) {
   const Pages pages = decode_written_pages(link, "pages");
   const Array queries = link.result("queries"), frequencies = link.early("frequencies");
@@ -85,7 +90,8 @@ QkvToCache decode_qkv_to_cache(const Link& link) {
           .key_norm = key_norm,
           .pages = pages,
           .queries = queries,
-          .gates = link.result("gates")};
+          .gates = link.result("gates"),
+          .rope_offsets = decode_rope_offsets(link)};
 }
 
 LatentMatrix decode_latent_matrix(const Link& link) {
@@ -148,7 +154,8 @@ Indexer decode_indexer(const Link& link) {
           .pooled = decode_written_pages(link, "pooled"),
           .queries = queries,
           .scores = scores,
-          .slots = link.result("slots")};
+          .slots = link.result("slots"),
+          .rope_offsets = decode_rope_offsets(link)};
 }
 
 // See `Residual.as_streams` in ops/norm.py.

@@ -130,6 +130,7 @@ void run_indexer(DType dtype, int tokens, int scored_at_once) {
   i.queries = a.of(dtype, rows * i.heads * i.size);
   i.scores = a.copy_of(std::vector<uint32_t>(i.scored_at_once * i.most_groups));
   i.slots = a.integers(std::vector<int32_t>(rows * i.most_slots()));
+  i.rope_offsets = {a.integers(std::vector<int32_t>(rows * i.pairs, -3)), i.pairs};
   launch_indexer(i, a.stream);
   a.finish();
 }

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.models import Decoder
+from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.interface import LayerCache, Pass
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.image_attention import Ahead
 from jax_moe_offload.ops.norm import Residual, add
-from jax_moe_offload.ops.pages import PAGE_TOKENS
+from jax_moe_offload.ops.pages import PAGE_TOKENS, PageArray
 
 
 class Exchange(NamedTuple):
@@ -68,6 +70,58 @@ def _gather(states: Any, rows: jax.Array, gpu: bool) -> Any:
     return jax.lax.fori_loop(0, jnp.where(rows.max() < 0, 0, len(rows)), copy, zeros)
 
 
+def _pass_of(
+    runtime: Runtime,
+    exchange: Exchange,
+    segments: jax.Array,
+    token_ids: jax.Array,
+    choices: jax.Array,
+    tables: jax.Array,
+) -> Pass:
+    rows, starts, counts = segments.T
+    offsets, real = jnp.arange(PAGE_TOKENS, dtype=jnp.int32)[None], rows >= 0
+    return Pass(
+        dataclasses.replace(runtime, segment_tokens=counts),
+        lambda *_: exchange.values,
+        decode=False,
+        positions=starts[:, None] + offsets,
+        mask=offsets < counts[:, None],
+        rows=jnp.where(real, jnp.arange(len(rows), dtype=jnp.int32), -1),
+        pages=tables[jnp.maximum(rows, 0)],
+        choices=choices,
+        token_ids=token_ids,
+        continues=jnp.pad(real[1:] & (rows[1:] == rows[:-1]), (1, 0)),
+    )
+
+
+def chunk_keys(
+    decoder: Decoder,
+    index: int,
+    runtime: Runtime,
+    weights: tuple[Tree, Tree],
+    x: jax.Array,
+    exchange: Exchange,
+    pages: PageArray,
+    segments: jax.Array,
+    token_ids: jax.Array,
+    choices: jax.Array,
+    tables: jax.Array,
+    pool_layers: tuple[jax.Array, jax.Array],
+) -> PageArray:
+    """`chunk_step` as far as that layer's keys and values. Each segment's go to its own page of `pages`."""
+    current, stream, layer = (
+        _pass_of(runtime, exchange, segments, token_ids, choices, tables),
+        Residual(x),
+        decoder.layers[index],
+    )
+    if weights[0]:
+        stream = decoder.layers[index - 1].at(pool_layers[0]).feed_forward(weights[0], stream, current)
+    assert isinstance(layer.mixer, Attention) and layer.mixer_connection is not None
+    inputs, _ = layer.mixer_connection.open(weights[1]["mixer_connection"], stream, current.runtime)
+    rings = LayerCache(rows=PageArray(pages.words[:, None], pages.format))
+    return layer.mixer.project(weights[1]["mixer"], inputs, rings, current)[0]
+
+
 def chunk_step(
     decoder: Decoder,
     index: int,
@@ -82,27 +136,17 @@ def chunk_step(
     choices: jax.Array,
     tables: jax.Array,
     pool_layers: tuple[jax.Array, jax.Array],
+    rope_offsets: jax.Array | None = None,
+    ahead: Ahead | None = None,
 ) -> tuple[jax.Array, Exchange, Any, Any, list[jax.Array]]:
     """From one call of the experts to the next: the rest of the layer before `index`, and then the start of that one.
 
     It returns the residual stream, the next exchange, the cache, each segment's state after it, and any routed ids.
     After the last layer, whether each segment is finite takes the place of its state.
     """
-    rows, starts, counts = segments.T
-    offsets, real, dtype = jnp.arange(PAGE_TOKENS, dtype=jnp.int32)[None], rows >= 0, exchange.values.dtype
-    follows = real[1:] & (rows[1:] == rows[:-1])
-    current = Pass(
-        dataclasses.replace(runtime, segment_tokens=counts),
-        lambda *_: exchange.values,
-        decode=False,
-        positions=starts[:, None] + offsets,
-        mask=offsets < counts[:, None],
-        rows=jnp.where(real, jnp.arange(len(rows), dtype=jnp.int32), -1),
-        pages=tables[jnp.maximum(rows, 0)],
-        choices=choices,
-        token_ids=token_ids,
-        continues=jnp.pad(follows, (1, 0)),
-    )
+    (rows, starts, _), dtype = segments.T, exchange.values.dtype
+    current = _pass_of(runtime, exchange, segments, token_ids, choices, tables)
+    current = dataclasses.replace(current, rope_offsets=rope_offsets, ahead=ahead)
     # A sparse MLP is traced whole on both sides of its experts, and XLA drops what each side does not use.
     stream = Residual(x)
     if weights[0]:
@@ -115,7 +159,7 @@ def chunk_step(
     begins_here = ((rows[:, None] == rows[None]) & (starts[None] == 0)).any(axis=1)  # Its row holds another's state.
     before = _gather(cache.rows, jnp.where(begins_here, -1, rows), runtime.gpu)
     stream, (paged, after, _) = layer.attend(weights[1], stream, LayerCache(cache.paged, before), current)
-    is_last = real & ~jnp.pad(follows, (0, 1))
+    is_last = (rows >= 0) & ~jnp.pad(current.continues[1:], (0, 1))
 
     def update(array: jax.Array, own: jax.Array) -> jax.Array:
         places = jnp.where(is_last, rows, len(array) + jnp.arange(len(rows)))

@@ -82,14 +82,15 @@ class Indexer:
         in_kernels = min(tokens, _SCORED_AT_ONCE) * groups + tokens * self.most_chosen
         return 4 * (max(in_reference, in_kernels) + 3 * tokens * (self.heads + 1 + self.group) * self.size)
 
-    def turn(self, own: Norm, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def turn(self, own: Norm, x: jax.Array, positions: jax.Array, rope_offsets: Any = None) -> jax.Array:
         """The norm and RoPE of queries or pooled keys `[..., heads, size]`, in the model's dtype."""
-        return self.rope(norm.reference(x, own.scale, own.epsilon, own.offset), positions).astype(own.scale.dtype)
+        normed = norm.reference(x, own.scale, own.epsilon, own.offset)
+        return self.rope(normed, positions).astype(own.scale.dtype)
 
-    def pool(self, own: Norm, keys: jax.Array, firsts: jax.Array) -> jax.Array:
+    def pool(self, own: Norm, keys: jax.Array, firsts: jax.Array, rope_offsets: Any = None) -> jax.Array:
         """From groups' keys `[n, group, size]` and first positions `[n]` to `[n, size]`."""
         means = keys.mean(axis=1, keepdims=True, dtype=jnp.float32)
-        return self.turn(own, means, firsts)[:, 0]
+        return self.turn(own, means, firsts, rope_offsets)[:, 0]
 
     def pooled_slots(self, last_slots: jax.Array) -> jax.Array:
         """Of groups' pooled keys, from their last tokens' slots."""
@@ -123,7 +124,10 @@ def reference(
 ) -> tuple[jax.Array, Any]:
     dtype, attend = queries.dtype, functools.partial(_attend, indexer, softmax, norms.query)
     rows = jax.lax.stop_gradient(projected).reshape(*projected.shape[:2], -1, indexer.size)
-    keys, by_token = rows[:, :, -1].astype(dtype), (where.positions, rows[:, :, :-1], queries, gates)
+    keys, by_token = (
+        rows[:, :, -1].astype(dtype),
+        (where.positions, where.rope_offsets, rows[:, :, :-1], queries, gates),
+    )
 
     def whole(entries: jax.Array, keys: jax.Array, *own: jax.Array) -> jax.Array:
         groups = jnp.pad(keys, ((0, -len(keys) % indexer.group), (0, 0))).reshape(-1, indexer.group, indexer.size)
@@ -191,6 +195,7 @@ def indexed_attention(
             "counts": where.counts(),
             "offsets": where.offsets,
             "frequencies": indexer.rope.as_array(),
+            "rope_offsets": where.rope_offsets,
         },
         weights={"query_norm": norms.query.scale, "key_norm": norms.key.scale},
         state={name: operand(own) for name, own in index_pages._asdict().items()},
@@ -220,13 +225,15 @@ def _cache_keys(
     slots, firsts = where.slots(), where.positions + 1 - indexer.group
     stored = write_rows(pages.keys, slots, keys, runtime)
 
-    def pool(table: jax.Array, end: jax.Array, firsts: jax.Array) -> jax.Array:
+    def pool(table: jax.Array, end: jax.Array, firsts: jax.Array, rope_offsets: Any) -> jax.Array:
         members = jnp.maximum(firsts[:, None] + jnp.arange(indexer.group)[None], 0)
         rows = read_rows(stored, jnp.where(members < end, slots_at(table, members), -1), runtime)
-        return indexer.pool(own, rows[:, :, 0], firsts)
+        return indexer.pool(own, rows[:, :, 0], firsts, rope_offsets)
 
     ended = jnp.where(where.mask & (firsts % indexer.group == 0), indexer.pooled_slots(slots), -1)
-    return IndexPages(stored, write_rows(pages.pooled, ended, _by_sequence(pool, where, firsts), runtime))
+    # A pooled key turns as its group's first token does. In a step, that has the offset of the group's last.
+    of_firsts = None if where.rope_offsets is None else jnp.roll(where.rope_offsets, indexer.group - 1, axis=1)
+    return IndexPages(stored, write_rows(pages.pooled, ended, _by_sequence(pool, where, firsts, of_firsts), runtime))
 
 
 def _best_cached(
@@ -253,7 +260,7 @@ def _best_cached(
     return jax.lax.fori_loop(0, -(-whole // _GROUPS), add_groups, none)[1]
 
 
-def _by_sequence(function: Callable[..., jax.Array], where: PageTable, *by_token: jax.Array) -> jax.Array:
+def _by_sequence(function: Callable[..., jax.Array], where: PageTable, *by_token: Any) -> jax.Array:
     """Calls `function(table, length, *own)` for each real segment of a chunk, or each real sequence of a step."""
     counts = where.counts()
     arrays = where.table, jnp.where(counts > 0, where.positions[:, 0] + counts, 0), *by_token
@@ -274,15 +281,17 @@ def _attend(
     best_groups: Callable[[jax.Array, jax.Array], jax.Array],
     entries_at: Callable[[jax.Array, jax.Array], jax.Array],
     at_once: int,
-    *by_token: jax.Array,
+    *by_token: Any,
 ) -> jax.Array:
     """For one sequence. `entries_at` gives zeros where the query cannot see, since no weight of zero hides a NaN."""
     kv_heads, dtype = softmax.kv_heads, query_norm.scale.dtype
     einsum = functools.partial(jnp.einsum, precision=precision_for(dtype))
 
     @jax.checkpoint
-    def attend(position: jax.Array, index_query: jax.Array, query: jax.Array, gate: jax.Array) -> jax.Array:
-        best = best_groups(indexer.turn(query_norm, index_query, position), position)
+    def attend(
+        position: jax.Array, rope_offsets: Any, index_query: jax.Array, query: jax.Array, gate: jax.Array
+    ) -> jax.Array:
+        best = best_groups(indexer.turn(query_norm, index_query, position, rope_offsets), position)
         chosen, visible = indexer.tokens_of(best, position)
         entries = entries_at(chosen, visible)
         query = query.astype(jnp.float32).reshape(kv_heads, -1, query.shape[-1])

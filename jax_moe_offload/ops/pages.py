@@ -118,6 +118,7 @@ class PageTable(NamedTuple):
     positions: jax.Array  # int32 [batch, tokens]: consecutive in each sequence
     mask: jax.Array  # bool [batch, tokens]: False for padding, which follows a sequence's real tokens
     offsets: Any = None  # int32 [batch], in a step with drafts: see `ops.drafts.Drafts`
+    rope_offsets: Any = None  # int32 [batch, tokens, 1 or pairs]: RoPE turns by the positions plus these
 
     def slots(self) -> jax.Array:
         """Each token's slot, or -1 for padding."""

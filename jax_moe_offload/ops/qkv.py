@@ -104,7 +104,12 @@ def qkv_to_cache(
     found = runtime.call(
         "qkv_to_cache",
         inputs={"projected": projected},
-        early={"positions": where.positions, "slots": where.slots(), "frequencies": heads.rope.as_array()},
+        early={
+            "positions": where.positions,
+            "slots": where.slots(),
+            "frequencies": heads.rope.as_array(),
+            "rope_offsets": where.rope_offsets,
+        },
         weights={"query_norm": norms[0], "key_norm": norms[1]},
         state={"pages": operand(pages)},
         results={

@@ -12,6 +12,7 @@ from jax_moe_offload.models.blocks.kv_cache import KvCache
 from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.ops.attention import Softmax, attention
+from jax_moe_offload.ops.image_attention import attention_ahead
 from jax_moe_offload.ops.pages import PageTable
 from jax_moe_offload.ops.qkv import Heads, qkv_to_cache
 
@@ -54,9 +55,12 @@ class Attention:
 
     def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
         pages, where, queries, gates = self.project(weights, x, cache, current)
-        attended = attention(
-            self.softmax, queries, pages, where, weights["sinks"], gates, dtype=x.dtype, runtime=current.runtime
-        )
+        if current.ahead is None:
+            attended = attention(
+                self.softmax, queries, pages, where, weights["sinks"], gates, dtype=x.dtype, runtime=current.runtime
+            )
+        else:
+            attended = attention_ahead(self.softmax, queries, pages, where, current.ahead, current.runtime)
         return self.output(weights, attended, current), self._kv.close(cache, pages)
 
     def project(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[Any, PageTable, Any, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.drafts import Drafts
+from jax_moe_offload.ops.image_attention import Ahead
 from jax_moe_offload.ops.norm import Residual
 
 Experts = Callable[..., jax.Array]  # (layer, x, ids, weights) -> y
@@ -38,6 +39,8 @@ class Pass:
     packed: bool = False  # A whole sequence holds several documents, and `positions` start again at each.
     continues: Any = None  # bool [batch], in prefill: this segment follows the one before it in the same sequence
     drafts: Drafts | None = None  # In decode. Without it, each entry is another sequence's.
+    rope_offsets: Any = None  # For a model whose images shift RoPE's positions; see `PageTable`.
+    ahead: Ahead | None = None  # For a chunk of images whose tokens see later ones.
 
     @property
     def document_positions(self) -> jax.Array | None:

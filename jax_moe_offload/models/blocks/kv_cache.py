@@ -37,7 +37,8 @@ class KvCache:
 
     def open(self, cache: LayerCache, current: Pass) -> tuple[Any, PageTable]:
         """Pages with room for this pass's tokens, and their table. Hand the pages back to `close`."""
-        where = PageTable(current.pages, current.positions, current.mask, current.drafts and current.drafts.offsets)
+        offsets = current.drafts and current.drafts.offsets
+        where = PageTable(current.pages, current.positions, current.mask, offsets, current.rope_offsets)
         if cache.rows is None:
             return cache.paged, where
         rings = cache.rows.words
