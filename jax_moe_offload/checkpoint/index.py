@@ -27,6 +27,7 @@ _SPELLINGS = (
 _PREFIX = re.compile(
     r"^(model\.|backbone\.)?(language_model\.(model\.)?)?(?=(embed_tokens|embeddings|layers|norm|norm_f|hyper_\w+)\.)"
 )
+_ENCODER_PREFIX = re.compile(r"^(model\.)?(language_model\.)?(?=(visual|vision_tower|embed_vision)\.)")
 _NESTED_EXPERTS = re.compile(r"^(model\.layers\.\d+)\.moe\.experts\.")  # as some quantisers save Gemma's
 _RENAMED = {
     "model.embeddings.": "model.embed_tokens.",
@@ -248,7 +249,7 @@ def plain_name(name: str) -> str:
 
 
 def _usual(name: str) -> str:
-    name = _NESTED_EXPERTS.sub(r"\1.experts.", _PREFIX.sub("model.", name))
+    name = _NESTED_EXPERTS.sub(r"\1.experts.", _PREFIX.sub("model.", _ENCODER_PREFIX.sub("model.", name)))
     return next((new + name.removeprefix(old) for old, new in _RENAMED.items() if name.startswith(old)), name)
 
 

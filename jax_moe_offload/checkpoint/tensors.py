@@ -52,7 +52,7 @@ class Shards:
         weights_file: str | None = None,
         config: Config | None = None,
     ) -> None:
-        self._config = config
+        self.folder, self._config = folder, config
         self._index, self._quantization, self._tied = Index(folder, weights_file), quantization, tied
 
     def stored_dtype(self) -> np.dtype | None:

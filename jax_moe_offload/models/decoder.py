@@ -14,6 +14,7 @@ from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.layer import HALVES, Layer
+from jax_moe_offload.models.vision.tower import Tower
 from jax_moe_offload.models.weights import MatrixWeight, TiledWeight, Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.arrays import on_tokens
@@ -44,6 +45,7 @@ class Decoder:
     trained_context: int | None = None  # the most positions that the model was made for, with any RoPE scaling
     streams: int = 1  # residual streams, each of which starts as the embedding
     logit_cap: float | None = None  # Logits approach it by a tanh.
+    vision: Tower | None = None  # its image encoder, if it is to see
 
     @property
     def residual_width(self) -> int:

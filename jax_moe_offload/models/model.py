@@ -35,6 +35,7 @@ class Model:
     # Both go by the name of a projection's matrix: how its adapter is laid out, and whether one was merged into it.
     adapter_bands: Mapping[str, tuple[Band, ...]] = dataclasses.field(default_factory=dict)
     merged: frozenset[str] = frozenset()
+    vision_weights: Tree = None  # Those of `decoder.vision`, in RAM. They visit the device only for an image.
 
     @property
     def adapter_bytes(self) -> int:

@@ -42,6 +42,10 @@ class Files:
         if (count := self.metadata.integer("split.tensors.count", len(self.tensors), least=0)) != len(self.tensors):
             raise damaged(self.origin, f"it claims {count} tensors, and its parts have {len(self.tensors)}")
 
+    @property
+    def location(self) -> Location:
+        return self._location
+
     def view(self, name: str) -> np.ndarray:
         """A tensor's bytes as a read-only view of its file. Nothing is read until it is touched."""
         tensor = self.tensors[name]

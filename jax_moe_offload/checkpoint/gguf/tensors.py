@@ -28,6 +28,10 @@ class GgufTensors:
     def __init__(self, files: Files, config: Config) -> None:
         self._files, self._config, self._conversion = files, config, Conversion(config, files.tensors)
 
+    @property
+    def files(self) -> Files:
+        return self._files
+
     def check_unchanged(self) -> None:
         """Raises if a file was written, replaced or removed since it was opened."""
         self._files.check_unchanged()

@@ -1,0 +1,87 @@
+"""Gives a model its image encoder, if its family and its files have one."""
+
+import dataclasses
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.checkpoint.vision import EncoderTensors, VisionFiles, find_vision
+from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.models import Decoder, Progress
+from jax_moe_offload.models.blocks.attention import Attention
+from jax_moe_offload.models.blocks.indexed_attention import IndexedAttention
+from jax_moe_offload.models.families import family_name
+from jax_moe_offload.models.vision.gemma import GemmaTower
+from jax_moe_offload.models.vision.qwen import QwenTower
+from jax_moe_offload.models.vision.tower import Tower
+from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.ops.pages import PAGE_TOKENS
+
+_TOWERS: dict[str, type[Tower]] = {"gemma4": GemmaTower, "qwen3_5_moe": QwenTower, "qwen4_exp": QwenTower}
+
+
+class Vision(NamedTuple):
+    tower: Tower
+    tensors: EncoderTensors
+    was_named: bool  # by the user, so a fault in it is an error
+
+    def read(self, dtype: np.dtype, progress: Progress) -> Tree | None:
+        """The weights, in RAM."""
+        source: Any = self.tensors
+        weights, structure = jax.tree.flatten(self.tower.weights())
+        arrays = []
+        try:
+            for weight in weights:
+                arrays.append(weight.read(source, dtype))
+                progress("Loading the image encoder", len(arrays), len(weights))
+        except CheckpointError as error:
+            return _do_without(error, self.was_named)
+        return jax.tree.unflatten(structure, arrays)
+
+
+def with_vision(
+    decoder: Decoder, checkpoint: Checkpoint, choice: str | os.PathLike[str]
+) -> tuple[Decoder, Vision | None]:
+    """`choice` is the `vision` of `load`. It reads only configs and headers."""
+    if not isinstance(choice, str | os.PathLike):
+        raise ValueError(f"vision={choice!r:.80} is not valid; give 'auto', 'off' or the path of an mmproj GGUF")
+    path, family = None if choice in ("auto", "off") else choice, family_name(checkpoint.config)
+    tokenizer, kind = checkpoint.tokenizer, _TOWERS.get(family)
+    if kind is None or tokenizer is None or None in map(tokenizer.token_id, kind.spellings):
+        if path is not None:
+            raise ValueError(
+                f"vision={str(path)!r:.200} needs a model of {', '.join(_TOWERS)} whose tokenizer has tokens for"
+                " images; leave it out"
+            )
+        return decoder, None
+    try:
+        if choice == "off" or (files := find_vision(checkpoint, family, path)) is None:
+            return decoder, None
+        tower = GemmaTower.of(files, decoder.hidden) if kind is GemmaTower else _qwen_tower(files, decoder)
+    except CheckpointError as error:
+        return decoder, _do_without(error, path is not None)
+    return dataclasses.replace(decoder, vision=tower), Vision(tower, files.tensors, path is not None)
+
+
+def _qwen_tower(files: VisionFiles, decoder: Decoder) -> Tower:
+    pairs = 0
+    for mixer in (layer.mixer for layer in decoder.layers):
+        if isinstance(mixer, IndexedAttention):
+            if PAGE_TOKENS % mixer.indexer.group:  # A segment does not know the RoPE positions of the one before it.
+                raise CheckpointError(f"images need an indexer_compress_ratio that divides {PAGE_TOKENS}")
+            mixer = mixer.attention
+        if isinstance(mixer, Attention):
+            pairs = len(mixer.heads.rope.frequencies)
+    return QwenTower.of(files, decoder.hidden, pairs)
+
+
+def _do_without(error: CheckpointError, was_named: bool) -> None:
+    """People strip the encoder from a checkpoint, and its text must still load."""
+    if was_named:
+        raise error
+    message = f"the model will not see images: {error}. With vision='off' its encoder is not looked for"
+    warnings.warn(message, RuntimeWarning, stacklevel=5)
