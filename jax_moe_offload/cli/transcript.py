@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from jax_moe_offload.conversation.album import Album
 from jax_moe_offload.conversation.messages import checked_messages
 from jax_moe_offload.generation.chat import Chat, Message
 from jax_moe_offload.placement.files import open_input, replacing
@@ -60,7 +61,8 @@ class Transcript:
             content = stream.read()
         try:
             document = json.loads(content)
-            messages = checked_messages(document.get("messages") if isinstance(document, dict) else document)
+            given = document.get("messages") if isinstance(document, dict) else document
+            messages = checked_messages(given, Album(blindness="this command takes only text"))
             if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
                 raise ValueError("it has tool calls")
         except (ValueError, RecursionError) as error:

@@ -8,13 +8,15 @@ from typing import Any
 
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Tokenizer
+from jax_moe_offload.conversation.album import IMAGE_ID, MARK
 
 CUT = "\udbff"  # The text on each side is tokenized on its own. No valid text holds a lone surrogate.
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, image_frame: tuple[str, ...] = ("", "")) -> None:
+        """`image_frame` is the tokens before and after an image."""
+        self._tokenizer, self._image_frame = tokenizer, image_frame
         added = {text: token for text, token in tokenizer.added_tokens().items() if len(text) > 1}
         special = [text for text, token in added.items() if token in tokenizer.special_ids]
         # Other added tokens are ordinary vocabulary, such as runs of spaces.
@@ -35,6 +37,15 @@ class PromptEncoder:
         return CUT.join(value[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), len(value)]))
 
     def encode(self, text: str) -> list[int]:
+        """An image's mark becomes its frame, with `IMAGE_ID` for each of its tokens."""
+        opening, closing = self._image_frame
+        ids, start, before = list[int](), 0, ""
+        for mark in MARK.finditer(text):
+            ids += self._encode_text(before + text[start : mark.start()] + opening) + [IMAGE_ID] * int(mark[2])
+            start, before = mark.end(), closing
+        return ids + self._encode_text(before + text[start:])
+
+    def _encode_text(self, text: str) -> list[int]:
         first, *others = text.split(CUT)
         ids = self._tokenizer.encode(first, add_special_tokens=False)
         for piece in others:

@@ -1,10 +1,12 @@
 """Checks messages, tools and tool_choice in OpenAI's shapes, and gives each one plain form."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax_moe_offload.cancellation import cancellation_point
+from jax_moe_offload.conversation.album import MARK, Album
 from jax_moe_offload.conversation.chat_formats.base import Function, Message
 from jax_moe_offload.conversation.chat_formats.scanner import NAME
 from jax_moe_offload.engine.schemas import MOST_SCHEMA_CHARACTERS, checked_json
@@ -12,16 +14,20 @@ from jax_moe_offload.engine.schemas import MOST_SCHEMA_CHARACTERS, checked_json
 MOST_MESSAGES, MOST_TOOLS, MOST_NAME_CHARACTERS = 2**14, 2**10, 128
 _ROLES = "system", "developer", "user", "assistant", "tool"
 # To drop one of these from a message would change what the model is told.
-_UNREAD_KEYS = {"images": "give only text", "audio": "give only text", "function_call": "give it in tool_calls"}
+_UNREAD_KEYS = {
+    "images": "give them in content, as parts",
+    "audio": "give only text",
+    "function_call": "give it in tool_calls",
+}
 _RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt"
 
 
-def checked_messages(messages: object) -> list[Message]:
-    """Contents become strings, arguments dicts, and the developer the system."""
-    given = _list("messages", messages, MOST_MESSAGES)
+def checked_messages(messages: object, album: Album | None = None) -> list[Message]:
+    """Contents become strings, arguments dicts, and the developer the system. Images go into `album`."""
+    given, album = _list("messages", messages, MOST_MESSAGES), Album() if album is None else album
     if not given:
         raise ValueError("messages is empty; give at least one")
-    return [_message(f"messages[{index}]", message) for index, message in enumerate(given)]
+    return [_message(f"messages[{index}]", message, album) for index, message in enumerate(given)]
 
 
 def checked_tools(tools: object) -> dict[str, Function]:
@@ -87,17 +93,17 @@ def checked_variables(variables: object) -> dict[str, Any]:
     return checked
 
 
-def _message(field: str, given: object) -> Message:
+def _message(field: str, given: object, album: Album) -> Message:
     given = _object(field, given)
     if (role := given.get("role")) not in _ROLES:
         raise ValueError(f"{field}.role={role!r:.80} is not valid; use one of {list(_ROLES)}")
     for key, fix in _UNREAD_KEYS.items():
         if given.get(key):
             raise ValueError(f"{field}.{key} is not supported; {fix}")
-    content = given.get("content")
+    content = "" if given.get("content") is None and role == "assistant" else given.get("content")
     message: Message = {
         "role": "system" if role == "developer" else role,
-        "content": "" if content is None and role == "assistant" else _content(f"{field}.content", content),
+        "content": checked_content(f"{field}.content", content, role, album),
     }
     if role == "tool":
         message["tool_call_id"] = checked_text(f"{field}.tool_call_id", given.get("tool_call_id") or "")
@@ -111,15 +117,24 @@ def _message(field: str, given: object) -> Message:
     return message
 
 
-def _content(field: str, content: object) -> str:
+def checked_content(field: str, content: object, role: str, album: Album) -> str:
+    """A newline parts two texts. Nothing stands between a text and an image, as in the models' own templates."""
     if not isinstance(content, list | tuple):
         return checked_text(field, content)
-    texts = []
-    for index, part in enumerate(content):
-        if (kind := _object(f"{field}[{index}]", part).get("type")) != "text":
-            raise ValueError(f"{field}[{index}].type={kind!r:.80} is not supported; give only parts of type 'text'")
-        texts.append(checked_text(f"{field}[{index}].text", part.get("text")))
-    return "\n".join(texts)
+    texts = [_part(f"{field}[{index}]", part, role, album) for index, part in enumerate(content)]
+    runs = itertools.groupby(texts, lambda text: bool(MARK.match(text)))
+    return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
+
+
+def _part(field: str, given: object, role: str, album: Album) -> str:
+    match part := _object(field, given):
+        case {"type": "text"}:
+            return checked_text(f"{field}.text", part.get("text"))
+        case {"type": "image_url", "image_url": {"url": source} | source} | {"type": "image", "image": source}:
+            return album.add(f"{field}.{part['type']}", source, role)
+        case {"type": "image_url" | "image" as kind}:
+            raise ValueError(f"{field}.{kind} is missing; give the image there")
+    raise ValueError(f"{field}.type={part.get('type')!r:.80} is not supported; give 'text' or 'image_url'")
 
 
 def _call(field: str, call: Any) -> dict[str, Any]:

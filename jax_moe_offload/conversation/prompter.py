@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Tokenizer
+from jax_moe_offload.conversation.album import IMAGE_ID, MARK, Album
 from jax_moe_offload.conversation.chat_formats import format_of
 from jax_moe_offload.conversation.chat_formats.base import Function, Message
 from jax_moe_offload.conversation.continuation import Prefill, prefill
@@ -17,9 +18,11 @@ from jax_moe_offload.conversation.history import PARAGRAPH, Unfinished, normaliz
 from jax_moe_offload.conversation.markers import CUT, PromptEncoder
 from jax_moe_offload.conversation.sampling_defaults import sampling_defaults
 from jax_moe_offload.conversation.template import ChatTemplate
+from jax_moe_offload.engine.images import PlacedImage
 from jax_moe_offload.engine.prefix_cache import common_length
-from jax_moe_offload.engine.prompts import check_text_length
+from jax_moe_offload.engine.prompts import check_prompt_length, check_text_length
 from jax_moe_offload.engine.text import Marks
+from jax_moe_offload.models.vision.tower import Tower
 
 _ANY_TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # No real message begins with it.
 _PROBE = "probe_0a1"  # a tool's name
@@ -33,6 +36,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     variables: Mapping[str, Any]
     unfinished: Unfinished = Unfinished()  # It follows what the template writes.
+    album: Album | None = None
 
 
 class Rendered(NamedTuple):
@@ -54,13 +58,13 @@ class _Abilities(NamedTuple):
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, max_context: int) -> None:
-        self.tokenizer, self._max_context = tokenizer, max_context
+    def __init__(self, tokenizer: Tokenizer, max_context: int, tower: Tower | None = None) -> None:
+        self.tokenizer, self._max_context, self.tower = tokenizer, max_context, tower
         self.sampling = sampling_defaults(tokenizer.folder)
         self._template = ChatTemplate(tokenizer.folder, tokenizer.named_tokens)
         self.format = format_of(self._template.source)
         self.marks = Marks(tokenizer, self.format.all_markers)
-        self.encoder = PromptEncoder(tokenizer)
+        self.encoder = PromptEncoder(tokenizer, tower.spellings[::2]) if tower else PromptEncoder(tokenizer)
 
     def escape(self, messages: Sequence[Message]) -> list[Message]:
         """Returns copies in which text that spells a control token stays text.
@@ -102,20 +106,30 @@ class Prompter:
 
     def render(self, conversation: Conversation) -> Rendered:
         text, begun = self._write(conversation)
-        check_text_length((text + begun.text).replace(CUT, ""), self.tokenizer, self._max_context)
+        check_text_length(MARK.sub("", text + begun.text).replace(CUT, ""), self.tokenizer, self._max_context)
         return Rendered(conversation, text, self.encoder.encode(text + begun.text), begun)
+
+    def with_images(self, prompt: Rendered, ids: list[int]) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """`ids` with the vocabulary's placeholder for its images' tokens, and those images."""
+        if not (album := prompt.conversation.album) or self.tower is None:
+            return ids, ()
+        check_prompt_length(len(ids), self._max_context, 1)  # before any image is decoded
+        placeholder = self.tokenizer.token_id(self.tower.spellings[1])
+        assert placeholder is not None
+        return [placeholder if token == IMAGE_ID else token for token in ids], album.place(prompt.text, ids)
 
     def count(self, conversation: Conversation) -> int:
         """The prompt's tokens, however many. A text far past the context is taken in pieces, to bound the memory."""
         opening, begun = self._write(conversation)
         text = opening + begun.text
-        pieces = enumerate(_PIECE.finditer(text))
+        pieces = enumerate(_PIECE.finditer(MARK.sub(CUT, text)))
         count = sum(len(self.encoder.encode(CUT * (index > 0) + piece[0])) for index, piece in pieces)
+        count += sum(len(self.encoder.encode(mark[0])) for mark in MARK.finditer(text))
         return count if count > 2 * self._max_context else len(self.encoder.encode(text))
 
     def resume_points(self, prompt: Rendered, ids: list[int]) -> tuple[int, ...]:
         """The lengths of `ids` that later prompts will begin with. `ids` may spell earlier answers in other tokens."""
-        messages, variables, _ = prompt.conversation
+        messages, variables, *_ = prompt.conversation
         # Any conversation with this system prompt and these tools. Some templates refuse to render those alone.
         system = messages[:1] if messages[0].get("role") == "system" else []
         points = [self._shared_tokens([*system, _turn("user", _ANY_TEXT)], variables, ids)]
@@ -128,7 +142,7 @@ class Prompter:
         return *points, *(len(ids) - max(len(prompt.ids) - tokens, 1) for tokens in shared)
 
     def _write(self, conversation: Conversation) -> tuple[str, Prefill]:
-        messages, variables, (reasoning, content) = conversation
+        messages, variables, (reasoning, content), _ = conversation
         text = self._template.render(messages, variables)
         escaped = Unfinished(self.encoder.escape(reasoning), self.encoder.escape(content, only_special=True))
         return text, prefill(escaped, text, self.format, lambda last: self._try([*messages, last], variables, False))

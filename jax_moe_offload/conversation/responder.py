@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jax_moe_offload.conversation.album import Album
 from jax_moe_offload.conversation.chat_formats.turn import Expected
 from jax_moe_offload.conversation.enforcement import answer_grammar
 from jax_moe_offload.conversation.history import take_unfinished
@@ -17,6 +18,7 @@ from jax_moe_offload.conversation.messages import (
 )
 from jax_moe_offload.conversation.prompter import Conversation, Prompter, Rendered
 from jax_moe_offload.conversation.reply import ReplyParser
+from jax_moe_offload.engine.images import PlacedImage
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.text import AnswerText, MarkingDetokenizer, Marks
 
@@ -28,6 +30,7 @@ class ReplyRequest:
     """What a conversation asks of the model. Any number of answers may share it, each with its own text and parser."""
 
     prompt: list[int]
+    images: tuple[PlacedImage, ...]
     sampling: Sampling
     grammar: tuple[str, str] | None  # its Lark, and the argument that asked for it
     prefill_ids: list[int]  # the start of the answer, which the grammar has to be led through
@@ -63,12 +66,13 @@ class Responder:
     def conversation(
         self, messages: object, tools: object, variables: object, tool_choice: object = "auto"
     ) -> tuple[Conversation, ToolChoice]:
-        (history, unfinished), functions = take_unfinished(checked_messages(messages)), checked_tools(tools)
+        album = Album(self.prompter.tower)
+        (history, unfinished), functions = take_unfinished(checked_messages(messages, album)), checked_tools(tools)
         choice = chosen_tools(tool_choice, functions)
         # Only a grammar stops a model from calling a tool that it has been shown, so without one the others are hidden.
         shown = functions if choice.required else choice.allowed
         conversation = self.prompter.adapt(history, list(shown.values()), checked_variables(variables))
-        return conversation._replace(unfinished=unfinished), choice
+        return conversation._replace(unfinished=unfinished, album=album), choice
 
     def request(
         self, conversation: Conversation, choice: ToolChoice, parallel_tool_calls: object, sampling: Sampling
@@ -90,7 +94,7 @@ class Responder:
             stops=tuple(sampling.stop or ()),
         )
         return ReplyRequest(
-            ids,
+            *prompter.with_images(prompt, ids),
             sampling,
             answer_grammar(prompter.format, markers, expected) if expected.constrained else None,
             prompter.encoder.encode(CUT + prompt.prefill.text) if prompt.prefill.text else [],

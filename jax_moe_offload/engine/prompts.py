@@ -56,9 +56,13 @@ def prompt_ids(
         raise ValueError(f"the token ids are {ids.dtype} of shape {list(ids.shape)}; give one flat list of integers")
     if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
         raise ValueError(f"token id {outside[0]} is not in the vocabulary; use 0 to {vocabulary - 1}")
-    if len(ids) > max_context:
-        raise ValueError(
-            f"the prompt has {len(ids)} tokens, and max_context is {max_context};"
-            f" shorten it, or load with max_context={len(ids) + max_new_tokens}"
-        )
+    check_prompt_length(len(ids), max_context, max_new_tokens)
     return ids.astype(np.int32)
+
+
+def check_prompt_length(tokens: int, max_context: int, max_new_tokens: int) -> None:
+    if tokens > max_context:
+        raise ValueError(
+            f"the prompt has {tokens} tokens, and max_context is {max_context};"
+            f" shorten it, or load with max_context={tokens + max_new_tokens}"
+        )

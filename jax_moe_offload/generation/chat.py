@@ -3,12 +3,13 @@
 import bisect
 import collections
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jax_moe_offload.checks import check_count
+from jax_moe_offload.conversation.album import Album
 from jax_moe_offload.conversation.chat_formats.turn import Expected
-from jax_moe_offload.conversation.messages import checked_text
+from jax_moe_offload.conversation.messages import checked_content, checked_text
 from jax_moe_offload.conversation.prompter import Conversation
 from jax_moe_offload.conversation.reply import Reply, ReplyStream, ReplyTextStream
 from jax_moe_offload.conversation.responder import Responder
@@ -19,7 +20,7 @@ from jax_moe_offload.streams import BaseStream, Generation, Stream
 if TYPE_CHECKING:
     from jax_moe_offload.generation.llm import LLM
 
-Message = dict[str, str]  # "role" and "content"
+Message = dict[str, Any]  # "role" and "content": a text or, with images, a list of parts
 _Kind = TypeVar("_Kind", ReplyStream, ReplyTextStream)
 
 _SPELLINGS = 8  # turns back that an edit may go and still find the model's own tokens
@@ -51,25 +52,28 @@ class Chat:
         self._spellings: collections.deque[_Spelling] = collections.deque(maxlen=_SPELLINGS)
         self._open: Callable[[], BaseStream | None] = lambda: None  # weak, so that dropping a stream cancels it
 
-    def send(self, text: str, max_new_tokens: int | None = None) -> Reply:
-        """Returns the answer to the user's `text`, and adds both to `messages`. It may fill the context."""
-        return self.events(text, max_new_tokens).result()
+    def send(self, text: str, max_new_tokens: int | None = None, *, images: Sequence[object] = ()) -> Reply:
+        """Returns the answer to the user's `text`, and adds both to `messages`. It may fill the context.
 
-    def stream(self, text: str, max_new_tokens: int | None = None) -> Stream:
+        `images` come before the text. Each is a `Path`, a file's bytes, a PIL image or a data URL.
+        """
+        return self.events(text, max_new_tokens, images=images).result()
+
+    def stream(self, text: str, max_new_tokens: int | None = None, *, images: Sequence[object] = ()) -> Stream:
         """`send`, in pieces. The next turn ends an unfinished answer, which is kept as far as it was read."""
-        return self._start(ReplyTextStream, text, max_new_tokens)
+        return self._start(ReplyTextStream, _question(text, images), max_new_tokens)
 
-    def events(self, text: str, max_new_tokens: int | None = None) -> ReplyStream:
+    def events(self, text: str, max_new_tokens: int | None = None, *, images: Sequence[object] = ()) -> ReplyStream:
         """`stream`, with the reasoning told from the content."""
-        return self._start(ReplyStream, text, max_new_tokens)
+        return self._start(ReplyStream, _question(text, images), max_new_tokens)
 
-    def make_room(self, text: str, answer_tokens: int) -> list[Message]:
+    def make_room(self, text: str, answer_tokens: int, *, images: Sequence[object] = ()) -> list[Message]:
         """Removes the oldest turns if `text` and an answer of that length would not fit, and returns their messages.
 
         The system's message stays. It frees half of the context, since every cut makes the model read the rest again.
         Nothing is removed for a text that is too long even alone.
         """
-        context, question = self._llm.plan.max_context, _message("user", text)
+        context, question = self._llm.plan.max_context, _question(text, images)
         most = context - check_count("answer_tokens", answer_tokens, 0, context)
         starts = [index for index, message in enumerate(self.messages) if message["role"] == "user"]
         if not starts or self._fits([*self.messages, question], most):
@@ -87,16 +91,24 @@ class Chat:
         removed, self.messages[first:cut] = self.messages[first:cut], []
         return removed
 
+    def _conversation(self, messages: list[Message]) -> Conversation:
+        album, as_text = Album(self._prompter.tower), list(messages)
+        for index, message in enumerate(messages):
+            if isinstance(parts := message.get("content"), list):
+                content = checked_content(f"messages[{index}].content", parts, message["role"], album)
+                as_text[index] = message | {"content": content}
+        return Conversation(self._prompter.escape(as_text), self._variables, album=album)
+
     def _fits(self, messages: list[Message], tokens: int) -> bool:
-        conversation = Conversation(self._prompter.escape(messages), self._variables)
+        conversation = self._conversation(messages)
         if self._prompter.count(conversation) > tokens:  # Unlike `render`, it takes a text of any length.
             return False
         prompt = self._prompter.render(conversation)
         return len(self._as_spelled(prompt.text, prompt.ids)) <= tokens
 
-    def _start(self, kind: type[_Kind], text: str, max_new_tokens: int | None) -> _Kind:
-        question, reply = _message("user", text), _message("assistant", "")
-        prompt = self._prompter.render(Conversation(self._prompter.escape([*self.messages, question]), self._variables))
+    def _start(self, kind: type[_Kind], question: Message, max_new_tokens: int | None) -> _Kind:
+        reply = _message("assistant", "")
+        prompt = self._prompter.render(self._conversation([*self.messages, question]))
         ids = self._as_spelled(prompt.text, prompt.ids)
         request = self._responder.request_for(prompt, ids, self.sampling, Expected())
         submission, parser = self._llm.prepare_reply(request, max_new_tokens), request.new_parser()
@@ -134,6 +146,18 @@ class Chat:
             behind_prompt = Detokenizer(self._tokenizer, ids)  # It keeps the leading space that the answer drops.
             text = "".join(map(behind_prompt.add, written)) + behind_prompt.held_text()
             self._spellings.append(_Spelling(prompt + text, ids + written))
+
+
+def _question(text: str, images: Sequence[object]) -> Message:
+    question = _message("user", text)
+    if not isinstance(images, list | tuple):
+        raise TypeError(f"images is of type {type(images).__name__}; give a list")
+    if not images:
+        return question
+    from jax_moe_offload.conversation.pictures import lasting  # Most programs never need Pillow.
+
+    parts = [{"type": "image", "image": lasting(f"images[{index}]", image)} for index, image in enumerate(images)]
+    return question | {"content": [*parts, {"type": "text", "text": text}]}
 
 
 def _message(role: str, content: str) -> Message:

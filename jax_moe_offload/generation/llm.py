@@ -54,6 +54,7 @@ class LLM:
     """What `load` returns. Any number of threads may use it: their requests run side by side.
 
     Attributes:
+        sees_images: whether conversations may have images.
         reuse_prefixes: set it to False to read every prompt whole, as for a timing. It changes no answer.
     """
 
@@ -66,6 +67,8 @@ class LLM:
         self.stop_ids = checkpoint.stop_ids
         self.reuse_prefixes = True
         self._decoder = model.decoder
+        self._tower = None if model.vision_weights is None else model.decoder.vision
+        self.sees_images = self._tower is not None
         names = (name for weight in jax.tree.leaves(model.decoder.weights()) for name, _ in weight.parts)
         self._naming = Naming.of(checkpoint.config, checkpoint.tensors, names)
         self._engine = Engine(model, plan.layout, progress, folder=folder)
@@ -251,7 +254,8 @@ class LLM:
     ) -> list[int]:
         """The prompt that `respond` makes of these."""
         responder = self._responder()
-        return responder.prompter.render(responder.conversation(messages, tools, template_variables)[0]).ids
+        prompt = responder.prompter.render(responder.conversation(messages, tools, template_variables)[0])
+        return responder.prompter.with_images(prompt, prompt.ids)[0]
 
     def count_tokens(
         self,
@@ -307,7 +311,7 @@ class LLM:
             raise CheckpointError("the checkpoint has no tokenizer.json, so it cannot chat; generate from token ids")
         # A template's clock stands still, so a model that runs for days needs a new one each day.
         if self._prompter is None or self._prompter[0] != datetime.date.today():
-            self._prompter = datetime.date.today(), Prompter(self.tokenizer, self.plan.max_context)
+            self._prompter = datetime.date.today(), Prompter(self.tokenizer, self.plan.max_context, self._tower)
         return Responder(self._prompter[1], bool(self.plan.layout.snapshots))
 
     def _submission(

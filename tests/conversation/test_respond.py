@@ -238,7 +238,7 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for
         (dict(messages="Hi"), "messages is of type str"),
         (dict(messages=[{"role": "robot"}]), r"messages\[0\].role='robot'"),
         (dict(messages=[{"role": "user"}]), r"messages\[0\].content is missing"),
-        (dict(messages=[user([{"type": "image_url"}])]), r"content\[0\].type='image_url'"),
+        (dict(messages=[user([{"type": "input_audio"}])]), r"content\[0\].type='input_audio'"),
         (dict(messages=[user("\udbff")]), r"messages\[0\].content has .* no character"),
         (dict(messages=[*HI, assistant(calls=[("wait", {})])]), "tool_calls that have no results"),
         (dict(messages=[*HI, assistant("Well,")], json_schema=SCHEMA), "an answer that json_schema does not allow"),

@@ -107,7 +107,7 @@ def brake(llm, http):
         (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id is 'msg_1'"),
         (CHAT, {"samplers": ["temperature"]}, "samplers leaves out"),
         (CHAT, {"max_tokens": -2}, "max_tokens is -2"),
-        (RESPONSES, {"input": user({"type": "input_image", "image_url": "data:,"})}, "input[0].content[0].type"),
+        (RESPONSES, {"input": user({"type": "input_image", "image_url": "data:,"})}, "this model cannot see"),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": {"a": "b" * MOST_SCHEMA_BYTES}}}}, "limit"),
         (RESPONSES, {"text": {"formats": {"type": "json_object"}}}, "text.formats is not a field"),
         (RESPONSES, {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
@@ -117,7 +117,7 @@ def brake(llm, http):
         (
             MESSAGES,
             {"messages": user({"type": "tool_result", "tool_use_id": "", "content": [{"type": "image"}]})},
-            "image",
+            "content[0].source.type is missing",
         ),
         (MESSAGES, {"messages": [{"role": "assistant", "content": "I"}]}, "only the assistant's message"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),

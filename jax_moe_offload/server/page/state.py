@@ -21,6 +21,7 @@ async def state(service: Service, with_pool: bool) -> Json:
     return {
         "model": model.name,
         "context": model.llm.plan.max_context,
+        "sees": model.llm.sees_images,
         "sampling": model.sampling,
         "seconds": time.monotonic(),
         "written": service.written + sum(request["written"] for request in requests),

@@ -47,25 +47,33 @@ def _system(body: Fields) -> str:
 
 def _add_turn(transcript: content.Transcript, role: str, blocks: list[Fields]) -> None:
     """Tools' results come first, since they must follow their calls. The protocol joins a role's turns in a row."""
-    texts = []
+    pieces = []
     for block in blocks:
-        if content.part_type(block, "text", "tool_result") == "text":
-            texts.append(block.require("text", str))
-        else:
+        if content.part_type(block, "text", "image", "tool_result") == "tool_result":
             transcript.add_result(block.require("tool_use_id", str), _result(block))
-    for text in texts:
-        transcript.add(role, text)
+        else:
+            pieces.append(_piece(block))
+    if pieces:
+        transcript.add(role, *pieces)
 
 
-def _result(block: Fields) -> str:
-    # A reference answers Claude Code's search for a deferred tool. Here the model sees every tool from the start.
-    text = options.PARAGRAPH.join(
-        part.require("text", str)
-        if content.part_type(part, "text", "tool_reference") == "text"
-        else f"The tool {part.require('tool_name', str)} is available."
-        for part in content.parts(block, "content", "text")
-    )
-    return f"Error: {text}" if block.get("is_error", bool) else text
+def _result(block: Fields) -> list[content.Piece]:
+    pieces = list(map(_piece, content.parts(block, "content", "text")))
+    if not block.get("is_error", bool):
+        return pieces
+    return [f"Error: {pieces[0]}", *pieces[1:]] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces]
+
+
+def _piece(block: Fields) -> content.Piece:
+    kind = content.part_type(block, "text", "image", "tool_reference")
+    if kind == "text":
+        return block.require("text", str)
+    if kind == "tool_reference":  # It answers Claude Code's search for a deferred tool. Here all are shown at once.
+        return f"The tool {block.require('tool_name', str)} is available."
+    source = block.section("source")
+    if source.kind("base64", "url") == "url":
+        return content.image(source.require("url", str))
+    return content.image(f"data:;base64,{source.require('data', str)}")
 
 
 def _add_assistant_turn(transcript: content.Transcript, blocks: list[Fields]) -> None:

@@ -69,7 +69,7 @@ class ModelResponse(Exchange):
         super().__init__(body, model)
         for name in ("conversation", "prompt"):
             body.only(name, why="this server keeps only responses, for previous_response_id")
-        self._tools, items = Tools(body), read_items(body, model.store)
+        self._tools, items = Tools(body), read_items(body, model)
         self._messages = read_messages(body.get("instructions", str), items, self._tools)
         stores = body.get("store", bool, default=True)
         self._history = stored_form([item.values for item in items]) if stores else None

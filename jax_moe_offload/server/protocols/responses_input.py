@@ -3,21 +3,19 @@
 import json
 
 from jax_moe_offload.conversation.messages import MOST_MESSAGES
-from jax_moe_offload.server.exchange import Json
+from jax_moe_offload.server.exchange import Json, ServedModel
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.protocols import content, options
 from jax_moe_offload.server.protocols.responses_tools import Tools
-from jax_moe_offload.server.settings import MOST_BODY_BYTES
-from jax_moe_offload.server.store import Store
 
 _ITEMS = "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"
 _TEXT = "input_text", "output_text", "text"
 _MOST_ITEMS = 4 * MOST_MESSAGES  # A turn's reasoning, its text and each of its calls are items of their own.
 
 
-def read_items(body: Fields, store: Store) -> list[Fields]:
+def read_items(body: Fields, model: ServedModel) -> list[Fields]:
     """The whole history: what the previous response had, and then the input, with each reference looked up."""
-    recall, previous = _Recall(store), body.get("previous_response_id", str)
+    recall, previous = _Recall(model), body.get("previous_response_id", str)
     items = recall.items(body, "previous_response_id") if previous else []
     given = body.get("input", str, list) if previous else body.require("input", str, list)
     if isinstance(given, str):
@@ -46,13 +44,13 @@ def read_messages(instructions: str | None, items: list[Fields], tools: Tools) -
             item.require("role", str)
             item.require("content", str, list)
             role = item.choice("role", ("system", "developer", "user", "assistant"))
-            transcript.add(role, content.text(item, "content", *_TEXT), joins=role == "assistant")
+            transcript.add(role, *_pieces(item, "content"), joins=role == "assistant")
         elif kind == "reasoning":
             reasoning = content.text(item, "content", "reasoning_text", "text")
             transcript.add_reasoning(reasoning or content.text(item, "summary", "summary_text"))
         elif kind.endswith("_output"):
             item.require("output", str, list)
-            transcript.add_result(item.require("call_id", str), content.text(item, "output", *_TEXT))
+            transcript.add_result(item.require("call_id", str), _pieces(item, "output"))
         else:
             is_custom = kind == "custom_tool_call"
             arguments = (
@@ -62,11 +60,20 @@ def read_messages(instructions: str | None, items: list[Fields], tools: Tools) -
     return transcript.messages()
 
 
+def _pieces(item: Fields, name: str) -> list[content.Piece]:
+    return [
+        content.image(part.require("image_url", str))
+        if content.part_type(part, *_TEXT, "input_image") == "input_image"
+        else part.require("text", str)
+        for part in content.parts(item, name, _TEXT[0])
+    ]
+
+
 class _Recall:
     """Looks up one request's references. A short id may stand for megabytes, so together they have a limit."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._bytes, self._items = store, 0, 0
+    def __init__(self, model: ServedModel) -> None:
+        self._store, self._most_bytes, self._bytes, self._items = model.store, model.most_body_bytes, 0, 0
 
     def items(self, holder: Fields, name: str) -> list[Fields]:
         wanted = holder.require(name, str)
@@ -78,7 +85,7 @@ class _Recall:
                 code="previous_response_not_found" if name == "previous_response_id" else None,
             )
         self._bytes, self._items = self._bytes + len(lines), self._items + lines.count(b"\n")
-        if self._bytes > MOST_BODY_BYTES or self._items > _MOST_ITEMS:
-            limits = f"{MOST_BODY_BYTES:,} bytes or {_MOST_ITEMS:,} items"
+        if self._bytes > self._most_bytes or self._items > _MOST_ITEMS:
+            limits = f"{self._most_bytes:,} bytes or {_MOST_ITEMS:,} items"
             raise holder.error(name, f"brings what the request refers to past the limit of {limits}; send less")
         return [Fields(json.loads(line), wanted) for line in lines.splitlines()]
