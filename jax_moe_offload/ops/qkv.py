@@ -75,7 +75,9 @@ def reference(
     queries, keys = normalize(queries, norms[0]), normalize(keys, norms[1])
     if heads.clip is not None:
         queries, keys, values = (jnp.clip(a, -heads.clip, heads.clip) for a in (queries, keys, values))
-    queries, keys = (rotate(heads.rope(a, where.positions), block_of(pages)) for a in (queries, keys))
+    queries, keys = (
+        rotate(heads.rope(a, where.positions, where.rope_offsets), block_of(pages)) for a in (queries, keys)
+    )
     values = jnp.pad(values * heads.value_scale, [(0, 0)] * 3 + [(0, heads.size - heads.value_size)])
     entries = jnp.concatenate([keys, values], axis=2)
     return write_entries(pages, entries, where, dtype, runtime), queries.astype(dtype), gates

@@ -17,11 +17,12 @@ class Rope:
     def as_array(self) -> np.ndarray:
         return np.array(self.frequencies, np.float32)
 
-    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """x: float32 `[..., heads, head_size]`; positions: `[...]`."""
+    def __call__(self, x: jax.Array, positions: jax.Array, offsets: jax.Array | None = None) -> jax.Array:
+        """x: float32 `[..., heads, head_size]`; positions: `[...]`; offsets, which add to them: `[..., 1 or n]`."""
         pairs = len(self.frequencies)
         frequencies = self.as_array().reshape(*[1] * (x.ndim - 1), pairs)
-        angles = positions.astype(jnp.float32)[..., None, None] * frequencies
+        by_pair = positions[..., None] if offsets is None else positions[..., None] + offsets
+        angles = by_pair.astype(jnp.float32)[..., None, :] * frequencies
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -380,6 +380,8 @@ def test_qkv_to_cache(runtime, rng, dtype, block, size, pairs, norms, options):
     scales = (None, None) if norms is None else tuple(normal(rng, n * size, dtype=dtype) for n in norms)
     positions = np.array([[62], [120_000]], np.int32) + np.arange(3, dtype=np.int32)
     where = PageTable(np.array([[3, 0], [2, 1]], np.int32), positions, np.array([[1, 1, 1], [1, 0, 0]], bool))
+    if options.get("gated"):  # In a prompt each pair has an offset of its own, and in a step they share one.
+        where = where._replace(rope_offsets=rng.integers(-60, 1, (2, 3, 1 if block else pairs), np.int32))
     before, projected = normal(rng, 4, 4, PAGE_TOKENS, size, dtype=dtype), normal(rng, 2, 3, sum(heads.widths))
     assert qkv.supports(runtime, heads, block)
 
