@@ -8,6 +8,8 @@
 namespace jmo {
 
 void run_linear_on_cpu(const Linear& linear, Workers& workers);
+// Each token has `groups` rows of x, and each of those meets its own share of one band's rows.
+void run_grouped_linear_on_cpu(const Linear& linear, int groups, Workers& workers);
 void take_rows_on_cpu(const TakeRows& take);
 void run_add_norm_on_cpu(const AddNorm& norm);
 void run_attention_on_cpu(const Attention& attention, Workers& workers);

@@ -1,6 +1,7 @@
 // A dense layer on the CPU workers. XLA's own widens all of a 16-bit matrix before it multiplies.
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "base/exact_mode.h"
 #include "cpu/dense.h"
@@ -70,6 +71,23 @@ void run_linear_on_cpu(const Linear& linear, Workers& workers) {
       std::copy_n(from, matrix.band[b].rows, y + matrix.top[b]);
     }
     for (int r = 0; linear.bias && r < matrix.rows(); ++r) y[r] = linear.with_bias(r, y[r]);
+  }
+}
+
+void run_grouped_linear_on_cpu(const Linear& linear, int groups, Workers& workers) {
+  const Matrix& whole = linear.matrix.band[0];
+  const size_t tokens = linear.tokens, rows = whole.rows / groups, x_bytes = whole.columns * size_of(linear.x_dtype);
+  std::vector<char> x(tokens * x_bytes);
+  std::vector<float> y(tokens * rows);
+  Linear own = linear;
+  own.x = x.data(), own.y = y.data();
+  for (int group = 0; group < groups; ++group) {
+    own.matrix = {};
+    own.matrix.add({whole.format, int(rows), whole.columns, whole.start + whole.bytes(group * rows)});
+    for (size_t t = 0; t < tokens; ++t)
+      std::copy_n(static_cast<const char*>(linear.x) + (t * groups + group) * x_bytes, x_bytes, &x[t * x_bytes]);
+    run_linear_on_cpu(own, workers);
+    for (size_t t = 0; t < tokens; ++t) std::copy_n(&y[t * rows], rows, linear.y + (t * groups + group) * rows);
   }
 }
 

@@ -180,6 +180,9 @@ __global__ void __launch_bounds__(32 * kMergeWarps) merge_splits(const __grid_co
   const int sequence = blockIdx.x / a.heads, used = Splits(a, a.starts[sequence], a.counts[sequence]).used;
   const float* parts = a.partial + row * a.splits * stride;
   if (warp && warp >= used) return;
+  const int turned = column - (a.value_size - a.rotated);
+  const float2 turn =
+      turned < 0 ? float2{} : reinterpret_cast<const float2*>(a.turns)[(sequence * a.rotated + turned) / 2];
   await_previous();
   const float2 gates = warp ? float2{} : gates_at(a, at);
   float4 own{0, 0, kNoPeak, 0};
@@ -207,6 +210,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps) merge_splits(const __grid_co
   if (warp) return;
   for (int other = 1; other < min(used, kMergeWarps); ++other) add(of_warp[other][lane()]);
   const float factor = normalizer(a, row, own.z, own.w);
+  if (turned >= 0) own = {own.x * turn.x + own.y * turn.y, own.y * turn.x - own.x * turn.y};
   write_outputs(a, a.dtype, at, {own.x * factor, own.y * factor}, gates);
 }
 
@@ -265,6 +269,10 @@ void launch_attention(const Attention& a, Queue queue) {
     throw Error("attention's kernel writes float32, or the dtype of its queries");
   if (a.biases && a.key_size != kBiasedSize)
     throw Error("attention's kernel takes no biases with keys of ", a.key_size);
+  if (a.second_slots && (a.key_size != 512 || a.value_size != 512 || a.pages.planes != 1 || a.pages.block))
+    throw Error("attention's kernel takes a second list only of latents of 512 columns, in 16 bits");
+  if (a.turns && (a.tokens > 1 || a.splits == 1))
+    throw Error("attention's kernel undoes RoPE only as it merges a step");
   if (!launch_token_attention(a, queue)) {
     if (a.slots) throw Error("attention's kernel takes no list of keys with ", a.key_size, " columns");
     if (!launch_wide_attention(a, queue))

@@ -20,7 +20,9 @@ inline Queue launch_first(const AddNorm& norm, Queue queue) {
 void launch_linear(const Linear& linear, const LowRank& adapter, const AddNorm& norm, Queue queue);
 // `beside` is another layer with the same x, which can_share_kernel. Neither then has an adapter.
 void launch_tiled_linear(Linear linear, const LowRank& adapter, AddNorm norm, Queue queue,
-                         const Linear* beside = nullptr);
+                         const Linear* beside = nullptr, int groups = 1);
+// Each token has `groups` rows of x, and each of those meets its own share of one band's rows: a multiple of 32.
+void launch_grouped_linear(const Linear& linear, int groups, Queue queue);
 bool can_share_kernel(const Linear& first, const Linear& second);
 void launch_take_rows(const TakeRows& take, Queue queue);
 
@@ -46,7 +48,7 @@ void launch_activate(const Activate& activate, Queue queue);
 // Routing in ops/router.py. The logits are each row's first `columns`.
 struct TopK {
   static constexpr int32_t kOwnChoice = -2;
-  enum Scoring { kSoftmaxOfChosen, kSoftmax, kSigmoid };
+  enum Scoring { kSoftmaxOfChosen, kSoftmax, kSigmoid, kRootOfSoftplus };
 
   int rows, columns, stride, k;
   const float* logits;
@@ -60,6 +62,7 @@ struct TopK {
   const float* expert_scales = nullptr;  // Each multiplies its expert's weight.
   const int32_t* choices = nullptr;      // Each that is not kOwnChoice replaces an id.
   int choices_stride = 0;
+  const int32_t* looked_up = nullptr;  // [rows, k]: the experts that get the weights, whatever their scores
 };
 void launch_top_k(const TopK& top, Queue queue);
 

@@ -12,9 +12,9 @@ namespace {
 
 constexpr int kWarps = 16, kRows = 8, kInFlight = 4;
 
-// A group is eight tokens.
+// A group is eight tokens. Each has `runs` rows of x; see launch_grouped_linear.
 template <DType kType, int kGroups>
-__global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant__ Linear linear) {
+__global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant__ Linear linear, int runs) {
   __shared__ float partial[kWarps][8 * kGroups][kRows];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = linear.matrix.band[0].rows,
             columns = linear.matrix.columns();
@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant
   for (int k = kInFlight * kWarps * 32 + (warp * 4 + lane % 4) * 64; k < columns; k += kWarps * 4 * 64) {
     prefetch_to_l2(row + 2 * k);
   }
+  const int run = runs > 1 ? blockIdx.x / (gridDim.x / runs) : 0;
   float sum[4] = {};
   for (int k = warp * 64 + lane % 4 * 8; k < columns; k += kInFlight * kWarps * 32) {
     const auto column = [&](int i) { return k + i / 2 * kWarps * 64 + i % 2 * 32; };
@@ -37,7 +38,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant
     for (int i = 0; i < kInFlight * kGroups; ++i) {
       const int token = i / kInFlight * 8 + lane / 4, at = column(i % kInFlight);
       if (token < linear.tokens && at < columns) {
-        x[i % kInFlight][i / kInFlight] = __ldca(static_cast<const uint4*>(linear.x) + (token * columns + at) / 8);
+        x[i % kInFlight][i / kInFlight] =
+            __ldca(static_cast<const uint4*>(linear.x) + ((token * runs + run) * columns + at) / 8);
       }
     }
     __syncwarp();  // Or the compiler saves registers by loading each fragment just before its product.
@@ -59,19 +61,29 @@ __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant
   if (linear.independent && blockIdx.x == 0) await_previous();
 }
 
-}  // namespace
-
-void launch_linear(const Linear& linear, const LowRank& adapter, const AddNorm& norm, Queue queue) {
-  if (linear.matrix.band[0].format.tiled) return launch_tiled_linear(linear, adapter, norm, queue);
+void launch_plain(const Linear& linear, int runs, Queue queue) {
   if (linear.tokens > kExactTokens || size_of(linear.x_dtype) != 2) {
     throw Error("the dense kernel takes up to ", kExactTokens, " tokens in a 16-bit dtype");
   }
-  const Launch launch{dim3((linear.matrix.rows() + kRows - 1) / kRows), 32 * kWarps, launch_first(norm, queue), 0,
-                      linear.matrix.bytes()};
+  const Launch launch{dim3((linear.matrix.rows() + kRows - 1) / kRows), 32 * kWarps, queue, 0, linear.matrix.bytes()};
   with_dtype(linear.x_dtype, [&](auto dtype) {
     if constexpr (dtype() != DType::kFloat32)
-      launch(linear.tokens <= 8 ? multiply<dtype(), 1> : multiply<dtype(), 2>, linear);
+      launch(linear.tokens <= 8 ? multiply<dtype(), 1> : multiply<dtype(), 2>, linear, runs);
   });
+}
+
+}  // namespace
+
+void launch_grouped_linear(const Linear& linear, int groups, Queue queue) {
+  if (linear.matrix.count > 1 || linear.matrix.rows() % (groups * Bands::kRowStep))
+    throw Error("the dense kernels take no ", groups, " groups in ", linear.matrix.rows(), " rows");
+  if (linear.matrix.band[0].format.tiled) return launch_tiled_linear(linear, {}, {}, queue, nullptr, groups);
+  launch_plain(linear, groups, queue);
+}
+
+void launch_linear(const Linear& linear, const LowRank& adapter, const AddNorm& norm, Queue queue) {
+  if (linear.matrix.band[0].format.tiled) return launch_tiled_linear(linear, adapter, norm, queue);
+  launch_plain(linear, 1, launch_first(norm, queue));
   if (adapter.rank) launch_low_rank(linear, adapter, queue.overlapping());
 }
 

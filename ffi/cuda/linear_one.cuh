@@ -39,8 +39,9 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   float* const y = stack.y + lane();
   const float bias = writes ? linear.with_bias(stack.top + lane(), 0) : 0;
   if (adapter.rank && writes) prefetch_up(adapter, stack.top + lane());
+  const int first_column = kMakesX ? 0 : grid.first_column(blockIdx.x);
   multiply_token(stack, blockIdx.x < grid.early_blocks, [&](int span, float (&value)[8]) {
-    read(span, linear.column_of_x(column_in_span(span, stack.columns)), value);
+    read(span, first_column + linear.column_of_x(column_in_span(span, stack.columns)), value);
   });
   float sum = 0;
   if (writes) *y = sum = stack.total(stack.format.code, threadIdx.z, lane() / kTileRows, 0, lane() % kTileRows) + bias;

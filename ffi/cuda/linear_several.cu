@@ -12,8 +12,9 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   if (at >= linear.tokens) return;
   const BandStack stack = stack_of(linear, grid, block);
   stack.start_loading();
+  const int first_column = grid.first_column(block), stride = grid.groups * division.columns;
   const auto row = [&](int t) {
-    return static_cast<const char*>(linear.x) + size_t(at + t) * division.columns * size_of(linear.x_dtype);
+    return static_cast<const char*>(linear.x) + (size_t(at + t) * stride + first_column) * size_of(linear.x_dtype);
   };
   const auto place = [&](int column) { return linear.column_of_x(column); };
   const Tokens<decltype(row), decltype(place)> x{min(division.tokens, linear.tokens - at), linear.x_dtype, row, place};

@@ -33,7 +33,8 @@ bool can_share_kernel(const Linear& first, const Linear& second) {
          first.matrix.count + second.matrix.count <= kMostBands;
 }
 
-void launch_tiled_linear(Linear linear, const LowRank& adapter, AddNorm norm, Queue queue, const Linear* beside) {
+void launch_tiled_linear(Linear linear, const LowRank& adapter, AddNorm norm, Queue queue, const Linear* beside,
+                         int groups) {
   Bands& matrix = linear.matrix;
   const bool is_larger = !beside || beside->matrix.rows() < matrix.rows();
   const std::span<const char> weights = (is_larger ? matrix : beside->matrix).bytes();
@@ -48,11 +49,14 @@ void launch_tiled_linear(Linear linear, const LowRank& adapter, AddNorm norm, Qu
   CellSizes cells;
   for (int b = 0; b < matrix.count; ++b) cells.include(matrix.band[b].format);
   const int depth = matrix.rows() > profile.scaled(kRowsThatFillAnH100) ? 2 : 1;
-  const Division& division = grid.division = Division::of(matrix.columns(), linear.tokens, 1, depth, cells);
+  Division& division = grid.division = Division::of(matrix.columns(), linear.tokens, 1, depth, cells);
+  // A block's stacks share x, so they must be in one group.
+  while (groups > 1 && matrix.rows() / groups % (division.stacks * division.depth() * kTileRows)) --division.stacks;
   while (division.tokens << grid.pass_shift < linear.tokens) ++grid.pass_shift;
   for (int b = 0, rows = division.stacks * division.depth() * kTileRows; b < matrix.count; ++b) {
     grid.first_block[b + 1] = grid.first_block[b] + (matrix.band[b].rows + rows - 1) / rows;
   }
+  grid.groups = groups, grid.group_blocks = grid.first_block[matrix.count] / groups;
   const dim3 blocks(grid.first_block[matrix.count] << grid.pass_shift);
   if (!norm.is_pre_norm() || !can_make_x(linear, division)) queue = launch_first(std::exchange(norm, {}), queue);
   Launch launch{blocks, division.threads(), queue, size_t(division.shared_bytes)};

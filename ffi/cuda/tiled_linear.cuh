@@ -16,6 +16,12 @@ struct BandGrid {
   int first_block[kMostBands + 1];
   float* y[kMostBands];  // where each band's results start
   LowRank adapter;       // with one token; its blocks come before the first band's
+  // The rows of x that each token has, and the blocks that read each. See launch_grouped_linear.
+  int groups, group_blocks;
+
+  __device__ __forceinline__ int first_column(int block) const {
+    return groups > 1 ? block / group_blocks * division.columns : 0;
+  }
 };
 
 // A warp's stack in one of the bands.

@@ -2,6 +2,9 @@
 //
 // One token has too few queries to give each warp some, so a block's warps share 16 of them. Each warp weighs eight
 // keys of a tile, and then sums its own columns of all the tile's values. attention.cu merges the splits.
+#include <climits>
+
+#include "cuda/drafts.h"
 #include "cuda/online_softmax.cuh"
 
 namespace jmo {
@@ -94,6 +97,7 @@ template <DType kType, bool kInt8, int kKeySize, int kValueSize, int kWarps, boo
 __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_constant__ Attention a) {
   using Own = Tiles<kKeySize, kValueSize, kWarps, kLatent>;
   constexpr int kKeys = Own::kKeys, kColumns = kValueSize / kWarps, kKeySharing = 4, kQuerySharing = 2 * kWarps;
+  constexpr bool kTakesTwoLists = kLatent && kKeySize == kValueSize && !kInt8;
   extern __shared__ uint4 shared[];
   Own& tiles = *reinterpret_cast<Own*>(shared);
   release_next();
@@ -115,14 +119,20 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_cons
     first_key = max(start, a.first_visible(position)), base = first_key / kKeys * kKeys;
     end_key = count ? min(start + splits.pages_each * kPageTokens, position + 1) : 0;
   };
+  const int first_length = kTakesTwoLists && a.second_slots ? a.first_lengths[sequence] : INT_MAX;
+  // Slots of the second list count down from -2.
   const auto slot_of = [&](int index) {
     if (index < first_key || index >= end_key) return -1;
+    if (kTakesTwoLists && index >= first_length)
+      return -2 - a.second_slots[size_t(sequence) * a.most_second_slots + index - first_length];
     return a.slots ? a.slots[size_t(sequence) * a.most_slots + index]
                    : a.page_of(sequence, index) * kPageTokens + index % kPageTokens;
   };
   const auto find_key = [&](int at, int slot) {
     key = slot < 0 ? nullptr
                    : a.pages.page(slot / kPageTokens) + a.pages.offset_of(kv_head, kInt8 ? 0 : slot % kPageTokens);
+    if (const Pages& second = a.second_pages; kTakesTwoLists && slot < -1)
+      key = second.page((-2 - slot) / second.rows) + second.offset_of(0, (-2 - slot) % second.rows);
     code = unsigned(slot) % kPageTokens * kKeySize;
     later_slot = slot_of(at + kKeys + own_row);
   };
@@ -146,10 +156,10 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_cons
     if (!Own::kIsLatent) load(tiles.values(), base, to_values);
   };
 
-  // Earlier steps wrote all keys but the token's own, so those load before the wait. A list is known only after it,
-  // and may name any page.
+  // Earlier steps wrote all keys but those of the token and of the entries before it, so the others load before the
+  // wait. A list is known only after it, and may name any page.
   open_split(blockIdx.y);
-  bool is_found = !a.slots, is_loaded = is_found && base + own_row != position;
+  bool is_found = !a.slots, is_loaded = is_found && unsigned(position - (base + own_row)) > kMostDrafts;
   if (is_found) find_first_key();
   if (is_loaded) load_first_tile();
   if (const int page = threadIdx.x * kAddressesInLine; a.slots && a.pages.addresses && page < a.pages.count)
@@ -212,10 +222,10 @@ bool launch_if_sized(const Attention& a, Queue queue) {
 }  // namespace
 
 bool launch_token_attention(const Attention& a, Queue queue) {
-  return a.tokens == 1 &&
-         (launch_if_sized<128, 128, 8>(a, queue) || launch_if_sized<256, 256, 8>(a, queue) ||
-          launch_if_sized<512, 512, 4>(a, queue) || launch_if_sized<192, 128, 8>(a, queue) ||
-          launch_if_sized<320, 256, 8, true>(a, queue) || launch_if_sized<576, 512, 8, true>(a, queue));
+  return a.tokens == 1 && (launch_if_sized<128, 128, 8>(a, queue) || launch_if_sized<256, 256, 8>(a, queue) ||
+                           launch_if_sized<512, 512, 8, true>(a, queue) || launch_if_sized<512, 512, 4>(a, queue) ||
+                           launch_if_sized<192, 128, 8>(a, queue) || launch_if_sized<320, 256, 8, true>(a, queue) ||
+                           launch_if_sized<576, 512, 8, true>(a, queue));
 }
 
 }  // namespace jmo

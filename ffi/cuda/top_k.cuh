@@ -86,6 +86,7 @@ __device__ __forceinline__ Chosen choose(const TopK& top, size_t row) {
     total = warp_sum(total);
   }
   const auto score = [&](float logit) {
+    if (top.scoring == TopK::kRootOfSoftplus) return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
     return top.scoring == TopK::kSoftmax ? expf(logit - peak) / total : 1 / (1 + expf(-logit));
   };
   uint32_t key[kPerLane];
@@ -102,6 +103,7 @@ __device__ __forceinline__ Chosen choose(const TopK& top, size_t row) {
     const Best best = take_best(key);
     if (lane == rank) mine = best;
   }
+  if (kScoresAll && top.looked_up && lane < k) mine.column = top.looked_up[row * k + lane];
   const float highest = from_key(__shfl_sync(~0u, mine.key, 0));
   const float weight = lane >= k ? 0 : kScoresAll ? score(logits[mine.column]) : expf(from_key(mine.key) - highest);
   const float sum = warp_sum(weight) + 1e-20f;

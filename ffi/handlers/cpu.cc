@@ -24,6 +24,10 @@ const std::map<std::string_view, void (*)(const Link&)> kOperations = {
     {"add_norm", [](const Link& link) { run_add_norm_on_cpu(decode_add_norm(link)); }},
     {"attention", [](const Link& link) { run_attention_on_cpu(decode_attention(link), link.workers()); }},
     {"experts", [](const Link& link) { run_experts(link, false); }},
+    {"grouped_linear",
+     [](const Link& link) {
+       run_grouped_linear_on_cpu(decode_grouped_linear(link), link.input("x").extent(1), link.workers());
+     }},
     {"linear", [](const Link& link) { run_linear_on_cpu(decode_linear(link), link.workers()); }},
     {"ngram_rows", read_ngram_rows},
     {"read_rows", [](const Link& link) { read_rows_on_cpu(decode_read_rows(link)); }},

@@ -45,6 +45,19 @@ inline Linear decode_linear(const Link& link) {
   return linear;
 }
 
+// Its x is [tokens, groups, columns]; see ops/grouped_linear.py.
+inline Linear decode_grouped_linear(const Link& link) {
+  const Array x = link.input("x");
+  return {.matrix = decode_bands(link, "matrix", x.extent(2)),
+          .tokens = x.extent(0),
+          .int8_activations = link.flag("int8_activations"),
+          .x_dtype = x.dtype(),
+          .bias_dtype = DType::kFloat32,
+          .x = x,
+          .bias = nullptr,
+          .y = link.result("y")};
+}
+
 // A captured call. The last three arguments are a GPU's.
 inline void run_experts(const Link& link, bool on_gpu, void* stream = nullptr, bool early = false,
                         const Prologue* prologue = nullptr) {
@@ -125,35 +138,43 @@ inline Attention decode_attention(const Link& link) {
   const Array queries = link.input("queries"), output = link.result("output");
   const Array table = link.early("table"), slots = link.input("slots");
   const Array token_sinks = link.input("token_sinks"), biases = link.input("biases");
-  return {.sequences = queries.extent(0),
-          .tokens = queries.extent(1),
-          .heads = queries.extent(2),
-          .kv_heads = link.integer("kv_heads"),
-          .key_size = queries.extent(3),
-          .value_size = output.extent(3),
-          .table_pages = table.given() ? table.extent(1) : 0,
-          .most_slots = slots.given() ? slots.extent(-1) : 0,
-          .window = link.integer("window"),
-          .splits = link.integer("splits"),
-          .unsplit_pages = link.integer("unsplit_pages"),
-          .warpgroups = link.flag("warpgroups"),
-          .scale = link.number("scale"),
-          .dtype = queries.dtype(),
-          .output_dtype = output.dtype(),
-          .queries = queries,
-          .pages = decode_pages(link, "pages", link.input("pages")),
-          .table = table,
-          .slots = slots,
-          .starts = link.early("starts"),
-          .counts = link.early("counts"),
-          .sinks = token_sinks.given() ? token_sinks : link.weight("sinks"),
-          .gates = link.input("gates"),
-          .output = output,
-          .partial = link.result("partial"),
-          .token_sinks = token_sinks.given(),
-          .softplus_gates = link.flag("softplus_gates"),
-          .biases = biases,
-          .reach = biases.given() ? biases.extent(-1) : 0};
+  const Array second_slots = link.input("second_slots"), turns = link.early("turns");
+  return {
+      .sequences = queries.extent(0),
+      .tokens = queries.extent(1),
+      .heads = queries.extent(2),
+      .kv_heads = link.integer("kv_heads"),
+      .key_size = queries.extent(3),
+      .value_size = output.extent(3),
+      .table_pages = table.given() ? table.extent(1) : 0,
+      .most_slots = slots.given() ? slots.extent(-1) : 0,
+      .window = link.integer("window"),
+      .splits = link.integer("splits"),
+      .unsplit_pages = link.integer("unsplit_pages"),
+      .warpgroups = link.flag("warpgroups"),
+      .scale = link.number("scale"),
+      .dtype = queries.dtype(),
+      .output_dtype = output.dtype(),
+      .queries = queries,
+      .pages = decode_pages(link, "pages", link.input("pages")),
+      .table = table,
+      .slots = slots,
+      .starts = link.early("starts"),
+      .counts = link.early("counts"),
+      .sinks = token_sinks.given() ? token_sinks : link.weight("sinks"),
+      .gates = link.input("gates"),
+      .output = output,
+      .partial = link.result("partial"),
+      .token_sinks = token_sinks.given(),
+      .softplus_gates = link.flag("softplus_gates"),
+      .biases = biases,
+      .reach = biases.given() ? biases.extent(-1) : 0,
+      .second_pages = second_slots.given() ? decode_pages(link, "second_pages", link.input("second_pages")) : Pages{},
+      .second_slots = second_slots,
+      .first_lengths = link.early("first_lengths"),
+      .most_second_slots = second_slots.given() ? second_slots.extent(-1) : 0,
+      .turns = turns,
+      .rotated = turns.given() ? turns.extent(-1) : 0};
 }
 
 inline NgramRows decode_ngram_rows(const Link& link) {

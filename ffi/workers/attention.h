@@ -32,6 +32,14 @@ struct Attention {
   // Null, or [sequences, tokens, heads, reach]: what a query adds to the score of the key that lies so far before it.
   const float* biases;
   int reach;
+  // For latents of 512 columns: a sequence's keys after its `first_lengths` are in a second list, of other pages.
+  Pages second_pages;
+  const int32_t *second_slots, *first_lengths;
+  int most_second_slots;
+  // Null, or [sequences, rotated] for a step with several splits: the cosines and sines of a RoPE that is undone on
+  // neighbouring pairs of the output's last columns.
+  const float* turns;
+  int rotated;
 
   JMO_SHARED float sink_of(size_t row) const { return sinks[token_sinks ? row : row % heads]; }
   JMO_SHARED float bias_of(size_t row, int distance) const {

@@ -91,6 +91,25 @@ class HostWeight(Weight):
 
 
 @dataclasses.dataclass(frozen=True)
+class ExpertTable(Weight):
+    """Int32 `[vocabulary, top_k]`: each token's experts, for a layer whose router gives only their weights."""
+
+    experts: int = 0
+
+    def dtype(self, model_dtype: np.dtype) -> np.dtype:
+        return np.dtype(np.int32)
+
+    def read(self, source: TensorSource, model_dtype: np.dtype, int8_activations: bool = False) -> np.ndarray:
+        ids = source.read(*self.parts[0])
+        if ids.min() < 0 or ids.max() >= self.experts:
+            raise CheckpointError(
+                f"{self.name} has ids from {ids.min()} to {ids.max()}, but the config gives {self.experts} experts;"
+                " use the config.json that came with these weights"
+            )
+        return ids.astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
 class MatrixWeight(Weight):
     """A matrix that is read only by `ops.linear` and `ops.tiled`, and so can stay packed."""
 

@@ -1,5 +1,7 @@
 """The inside of a dense MLP, whose gate and up lie side by side among a projection's columns."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +14,13 @@ from jax_moe_offload.store import Activation
 UNGATED = "relu2"
 
 
-def reference(projected: jax.Array, activation: str, first: int, width: int, scaled: bool) -> jax.Array:
+def reference(
+    projected: jax.Array, activation: str, first: int, width: int, scaled: bool, limit: float = math.inf
+) -> jax.Array:
     sides = 1 if activation == UNGATED else 2
     own = projected[..., first : first + sides * width]
+    if limit < math.inf:
+        own = jnp.concatenate([jnp.minimum(own[..., :width], limit), jnp.clip(own[..., width:], -limit, limit)], -1)
     if activation == "silu":
         inner = jax.nn.silu(own[..., :width]) * own[..., width:]
     elif activation == "gelu":
@@ -29,14 +35,22 @@ def supports(runtime: Runtime) -> bool:
 
 
 def activate(
-    projected: jax.Array, activation: str, first: int, width: int, scaled: bool, dtype: np.dtype, runtime: Runtime
+    projected: jax.Array,
+    activation: str,
+    first: int,
+    width: int,
+    scaled: bool,
+    dtype: np.dtype,
+    runtime: Runtime,
+    limit: float = math.inf,
 ) -> jax.Array:
     """`activation` is "silu", "gelu" (its tanh form), or "relu2", which has no gate.
 
     The MLP's columns start at `first`. If `scaled`, the sigmoid of the column after them multiplies the result.
+    `limit` caps the gate and the magnitude of up.
     """
     if not supports(runtime):
-        return reference(projected, activation, first, width, scaled).astype(dtype)
+        return reference(projected, activation, first, width, scaled, limit).astype(dtype)
     rows, settings = projected.reshape(-1, projected.shape[-1]), Activation.named(activation)
     return runtime.call(
         "activate",
@@ -48,4 +62,5 @@ def activate(
         function=core.Function[settings.function].value,
         slope=float(settings.slope),
         cubic=float(settings.cubic),
+        limit=float(limit),
     )["inner"].reshape(*projected.shape[:-1], width)

@@ -6,7 +6,7 @@ Axes: t token, s cached token, h KV head, g query of that head, d column.
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,21 @@ _GPU_SIZES = (64, 64), (128, 128), (192, 128), (256, 256), (320, 256), (512, 512
 _BIASED_SIZE = 128
 _LIST_SIZES = 128, 256, 512
 _GPU_BLOCKS, _GPU_BLOCK_QUERIES, _MOST_SPLITS = 256, 64, 128
+_LIST_QUERIES = 1152  # of a token's heads in all their splits
 _UNSPLIT_PAGES, _MOST_PROMPT_SPLITS = 16, 16
 _PROMPT_COLUMNS = 2**15  # of a token's sums over all heads and splits: two segments then fill a GPU
 _WARPGROUPS = True  # Without Hopper's own products, it runs the code of every other card.
 _BLOCK_PAGES = 2  # that the reference takes at a time
 BLOCK_QUERIES = 256  # that it takes at a time without a cache
 _HIDDEN = -1e30  # Finite, since a query may see nothing in a block.
+
+
+class KeyList(NamedTuple):
+    """Each token's keys: those at its first `lengths` `[batch, tokens]` of `slots` `[batch, tokens, most]`."""
+
+    pages: Any
+    slots: jax.Array
+    lengths: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +122,11 @@ def supports_lists(runtime: Runtime, size: int, dtype: np.dtype) -> bool:
     return runtime.gpu and size in _LIST_SIZES and dtype != jnp.float32
 
 
+def list_bytes(tokens: int, heads: int, size: int) -> int:
+    """The kernel's splits of lists, if so many tokens can be a step. A chunk's lists have none."""
+    return 4 * tokens * heads * _list_splits(heads) * (size + 2) if tokens <= DECODE_ROWS else 0
+
+
 def attention_to_lists(
     softmax: Softmax,
     queries: jax.Array,
@@ -121,18 +135,26 @@ def attention_to_lists(
     lengths: jax.Array,
     gates: jax.Array | None,
     runtime: Runtime,
+    second: KeyList | None = None,
+    *,
+    sinks: jax.Array | None = None,
+    turns: jax.Array | None = None,
+    dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """Each token attends to the keys at its first `lengths` `[batch, tokens]` of `slots` `[batch, tokens, most]`."""
-    batch, tokens, heads, size = queries.shape
-    splits = (
-        min(_GPU_BLOCKS // softmax.kv_heads, -(-slots.shape[-1] // PAGE_TOKENS), _MOST_SPLITS) if tokens == 1 else 1
-    )
-    # To the kernel, each token is a sequence of its own, whose positions count along its list.
+    """Each token attends to the keys of a `KeyList` and, if they are latents of 512 columns, to those of a `second`.
+
+    In a step, it then undoes any `turns` on the result; see `ops.turns`.
+    """
+    (batch, tokens, heads, size), total, most = queries.shape, lengths, slots.shape[-1]
+    if second:
+        total, most = total + second.lengths, most + second.slots.shape[-1]
+    splits = max(2, min(_list_splits(heads), -(-most // PAGE_TOKENS))) if tokens == 1 else 1
+    # To the kernel, each token is a sequence of its own, whose positions count along its lists.
     inputs = {"queries": queries.reshape(-1, 1, heads, size), "gates": gates, "slots": slots, "biases": None}
-    early = {"table": None, "starts": jnp.maximum(lengths - 1, 0), "counts": jnp.minimum(lengths, 1)}
-    return _in_kernel(softmax, pages, inputs, early, None, splits, queries.dtype, runtime).reshape(
-        batch, tokens, heads, -1
-    )
+    early = {"table": None, "starts": jnp.maximum(total - 1, 0), "counts": jnp.minimum(total, 1), "turns": turns}
+    early["first_lengths"] = lengths if second else None
+    attended = _in_kernel(softmax, pages, inputs, early, sinks, splits, dtype or queries.dtype, runtime, second)
+    return attended.reshape(batch, tokens, heads, -1)
 
 
 def _in_kernel(
@@ -144,17 +166,25 @@ def _in_kernel(
     splits: int,
     dtype: DTypeLike,
     runtime: Runtime,
+    second: KeyList | None = None,
 ) -> jax.Array:
     rows = inputs["queries"].shape[:3]
     partial = jax.ShapeDtypeStruct((*rows, splits, softmax.value_size + 2), jnp.float32) if splits > 1 else None
     sinks, token_sinks = (None, sinks) if sinks is not None and sinks.ndim > 1 else (sinks, None)
     return runtime.call(
         "attention",
-        inputs={**inputs, "pages": operand(pages), "token_sinks": token_sinks},
-        early=early,
+        inputs={
+            **inputs,
+            "pages": operand(pages),
+            "token_sinks": token_sinks,
+            "second_pages": second and operand(second.pages),
+            "second_slots": second and second.slots,
+        },
+        early={"first_lengths": None, "turns": None, **early},
         weights={"sinks": sinks},
         results={"output": jax.ShapeDtypeStruct((*rows, softmax.value_size), dtype), "partial": partial},
         pages=describe(pages),
+        second_pages=describe(second.pages if second else pages),
         kv_heads=softmax.kv_heads,
         window=softmax.window or 0,
         splits=splits,
@@ -163,6 +193,10 @@ def _in_kernel(
         scale=float(softmax.scale),
         softplus_gates=softmax.softplus_gates,
     )["output"]
+
+
+def _list_splits(heads: int) -> int:
+    return max(2, min(_LIST_QUERIES // heads, _MOST_SPLITS))
 
 
 def _splits(softmax: Softmax, tokens: int, heads: int) -> int:

@@ -49,7 +49,8 @@ Term = jax.Array | Normed
 class Residual:
     """The residual stream, `(x + factor * norm(sum(terms))) * scalar`. The next block's first kernel computes it.
 
-    With `gates` `[..., streams]`, x is several streams side by side, and each takes the sum times its own gate.
+    With `gates` `[..., streams]`, x is several streams side by side, and each takes the sum times its own gate. With
+    `mixing` `[..., from, to]` too, each is first replaced by a weighted sum of them all.
     """
 
     x: jax.Array  # float32, whatever the model's dtype
@@ -58,6 +59,7 @@ class Residual:
     norm: Norm | None = None
     scalar: jax.Array | None = None  # float32 [1]
     gates: jax.Array | None = None
+    mixing: jax.Array | None = None
 
     def total(self) -> jax.Array:
         """In plain JAX."""
@@ -67,7 +69,7 @@ class Residual:
         output = sum(others, first) if self.norm is None else self.norm(sum(others, first))
         if self.gates is not None:
             output = (self.gates[..., None] * output[..., None, :]).reshape(self.x.shape)
-        total = self.x + output * self.factor
+        total = self._mixed() + output * self.factor
         return total if self.scalar is None else total * self.scalar[0]
 
     def as_streams(self, dtype: np.dtype) -> dict[str, Any]:
@@ -75,6 +77,13 @@ class Residual:
         own = self if self.gates is not None else Residual(self.total())
         (wide, _), (narrow, _) = _by_dtype(own.terms, dtype)
         return {"x": own.x, "wide": wide, "narrow": narrow, "term_gates": own.gates}
+
+    def _mixed(self) -> jax.Array:
+        if self.mixing is None:
+            return self.x
+        streams = jnp.split(self.x, self.mixing.shape[-1], axis=-1)
+        first, *others = (self.mixing[..., at, :, None] * own[..., None, :] for at, own in enumerate(streams))
+        return sum(others, first).reshape(self.x.shape)
 
 
 def reference(x: jax.Array, scale: jax.Array, epsilon: float, offset: float = 0.0) -> jax.Array:

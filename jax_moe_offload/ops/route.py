@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import top_k
 from jax_moe_offload.ops.arrays import like, on_fixed_rows
-from jax_moe_offload.ops.router import Routing
+from jax_moe_offload.ops.router import SCORINGS, Routing
 
 OWN_CHOICE = -2  # among given choices: the router's own stands
 _MOST_GROUPS = 32
-_SCORINGS = "softmax of the chosen", "softmax", "sigmoid"  # as the kernel numbers them
+_SCORINGS = "softmax of the chosen", *SCORINGS  # as the kernel numbers them
 
 
 def reference(
@@ -19,8 +19,12 @@ def reference(
     choice_bias: jax.Array | None,
     choices: jax.Array,
     expert_scales: jax.Array | None = None,
+    looked_up: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    ids, weights = on_fixed_rows(lambda rows: routing(rows, choice_bias), logits)
+    if looked_up is None:
+        ids, weights = on_fixed_rows(lambda rows: routing(rows, choice_bias), logits)
+    else:
+        ids, weights = looked_up, on_fixed_rows(routing.weights_of, logits, looked_up)
     ids = jnp.where(choices == OWN_CHOICE, ids, choices)
     return ids, weights if expert_scales is None else weights * expert_scales[ids]
 
@@ -38,21 +42,23 @@ def route(
     layer: int | jax.Array,
     runtime: Runtime,
     expert_scales: jax.Array | None = None,
+    looked_up: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The logits are the first `experts` columns of `projected` `[rows, ...]`. Both results are `[rows, top_k]`.
 
     `choices` `[rows, layers, top_k]` replace the ids, but not the weights. They are -1 for padding. Each of the float32
-    `expert_scales` multiplies its expert's weight.
+    `expert_scales` multiplies its expert's weight. Ids that are `looked_up` stand for the router's own choice.
     """
     if not supports(runtime, routing, experts):
-        return reference(routing, projected[:, :experts], choice_bias, choices[:, layer], expert_scales)
+        return reference(routing, projected[:, :experts], choice_bias, choices[:, layer], expert_scales, looked_up)
     if not isinstance(layer, int):
         choices, layer = choices[:, layer][:, None], 0
     ids = jax.ShapeDtypeStruct((len(projected), routing.top_k), jnp.int32)
     routing.check(experts)
+    of_chosen = routing.is_top_k_softmax and choice_bias is None and looked_up is None
     found = runtime.call(
         "route",
-        inputs={"projected": projected, "choices": choices},
+        inputs={"projected": projected, "choices": choices, "looked_up": looked_up},
         weights={
             "choice_bias": None if choice_bias is None else choice_bias.astype(jnp.float32),
             "expert_scales": expert_scales,
@@ -60,7 +66,7 @@ def route(
         results={"ids": ids, "weights": like(ids, jnp.float32)},
         experts=experts,
         layer=layer,
-        scoring=0 if routing.is_top_k_softmax and choice_bias is None else _SCORINGS.index(routing.scoring),
+        scoring=0 if of_chosen else _SCORINGS.index(routing.scoring),
         renormalize=bool(routing.renormalize),
         scale=float(routing.scale),
         groups=routing.groups,

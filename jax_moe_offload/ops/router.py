@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,19 @@ from jax_moe_offload.ops import top_k
 from jax_moe_offload.ops.mesh import unsharded
 from jax_moe_offload.store.shape import MOST_EXPERTS
 
+SCORINGS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "softmax": jax.nn.softmax,
+    "sigmoid": jax.nn.sigmoid,
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits) + 1e-36),  # The root has no slope at zero.
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Routing:
     """How a router chooses. The defaults give a softmax over the top k logits. Ties go to the lower id.
 
     Attributes:
-        scoring: "softmax" over all experts, or "sigmoid" of each.
+        scoring: "softmax" over all experts, "sigmoid" of each, or "sqrtsoftplus": the root of each one's softplus.
         renormalize: whether the chosen scores are divided by their sum.
         scale: multiplies the weights last.
         groups, top_groups: the experts form `groups` equal runs, and only the `top_groups` best can be chosen from.
@@ -38,8 +45,8 @@ class Routing:
         check_count("groups", self.groups, 1, MOST_EXPERTS)
         check_count("top_groups", self.top_groups, 1, self.groups)
         check_count("group_best", self.group_best, 1, MOST_EXPERTS)
-        if self.scoring not in ("softmax", "sigmoid"):
-            raise ValueError(f'scoring={self.scoring!r} is unknown; use "softmax" or "sigmoid"')
+        if self.scoring not in SCORINGS:
+            raise ValueError(f'scoring={self.scoring!r} is unknown; use "softmax", "sigmoid" or "sqrtsoftplus"')
         if self.renormalize not in (True, False):
             raise ValueError(f"renormalize={self.renormalize!r} is not a switch; give True or False")
         if not isinstance(self.scale, numbers.Real) or not math.isfinite(self.scale):
@@ -62,8 +69,7 @@ class Routing:
         """The weights that these experts would have if the router had chosen them. An id past the last gives NaN."""
         if self.scoring == "softmax" and self.renormalize:  # Scores of unlikely experts could all round to zero.
             return jax.nn.softmax(jnp.take_along_axis(logits, ids, axis=-1)) * float(self.scale)
-        scores = jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
-        return self._gather(scores, ids) * float(self.scale)
+        return self._gather(SCORINGS[self.scoring](logits), ids) * float(self.scale)
 
     @property
     def is_top_k_softmax(self) -> bool:
@@ -73,8 +79,7 @@ class Routing:
     def _choose(self, logits: jax.Array, choice_bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         if self.is_top_k_softmax and choice_bias is None:
             return top_k.top_k_softmax(logits, self.top_k)
-        scores = jax.nn.softmax(logits) if self.scoring == "softmax" else jax.nn.sigmoid(logits)
-        ranking = scores
+        ranking = scores = SCORINGS[self.scoring](logits)
         if choice_bias is not None:
             ranking += jnp.broadcast_to(choice_bias, scores.shape).astype(jnp.float32)
         if self.top_groups < self.groups:

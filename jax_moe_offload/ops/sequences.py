@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.ops.arrays import DECODE_ROWS
+from jax_moe_offload.ops.pages import PageTable
 
 BLOCK = 64  # tokens that a recurrence takes as one set of matrix products
 STRETCH = 2048  # tokens, over all the sequences, for which its backward pass holds temporaries
@@ -33,6 +34,20 @@ def for_each_sequence(step: Callable[..., Any], rows: jax.Array, carry: Any, *in
     outputs = jnp.zeros((DECODE_ROWS, *one.shape), one.dtype)
     outputs, carry = jax.lax.fori_loop(0, (padded[0] >= 0).sum(), advance, (outputs, carry))
     return outputs[: len(rows)], carry
+
+
+def by_sequence(function: Callable[..., jax.Array], where: PageTable, *by_token: Any) -> jax.Array:
+    """Calls `function(table, length, *own)` for each real segment of a chunk, or each real sequence of a step."""
+    counts = where.counts()
+    arrays = where.table, jnp.where(counts > 0, where.positions[:, 0] + counts, 0), *by_token
+    if where.positions.shape[1] > 1:
+        jitted = jax.jit(function)
+
+        def unless_empty(own: tuple[jax.Array, ...]) -> jax.Array:
+            return jax.lax.cond(own[1] > 0, jitted, lambda *own: jnp.zeros_like(jitted(*own)), *own)
+
+        return jax.lax.map(unless_empty, arrays)
+    return for_each_sequence(lambda _, row, *own: (function(*own), None), counts - 1, None, *arrays)[0]
 
 
 def from_row(scan: Callable[..., Any], states: Any, row: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, Any]:

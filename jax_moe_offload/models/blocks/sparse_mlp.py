@@ -12,7 +12,7 @@ from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.blocks.projection import Projection
-from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.models.weights import ExpertTable, Tree, Weight
 from jax_moe_offload.ops.norm import Term
 from jax_moe_offload.ops.route import route
 from jax_moe_offload.ops.router import Routing
@@ -36,10 +36,13 @@ class SparseMlp:
     # The linear layer whose sigmoid multiplies the shared expert.
     shared_gate: str | None = dataclasses.field(default=None, compare=False)
     gated: bool = True
+    table: ExpertTable | None = None
 
     def weights(self) -> Tree:
         shared_down = self.shared and self.shared.down.weights()
-        return {"inputs": self._in.weights(), "choice_bias": self.choice_bias, "shared_down": shared_down}
+        return {"inputs": self._in.weights(), "choice_bias": self.choice_bias, "shared_down": shared_down} | (
+            {"table": self.table} if self.table else {}
+        )
 
     def expert_shape(self, dtype: np.dtype, packing: str | Sequence[Formats] | None = None) -> ExpertShape:
         sizes = self.experts, self.hidden, self.width
@@ -84,7 +87,8 @@ class SparseMlp:
         choices = jnp.where(current.mask[..., None, None], current.choices, -1)
         rows, choices = (array.reshape(-1, *array.shape[2:]) for array in (projected, choices))
         bias, scales = weights.get("choice_bias"), weights.get("expert_scales")
-        chosen = route(self.routing, self.experts, rows, bias, choices, self.layer, current.runtime, scales)
+        looked_up = self.table and weights["table"].at[current.token_ids.ravel()].get(mode="clip")
+        chosen = route(self.routing, self.experts, rows, bias, choices, self.layer, current.runtime, scales, looked_up)
         ids, scores = (array.reshape(*projected.shape[:2], -1) for array in chosen)
         if current.replayed is not None:
             given = current.replayed[:, :, self.layer]

@@ -1,0 +1,43 @@
+"""The part of a layer that pools groups of tokens into the entries of a cache."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jax_moe_offload.models.blocks.interface import CacheSize, Pass
+from jax_moe_offload.models.blocks.projection import Projection
+from jax_moe_offload.models.weights import Tree, Weight
+from jax_moe_offload.ops.compress import Pool, Pooled, PoolWeights, compress
+from jax_moe_offload.ops.pages import PageTable
+
+
+@dataclasses.dataclass(frozen=True)
+class Compressor:
+    name: str = dataclasses.field(compare=False)
+    hidden: int
+    pool: Pool
+    sensitive: bool = False  # An indexer's decides what a token can see at all.
+
+    def weights(self) -> Tree:
+        bias = Weight.named(f"{self.name}.position_bias", self.pool.groups.size, self.pool.width, float32=True)
+        norm = Weight.named(f"{self.name}.kv_norm.weight", self.pool.size)
+        return {"inputs": self._in.weights(), "pool": PoolWeights(bias, norm)}
+
+    def cache(self, size: CacheSize, dtype: np.dtype) -> Pooled:
+        recent = jax.ShapeDtypeStruct((size.rows, self.pool.capacity, 2 * self.pool.width), np.float32)
+        return Pooled(self.pool.groups.pages(size.pages, self.pool.size, dtype), recent)
+
+    def __call__(self, weights: Tree, x: jax.Array, cache: Pooled, current: Pass) -> Pooled:
+        projected, where = self._in(weights["inputs"], x, current.runtime), every_page(current)
+        own = where, current.rows, current.continues, current.runtime
+        return compress(self.pool, weights["pool"], projected, cache, *own)
+
+    @property
+    def _in(self) -> Projection:
+        outputs = {f"{self.name}.{part}_proj": self.pool.width for part in ("kv", "gate")}
+        return Projection(self.hidden, outputs, sensitive=tuple(outputs) if self.sensitive else ())
+
+
+def every_page(current: Pass) -> PageTable:
+    return PageTable(current.pages, current.positions, current.mask)

@@ -1,0 +1,37 @@
+"""Several dense layers side by side, whose matrices lie one below the other. Each reads its own run of x's columns."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jax_moe_offload.native import core
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops import linear
+from jax_moe_offload.ops.tiled import Matrix, Tiled, as_floats, describe_bands, stored
+
+
+def reference(x: jax.Array, matrix: Matrix, runtime: Runtime) -> jax.Array:
+    parts = zip(jnp.unstack(x, axis=-2), jnp.split(as_floats(matrix, runtime), x.shape[-2]), strict=True)
+    return jnp.concatenate([linear.linear(own, rows, runtime) for own, rows in parts], axis=-1)
+
+
+def supports(runtime: Runtime, tokens: int, groups: int, matrix: Matrix) -> bool:
+    rows, columns = matrix.shape
+    is_whole = rows // groups % core.BAND_ROWS == columns % core.ROW_MULTIPLE == 0
+    return is_whole and linear.supports(runtime, tokens, matrix)
+
+
+def grouped_linear(x: jax.Array, matrix: Matrix, runtime: Runtime) -> jax.Array:
+    """From `[..., groups, in]` in the model's dtype to float32 `[..., groups * out]`."""
+    tokens, groups = math.prod(x.shape[:-2]), x.shape[-2]
+    if not supports(runtime, tokens, groups, matrix):
+        return reference(x, matrix, runtime)
+    return runtime.call(
+        "grouped_linear",
+        inputs={"x": x.reshape(tokens, groups, -1)},
+        weights={"matrix": stored(matrix)},
+        results={"y": jax.ShapeDtypeStruct((*x.shape[:-2], matrix.shape[0]), jnp.float32)},
+        matrix_bands=describe_bands(matrix),
+        int8_activations=isinstance(matrix, Tiled) and matrix.int8_activations,
+    )["y"]
