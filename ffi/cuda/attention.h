@@ -122,9 +122,14 @@ struct Indexer {
   uint32_t* scores;  // scratch: [scored_at_once, most_groups]
   int32_t* slots;    // [sequences, tokens, most_slots()]
   RopeOffsets rope_offsets;
+  const float* weights;  // Null, or a row for each token, which starts with the factors of its heads' scores.
+  int weights_stride;
+  bool lists_groups;  // It lists the rows of the best groups in `pooled`, instead of any tokens.
 
-  JMO_SHARED int most_slots() const { return (top_groups + 1) * group - 1; }
+  JMO_SHARED int most_slots() const { return lists_groups ? top_groups : (top_groups + 1) * group - 1; }
 };
 void launch_indexer(const Indexer& indexer, Queue queue);
+// Its last part alone, for queries that are turned and keys that are pooled already. See ops/best_groups.py.
+void launch_best_groups(const Indexer& indexer, Queue queue);
 
 }  // namespace jmo

@@ -79,6 +79,16 @@ __global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ 
   write_rounded(a.dtype, turned, column, x);
 }
 
+// 31 bits that order as the scores do. Without weights none is negative, and so none loses a bit.
+__device__ __forceinline__ uint32_t rank_of(const Indexer& a, float score) {
+  const uint32_t bits = to_bits(score);
+  return a.weights ? (bits >> 31 ? ~bits : bits | 0x80000000) >> 1 : bits & 0x7fffffff;
+}
+
+__device__ __forceinline__ float weight_of(const Indexer& a, int row, int head) {
+  return a.weights ? a.weights[size_t(row) * a.weights_stride + min(head, a.heads - 1)] : 1;
+}
+
 // A warp's groups are the rows of the tensor cores' product, and eight heads its columns. As in linear.cu, a thread
 // loads eight consecutive columns of both operands.
 template <DType kType>
@@ -97,6 +107,9 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_groups(const __grid_
   };
   const uint4 *next_upper = key_of(first + lane() / 4), *next_lower = key_of(first + lane() / 4 + 8);
   await_previous();
+  if (const int chunk = 8 * threadIdx.x;
+      chunk < a.heads * chunks)  // or each turn over the heads would wait for its own
+    prefetch_to_l1(static_cast<const uint4*>(a.queries) + token.row * a.heads * chunks + chunk);
   for (; first < token.whole_groups; first += step) {
     const int own = first + lane() / 4;
     const uint4 *const upper = next_upper, *const lower = next_lower;
@@ -104,6 +117,8 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_groups(const __grid_
     float score[2] = {};
     for (int head = lane() / 4; head < round_up(a.heads, 8); head += 8) {
       const uint4* const query = static_cast<const uint4*>(a.queries) + (token.row * a.heads + head) * chunks;
+      const int own_head = head / 8 * 8 + lane() % 4 * 2;
+      const float weights[] = {weight_of(a, token.row, own_head), weight_of(a, token.row, own_head + 1)};
       float sum[4] = {};
 #pragma unroll 4
       for (int start = 0; start < chunks; start += 4) {
@@ -113,15 +128,14 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_groups(const __grid_
         mma<kType>(sum, top.z, bottom.z, top.w, bottom.w, q.z, q.w);
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) score[i / 2] += sum[i] < 0 ? 0 : sum[i];
+      for (int i = 0; i < 4; ++i) score[i / 2] = fmaf(weights[i % 2], sum[i] < 0 ? 0 : sum[i], score[i / 2]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       score[half] += __shfl_xor_sync(~0u, score[half], 1);
       score[half] += __shfl_xor_sync(~0u, score[half], 2);
-      // No score is negative, so its bits order as it does.
       if (lane() % 4 == 0 && own + 8 * half < token.whole_groups)
-        a.scores[size_t(blockIdx.x) * a.most_groups + own + 8 * half] = to_bits(score[half]) & 0x7fffffff;
+        a.scores[size_t(blockIdx.x) * a.most_groups + own + 8 * half] = rank_of(a, score[half]);
     }
   }
 }
@@ -157,6 +171,8 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_segments(const __gri
         uint4 q[kMostSize / 32];
 #pragma unroll
         for (int i = 0; i < kMostSize / 32; ++i) q[i] = 4 * i < chunks ? query[4 * i] : uint4{};
+        const int own_row = first_row + token + lane() % 4 * 2;
+        const float weights[] = {weight_of(a, own_row, head), weight_of(a, own_row + 1, head)};
         float sum[4] = {};
 #pragma unroll
         for (int i = 0; i < kMostSize / 32; ++i) {
@@ -166,12 +182,12 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_segments(const __gri
           mma<kType>(sum, top.z, bottom.z, top.w, bottom.w, q[i].z, q[i].w);
         }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) score[i] += sum[i] < 0 ? 0 : sum[i];
+        for (int i = 0; i < 4; ++i) score[i] = fmaf(weights[i % 2], sum[i] < 0 ? 0 : sum[i], score[i]);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (const int group = own + i / 2 * 8; group < groups)
-          a.scores[size_t(token + lane() % 4 * 2 + i % 2) * a.most_groups + group] = to_bits(score[i]) & 0x7fffffff;
+          a.scores[size_t(token + lane() % 4 * 2 + i % 2) * a.most_groups + group] = rank_of(a, score[i]);
       }
     }
   }
@@ -249,6 +265,13 @@ __global__ void __launch_bounds__(kChoosingThreads) list_slots(const __grid_cons
   if (!token.is_real) return;
   if (token.must_choose())
     list_best(a.scores + size_t(blockIdx.x) * a.most_groups, token.whole_groups, a.top_groups, best);
+  if (a.lists_groups) {
+    for (int i = threadIdx.x; i < min(token.whole_groups, a.top_groups); i += kChoosingThreads) {
+      const int last = ((token.must_choose() ? best[i] : i) + 1) * a.group - 1;
+      a.slots[token.row * a.most_slots() + i] = token.page_of(last) * a.pooled.rows + last % kPageTokens / a.group;
+    }
+    return;
+  }
   const int in_best = token.must_choose() ? a.top_groups * a.group : 0;
   const int skipped = max(token.whole_groups - a.top_groups, 0) * a.group;
   for (int i = threadIdx.x; i <= token.position - skipped; i += kChoosingThreads) {
@@ -257,25 +280,34 @@ __global__ void __launch_bounds__(kChoosingThreads) list_slots(const __grid_cons
   }
 }
 
-}  // namespace
-
-void launch_indexer(const Indexer& a, Queue queue) {
+void check_sizes(const Indexer& a) {
   if (a.size % 32 || a.size > kMostSize || a.top_groups > kBins || size_of(a.dtype) != 2) {
     throw Error("the indexer's kernels choose no ", a.top_groups, " groups with keys of ", a.size, " columns");
   }
+}
+
+}  // namespace
+
+void launch_indexer(const Indexer& a, Queue queue) {
+  check_sizes(a);
+  const dim3 grid(a.sequences * a.tokens, a.heads + 1);
+  Launch{grid, dim3(a.size), queue}(cache_keys, a);
+  // A group that lies across two segments of a chunk was pooled before all its keys were there.
+  if (a.tokens > 1 && kPageTokens % a.group) Launch{grid, dim3(a.size), queue.stream}(cache_keys, a);
+  launch_best_groups(a, queue.overlapping());
+}
+
+void launch_best_groups(const Indexer& a, Queue queue) {
+  check_sizes(a);
   constexpr int kGroupsOfBlock = kScoringWarps * kGroupsOfWarp;
   const int all_rows = a.sequences * a.tokens, most_blocks = (a.most_groups + kGroupsOfBlock - 1) / kGroupsOfBlock;
-  Launch{dim3(all_rows, a.heads + 1), dim3(a.size), queue}(cache_keys, a);
-  // A group that lies across two segments of a chunk was pooled before all its keys were there.
-  if (a.tokens > 1 && kPageTokens % a.group)
-    Launch{dim3(all_rows, a.heads + 1), dim3(a.size), queue.stream}(cache_keys, a);
   for (int first = 0; first < all_rows; first += a.scored_at_once) {
     const int rows = std::min(a.scored_at_once, all_rows - first);
     const bool in_segments = a.tokens == kPageTokens && a.scored_at_once % kPageTokens == 0;
     const int scored = in_segments ? rows / kPageTokens : rows;
     const Launch scoring{
         dim3(scored, std::clamp(device_profile().scaled(kBlocksThatFillAnH100) / scored, 1, most_blocks)),
-        32 * kScoringWarps, queue.overlapping()};
+        32 * kScoringWarps, first ? queue.overlapping() : queue};
     with_format(a.dtype, 0, [&](auto dtype, auto) {
       scoring(in_segments ? score_segments<dtype()> : score_groups<dtype()>, a, first);
     });

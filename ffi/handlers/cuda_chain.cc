@@ -4,6 +4,7 @@
 
 #include "cuda/attention.h"
 #include "cuda/blank.h"
+#include "cuda/compressed.h"
 #include "cuda/dense.h"
 #include "cuda/streams.h"
 #include "handlers/operations.h"
@@ -18,6 +19,7 @@ Activate decode_activate(const Link& link) {
           .stride = projected.extent(1),
           .activation = {.slope = link.number("slope"),
                          .cubic = link.number("cubic"),
+                         .limit = link.number("limit"),
                          .function = Activation::Function(link.integer("function")),
                          .gated = link.flag("gated")},
           .scaled = link.flag("scaled"),
@@ -52,7 +54,8 @@ TopK decode_route(const Link& link) {
           .choice_bias = link.weight("choice_bias"),
           .expert_scales = link.weight("expert_scales"),
           .choices = static_cast<const int32_t*>(choices) + link.integer("layer") * k,
-          .choices_stride = choices.extent(1) * k};
+          .choices_stride = choices.extent(1) * k,
+          .looked_up = link.input("looked_up")};
 }
 
 RopeOffsets decode_rope_offsets(const Link& link) {
@@ -158,6 +161,74 @@ Indexer decode_indexer(const Link& link) {
           .rope_offsets = decode_rope_offsets(link)};
 }
 
+Indexer decode_best_groups(const Link& link) {
+  const Array queries = link.input("queries"), projected = link.input("projected"), scores = link.result("scores");
+  const Array table = link.early("table");
+  return {.sequences = queries.extent(0),
+          .tokens = queries.extent(1),
+          .heads = queries.extent(2),
+          .size = queries.extent(3),
+          .group = link.integer("group"),
+          .top_groups = link.integer("top_groups"),
+          .table_pages = table.extent(1),
+          .most_groups = scores.extent(1),
+          .scored_at_once = scores.extent(0),
+          .dtype = queries.dtype(),
+          .table = table,
+          .starts = link.early("starts"),
+          .counts = link.early("counts"),
+          .pooled = decode_pages(link, "pooled", link.input("pooled")),
+          .queries = queries,
+          .scores = scores,
+          .slots = link.result("slots"),
+          .weights = static_cast<const float*>(projected) + link.integer("first"),
+          .weights_stride = projected.extent(-1),
+          .lists_groups = !link.flag("of_tokens")};
+}
+
+HeadsToCache decode_heads_to_cache(const Link& link) {
+  const Array queries = link.result("queries"), for_index = link.result("index_queries"), turns = link.early("turns");
+  const Array projected = link.input("projected"), keys = link.input("keys");
+  return {.tokens = keys.rows(),
+          .heads = queries.extent(2),
+          .size = queries.extent(3),
+          .index_heads = for_index.given() ? for_index.extent(2) : 0,
+          .index_size = for_index.given() ? for_index.extent(3) : 0,
+          .rotated = turns.extent(-1),
+          .stride = projected.extent(-1),
+          .key_stride = keys.extent(-1),
+          .dtype = queries.dtype(),
+          .epsilon = link.number("epsilon"),
+          .projected = projected,
+          .keys = keys,
+          .slots = link.early("slots"),
+          .turns = turns,
+          .key_norm = link.weight("key_norm"),
+          .pages = decode_written_pages(link, "pages"),
+          .queries = queries,
+          .index_queries = for_index};
+}
+
+Compress decode_compress(const Link& link) {
+  const Array projected = link.input("projected"), recent = link.state("recent"), turns = link.early("turns");
+  const Array position_bias = link.weight("position_bias");
+  return {.tokens = projected.rows(),
+          .group = position_bias.extent(0),
+          .width = position_bias.extent(1),
+          .capacity = recent.extent(1),
+          .rotated = turns.extent(-1),
+          .epsilon = link.number("epsilon"),
+          .projected = projected,
+          .rows = link.early("rows"),
+          .positions = link.early("positions"),
+          .slots = link.early("slots"),
+          .turns = turns,
+          .position_bias = position_bias,
+          .norm = link.weight("norm"),
+          .pages = decode_written_pages(link, "pages"),
+          .recent = recent};
+}
+
 // See `Residual.as_streams` in ops/norm.py.
 Streams decode_streams(const Link& link, DType dtype) {
   const Array x = link.input("x");
@@ -182,6 +253,23 @@ HyperConnection decode_hyper_connection(const Link& link) {
           .gates = link.result("gates"),
           .mixed = mixed,
           .normed = link.result("normed"),
+          .partial = link.result("partial")};
+}
+
+MixStreams decode_mix_streams(const Link& link) {
+  const Array normed = link.result("normed");
+  return {.streams = decode_streams(link, normed.dtype()),
+          .term_mixing = link.input("term_mixing"),
+          .norm = decode_norm(link, "norm"),
+          .rounds = link.integer("rounds"),
+          .floor = link.number("floor"),
+          .matrix = link.weight("matrix"),
+          .bias = link.weight("bias"),
+          .scales = link.weight("scales"),
+          .total = link.result("total"),
+          .gates = link.result("gates"),
+          .mixing = link.result("mixing"),
+          .normed = normed,
           .partial = link.result("partial")};
 }
 
@@ -288,14 +376,22 @@ const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
     {"activate", launch<decode_activate, launch_activate>},
     {"add_norm", launch<decode_add_norm, launch_add_norm>},
     {"attention", launch<decode_attention, launch_attention>},
+    {"best_groups", launch<decode_best_groups, launch_best_groups>},
     {"chunk_linear", launch<decode_chunk_linear, launch_chunk_linear>},
+    {"compress", launch<decode_compress, launch_compress>},
     {"delta_scan", launch<decode_delta_scan, launch_delta_scan>},
     {"delta_step", launch<decode_delta_step, launch_delta_step>},
+    {"grouped_linear",
+     [](const Link& link, Queue queue) {
+       launch_grouped_linear(decode_grouped_linear(link), link.input("x").extent(1), queue);
+     }},
+    {"heads_to_cache", launch<decode_heads_to_cache, launch_heads_to_cache>},
     {"hyper_connection", launch<decode_hyper_connection, launch_hyper_connection>},
     {"indexer", launch<decode_indexer, launch_indexer>},
     {"latent_to_cache", launch<decode_latent_to_cache, launch_latent_to_cache>},
     {"latent_values", launch<decode_latent_values, launch_latent_values>},
     {"mamba_step", launch<decode_mamba_step, launch_mamba_step>},
+    {"mix_streams", launch<decode_mix_streams, launch_mix_streams>},
     {"ngram_rows",
      [](const Link& link, Queue queue) { launch_ngram_rows(decode_ngram_rows(link), link.pool().view(), queue); }},
     {"ngram_step", launch<decode_ngram_step, launch_ngram_step>},

@@ -1,6 +1,7 @@
 // The kernels that write and read the KV cache, for two sequences in four pages.
 #include "cuda/attention.h"
 
+#include "cuda/compressed.h"
 #include "kernel_tests/device_arrays.h"
 
 namespace jmo::test {
@@ -62,6 +63,15 @@ TEST(attention_at_every_size) {
       listed.table = nullptr, listed.table_pages = 0, listed.slots = a.integers(slots),
       listed.most_slots = slots.size() / 2;
       launch_attention(listed, a.stream);
+      Attention latents = make_attention(a, 1, 2, 512, dtype, block);
+      latents.kv_heads = 1, latents.pages = make_pages(a, 1, 512, dtype, block);
+      latents.table = nullptr, latents.slots = listed.slots, latents.most_slots = listed.most_slots;
+      latents.turns = a.floats(2 * 64), latents.rotated = 64;
+      if (!block) {
+        latents.second_pages = make_pages(a, 1, 512, dtype, 0, 16), latents.first_lengths = a.integers({128, 0});
+        latents.second_slots = a.integers({63, 0, 17, 0, 0, 0}), latents.most_second_slots = 3;
+      }
+      launch_attention(latents, a.stream);
       a.finish();
     }
   }
@@ -132,6 +142,26 @@ void run_indexer(DType dtype, int tokens, int scored_at_once) {
   i.slots = a.integers(std::vector<int32_t>(rows * i.most_slots()));
   i.rope_offsets = {a.integers(std::vector<int32_t>(rows * i.pairs, -3)), i.pairs};
   launch_indexer(i, a.stream);
+  i.weights = a.floats(rows * i.heads), i.weights_stride = i.heads, i.lists_groups = true;
+  launch_best_groups(i, a.stream);
+  a.finish();
+}
+
+TEST(shared_heads_and_their_pooled_entries) {
+  constexpr int kTokens = 3, kSize = 512, kRotated = 64, kStride = 2 * kSize + 3 * 128, kCapacity = 24;
+  constexpr DType kType = DType::kBFloat16;
+  DeviceArrays a;
+  const float* const turns = a.floats(kTokens * kRotated);
+  launch_heads_to_cache(
+      {kTokens, 2, kSize, 3, 128, kRotated, kStride, kSize, kType, 1e-6f, a.floats(kTokens * kStride),
+       a.floats(kTokens * kSize), a.integers(kSlots), turns, a.of(kType, kSize), make_pages(a, 1, kSize, kType, 0),
+       a.of(kType, kTokens * 2 * kSize), a.of(kType, kTokens * 3 * 128)},
+      a.stream);
+  launch_compress(
+      {kTokens, 4, 2 * kSize, kCapacity, kRotated, 1e-6f, a.floats(kTokens * 4 * kSize), a.integers({1, 1, -1}),
+       a.integers({26, 27, 0}), a.integers({-1, 63, -1}), turns, a.floats(4 * 2 * kSize), a.of(kType, kSize),
+       make_pages(a, 1, kSize, kType, 0, 16), a.floats(2 * kCapacity * 4 * kSize)},
+      a.stream);
   a.finish();
 }
 

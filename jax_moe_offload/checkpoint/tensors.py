@@ -19,6 +19,7 @@ from jax_moe_offload.store import Packed, dequantize
 from jax_moe_offload.store.formats import Format, Formats
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EXPERT_TABLE = ".tid2eid"  # ends the name of the one kind of dense tensor that holds integers
 
 
 class TensorSource(Protocol):
@@ -102,14 +103,14 @@ class Shards:
             return self.check(fused.name, (fused.length, *shape[1:]))
         if self._packed(name, shape, self._index.view):
             return np.dtype(np.float32)
-        return self._index.view(self._stored_name(name, self._index.header), shape).dtype
+        return self._index.view(self._stored_name(name, self._index.header), shape, _dtypes(name)).dtype
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if fused := find_interleaved(self._config, name):
             return self.read(fused.name, (fused.length, *shape[1:]))[fused.rows]
         if packed := self._packed(name, shape, self._index.read):
             return dequantize(packed, (shape[0], shape[1]))
-        return self._index.read(self._stored_name(name, self._index.header), shape)
+        return self._index.read(self._stored_name(name, self._index.header), shape, _dtypes(name))
 
     def read_packed(self, name: str, shape: tuple[int, int]) -> Packed:
         if packed := self._packed(name, shape, self._index.read):
@@ -138,7 +139,7 @@ class Shards:
         return HEAD if has_matrix(headers, HEAD) and not has_matrix(headers, EMBEDDING) else name
 
     def _packed(self, name: str, shape: tuple[int, ...], fetch: Fetch) -> Packed | None:
-        if self._quantization is None or len(shape) != 2:
+        if self._quantization is None or len(shape) != 2 or not name.endswith(".weight"):
             return None
         stored = self._stored_name(name, self._index.header)
         scheme = find_scheme(self._index.header, self._quantization, stored, shape)
@@ -147,3 +148,7 @@ class Shards:
             packed = StoredMatrix(self._index, self._quantization, fetch, stored, shape, scheme).packed()
         check_as_planned(name, self.format(name, shape), scheme.format(name, shape) if scheme else None)
         return packed
+
+
+def _dtypes(name: str) -> tuple[str, ...]:
+    return ("I64", "I32") if name.endswith(EXPERT_TABLE) else FLOATS

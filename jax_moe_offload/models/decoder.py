@@ -12,6 +12,7 @@ from jax_moe_offload.checkpoint.tensors import EMBEDDING, HEAD
 from jax_moe_offload.models.blocks.hyper_connection import HyperConnection
 from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
+from jax_moe_offload.models.blocks.sinkhorn_connection import SinkhornConnection
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.layer import HALVES, Layer
 from jax_moe_offload.models.vision.tower import Tower
@@ -27,6 +28,8 @@ from jax_moe_offload.store.quantize import check_quantize
 
 MAX_LAYERS = 1024
 
+FinalNorm = RmsNorm | HyperConnection | SinkhornConnection
+
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
@@ -35,7 +38,7 @@ class Decoder:
     vocabulary: int
     hidden: int
     layers: tuple[Layer, ...]
-    norm: RmsNorm | HyperConnection
+    norm: FinalNorm
     tied: bool  # the head is the embedding
     embedding_scale: float = 1.0
     logit_scale: float = 1.0

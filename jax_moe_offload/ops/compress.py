@@ -1,7 +1,4 @@
-"""Pools each whole group of tokens into one entry. In each column, a softmax of the tokens' gates weighs their values.
-
-A sequence's latest tokens wait in a ring, by position, so a rejected draft is simply written again.
-"""
+"""Pools each whole group of tokens into one entry. In each column, a softmax of their gates weighs their values."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -16,6 +13,7 @@ from jax_moe_offload.ops.arrays import DECODE_ROWS, on_tokens
 from jax_moe_offload.ops.key_lists import Groups
 from jax_moe_offload.ops.pages import PageTable, after_write, describe, operand, write_rows
 from jax_moe_offload.ops.rope import Rope
+from jax_moe_offload.ops.sequences import Ring
 from jax_moe_offload.ops.turns import turn_last, turns_at
 
 _MOST_GPU_SIZE = 512
@@ -30,7 +28,7 @@ class Pooled(NamedTuple):
     """A compressor's cache. In a pass with none, `pages` are the entries `[batch, groups, size]`."""
 
     pages: Any
-    recent: Any  # float32 [rows, capacity, 2 * width]: position `p` is at `p % capacity`
+    recent: Any  # a `Ring` of float32 `[rows, capacity, 2 * width]`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +90,7 @@ def reference(
     continues: Any,
     runtime: Runtime,
 ) -> Pooled:
-    (batch, tokens, columns), group, recent = projected.shape, pool.groups.size, cache.recent
+    (batch, tokens, columns), group = projected.shape, pool.groups.size
     ends = (where.positions + 1) % group == 0
     # Places count from each sequence's first token in this call. Those of earlier tokens are negative.
     lasts = jax.vmap(lambda own: jnp.nonzero(own, size=-(-tokens // group), fill_value=0)[0])(ends)
@@ -102,7 +100,7 @@ def reference(
         members = jax.vmap(lambda own, at: own.at[jnp.maximum(at, 0)].get(mode="clip"))(projected, places)
         return Pooled(pool.entries(weights, members, positions).astype(weights.norm.dtype), None)
 
-    starts, segments = where.positions[:, :1], jnp.arange(batch)[:, None]
+    starts, segments, recent = where.positions[:, :1], jnp.arange(batch)[:, None], cache.recent.values
     if continues is None:
         own_rows = jnp.where(where.mask[:, 0], rows, len(recent))
         recent = recent.at[own_rows, starts[:, 0] % pool.capacity].set(projected[:, 0], mode="drop")
@@ -124,7 +122,7 @@ def reference(
     if continues is not None:
         last = where.counts()[:, None] - 1
         recent = recall(last - (starts + last - jnp.arange(pool.capacity)[None]) % pool.capacity)
-    return Pooled(pages, recent)
+    return Pooled(pages, Ring(recent))
 
 
 def supports(runtime: Runtime, pool: Pool, tokens: int) -> bool:
@@ -160,8 +158,8 @@ def compress(
             "turns": turns_at(pool.rope, positions + 1 - group),
         },
         weights=weights._asdict(),
-        state={"pages": operand(cache.pages), "recent": cache.recent},
+        state={"pages": operand(cache.pages), "recent": cache.recent.values},
         pages=describe(cache.pages),
         epsilon=float(pool.epsilon),
     )
-    return Pooled(after_write(cache.pages, found["pages"]), found["recent"])
+    return Pooled(after_write(cache.pages, found["pages"]), Ring(found["recent"]))

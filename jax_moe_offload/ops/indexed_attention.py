@@ -16,6 +16,7 @@ from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import norm
 from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.attention import Softmax, attention_to_lists, supports_lists
+from jax_moe_offload.ops.best_groups import SCORED_AT_ONCE, kernels_choose
 from jax_moe_offload.ops.fallback import report_fallback
 from jax_moe_offload.ops.norm import Norm
 from jax_moe_offload.ops.pages import (
@@ -32,12 +33,10 @@ from jax_moe_offload.ops.pages import (
     write_rows,
 )
 from jax_moe_offload.ops.rope import Rope
-from jax_moe_offload.ops.sequences import for_each_sequence
+from jax_moe_offload.ops.sequences import by_sequence
 
 _QUERIES, _QUERIES_UNCACHED = 4, 16  # for which the reference gathers keys and values at a time
 _GROUPS = 512  # that it scores at a time
-_SCORED_AT_ONCE = 256  # tokens whose scores the kernels hold
-_MOST_TOP_GROUPS = 2048
 
 
 class IndexPages(NamedTuple):
@@ -79,13 +78,13 @@ class Indexer:
         groups = (max_context + PAGE_TOKENS) // self.group + 1
         gathered = min(self.most_chosen, (groups + 1) * self.group) * gathered_columns
         in_reference = _GROUPS * 3 * self.size + _QUERIES * ((self.heads + 4) * (_GROUPS + self.top_groups) + gathered)
-        in_kernels = min(tokens, _SCORED_AT_ONCE) * groups + tokens * self.most_chosen
+        in_kernels = min(tokens, SCORED_AT_ONCE) * groups + tokens * self.most_chosen
         return 4 * (max(in_reference, in_kernels) + 3 * tokens * (self.heads + 1 + self.group) * self.size)
 
     def turn(self, own: Norm, x: jax.Array, positions: jax.Array, rope_offsets: Any = None) -> jax.Array:
         """The norm and RoPE of queries or pooled keys `[..., heads, size]`, in the model's dtype."""
         normed = norm.reference(x, own.scale, own.epsilon, own.offset)
-        return self.rope(normed, positions).astype(own.scale.dtype)
+        return self.rope(normed, positions, rope_offsets).astype(own.scale.dtype)
 
     def pool(self, own: Norm, keys: jax.Array, firsts: jax.Array, rope_offsets: Any = None) -> jax.Array:
         """From groups' keys `[n, group, size]` and first positions `[n]` to `[n, size]`."""
@@ -157,12 +156,11 @@ def reference(
     if where.table is None:
         return jax.vmap(whole)(pages, keys, *by_token), None
     index_pages = _cache_keys(indexer, norms.key, keys, index_pages, where, runtime)
-    return _by_sequence(cached, where, *by_token), index_pages
+    return by_sequence(cached, where, *by_token), index_pages
 
 
 def supports(runtime: Runtime, indexer: Indexer, size: int, dtype: np.dtype) -> bool:
-    takes_keys = indexer.size % 32 == 0 and indexer.size <= 256 and indexer.top_groups <= _MOST_TOP_GROUPS
-    return takes_keys and supports_lists(runtime, size, dtype)
+    return kernels_choose(indexer.size, indexer.top_groups) and supports_lists(runtime, size, dtype)
 
 
 def indexed_attention(
@@ -202,7 +200,7 @@ def indexed_attention(
         results={
             "slots": jax.ShapeDtypeStruct((batch, tokens, indexer.most_chosen), jnp.int32),
             "queries": jax.ShapeDtypeStruct((batch, tokens, indexer.heads, indexer.size), queries.dtype),
-            "scores": jax.ShapeDtypeStruct((min(batch * tokens, _SCORED_AT_ONCE), groups), jnp.uint32),
+            "scores": jax.ShapeDtypeStruct((min(batch * tokens, SCORED_AT_ONCE), groups), jnp.uint32),
         },
         keys=describe(index_pages.keys),
         pooled=describe(index_pages.pooled),
@@ -233,7 +231,7 @@ def _cache_keys(
     ended = jnp.where(where.mask & (firsts % indexer.group == 0), indexer.pooled_slots(slots), -1)
     # A pooled key turns as its group's first token does. In a step, that has the offset of the group's last.
     of_firsts = None if where.rope_offsets is None else jnp.roll(where.rope_offsets, indexer.group - 1, axis=1)
-    return IndexPages(stored, write_rows(pages.pooled, ended, _by_sequence(pool, where, firsts, of_firsts), runtime))
+    return IndexPages(stored, write_rows(pages.pooled, ended, by_sequence(pool, where, firsts, of_firsts), runtime))
 
 
 def _best_cached(
@@ -258,20 +256,6 @@ def _best_cached(
 
     none = jnp.full(count, -jnp.inf, jnp.float32), jnp.full(count, whole)
     return jax.lax.fori_loop(0, -(-whole // _GROUPS), add_groups, none)[1]
-
-
-def _by_sequence(function: Callable[..., jax.Array], where: PageTable, *by_token: Any) -> jax.Array:
-    """Calls `function(table, length, *own)` for each real segment of a chunk, or each real sequence of a step."""
-    counts = where.counts()
-    arrays = where.table, jnp.where(counts > 0, where.positions[:, 0] + counts, 0), *by_token
-    if where.positions.shape[1] > 1:
-        jitted = jax.jit(function)
-
-        def unless_empty(own: tuple[jax.Array, ...]) -> jax.Array:
-            return jax.lax.cond(own[1] > 0, jitted, lambda *own: jnp.zeros_like(jitted(*own)), *own)
-
-        return jax.lax.map(unless_empty, arrays)
-    return for_each_sequence(lambda _, row, *own: (function(*own), None), counts - 1, None, *arrays)[0]
 
 
 def _attend(

@@ -1,7 +1,7 @@
 """Tools for plain JAX that goes along one sequence at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,12 @@ from jax_moe_offload.ops.pages import PageTable
 
 BLOCK = 64  # tokens that a recurrence takes as one set of matrix products
 STRETCH = 2048  # tokens, over all the sequences, for which its backward pass holds temporaries
+
+
+class Ring(NamedTuple):
+    """Row state that is indexed by position, so that a rejected draft's is simply written again."""
+
+    values: Any  # [rows, capacity, ...]: position `p` is at `p % capacity`
 
 
 def for_each_sequence(step: Callable[..., Any], rows: jax.Array, carry: Any, *inputs: Any) -> tuple[jax.Array, Any]:

@@ -49,7 +49,8 @@ def reference(mixing: Mixing, weights: GateWeights | None, norm: Norm, x: Residu
         assert weights is not None
         gain = jax.lax.rsqrt(jnp.mean(total * total, axis=1, keepdims=True) + norm.epsilon)
         scales = jnp.concatenate([jnp.full(n, weights.scales[at]) for at, n in enumerate(mixing.widths)])
-        reading, writing, matrix = jnp.split(products * gain * scales[None] + weights.bias[None], [count, 2 * count], 1)
+        logits = products * gain * scales[None] + weights.bias[None]
+        reading, writing, matrix = logits[:, :count], logits[:, count : 2 * count], logits[:, 2 * count :]
         if mixing.rounds:
             matrix = _sinkhorn(mixing, matrix.reshape(-1, count, count)).reshape(matrix.shape)
         return jnp.concatenate([jax.nn.sigmoid(reading) + floor, 2 * jax.nn.sigmoid(writing), matrix], axis=1)

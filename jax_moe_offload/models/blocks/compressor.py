@@ -10,6 +10,7 @@ from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.ops.compress import Pool, Pooled, PoolWeights, compress
 from jax_moe_offload.ops.pages import PageTable
+from jax_moe_offload.ops.sequences import Ring
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Compressor:
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> Pooled:
         recent = jax.ShapeDtypeStruct((size.rows, self.pool.capacity, 2 * self.pool.width), np.float32)
-        return Pooled(self.pool.groups.pages(size.pages, self.pool.size, dtype), recent)
+        return Pooled(self.pool.groups.pages(size.pages, self.pool.size, dtype), Ring(recent))
 
     def __call__(self, weights: Tree, x: jax.Array, cache: Pooled, current: Pass) -> Pooled:
         projected, where = self._in(weights["inputs"], x, current.runtime), every_page(current)
