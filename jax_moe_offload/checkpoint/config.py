@@ -16,7 +16,7 @@ _SPELLINGS = {
     "dtype": ("torch_dtype",),
     "rope_type": ("type",),
 }
-_MULTIMODAL = ("gemma4", "kimi_k25", "qwen3_5_moe", "qwen4_exp", "qwen4_moe")
+_MULTIMODAL = ("gemma4", "kimi_k25", "mistral3", "qwen3_5_moe", "qwen4_exp", "qwen4_moe")
 # What transformers reads at the top of a multimodal config. The text model's other keys mean nothing there.
 _OUTER_KEYS = ("model_type", "dtype", "torch_dtype", "quantization_config", "transformers_weights")
 
@@ -54,6 +54,12 @@ class Config:
         """The same config, with a family's values for the keys that it lacks. They come before a reader's `default`."""
         config = copy.copy(self)
         config._defaults = {**self._defaults, **defaults}
+        return config
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """The same config, with these in the place of its own, as one kind of layer sees it."""
+        config = copy.copy(self)
+        config._flatten(values)
         return config
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**24) -> int:
@@ -173,7 +179,8 @@ class Config:
         if outer.get("model_type") in _MULTIMODAL:
             self._values = dict(nested)
             self._flatten({key: outer[key] for key in _OUTER_KEYS if outer.get(key) is not None})
-            self._values["model_type"] = outer["model_type"]
+            # Mistral's vision tower goes with several families of text model.
+            self._values["model_type"] = (nested if outer["model_type"] == "mistral3" else outer).get("model_type")
             # The whole model goes by the outer flag, and the text model alone by the nested one.
             if outer.get("tie_word_embeddings") not in (None, False):
                 self._values["tie_word_embeddings"] = outer["tie_word_embeddings"]

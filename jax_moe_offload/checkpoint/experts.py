@@ -155,10 +155,12 @@ class ExpertLayouts:
                 " use its MXFP4 or unquantised checkpoint"
             )
         scales = headers(scale_name(headers, self.quantization, name))
-        if fused.dtype != "F8_E4M3" or (scales and scales.shape != block_counts(fused.shape)):
+        if fused.dtype != "F8_E4M3" or (
+            scales and scales.shape != block_counts(fused.shape) and not self._by_expert(scales)
+        ):
             raise CheckpointError(
                 f"{name} holds all experts in one tensor, which is supported only for floats, packed integers and FP8"
-                f" in blocks of {FP8_BLOCK} x {FP8_BLOCK}; {_ADVICE}"
+                f" in blocks of {FP8_BLOCK} x {FP8_BLOCK} or with one scale for each expert; {_ADVICE}"
             )
         if self.width % FP8_BLOCK:
             raise CheckpointError(
@@ -221,7 +223,15 @@ class ExpertLayouts:
 
     def _fp8(self, name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         assert self.quantization is not None
-        return fp8_blocks(self.index.view, name, scale_name(self.index.header, self.quantization, name), shape)
+        scales_name = scale_name(self.index.header, self.quantization, name)
+        if (header := self.index.header(scales_name)) and self._by_expert(header):
+            scales = self.index.view(scales_name, header.shape).reshape(-1, 1, 1)
+            return self.index.view(name, shape, ("F8_E4M3",)), np.broadcast_to(scales, block_counts(shape), subok=True)
+        return fp8_blocks(self.index.view, name, scales_name, shape)
+
+    def _by_expert(self, scales: Header) -> bool:
+        """Mistral's files have one scale for all of an expert's blocks."""
+        return scales.dtype in FLOATS and scales.shape == (self.experts, 1, 1)[: len(scales.shape) or 1]
 
 
 def _stack(experts: list[Packed]) -> Packed:

@@ -22,6 +22,9 @@ _SPELLINGS = (
     (".experts.gate_up_proj", ".input_linear.weight"),
     (".experts.down_proj", ".output_linear.weight"),
     (".router.weight", ".router.layer.weight"),
+    (".shared_expert.", ".shared_experts."),
+    (".gate.e_score_correction_bias", ".experts.e_score_correction_bias"),
+    (".sinks", ".attention_sink_bias"),
 )
 # A multimodal model adds a prefix, and a model that was saved without its head has none.
 _PREFIX = re.compile(

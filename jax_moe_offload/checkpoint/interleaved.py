@@ -1,4 +1,7 @@
-"""Qwen3-Next fuses its delta net's projections, key head by key head. Models ask for them apart, as in Qwen3.5."""
+"""Matrices that a checkpoint fuses, and that models ask for apart.
+
+Qwen3-Next has its delta net's projections key head by key head, and Granite 4 its shared MLP's gate and then its up.
+"""
 
 from typing import NamedTuple
 
@@ -18,8 +21,24 @@ class Interleaved(NamedTuple):
 
 
 def find_interleaved(config: Config | None, name: str) -> Interleaved | None:
+    if config is None:
+        return None
+    find = {"qwen3_next": _in_delta_net, "granitemoehybrid": _in_shared_mlp}.get(str(config.value("model_type")))
+    return find(config, name) if find else None
+
+
+def _in_shared_mlp(config: Config, name: str) -> Interleaved | None:
+    layer, _, part = name.rpartition(".shared_mlp.")
+    if part not in ("gate_proj.weight", "up_proj.weight"):
+        return None
+    width = config.integer("shared_intermediate_size", 1024)
+    rows = np.arange(width) + width * (part == "up_proj.weight")
+    return Interleaved(f"{layer}.shared_mlp.input_linear.weight", 2 * width, rows)
+
+
+def _in_delta_net(config: Config, name: str) -> Interleaved | None:
     block, _, part = name.removesuffix(".weight").rpartition(".in_proj_")
-    if config is None or config.value("model_type") != "qwen3_next" or part not in _PARTS:
+    if part not in _PARTS:
         return None
     key_heads, key_size = config.integer("linear_num_key_heads", 16), config.integer("linear_key_head_dim", 128)
     shared = config.integer("linear_num_value_heads", 32) // key_heads

@@ -12,7 +12,10 @@ from jax_moe_offload.checkpoint.tensors import Shards, TensorSource
 
 # How a family's published safetensors differ, for a source that has no such names of its own.
 _PUBLISHED = {
-    "granitemoe": ((".router.weight", ".router.layer.weight"),),
+    **dict.fromkeys(("granitemoe", "granitemoehybrid"), ((".router.weight", ".router.layer.weight"),)),
+    "laguna": ((".gate.e_score_correction_bias", ".experts.e_score_correction_bias"),),
+    "mimo_v2_flash": ((".sinks", ".attention_sink_bias"),),
+    "mistral4": (("model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")),
     "nemotron_h": (
         ("model.embed_tokens.", "model.embeddings."),
         ("model.norm.", "model.norm_f."),

@@ -28,7 +28,7 @@ class Exchange(NamedTuple):
 
 def exchange_shapes(decoder: Decoder, dtype: np.dtype, segments: int) -> Exchange:
     choices = segments, PAGE_TOKENS, decoder.sparse_mlps[0].routing.top_k
-    values = jax.ShapeDtypeStruct((segments, PAGE_TOKENS, decoder.hidden), dtype)
+    values = jax.ShapeDtypeStruct((segments, PAGE_TOKENS, decoder.sparse_mlps[0].hidden), dtype)
     return Exchange(values, jax.ShapeDtypeStruct(choices, np.int32), jax.ShapeDtypeStruct(choices, np.float32))
 
 

@@ -1,5 +1,6 @@
 """Builds blocks from the config keys that families have in common. A family passes what is its own."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -97,11 +98,22 @@ def attention(
     rotated = config.number("partial_rotary_factor", 1, most=1)
     rope = rope_from_config(config, int(size * rotated))
     heads = Heads(count, kv_heads, size, rope, config.number("rms_norm_eps"), norm_offset, **options)
-    softmax = Softmax(kv_heads, size, scale or size**-0.5, window)
+    softmax = Softmax(kv_heads, heads.value_size, scale or size**-0.5, window)
     return Attention(name, hidden, heads, softmax, qkv_bias, out_bias, qk_norm, sinks)
 
 
-def latent_attention(config: Config, layer: str) -> LatentAttention:
+def with_own_rope(config: Config, window: int | None, rotated: float) -> Config:
+    """For a family whose layers with a window have other settings of RoPE. It usually turns this share of a head."""
+    if config.section("rope_scaling"):
+        raise config.error("rope_scaling", "merged into rope_parameters, which has a section for each kind of layer")
+    own = config.part("rope_parameters").part("sliding_attention" if window else "full_attention")
+    usual = {"rope_parameters": {}, "rope_type": "default", "partial_rotary_factor": rotated}
+    given = {key: own.value(key) for key in own.names()} | {"rope_theta": own.number("rope_theta")}
+    return config.with_values(usual).with_values(given)
+
+
+def latent_attention(config: Config, layer: str, **options: Any) -> LatentAttention:
+    """`options` are those of `LatentHeads`."""
     heads, plain_size = config.integer("num_attention_heads"), config.integer("qk_nope_head_dim")
     rotated_size = config.integer("qk_rope_head_dim", most=MAX_HEAD_SIZE)
     if rotated_size % 2:
@@ -120,6 +132,7 @@ def latent_attention(config: Config, layer: str) -> LatentAttention:
             value_size=config.integer("v_head_dim"),
             rope=rope_from_config(config, rotated_size),
             interleaved=config.flag("rope_interleave", True),
+            **options,
         ),
         query_rank=config.optional_integer("q_lora_rank"),
         scale=gain * gain * (plain_size + rotated_size) ** -0.5,
@@ -163,6 +176,18 @@ def windows(config: Config, window: int | None, sliding: Callable[[int], bool]) 
     if window is None and "sliding_attention" in kinds:
         raise config.error("sliding_window", "above 0 and switched on, as some layers are sliding_attention")
     return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def dense_layers(config: Config, dense: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer lacks experts. `dense` tells that where the config has no `mlp_layer_types`."""
+    usual = ["dense" if dense(index) else "sparse" for index in range(layer_count(config))]
+    return [kind == "dense" for kind in config.choices("mlp_layer_types", ("dense", "sparse"), usual)]
+
+
+def check_time_steps(config: Config) -> None:
+    """No published model bounds Mamba's."""
+    if config.value("time_step_limit") not in (None, [0, math.inf], [0, {"__float__": "Infinity"}]):
+        raise config.error("time_step_limit", "from 0 to Infinity")
 
 
 def routing(config: Config, **options: Any) -> Routing:

@@ -8,6 +8,7 @@ import safetensors.numpy
 from support import ggufs, quantizers
 from support.checkpoints import (
     VOCABULARY,
+    families,
     reference_logits,
     relative_error,
 )
@@ -35,6 +36,17 @@ IN_BLOCKS = {
         for family in LATENT
     },
     "gemma4": dict(num_key_value_heads=4, global_head_dim=32),
+    "granitemoehybrid": dict(mamba_n_heads=8, shared_intermediate_size=32, head_dim=64),
+    "laguna": dict(mlp_layer_types=["sparse"] * 2),
+    "mimo_v2_flash": dict(head_dim=24, mlp_layer_types=["sparse"] * 2),
+    "mistral4": dict(
+        num_key_value_heads=4,
+        kv_lora_rank=64,
+        qk_nope_head_dim=32,
+        head_dim=40,
+        moe_intermediate_size=256,
+        num_hidden_layers=3,
+    ),
     "nemotron_h": dict(hybrid_override_pattern="ME*E"),
     "qwen4_exp": dict(ple_embed_dim=128),
     "granitemoe": dict(head_dim=64),
@@ -46,7 +58,8 @@ OTHER_SETTINGS = {
     "deepseek_v3": dict(q_lora_rank=None, norm_topk_prob=False, rope_parameters=YARN),
     "deepseek_v2": dict(topk_method="greedy", n_group=1, topk_group=1),
     "gemma4": dict(attention_k_eq_v=False, final_logit_softcapping=None),
-    "nemotron_h": dict(use_conv_bias=False, tie_word_embeddings=False),
+    "nemotron_h": dict(use_conv_bias=False, tie_word_embeddings=False, moe_latent_size=24),
+    "laguna": dict(gating="per-element"),
     "qwen4_exp": dict(ple_layer_ids=[]),
     "glm4_moe": dict(use_qk_norm=False, n_group=1, topk_group=1, first_k_dense_replace=2),
     "granitemoe": dict(attention_bias=True),
@@ -103,7 +116,7 @@ def test_every_family_and_format_has_its_gguf():
             assert unsupported_name(number) == name
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families())
 def test_a_converted_family_has_transformers_logits(family, convert, tmp_path):
     reference = save(family, tmp_path)
     path = convert(tmp_path, tmp_path / "model.gguf", pre="qwen2")
@@ -122,7 +135,9 @@ def test_fused_split_and_tied_files_with_other_settings(family, convert, tmp_pat
     convert(tmp_path, tmp_path / "model.gguf", *options, pre="qwen2")
     first, *others = sorted(tmp_path.glob("*.gguf"))
     names = {tensor.name for part in others for tensor in gguf.GGUFReader(part).tensors}
-    assert any(name.endswith("attn_qkv.weight") for name in names) == (family not in (*LATENT, "gemma4"))
+    assert any(name.endswith("attn_qkv.weight") for name in names) == (
+        family not in (*LATENT, "gemma4", "laguna", "mistral4")
+    )
     assert ("blk.0.ffn_gate_up_exps.weight" in names) == (family in ("qwen3_5_moe", "gemma4"))
     assert_same_model(Checkpoint.open(others[-1] if len(family) % 2 else first), Checkpoint.open(tmp_path))
 

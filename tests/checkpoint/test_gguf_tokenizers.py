@@ -155,6 +155,8 @@ def test_published_vocabularies_give_the_ids_that_llama_cpp_recorded_from_transf
 @pytest.mark.parametrize(
     ("pre", "case"),
     [
+        ("dbrx", "DBRX"),
+        ("laguna", "LAGUNA"),
         ("deepseek-llm", "DEEPSEEK_LLM"),
         ("deepseek-v3", "DEEPSEEK3_LLM"),
         ("glm4", "CHATGLM4"),

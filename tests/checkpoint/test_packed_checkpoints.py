@@ -18,7 +18,7 @@ PROMPT = np.random.default_rng(0).integers(VOCABULARY, size=12)
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
-def write_fp8(folder, width, scale_dtype=torch.float32, **saving):
+def write_fp8(folder, width, scale_dtype=torch.float32, by_expert=False, **saving):
     generator = torch.Generator().manual_seed(0)
 
     def pack(name, tensor):
@@ -26,6 +26,10 @@ def write_fp8(folder, width, scale_dtype=torch.float32, **saving):
             return {name: tensor}, tensor
         blocks = (*tensor.shape[:-2], *(-(-size // 128) for size in tensor.shape[-2:]))
         scales = (2 ** (-10 + 3 * torch.rand(blocks, generator=generator))).to(scale_dtype)
+        if by_expert and tensor.ndim == 3:
+            scales = scales[:, :1, :1].clone()
+            codes = (tensor / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+            return {name: codes, f"{name}_scale_inv": scales}, codes.float() * scales
         each = scales.float()[..., torch.arange(tensor.shape[-2]) // 128, :][..., torch.arange(tensor.shape[-1]) // 128]
         codes = (tensor / each).clamp(-448, 448).to(torch.float8_e4m3fn)
         return {name: codes, f"{name}_scale_inv": scales}, codes.float() * each
@@ -42,12 +46,22 @@ def write_mxfp4(folder):
 WRITERS = {
     "fp8 with ragged blocks": lambda folder: write_fp8(folder, 136, torch.bfloat16),
     "fp8 fused": lambda folder: write_fp8(folder, 256, save_original_format=False),
+    "fp8 with a scale for each expert": lambda folder: write_fp8(
+        folder, 256, by_expert=True, save_original_format=False
+    ),
     "mxfp4": write_mxfp4,
 }
 
 
 @pytest.mark.parametrize(
-    ("kind", "host"), [("fp8 with ragged blocks", "all"), ("fp8 fused", "disk"), ("mxfp4", "all"), ("mxfp4", "disk")]
+    ("kind", "host"),
+    [
+        ("fp8 with ragged blocks", "all"),
+        ("fp8 fused", "disk"),
+        ("fp8 with a scale for each expert", "disk"),
+        ("mxfp4", "all"),
+        ("mxfp4", "disk"),
+    ],
 )
 def test_packed_checkpoints_match_their_decoded_weights(kind, host, device, tmp_path):
     reference = WRITERS[kind](tmp_path)

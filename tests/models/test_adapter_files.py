@@ -11,7 +11,7 @@ import safetensors.numpy
 import torch
 from flax import nnx
 from support.adapters import randomize
-from support.checkpoints import PROMPT, reference_logits, relative_error, small_model, update_json
+from support.checkpoints import PROMPT, families, reference_logits, relative_error, small_model, update_json
 from support.convertible import save
 
 import jax_moe_offload as jmo
@@ -27,7 +27,7 @@ WEIGHTS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"
 
 def with_peft(model, folder, without=(), **options):
     """Saves a random adapter on every linear layer that both sides take, and returns the adapted model."""
-    without = "lm_head", "kv_b_proj", "mixer.out_proj", *without
+    without = "lm_head", "kv_b_proj", "mixer.out_proj", "mamba.out_proj", *without
     linear = (name for name, module in model.named_modules() if type(module) is torch.nn.Linear)
     targets = [name for name in linear if not name.endswith(without)]
     torch.manual_seed(0)
@@ -41,7 +41,7 @@ def peft_logits(model, folder):
     return reference_logits(peft.PeftModel.from_pretrained(model, folder), IDS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families())
 def test_adapters_come_from_peft_and_go_back(family, tmp_path):
     (reference := small_model(family)).save_pretrained(tmp_path / "model")
     plain, patterns = (
@@ -83,7 +83,8 @@ def test_saving_warns_of_what_peft_will_refuse(tmp_path):
         peft_logits(reference, tmp_path / "adapter")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# The converter fails on Mistral's adapters, and takes all of Granite 4's layers for Mamba.
+@pytest.mark.parametrize("family", sorted(set(families()) - {"granitemoehybrid", "mistral4"}))
 def test_llama_cpps_adapter_is_the_one_that_it_was_converted_from(family, convert, tmp_path):
     with_peft(save(family, tmp_path), tmp_path / "peft", without=["in_proj_qkvz"])  # The converter fails on that one.
     convert(tmp_path / "peft", tmp_path / "adapter.gguf", f"--base={tmp_path}")

@@ -25,6 +25,12 @@ DTYPE, ROWS = jnp.dtype("bfloat16"), 2
 CONFIGS = {family: {"model_type": family} for family in FAMILIES}
 CONFIGS |= {config["model_type"]: config for config in STAND_INS.values()}
 CONFIGS["glm4_moe"]["head_dim"] = 128  # as published. Its defaults leave it out.
+CONFIGS["granitemoehybrid"] |= {"layer_types": ["mamba", "attention"] * 16, "mamba_d_state": 128}
+CONFIGS["laguna"] |= {
+    "layer_types": ["full_attention", "sliding_attention"] * 20,
+    "num_attention_heads_per_layer": [48, 72] * 20,
+}
+CONFIGS["nemotron_h with latent experts"] = CONFIGS["nemotron_h"] | {"moe_latent_size": 1024}
 
 
 def shape_of(weight):

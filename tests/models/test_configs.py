@@ -82,6 +82,11 @@ SPELLINGS = {
         {"rms_norm_eps": 0.1, "rope_theta": 9.0, "text_config": {"rms_norm_eps": 0.5}},
     ),
     "rotated columns": ("minimax_m2", {"rotary_dim": 64}, {"partial_rotary_factor": 0.5}),
+    "MiMo's published keys": (
+        "mimo_v2_flash",
+        {"layer_types": ["sliding_attention"] * 48, "mlp_layer_types": ["sparse"] * 48, "sliding_window": 9},
+        {"hybrid_layer_pattern": [1] * 48, "moe_layer_freq": [1] * 48, "sliding_window_size": 8, "sliding_window": 8},
+    ),
     "nested null": ("deepseek_v3", {"q_lora_rank": None}, {"text_config": {"q_lora_rank": None}}),
 }
 
@@ -143,7 +148,10 @@ def test_the_clamped_activation_follows_the_config():
         ("kimi_k2", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
         ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func='softmax'.*sigmoid"),
         ("nemotron_h", {"hybrid_override_pattern": "MEX"}, "hybrid_override_pattern='MEX'"),
-        ("nemotron_h", {"moe_latent_size": 64}, "moe_latent_size=64"),
+        ("laguna", {"moe_router_logit_softcapping": 5.0}, "moe_router_logit_softcapping=5.0"),
+        ("laguna", {"rope_parameters": {"rope_theta": 9.0}}, "full_attention in rope_parameters.*no rope_theta"),
+        ("mimo_v2_flash", {"swa_head_dim": 64}, "swa_head_dim=64.*192"),
+        ("mistral3", {"text_config": {"model_type": "ministral3"}}, "model_type='ministral3'"),
         ("nemotron_h", {"time_step_limit": [0.1, 2]}, "time_step_limit"),
         ("qwen4_exp", {"output_gate_type": "relu"}, "output_gate_type='relu'.*sigmoid"),
         ("qwen4_exp", {"ple_layer_ids": [2]}, "no eos_token_id"),

@@ -7,6 +7,7 @@ from support.checkpoints import (
     PLAIN,
     PROMPT,
     SMALL_CONFIGS,
+    families,
     reference_logits,
     reference_tokens,
     relative_error,
@@ -34,8 +35,13 @@ def test_every_family_has_small_configs():
     assert set(SMALL_CONFIGS) == set(OTHER_SETTINGS) == set(FAMILIES)
 
 
-@pytest.mark.parametrize("other", [False, True], ids=["original-names", "fused-sharded-tied-other-settings"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "other"),
+    [
+        *(pytest.param(family, False, id=f"{family}-original-names") for family in FAMILIES),
+        *(pytest.param(family, True, id=f"{family}-fused-sharded-tied-other-settings") for family in families()),
+    ],
+)
 def test_float32_matches_transformers(family, other, device, tmp_path):
     reference = lively_model(family, tie_word_embeddings=other, **OTHER_SETTINGS[family] if other else {})
     reference.save_pretrained(tmp_path, **{"save_original_format": False, "max_shard_size": "100KB"} if other else {})
@@ -50,7 +56,7 @@ def test_float32_matches_transformers(family, other, device, tmp_path):
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [
-        *((family, "bfloat16") for family in FAMILIES),
+        *((family, "bfloat16") for family in families()),
         *((family, "float16") for family in ("granitemoe", "qwen3_5_moe", "deepseek_v3")),  # one for each mixer
     ],
 )

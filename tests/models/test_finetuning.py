@@ -12,7 +12,7 @@ import safetensors.numpy
 import torch
 from flax import nnx
 from jax.sharding import AxisType
-from support.checkpoints import PROMPT, VOCABULARY, relative_error, small_model
+from support.checkpoints import PROMPT, VOCABULARY, families, relative_error, small_model
 from support.reference import mesh_of
 
 import jax_moe_offload as jmo
@@ -41,7 +41,7 @@ def outputs_and_gradients(model, ids=IDS):
     return jax.device_get((outputs, nnx.merge(graph, gradients, others).tensors()))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families())
 def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "STRETCH", 128)  # so that gradients pass from one stretch to the one before
     reference = small_model(family)
@@ -60,7 +60,7 @@ def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monk
             assert relative_error(ours[row, real], theirs[0].detach().numpy()) < 1e-4
 
     # Saved as weights, transformers' gradients get the checkpoint's names. What is frozen stays itself on both sides.
-    for parameter in reference.parameters():
+    for parameter in (parameter for parameter in reference.parameters() if parameter.requires_grad):
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     reference.save_pretrained(tmp_path / "gradients")
     saved = safetensors.numpy.load_file(tmp_path / "gradients/model.safetensors")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,7 @@ _LATENT = dict(
     max_position_embeddings=1024,
     rope_parameters=_YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
 )
+_GROWING = _YARN | dict(original_max_position_embeddings=16, mscale=1.3, mscale_all_dim=1.3, llama_4_scaling_beta=0.1)
 _DELTA = _QWEN | dict(
     layer_types=["linear_attention", "full_attention"],
     head_dim=16,
@@ -162,6 +164,49 @@ SMALL_CONFIGS = {
         residual_multiplier=0.7,
         logits_scaling=1.6,
     ),
+    "granitemoehybrid": dict(
+        _COMMON,
+        layer_types=["mamba", "attention"],
+        intermediate_size=20,
+        shared_intermediate_size=28,
+        num_local_experts=7,
+        mamba_n_heads=6,
+        mamba_n_groups=2,
+        mamba_d_state=10,
+        mamba_chunk_size=32,
+        attention_multiplier=0.9,
+        embedding_multiplier=0.6,
+        residual_multiplier=0.7,
+        logits_scaling=1.6,
+    ),
+    "laguna": dict(
+        _QWEN,
+        head_dim=16,
+        layer_types=["full_attention", "sliding_attention"],
+        num_attention_heads_per_layer=[4, 6],
+        sliding_window=9,
+        intermediate_size=36,
+        shared_expert_intermediate_size=28,
+        moe_routed_scaling_factor=1.7,
+        max_position_embeddings=1024,
+        rope_parameters={
+            "full_attention": _YARN | {"partial_rotary_factor": 0.5, "attention_factor": 1.25},
+            "sliding_attention": _ROPE | {"rope_theta": 50.0},
+        },
+    ),
+    "mimo_v2_flash": dict(
+        _COMMON,
+        num_key_value_heads=1,
+        head_dim=24,
+        v_head_dim=16,
+        attention_value_scale=0.75,
+        sliding_window=9,
+        intermediate_size=36,
+        moe_intermediate_size=20,
+        n_routed_experts=7,
+        rope_parameters={"full_attention": _ROPE, "sliding_attention": _ROPE | {"rope_theta": 50.0}},
+    ),
+    "mistral4": _DEEPSEEK | _LATENT | dict(rope_parameters=_GROWING),
     "mixtral": dict(_COMMON, intermediate_size=20, num_local_experts=7, sliding_window=9),
     "olmoe": dict(_COMMON, intermediate_size=20, num_experts=7, attention_bias=True, clip_qkv=1.2),
     "qwen2_moe": dict(_QWEN, intermediate_size=36, shared_expert_intermediate_size=28, mlp_only_layers=[0]),
@@ -183,6 +228,7 @@ OTHER_SETTINGS = {
         norm_topk_prob=False,
         use_bias=True,
         use_conv_bias=False,
+        moe_latent_size=24,
     ),
     "qwen3_next": dict(norm_topk_prob=False, mlp_only_layers=[0], intermediate_size=36, linear_num_value_heads=6),
     "qwen4_exp": dict(output_gate_type=None, ngram_size=4, indexer_compress_ratio=5, norm_topk_prob=False),
@@ -190,6 +236,14 @@ OTHER_SETTINGS = {
     "glm4_moe": dict(use_qk_norm=False, attention_bias=False, n_group=1, topk_group=1, first_k_dense_replace=2),
     "gpt_oss": dict(intermediate_size=20, layer_types=["full_attention", "sliding_attention"], attention_bias=False),
     "granitemoe": dict(attention_bias=False),
+    "granitemoehybrid": dict(
+        position_embedding_type="rope", attention_bias=True, mamba_conv_bias=False, mamba_proj_bias=True
+    ),
+    "laguna": dict(gating="per-element", mlp_layer_types=["sparse", "dense"]),
+    "mimo_v2_flash": dict(
+        attention_value_scale=None, attention_bias=True, sliding_window_size=12, routed_scaling_factor=1.7
+    ),
+    "mistral4": dict(q_lora_rank=None, first_k_dense_replace=0, norm_topk_prob=False, n_group=1, topk_group=1),
     "mixtral": dict(head_dim=12, sliding_window=None),
     "olmoe": dict(attention_bias=False, clip_qkv=None, norm_topk_prob=True),
     "qwen2_moe": dict(mlp_only_layers=[], use_sliding_window=True, sliding_window=9, norm_topk_prob=True),
@@ -207,6 +261,16 @@ OTHER_SETTINGS = {
 }
 
 
+# CI has no time for these in every suite that compiles a model. `JMO_TEST_EVERY_FAMILY=1` puts them back.
+_SPARED = {"granitemoehybrid", "laguna", "mimo_v2_flash", "mistral4"}
+
+
+def families(*wanted):
+    """Those for a slow suite, with any spared ones that are `wanted` because they show something new there."""
+    spared = set() if os.environ.get("JMO_TEST_EVERY_FAMILY") else _SPARED - set(wanted)
+    return sorted(SMALL_CONFIGS.keys() - spared)
+
+
 def reference_config(family, **values):
     suffix = "_text" if family in ("gemma4", "qwen3_5_moe", "qwen4_exp", "qwen4_moe") else ""
     return transformers.AutoConfig.for_model(family + suffix, **copy.deepcopy(values))
@@ -216,7 +280,9 @@ def random_model(family, config):
     """Randomises every tensor: a fresh model's constant norms and zero biases would let a loader ignore them."""
     config = reference_config(family, **{"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, **config})
     with no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **PLAIN)
+        # No automatic class has Mistral's text model alone.
+        kind = transformers.Mistral4ForCausalLM._from_config if family == "mistral4" else None
+        model = (kind or transformers.AutoModelForCausalLM.from_config)(config, dtype=torch.float32, **PLAIN)
     model.tie_weights()
     generator = torch.Generator().manual_seed(0)
     buffers = [(name, tensor) for name, tensor in model.named_buffers() if name.endswith(("correction_bias", "scalar"))]

@@ -15,6 +15,7 @@ CONVERTIBLE = {
     **{family: dict(rope_parameters=SMALL_CONFIGS[family]["rope_parameters"] | {"mscale": 1.3}) for family in LATENT},
     "gemma4": dict(vocab_size=VOCABULARY + 1 + len(SPECIAL)),
     "glm4_moe": dict(num_nextn_predict_layers=1),
+    "granitemoehybrid": dict(hidden_size=96, mamba_n_heads=6),
     "mixtral": dict(sliding_window=None),
     "nemotron_h": dict(mamba_num_heads=4),
     "olmoe": dict(clip_qkv=None, rms_norm_eps=1e-5),
@@ -23,9 +24,28 @@ CONVERTIBLE = {
 }
 
 
+def _as_published(family, folder, config):
+    """The converter reads keys of the published configs that transformers does not write."""
+    path = folder / "config.json"
+    saved = json.loads(path.read_text())
+    if family == "granitemoehybrid":
+        saved["layer_types"] = ["mamba" if kind == "linear_attention" else "attention" for kind in config.layer_types]
+    if family == "mimo_v2_flash":
+        saved |= {f"swa_{key}": saved[key] for key in ("head_dim", "v_head_dim", "num_attention_heads")}
+        saved |= dict(swa_num_key_value_heads=2 * config.num_key_value_heads, layernorm_epsilon=config.rms_norm_eps)
+        saved |= dict(hybrid_layer_pattern=[0, 1], topk_method="noaux_tc")
+        saved["rope_parameters"]["partial_rotary_factor"] = 0.334
+    if family == "mistral4":
+        del saved["architectures"]
+        saved = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"], "text_config": saved}
+        saved["tie_word_embeddings"] = config.tie_word_embeddings
+    path.write_text(json.dumps(saved))
+
+
 def save(family, folder, **changes):
     model = small_model(family, **{"vocab_size": VOCABULARY + 16} | CONVERTIBLE.get(family, {}) | changes)
     model.save_pretrained(folder)
+    _as_published(family, folder, model.config)
     write_byte_tokenizer(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     tokenizer["model"]["vocab"]["ab"], tokenizer["model"]["merges"] = VOCABULARY, [["a", "b"]]

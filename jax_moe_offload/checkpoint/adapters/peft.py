@@ -30,6 +30,11 @@ _NOT_TEXT = r"(.*\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|m
 _VARIANTS = "lora_bias", "modules_to_save", "layer_replication", "alora_invocation_tokens", "trainable_token_indices"
 _HARMLESS = "use_rslora", "runtime_config", "eva_config", "corda_config", "loftq_config", "lora_ga_config"
 _PLAIN_STARTS = True, False, None, "gaussian", "eva", "orthogonal"  # The others change the model's own weights.
+_LAGUNA_SHARED = ".shared_expert.", ".shared_experts."  # in its files, and in transformers
+# From part of a plain name to that of transformers' module.
+_MODULES = {"laguna": _LAGUNA_SHARED} | dict.fromkeys(
+    ("granitemoe", "granitemoehybrid"), (".mlp.", ".block_sparse_moe.")
+)
 
 
 def read_peft(folder: Folder, config: Config, shapes: Shapes) -> dict[str, Pair]:
@@ -47,12 +52,16 @@ def read_peft(folder: Folder, config: Config, shapes: Shapes) -> dict[str, Pair]
         parts[plain_name(whole), (length, shape[1])].append((name, rows))
     known = dict(parts.keys())
 
+    def matrix_of(module: str) -> str:
+        name = plain_name(f"{module}.weight")
+        return name if name in known else name.replace(_LAGUNA_SHARED[1], _LAGUNA_SHARED[0])
+
     modules: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name, entry in file.entries.items():
         if re.fullmatch(_NOT_TEXT, name):
             continue
         match = _FACTOR.fullmatch(name)
-        if not match or plain_name(f"{match[1]}.weight") not in known:
+        if not match or matrix_of(match[1]) not in known:
             raise cannot_apply(origin, name)
         if entry.dtype not in FLOATS:
             raise CheckpointError(f"{name} in {origin} has dtype {entry.dtype}; save it in one of {', '.join(FLOATS)}")
@@ -63,7 +72,7 @@ def read_peft(folder: Folder, config: Config, shapes: Shapes) -> dict[str, Pair]
         if len(factors) < 2:
             raise damaged(origin, f"it has only one of the two factors of {module}")
         a, b = (file.read(factors[letter]).astype(np.float32) for letter in "AB")
-        whole = plain_name(f"{module}.weight")
+        whole = matrix_of(module)
         check_pair(origin, module, a, b, known[whole])
         scale = _alpha(settings, module) / (math.sqrt(len(a)) if settings.flag("use_rslora") else len(a))
         pairs |= {name: Pair(a, b[rows], scale) for name, rows in parts[whole, known[whole]]}
@@ -76,6 +85,8 @@ def write_peft(folder: Path, pairs: Mapping[str, Pair], dropout: float, family: 
         raise ValueError(f"{folder} holds a model, which would not load with an adapter inside; give another folder")
     # Granite's files name its router's matrix `layer`, and its module has no such child.
     modules = {name.removesuffix(".weight").removesuffix(".layer"): pair for name, pair in pairs.items()}
+    if family == "laguna":  # PEFT renames the tensors as transformers does, even those that have the new name.
+        modules = {module.replace(_LAGUNA_SHARED[1], _LAGUNA_SHARED[0]): pair for module, pair in modules.items()}
     # One alpha serves all, since llama.cpp's converter reads no other. What remains of a scale goes into b.
     common = collections.Counter((len(a), scale * len(a)) for a, _, scale in modules.values())
     rank, alpha = common.most_common(1)[0][0]
@@ -85,11 +96,9 @@ def write_peft(folder: Path, pairs: Mapping[str, Pair], dropout: float, family: 
         tensors[f"{_PREFIX}{module}.lora_B.weight"] = b * np.float32(scale * len(a) / alpha)
     # transformers renames some prefixes as it loads, and PEFT matches a module by the end of its name.
     ends = {module: plain_name(f"{module}.weight").removeprefix("model.").removesuffix(".weight") for module in modules}
-    ends = {
-        module: end.replace(".mlp.", ".block_sparse_moe.") if family == "granitemoe" else end
-        for module, end in ends.items()
-    }
-    if family == "nemotron_h" and any(end.endswith(".out_proj") for end in ends.values()):
+    if family in _MODULES:
+        ends = {module: end.replace(*_MODULES[family]) for module, end in ends.items()}
+    if family in ("granitemoehybrid", "nemotron_h") and any(end.endswith(".out_proj") for end in ends.values()):
         warnings.warn(
             "PEFT refuses adapters on Mamba's out_proj, so it will not load this folder; for PEFT, give add_lora"
             " targets without it",

@@ -23,6 +23,7 @@ _SCORING = {1: "softmax", 2: "sigmoid"}
 _NEUTRAL = {
     "attention.causal": True,
     "attention.shared_kv_layers": 0,
+    "attention.sliding_window_pattern": 2,
     "attention.temperature_scale": 0,
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
@@ -59,7 +60,30 @@ def _olmoe(model: GgufModel) -> Values:
 
 
 def _granite(model: GgufModel) -> Values:
-    return _plain(model) | {
+    return _plain(model) | _granite_multipliers(model)
+
+
+def _granite_hybrid(model: GgufModel) -> Values:
+    kv_heads, heads = model.counts("attention.head_count_kv"), model.integer("ssm.time_step_rank")
+    return _granite_multipliers(model) | {
+        "layer_types": ["attention" if count else "mamba" for count in kv_heads],
+        "num_key_value_heads": max(kv_heads),
+        "head_dim": model.head_size,
+        "attention_bias": model.has_qkv_bias,
+        "position_embedding_type": "rope" if model.metadata.flag(model.key("rope.scaling.finetuned"), True) else "nope",
+        "intermediate_size": model.integer("feed_forward_length"),
+        "shared_intermediate_size": model.integer("expert_shared_feed_forward_length"),
+        "mamba_n_heads": heads,
+        "mamba_d_head": model.integer("ssm.inner_size") // heads,
+        "mamba_d_state": model.integer("ssm.state_size"),
+        "mamba_n_groups": model.integer("ssm.group_count"),
+        "mamba_d_conv": model.integer("ssm.conv_kernel"),
+        "mamba_conv_bias": model.has("ssm_conv1d.bias"),
+    }
+
+
+def _granite_multipliers(model: GgufModel) -> Values:
+    return {
         "attention_multiplier": model.number("attention.scale", model.head_size**-0.5),
         "embedding_multiplier": model.number("embedding_scale", 1),
         "residual_multiplier": model.number("residual_scale", 1),
@@ -188,6 +212,7 @@ def _nemotron(model: GgufModel) -> Values:
         "mamba_head_dim": model.integer("ssm.inner_size") // heads,
         "ssm_state_size": model.integer("ssm.state_size"),
         "n_groups": model.integer("ssm.group_count"),
+        "moe_latent_size": model.value("moe_latent_size"),
         "conv_kernel": model.integer("ssm.conv_kernel"),
         "use_conv_bias": model.has("ssm_conv1d.bias"),
         "moe_shared_expert_intermediate_size": model.integer("expert_shared_feed_forward_length"),
@@ -241,11 +266,83 @@ def _deepseek(model: GgufModel) -> Values:
     }
 
 
+def _mistral4(model: GgufModel) -> Values:
+    """The converter drops how much the queries grow, so that is as published."""
+    growth = model.metadata.number(model.key("attention.temperature_scale"), 0.1, zero=True)
+    model.metadata.require(
+        model.key("attention.temperature_length"), model.value("rope.scaling.original_context_length")
+    )
+    model.metadata.require(model.key("expert_gating_func"), 1)
+    return _deepseek(model) | {"model_type": "mistral4", "llama_4_scaling_beta": growth}
+
+
+def _laguna(model: GgufModel) -> Values:
+    """The converter drops the kinds of layer. As published, every fourth has no window, from the first on."""
+    heads, size = model.counts("attention.head_count"), model.head_size
+    window, dense = (
+        model.integer("attention.sliding_window", 0, least=0),
+        model.integer("leading_dense_block_count", least=0),
+    )
+    gate = model.tensors.get("blk.0.attn_gate.weight")
+    model.metadata.require(model.key("expert_gating_func"), 2)
+    return _ropes_by_kind(model, model.integer("rope.dimension_count_swa", size, most=size)) | {
+        "head_dim": size,
+        "num_attention_heads_per_layer": heads,
+        "num_key_value_heads": model.integer("attention.head_count_kv"),
+        "gating": "per-head" if gate and gate.shape[0] == heads[0] else "per-element",
+        "sliding_window": window,
+        "layer_types": [
+            "sliding_attention" if window and index % 4 else "full_attention" for index in range(len(heads))
+        ],
+        "mlp_layer_types": ["dense" if index < dense else "sparse" for index in range(len(heads))],
+        "intermediate_size": model.integer("feed_forward_length"),
+        "moe_intermediate_size": model.integer("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": model.integer("expert_shared_feed_forward_length"),
+        "moe_routed_scaling_factor": model.number("expert_weights_scale", 1),
+        "norm_topk_prob": model.value("expert_weights_norm"),
+    }
+
+
+def _mimo(model: GgufModel) -> Values:
+    sliding = [int(flag) for flag in model.by_layer("attention.sliding_window_pattern")]
+    kv_heads = dict(zip(sliding, model.counts("attention.head_count_kv"), strict=True))
+    return (
+        _grouped_routing(model)
+        | _ropes_by_kind(model, model.integer("rope.dimension_count"))
+        | {
+            "head_dim": model.head_size,
+            "v_head_dim": model.integer("attention.value_length"),
+            "hybrid_layer_pattern": sliding,
+            "num_key_value_heads": kv_heads.get(0),
+            "swa_num_key_value_heads": kv_heads.get(1),
+            "sliding_window": model.integer("attention.sliding_window"),
+            "attention_value_scale": model.number("attention.value_scale", 1),
+            "moe_layer_freq": [
+                int(f"blk.{index}.ffn_gate_inp.weight" in model.tensors) for index in range(model.layers)
+            ],
+            "intermediate_size": model.integer("feed_forward_length"),
+            "norm_topk_prob": True,
+        }
+    )
+
+
+def _ropes_by_kind(model: GgufModel, sliding_columns: int) -> Values:
+    """Only the layers without a window are stretched."""
+
+    def turning(columns: int) -> Values:
+        return {"partial_rotary_factor": min(math.nextafter(columns / model.head_size, 2), 1)}
+
+    full = _rope(model) | turning(model.integer("rope.dimension_count", model.head_size))
+    sliding = {"rope_theta": model.number("rope.freq_base_swa", 10_000)} | turning(sliding_columns)
+    return {"rope_type": "default", "rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+
+
 class _Architecture(NamedTuple):
     model_type: str
     values: Callable[[GgufModel], Values]
     tensors: str  # a pattern of the tensors that a layer may have, beside those of every architecture
     outside: str = "output_norm"  # a pattern of the modules outside the layers, beside the embedding and the head
+    reads: tuple[str, ...] = ()  # keys of `_NEUTRAL` that it has a use for
 
 
 _EVERY = r"(attn_norm|attn_output|ffn_norm|post_attention_norm|ffn_gate_inp|ffn_(gate|up|gate_up|down)_exps)\.weight"
@@ -267,16 +364,28 @@ _GEMMA = (
     r"(attn_[qkv]|ffn_(gate|up|down)|post_ffw_norm(_[12])?|pre_ffw_norm_2|layer_output_scale)\.weight"
     r"|attn_(q|k|v|output)\.bias|ffn_(down_exps|gate_inp)\.scale"
 )
-_NEMOTRON = r"(ssm_(in|out|norm|conv1d)|ffn_(up|down)_shexp)\.weight|(ssm_(conv1d|dt)|exp_probs_b)\.bias|ssm_[ad]"
+_MAMBA = r"ssm_(in|out|norm|conv1d)\.weight|ssm_(conv1d|dt)\.bias|ssm_[ad]"
+_NEMOTRON = rf"{_MAMBA}|ffn_((up|down)_shexp|latent_(up|down))\.weight|exp_probs_b\.bias"
+_PATTERN = ("attention.sliding_window_pattern",)
 
 ARCHITECTURES = {
     "deepseek2": _Architecture("deepseek_v3", _deepseek, f"{_LATENT}|{_DEEPSEEK_MLP}"),
-    "gemma4": _Architecture("gemma4", _gemma4, f"{_QK_NORMS}|{_GEMMA}", "output_norm|rope_freqs"),
+    "gemma4": _Architecture("gemma4", _gemma4, f"{_QK_NORMS}|{_GEMMA}", "output_norm|rope_freqs", _PATTERN),
     "glm4moe": _Architecture("glm4_moe", _glm4, f"{_QKV_BIASES}|{_QK_NORMS}|{_DEEPSEEK_MLP}"),
     "gpt-oss": _Architecture("gpt_oss", _gpt_oss, f"{_BIASES}|{_GPT_OSS}"),
+    "granitehybrid": _Architecture(
+        "granitemoehybrid", _granite_hybrid, rf"{_BIASES}|{_MAMBA}|ffn_(gate|up|down)_shexp\.weight"
+    ),
     "granitemoe": _Architecture("granitemoe", _granite, _BIASES),
+    "laguna": _Architecture("laguna", _laguna, rf"attn_(q|k|v|gate)\.weight|{_QK_NORMS}|{_DEEPSEEK_MLP}"),
     "llama": _Architecture("mixtral", _mixtral, _QKV),
+    "mimo2": _Architecture(
+        "mimo_v2_flash", _mimo, rf"{_QKV}|(ffn_(gate|up|down)|attn_sinks)\.weight|exp_probs_b\.bias", reads=_PATTERN
+    ),
     "minimax-m2": _Architecture("minimax_m2", _minimax, rf"{_QKV}|{_QK_NORMS}|exp_probs_b\.bias"),
+    "mistral4": _Architecture(
+        "mistral4", _mistral4, rf"{_LATENT}|ffn_(gate|up|down)(_shexp)?\.weight", reads=("attention.temperature_scale",)
+    ),
     "nemotron_h_moe": _Architecture("nemotron_h", _nemotron, f"{_QKV}|{_NEMOTRON}"),
     "olmoe": _Architecture("olmoe", _olmoe, f"{_BIASES}|{_QK_NORMS}"),
     "qwen2moe": _Architecture("qwen2_moe", _qwen2, f"{_QKV_BIASES}|{_GATED_SHARED}"),
@@ -300,9 +409,8 @@ def read_config(files: Files) -> Config:
         raise CheckpointError(f"{files.origin} is a draft for multi-token prediction; use the model's own GGUF")
     _check_tensors(files, model, architecture)
     for key, value in _NEUTRAL.items():
-        files.metadata.require(model.key(key), value)
-    if architecture.model_type != "gemma4":
-        files.metadata.require(model.key("attention.sliding_window_pattern"), 2)
+        if key not in architecture.reads:
+            files.metadata.require(model.key(key), value)
     files.metadata.require("prism.hadamard.version", None)  # Its weights are rotated.
     values = {
         "model_type": architecture.model_type,
@@ -311,7 +419,7 @@ def read_config(files: Files) -> Config:
         "tie_word_embeddings": "output.weight" not in files.tensors,
         "num_hidden_layers": model.layers,
         "hidden_size": model.integer("embedding_length"),
-        "num_attention_heads": model.integer("attention.head_count"),
+        "num_attention_heads": model.heads,
         "num_experts": model.integer("expert_count"),
         "num_experts_per_tok": model.integer("expert_used_count"),
         "rms_norm_eps": _epsilon(model),

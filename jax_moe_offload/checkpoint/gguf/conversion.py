@@ -16,6 +16,7 @@ Change = Callable[[np.ndarray], np.ndarray]
 
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(\.weight|\.bias|)", re.DOTALL)
 _QKV = ("attn_q", "attn_k", "attn_v")
+_WITH_MAMBA = {"granitemoehybrid": "mamba_n_groups", "nemotron_h": "n_groups"}  # with their keys for its groups
 _WITH_DELTA_NETS = ("qwen3_5_moe", "qwen3_next", "qwen4_exp")
 
 
@@ -54,13 +55,13 @@ class Conversion:
         stored = Stored(f"{prefix or ''}{kind}{suffix}", shape)
         if stored.name not in self._names:
             stored = self._part_of_fused(name, f"{prefix}{{}}{suffix}", kind, shape) or stored
-        if kind in _QKV[:2] and self._family in ("granitemoe", "mixtral", "nemotron_h"):
+        if kind in _QKV[:2] and self._family in ("granitemoe", "mixtral", *_WITH_MAMBA):
             unpair = functools.partial(_unpair, size=self._config.integer("head_dim"))
             return dataclasses.replace(stored, rows=(*stored.rows, unpair))
         if kind == "ssm_a":
             stored = dataclasses.replace(stored, values=_log_of_negative)
-        if kind == "ssm_norm" and self._family == "nemotron_h":
-            groups = self._config.integer("n_groups")
+        if kind == "ssm_norm" and self._family in _WITH_MAMBA:
+            groups = self._config.integer(_WITH_MAMBA[self._family])
             return dataclasses.replace(stored, shape=(groups, math.prod(shape) // groups))
         return self._in_qwen(stored, kind) if self._family in _WITH_DELTA_NETS else stored
 
@@ -73,7 +74,10 @@ class Conversion:
                 Stored(f"{prefix}indexer.q_proj.weight", (shape[0] - key, shape[1])),
                 Stored(f"{prefix}indexer.k_proj.weight", (key, shape[1])),
             )
-        is_split = self._family in ("deepseek_v2", "deepseek_v3") and f"{prefix}attn_kv_b.weight" not in self._names
+        is_split = (
+            self._family in ("deepseek_v2", "deepseek_v3", "mistral4")
+            and f"{prefix}attn_kv_b.weight" not in self._names
+        )
         if not (is_split and name.endswith(".kv_b_proj.weight")):
             return None
         keys = "num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"
@@ -95,10 +99,10 @@ class Conversion:
 
     def _part_of_fused(self, name: str, pattern: str, kind: str, shape: tuple[int, ...]) -> Stored | None:
         """`pattern` gives a name in the same layer."""
-        if interleaved := find_interleaved(self._config, name):
+        if self._family == "qwen3_next" and (interleaved := find_interleaved(self._config, name)):
             both = pattern.format("ssm_ba" if kind in ("ssm_alpha", "ssm_beta") else "ssm_in")
             return Stored(both, (interleaved.length, *shape[1:]), (lambda array: array[interleaved.rows],))
-        fused, rows = self._fusion(kind)
+        fused, rows = self._fusion(kind, int(_split(name)[0] or 0))
         if pattern.format(fused) not in self._names:
             return None
         begin = sum(list(rows.values())[: list(rows).index(kind)])
@@ -106,16 +110,12 @@ class Conversion:
             pattern.format(fused), (sum(rows.values()), *shape[1:]), (lambda array: array[begin:][: rows[kind]],)
         )
 
-    def _fusion(self, kind: str) -> tuple[str | None, dict[str, int]]:
+    def _fusion(self, kind: str, layer: int) -> tuple[str | None, dict[str, int]]:
         """The tensor that the converter may have merged this one into, and the rows of each of its parts."""
         integer = self._config.integer
         if kind in _QKV and self._family != "gemma4":
-            heads, kv_heads, size = map(integer, ("num_attention_heads", "num_key_value_heads", "head_dim"))
-            with_gates = 2 if self._family in _WITH_DELTA_NETS else 1
-            return "attn_qkv", dict(
-                zip(_QKV, (with_gates * heads * size, kv_heads * size, kv_heads * size), strict=True)
-            )
-        if kind in ("attn_qkv", "attn_gate"):
+            return "attn_qkv", dict(zip(_QKV, self._qkv_rows(layer), strict=True))
+        if kind in ("attn_qkv", "attn_gate") and self._family in _WITH_DELTA_NETS:
             keys = integer("linear_num_key_heads") * integer("linear_key_head_dim")
             values = integer("linear_num_value_heads") * integer("linear_value_head_dim")
             return "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values}
@@ -125,6 +125,15 @@ class Conversion:
             rows = {f"{match[1]}_down": integer("hc_lowrank"), f"{match[1]}_inject": integer("hc_count")}
             return f"{match[1]}_down_inject", rows
         return None, {}
+
+    def _qkv_rows(self, layer: int) -> tuple[int, int, int]:
+        """MiMo's layers with a window have more KV heads."""
+        config = self._config
+        heads, kv_heads, size = map(config.integer, ("num_attention_heads", "num_key_value_heads", "head_dim"))
+        if config.integers("hybrid_layer_pattern")[layer : layer + 1] == [1]:
+            kv_heads = config.integer("swa_num_key_value_heads")
+        with_gates = 2 if self._family in _WITH_DELTA_NETS else 1
+        return with_gates * heads * size, kv_heads * size, kv_heads * config.integer("v_head_dim", size)
 
     def _in_qwen(self, stored: Stored, kind: str) -> Stored:
         """Norms but the delta net's have their 1 added. After Qwen3-Next, value heads go by repeat, then key head."""

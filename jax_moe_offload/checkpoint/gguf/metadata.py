@@ -13,7 +13,7 @@ class GgufModel:
     """The metadata without its architecture's prefix, and the tensors of the layers that are run."""
 
     def __init__(self, files: Files, architecture: str) -> None:
-        self.metadata, self._prefix = files.metadata, f"{architecture}."
+        self.metadata, self.tensors, self._prefix = files.metadata, files.tensors, f"{architecture}."
         self.blocks = self.integer("block_count", most=_MAX_BLOCKS)
         # The last blocks may be for multi-token prediction.
         self.layers = self.blocks - self.integer("nextn_predict_layers", 0, least=0, most=self.blocks - 1)
@@ -45,6 +45,13 @@ class GgufModel:
             raise self.metadata.error(self.key(name), f"a list with an entry for each of the {self.blocks} blocks")
         return values[: self.layers]
 
+    def counts(self, name: str) -> list[int]:
+        """For each layer, from a list or from one number for all."""
+        if not isinstance(self.value(name), list):
+            return [self.integer(name)] * self.layers
+        self.metadata.integers(self.key(name))
+        return self.by_layer(name)
+
     def has(self, *kinds: str) -> bool:
         return any(kind in kinds for kind in self.kinds.values())
 
@@ -53,6 +60,11 @@ class GgufModel:
         return self.has("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_qkv.bias", "attn_output.bias")
 
     @property
+    def heads(self) -> int:
+        """The most of any layer."""
+        return max(1, *self.counts("attention.head_count"))
+
+    @property
     def head_size(self) -> int:
-        usual = self.integer("embedding_length") // self.integer("attention.head_count")
+        usual = self.integer("embedding_length") // self.heads
         return self.integer("attention.key_length", usual)

@@ -19,6 +19,7 @@ _IN_LAYERS = {
     "self_attn.k_proj": "attn_k",
     "self_attn.v_proj": "attn_v",
     "self_attn.o_proj": "attn_output",
+    "self_attn.g_proj": "attn_gate",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
     "self_attn.sinks": "attn_sinks.weight",
@@ -51,6 +52,11 @@ _IN_LAYERS = {
     **{f"ple.{part}_proj": f"ple_{part}" for part in ("key", "value")},
     **{f"ple.{part}": f"ple_{part}" for part in ("conv1d", "norm_key", "norm_query", "norm_conv")},
 }
+_MAMBA = {
+    **{part: _IN_LAYERS[f"linear_attn.{part}"] for part in ("conv1d", "A_log", "dt_bias", "norm", "out_proj")},
+    "in_proj": "ssm_in",
+    "D": "ssm_d",
+}
 _POST_ATTENTION = {"post_attention_layernorm": "post_attention_norm"}
 _IN_FAMILIES = {
     **dict.fromkeys(("glm4_moe", "gpt_oss", "qwen3_5_moe", "qwen3_next"), _POST_ATTENTION),
@@ -64,16 +70,22 @@ _IN_FAMILIES = {
         "router.scale": "ffn_gate_inp.scale",
         "router.per_expert_scale": "ffn_down_exps.scale",
     },
+    "granitemoehybrid": {
+        **{f"mamba.{ours}": theirs for ours, theirs in _MAMBA.items()},
+        **{f"shared_mlp.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up")},
+        "shared_mlp.output_linear": "ffn_down_shexp",
+    },
     "nemotron_h": {
         # Its one block is named `mixer`, whatever it is.
         **{
             f"mixer.{ours.partition('.')[2]}": theirs
             for ours, theirs in _IN_LAYERS.items()
-            if ours.startswith(("self_attn.", "linear_attn.", "mlp."))
+            if ours.startswith(("self_attn.", "mlp."))
         },
+        **{f"mixer.{ours}": theirs for ours, theirs in _MAMBA.items()},
         "norm": "attn_norm",
-        "mixer.in_proj": "ssm_in",
-        "mixer.D": "ssm_d",
+        "mixer.fc1_latent_proj": "ffn_latent_down",
+        "mixer.fc2_latent_proj": "ffn_latent_up",
     },
 }
 

@@ -18,12 +18,14 @@ class PreTokenizer(NamedTuple):
 
 
 PRE_TOKENIZERS = {
+    "dbrx": PreTokenizer((word_patterns.GLM_WORDS,)),  # Granite 4's
     "deepseek-llm": PreTokenizer(word_patterns.DEEPSEEK_V2_SPLITS),
     "deepseek-v3": PreTokenizer(word_patterns.DEEPSEEK_V3_SPLITS),
     "glm4": PreTokenizer((word_patterns.GLM_WORDS,), ignore_merges=True),
     "gpt-2": PreTokenizer(),
     "gpt-4o": PreTokenizer((word_patterns.GPT_4O_WORDS,), ignore_merges=True),
     "kimi-k2": PreTokenizer((word_patterns.KIMI_WORDS,), ranked=True),
+    "laguna": PreTokenizer((r"[^\n]+|\n+", word_patterns.qwen_words(r"\p{L}"))),
     "minimax-m2": PreTokenizer((word_patterns.GPT_4O_WORDS,), nfc=True),
     "olmo": PreTokenizer(nfc=True),
     "pixtral": PreTokenizer((word_patterns.TEKKEN_WORDS,), ignore_merges=True),  # Nemotron's
@@ -31,4 +33,5 @@ PRE_TOKENIZERS = {
     "qwen35": PreTokenizer((word_patterns.qwen_words(r"\p{L}\p{M}"),), nfc=True),
     # Granite's. llama.cpp splits off digits first, as Refact does and Granite's `tokenizer.json` does not.
     "refact": PreTokenizer(),
+    "tekken": PreTokenizer((word_patterns.TEKKEN_WORDS,), ignore_merges=True),
 }

@@ -18,6 +18,7 @@ class DenseMlp:
     hidden: int
     width: int
     activation: str = "silu"  # see `ops.activate`
+    down_name: str = "down_proj"  # under `name`
 
     @property
     def gate_up(self) -> Projection:
@@ -26,7 +27,7 @@ class DenseMlp:
 
     @property
     def down(self) -> Projection:
-        return Projection(self.width, {f"{self.name}.down_proj": self.hidden})
+        return Projection(self.width, {f"{self.name}.{self.down_name}": self.hidden})
 
     def weights(self) -> Tree:
         return {"gate_up": self.gate_up.weights(), "down": self.down.weights()}

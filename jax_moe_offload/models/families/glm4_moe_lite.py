@@ -29,13 +29,11 @@ DEFAULTS = {
 
 
 def build(config: Config) -> Decoder:
-    leading, count = config.integer("first_k_dense_replace", least=0), assembly.layer_count(config)
-    usual = ["dense" if index < leading else "sparse" for index in range(count)]
-    kinds = config.choices("mlp_layer_types", ("dense", "sparse"), usual)
+    dense = assembly.dense_layers(config, lambda index: index < config.integer("first_k_dense_replace", least=0))
 
     def blocks(index: int, layer: str) -> assembly.Blocks:
         attention = assembly.latent_attention(config, layer)
-        if kinds[index] == "dense":
+        if dense[index]:
             return attention, assembly.dense_mlp(config, f"{layer}.mlp", config.integer("intermediate_size"))
         return attention, assembly.sigmoid_mlp(config, layer)
 

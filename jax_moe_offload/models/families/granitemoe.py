@@ -2,6 +2,7 @@
 
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly
+from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.decoder import Decoder
 
 DEFAULTS = {
@@ -18,17 +19,24 @@ DEFAULTS = {
 
 
 def build(config: Config) -> Decoder:
-    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
     width, routing = config.integer("intermediate_size"), assembly.routing(config)
 
     def blocks(index: int, layer: str) -> assembly.Blocks:
-        attention = assembly.attention(config, layer, qkv_bias=bias, out_bias=bias, scale=scale)
-        return attention, assembly.sparse_mlp(config, f"{layer}.block_sparse_moe", width, routing, router_name="router")
+        mlp = assembly.sparse_mlp(config, f"{layer}.block_sparse_moe", width, routing, router_name="router")
+        return attention(config, layer), mlp
 
-    return assembly.decoder(
-        config,
-        blocks,
-        residual_scale=config.number("residual_multiplier", 1),
-        embedding_scale=config.number("embedding_multiplier", 1),
-        logit_scale=1 / config.number("logits_scaling", 1),
-    )
+    return assembly.decoder(config, blocks, **multipliers(config))
+
+
+def attention(config: Config, layer: str) -> Attention:
+    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
+    return assembly.attention(config, layer, qkv_bias=bias, out_bias=bias, scale=scale)
+
+
+def multipliers(config: Config) -> dict[str, float]:
+    """As `assembly.decoder` takes them."""
+    return {
+        "residual_scale": config.number("residual_multiplier", 1),
+        "embedding_scale": config.number("embedding_multiplier", 1),
+        "logit_scale": 1 / config.number("logits_scaling", 1),
+    }

@@ -1,12 +1,11 @@
 """Nemotron-H with experts: a layer is Mamba-2, attention without positions, or an MLP that has no gate."""
 
-import math
-
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly
 from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.connections import PreNorm
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
+from jax_moe_offload.models.blocks.latent_mlp import LatentMlp
 from jax_moe_offload.models.blocks.mamba import Mamba
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
@@ -15,7 +14,7 @@ from jax_moe_offload.models.layer import Layer
 from jax_moe_offload.ops.attention import Softmax
 from jax_moe_offload.ops.mamba import MambaHeads
 from jax_moe_offload.ops.qkv import Heads
-from jax_moe_offload.ops.rope import Rope
+from jax_moe_offload.ops.rope import NO_ROPE
 
 DEFAULTS = {
     "vocab_size": 131072,
@@ -44,7 +43,6 @@ _FIXED = {
     "mlp_hidden_act": "relu2",
     "mamba_hidden_act": "silu",
     "mlp_bias": False,
-    "moe_latent_size": None,
     "sliding_window": None,
 }
 _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "moe": "E", "mlp": "-"}
@@ -53,8 +51,7 @@ _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "atten
 def build(config: Config) -> Decoder:
     for key, value in _FIXED.items():
         config.require(key, value)
-    if config.value("time_step_limit") not in (None, [0, math.inf], [0, {"__float__": "Infinity"}]):
-        raise config.error("time_step_limit", "from 0 to Infinity")
+    assembly.check_time_steps(config)
     pattern, hidden, epsilon = _pattern(config), config.integer("hidden_size"), config.number("layer_norm_epsilon")
 
     def layer(index: int, name: str) -> Layer:
@@ -101,13 +98,13 @@ def _mamba(config: Config, name: str) -> Mamba:
 def _attention(config: Config, name: str) -> Attention:
     count, size = config.integer("num_attention_heads"), config.integer("head_dim", most=assembly.MAX_HEAD_SIZE)
     kv_heads = config.optional_integer("num_key_value_heads") or count
-    heads = Heads(count, kv_heads, size, Rope((0.0,)))  # A frequency of zero rotates nothing.
+    heads = Heads(count, kv_heads, size, NO_ROPE)
     return Attention(name, config.integer("hidden_size"), heads, Softmax(kv_heads, size, size**-0.5))
 
 
 def _experts(config: Config, name: str) -> SparseMlp:
     hidden, width = config.integer("hidden_size"), config.integer("moe_shared_expert_intermediate_size")
-    return assembly.sparse_mlp(
+    mlp = assembly.sparse_mlp(
         config,
         name,
         config.integer("moe_intermediate_size"),
@@ -117,3 +114,6 @@ def _experts(config: Config, name: str) -> SparseMlp:
         choice_bias=assembly.choice_bias(config, f"{name}.gate"),
         shared=DenseMlp(f"{name}.shared_experts", hidden, width, "relu2"),
     )
+    if latent := config.optional_integer("moe_latent_size"):
+        return LatentMlp(**vars(mlp) | {"hidden": latent}, outer=hidden)
+    return mlp
