@@ -32,7 +32,8 @@ if(CMAKE_CUDA_COMPILER)
   list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cc$")
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real)?(;|$)")
     # Hopper's own products. Its driver prefers this code to that of sm_90.
-    set_source_files_properties(cuda/wide_attention.cu PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
+    set_source_files_properties(cuda/wide_attention.cu cuda/chunk_linear.cu
+                                PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
   endif()
 else()
   set(cuda_sources cuda/absent.cc handlers/cuda_absent.cc)

@@ -122,26 +122,27 @@ struct WarpCell : Cell {
     }
   }
 
-  // The weights of the thread's two rows in the quad at `column`.
-  template <Code kCode>
-  __device__ __forceinline__ void weights(unsigned column, float (&to)[2][4]) const {
+  // The weights of the thread's two rows in the quad at `column`, or in half of one.
+  template <Code kCode, int kCount>
+  __device__ __forceinline__ void weights(unsigned column, float (&to)[2][kCount]) const {
+    const unsigned byte = kCount == 4 ? 0 : column & 2, in_group = kCount == 4 ? column : column & ~(kRunColumns - 1u);
     if constexpr (is_integer(kCode)) {
       const uint2 bytes = values<kCode>(column / kChunkColumns, column / 4 % 16);
-      const float2 scale = at(scales, column), minimum = format.has_minimums() ? at(minimums, column) : float2{};
+      const float2 scale = at(scales, in_group), minimum = format.has_minimums() ? at(minimums, in_group) : float2{};
       const float zero = 0x1p23f + format.zero;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        to[0][i] = fmaf(scale.x, from_bits(__byte_perm(bytes.x, 0x4b000000, 0x7440 + i)) - zero, -minimum.x);
-        to[1][i] = fmaf(scale.y, from_bits(__byte_perm(bytes.y, 0x4b000000, 0x7440 + i)) - zero, -minimum.y);
+      for (int i = 0; i < kCount; ++i) {
+        to[0][i] = fmaf(scale.x, from_bits(__byte_perm(bytes.x, 0x4b000000, 0x7440 + byte + i)) - zero, -minimum.x);
+        to[1][i] = fmaf(scale.y, from_bits(__byte_perm(bytes.y, 0x4b000000, 0x7440 + byte + i)) - zero, -minimum.y);
       }
     } else {
       constexpr int kBytes = bits_of(kCode) / 8;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         const auto pair = load<Several<char, 2 * kBytes>>(
             start + swizzled(kCode, ((column + i) * kTileRows + 2 * row_pair()) * kBytes));
         if constexpr (kCode == Code::kE4m3) {
-          const float2 scale = at(scales, column);
+          const float2 scale = at(scales, in_group);
           to[0][i] = scale.x * from_float16(e4m3_as_float16(pair.at[0]));
           to[1][i] = scale.y * from_float16(e4m3_as_float16(pair.at[1]));
         } else {

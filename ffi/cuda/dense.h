@@ -111,28 +111,4 @@ struct MambaStep {
 };
 void launch_mamba_step(const MambaStep& step, Queue queue);
 
-// A dense layer in 16 bits for a chunk of prompts. It leaves the results of empty segments as they are.
-struct ChunkLinear {
-  int segments, rows, columns;
-  DType dtype;
-  const int32_t* counts;  // [segments]: of real tokens
-  const void* x;          // [segments, kPageTokens, columns]
-  const void* matrix;     // [rows, columns]
-  float* y;               // [segments, kPageTokens, rows]
-};
-void launch_chunk_linear(const ChunkLinear& linear, Queue queue);
-
-// The delta rule over a chunk's segments. Keys and values have 128 columns.
-struct DeltaScan {
-  int segments, key_heads, heads;
-  const int32_t* counts;          // [segments]: of real tokens
-  const int32_t* continues;       // [segments]: whether it starts from the memory that the one before it leaves
-  const float *query, *key;       // [segments, kPageTokens, key_heads, 128]
-  const float* value;             // [segments, kPageTokens, heads, 128]
-  const float *beta, *log_decay;  // [segments, kPageTokens, heads]
-  float* memory;                  // [segments, heads, 128, 128]: before the chunk, and then after each segment
-  float* read;                    // like value, but not written far beyond a segment's real tokens
-};
-void launch_delta_scan(const DeltaScan& scan, Queue queue);
-
 }  // namespace jmo

@@ -53,6 +53,15 @@ struct Queue {
   Queue overlapping() const { return {stream, true}; }
 };
 
+struct KernelTraits {
+  // Its kStartsEarly. The device does not tell, since code built for an older one runs on a newer one too.
+  bool starts_early;
+  size_t static_shared_bytes;
+};
+// On the current device. CUDA is asked once, since that takes longer than a launch. With `takes_shared_memory`, the
+// kernel is also allowed all that any card has.
+KernelTraits traits_of_kernel(const void* kernel, bool takes_shared_memory);
+
 #ifdef __CUDACC__
 
 #if __CUDA_ARCH__ >= 900
@@ -62,14 +71,10 @@ constexpr bool kStartsEarly = false;
 #endif
 
 template <class... Parameters>
-cudaFuncAttributes attributes_of(void (*kernel)(Parameters...)) {
-  cudaFuncAttributes built;
-  check(cudaFuncGetAttributes(&built, kernel), "asking about a kernel");
-  return built;
+KernelTraits attributes_of(void (*kernel)(Parameters...)) {
+  return traits_of_kernel(reinterpret_cast<const void*>(kernel), false);
 }
-
-// The kernel's kStartsEarly. The device does not tell, since code built for an older one runs on a newer one too.
-inline bool starts_early(const cudaFuncAttributes& built) { return built.ptxVersion >= 90; }
+inline bool starts_early(KernelTraits traits) { return traits.starts_early; }
 
 __device__ __forceinline__ void await_previous() {
 #if __CUDA_ARCH__ >= 900
@@ -105,11 +110,11 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool real
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for the whole block's copies, but for the group that was committed last.
-__device__ __forceinline__ void await_earlier_copies() {
+// Waits for all copies but the group that was committed last: the thread's own, or the whole block's.
+__device__ __forceinline__ void await_earlier_copies_of_thread() {
   asm volatile("cp.async.wait_group 1;" ::: "memory");
-  __syncthreads();
 }
+__device__ __forceinline__ void await_earlier_copies() { await_earlier_copies_of_thread(), __syncthreads(); }
 
 // A multiprocessor's loads are answered in order. So a kernel that loads ahead of its turn keeps few copies in flight,
 // or the kernel whose turn it is would wait behind all of them.
@@ -144,20 +149,16 @@ struct Launch {
 
   template <class... Parameters, class... Arguments>
   void operator()(void (*kernel)(Parameters...), const Arguments&... arguments) const {
-    const cudaFuncAttributes built = queue.early || shared_bytes ? attributes_of(kernel) : cudaFuncAttributes{};
-    if (shared_bytes) {
-      const size_t most = std::min(kSharedBytesOfAnyCard, device_profile().shared_bytes_of_block);
-      if (const size_t asked = shared_bytes + built.sharedSizeBytes; asked > most)
-        throw Error("a kernel asks for ", asked, " bytes of shared memory, and some cards give a block only ", most);
-      // The limit belongs to the kernel, so it must not fall under a launch by another thread, or one in a graph.
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most - built.sharedSizeBytes),
-            "asking for shared memory");
+    const KernelTraits traits = traits_of_kernel(reinterpret_cast<const void*>(kernel), shared_bytes);
+    if (const size_t asked = shared_bytes + traits.static_shared_bytes; asked > kSharedBytesOfAnyCard) {
+      throw Error("a kernel asks for ", asked, " bytes of shared memory, and some cards give a block only ",
+                  kSharedBytesOfAnyCard);
     }
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
     if (!weights.empty()) attributes[0] = read_once(weights);
     if (attributes[0].val.accessPolicyWindow.num_bytes) ++count;  // A device may have no such window.
-    if (queue.early && starts_early(built)) {
+    if (queue.early && traits.starts_early) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }

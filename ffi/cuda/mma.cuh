@@ -22,6 +22,13 @@ __device__ __forceinline__ void mma(float (&sum)[4], uint32_t a0, uint32_t a1, u
 #undef JMO_MMA
 }
 
+// mma.m16n8k8, of floats whose low 13 bits it ignores.
+__device__ __forceinline__ void mma_tf32(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
 // mma.m16n8k16 and m16n8k32: adds unsigned bytes times signed ones.
 __device__ __forceinline__ void mma_bytes(uint32_t (&sum)[4], uint2 a, uint32_t b) {
   asm("mma.sync.aligned.m16n8k16.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"

@@ -62,16 +62,17 @@ __device__ __forceinline__ void start_dots(float (*sums)[4], uint4 a, uint64_t p
 #undef JMO_PRODUCT
 }
 
-// Adds 16 of a panel's rows, from the one at which `panel` points, by the weights `a`.
-template <DType kType>
-__device__ __forceinline__ void start_weighted_sums(float (*sums)[4], uint4 a, uint64_t panel) {
+// The same with all its 64 rows. Or, with kSumsRows, adds 16 of its rows by the weights `a`, from the one at which
+// `panel` points.
+template <DType kType, bool kSumsRows>
+__device__ __forceinline__ void start_panel_product(float (*sums)[4], uint4 a, uint64_t panel) {
 #define JMO_PRODUCT(type)                                                                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                  \
                " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,"   \
-               "%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"                      \
+               "%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, %37;"                    \
                : JMO_SUMS(0), JMO_SUMS(1), JMO_SUMS(2), JMO_SUMS(3), JMO_SUMS(4), JMO_SUMS(5), JMO_SUMS(6), \
                  JMO_SUMS(7)                                                                                \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(panel))
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(panel), "n"(int(kSumsRows)))
   JMO_FOR_TYPE(JMO_PRODUCT)
 #undef JMO_PRODUCT
 }

@@ -197,7 +197,8 @@ struct WarpQueries : WarpSums<kType, kWarpColumns> {
 #pragma unroll
         for (int i = 0; i < kKeys / 16 * kWarpPanels; ++i) {
           const int k = i / kWarpPanels, panel = i % kWarpPanels;
-          start_weighted_sums<kType>(this->sum + 8 * panel, weights[k], first + panel * kPanelChunks + 16 * k * 8);
+          start_panel_product<kType, true>(this->sum + 8 * panel, weights[k],
+                                           first + panel * kPanelChunks + 16 * k * 8);
         }
       });
     } else {

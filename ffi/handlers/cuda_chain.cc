@@ -4,6 +4,7 @@
 
 #include "cuda/attention.h"
 #include "cuda/blank.h"
+#include "cuda/chunk.h"
 #include "cuda/compressed.h"
 #include "cuda/dense.h"
 #include "cuda/streams.h"
@@ -338,33 +339,32 @@ MambaStep decode_mamba_step(const Link& link) {
           .scratch = link.result("scratch")};
 }
 
-ChunkLinear decode_chunk_linear(const Link& link) {
-  const Array counts = link.input("counts"), matrix = link.input("matrix");
-  return {.segments = counts.extent(0),
-          .rows = matrix.extent(0),
-          .columns = matrix.extent(1),
-          .dtype = matrix.dtype(),
-          .counts = counts,
-          .x = link.input("x"),
-          .matrix = matrix,
-          .y = link.result("y")};
-}
-
-DeltaScan decode_delta_scan(const Link& link) {
-  const Array query = link.input("query"), memory = link.state("memory");
-  if (query.extent(1) != kPageTokens) throw Error("the delta rule's kernel takes segments of ", kPageTokens, " tokens");
-  return {.segments = query.extent(0),
-          .key_heads = query.extent(2),
+DeltaChunk decode_delta_chunk(const Link& link) {
+  const Array projected = link.input("projected"), window = link.state("window"), memory = link.state("memory");
+  const Array output = link.result("output"), terms = link.result("terms");
+  if (projected.extent(1) != kPageTokens ||
+      terms.extent(2) * DeltaChunk::kRun * sizeof(float) != sizeof(DeltaChunk::Terms))
+    throw Error("a delta net's kernels take segments of ", kPageTokens, " tokens, and room for their terms");
+  return {.segments = projected.extent(0),
+          .key_heads = link.integer("key_heads"),
           .heads = memory.extent(1),
+          .taps = window.extent(1) + 1,
+          .stride = projected.extent(2),
+          .dtype = output.dtype(),
+          .epsilon = link.number("epsilon"),
+          .sigmoid_gate = link.flag("sigmoid_gate"),
           .counts = link.early("counts"),
           .continues = link.early("continues"),
-          .query = query,
-          .key = link.input("key"),
-          .value = link.input("value"),
-          .beta = link.input("beta"),
-          .log_decay = link.input("log_decay"),
+          .projected = projected,
+          .convolution = link.weight("convolution"),
+          .norm = link.weight("norm"),
+          .log_rate = link.weight("log_rate"),
+          .step_bias = link.weight("step_bias"),
+          .window = window,
           .memory = memory,
-          .read = link.result("read")};
+          .convolved = link.result("convolved"),
+          .terms = terms,
+          .output = output};
 }
 
 template <auto kDecode, auto kLaunch>
@@ -377,9 +377,10 @@ const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
     {"add_norm", launch<decode_add_norm, launch_add_norm>},
     {"attention", launch<decode_attention, launch_attention>},
     {"best_groups", launch<decode_best_groups, launch_best_groups>},
-    {"chunk_linear", launch<decode_chunk_linear, launch_chunk_linear>},
+    {"chunk_linear",
+     [](const Link& link, Queue queue) { launch_chunk_linear(decode_linear(link), link.early("counts"), queue); }},
     {"compress", launch<decode_compress, launch_compress>},
-    {"delta_scan", launch<decode_delta_scan, launch_delta_scan>},
+    {"delta_chunk", launch<decode_delta_chunk, launch_delta_chunk>},
     {"delta_step", launch<decode_delta_step, launch_delta_step>},
     {"grouped_linear",
      [](const Link& link, Queue queue) {

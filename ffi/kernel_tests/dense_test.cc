@@ -5,7 +5,6 @@
 #include "cuda/streams.h"
 #include "formats/packings.h"
 #include "kernel_tests/device_arrays.h"
-#include "workers/pages.h"
 
 namespace jmo::test {
 namespace {
@@ -106,26 +105,6 @@ TEST(recurrences) {
     m.window = a.floats(kStates * (kTaps - 1) * m.channels()), m.memory = a.floats(kStates * m.state_size * m.width());
     m.output = a.of(dtype, m.batch * m.width()), m.scratch = a.floats(m.batch * m.channels());
     launch_mamba_step(m, a.stream);
-  }
-  constexpr int kSegments = 3, kTokens = kSegments * kPageTokens;
-  const float *keys = a.floats(kTokens * kSize), *scalars = a.floats(kTokens * kHeads);
-  launch_delta_scan({kSegments, 1, kHeads, a.integers({kPageTokens, 5, 0}), a.integers({0, 1, 0}), keys, keys,
-                     a.floats(kTokens * kHeads * kSize), scalars, scalars, a.floats(kSegments * kHeads * kSize * kSize),
-                     a.floats(kTokens * kHeads * kSize)},
-                    a.stream);
-  a.finish();
-}
-
-TEST(products_of_a_chunk) {
-  constexpr int kSegments = 5, kTokens = kSegments * kPageTokens, kColumns = 256;
-  DeviceArrays a;
-  const int32_t* const counts = a.integers({kPageTokens, 5, 0, 0, 1});
-  for (const DType dtype : kHalves) {
-    for (const int rows : {71, 8200}) {
-      launch_chunk_linear({kSegments, rows, kColumns, dtype, counts, a.of(dtype, kTokens * kColumns),
-                           a.of(dtype, rows * kColumns), a.floats(kTokens * rows)},
-                          a.stream);
-    }
   }
   a.finish();
 }

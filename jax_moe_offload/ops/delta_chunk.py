@@ -14,9 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.arrays import like, precision_for
+from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaInputs, DeltaState, DeltaWeights
+from jax_moe_offload.ops.delta_step import supports
 from jax_moe_offload.ops.sequences import BLOCK, along_segments, decays, from_start, in_blocks, slide
+
+_KERNEL_TERMS = 34  # for each token and head: `DeltaChunk::Terms` in ffi/cuda/chunk.h
 
 
 def reference_scratch_bytes(heads: DeltaHeads) -> int:
@@ -52,10 +55,6 @@ def reference(
     return memory, read.swapaxes(1, 2).reshape(-1, *inputs.value.shape[1:])[: len(mask)]
 
 
-def supports(runtime: Runtime, heads: DeltaHeads) -> bool:
-    return runtime.gpu and heads.key_size == heads.value_size == 128
-
-
 def delta_chunk(
     heads: DeltaHeads,
     weights: DeltaWeights,
@@ -66,28 +65,47 @@ def delta_chunk(
     runtime: Runtime,
 ) -> tuple[jax.Array, DeltaState]:
     """From float32 `[segments, tokens, sum(heads.widths)]` to the output projection's input and each one's state."""
+    if supports(runtime, heads):
+        return _in_kernel(heads, weights, projected, states, continues, mask, runtime)
+
+    def scan(memory: jax.Array, own: DeltaInputs, mask: jax.Array) -> tuple[jax.Array, ...]:
+        return reference(own, memory, mask, precision_for(weights.norm.dtype))[::-1]
+
     channels = projected[..., : heads.channels]
     latest = jnp.roll(channels[:, 1 - heads.taps :], 1, axis=0)  # A segment that another follows is full.
     windows = jnp.where(continues[:, None, None], latest, jax.vmap(heads.from_window)(states.window))
     histories, windows = jax.vmap(slide)(windows, channels, mask)
     inputs = jax.vmap(functools.partial(heads.inputs, weights))(histories, projected)
-    if supports(runtime, heads):
-        found = runtime.call(
-            "delta_scan",
-            inputs=inputs._asdict(),
-            early={"counts": mask.sum(axis=1, dtype=jnp.int32), "continues": continues.astype(jnp.int32)},
-            state={"memory": states.memory},
-            results={"read": like(inputs.value)},
-        )
-        read, memories = found["read"], found["memory"]
-    else:
-
-        def scan(memory: jax.Array, own: DeltaInputs, mask: jax.Array) -> tuple[jax.Array, ...]:
-            return reference(own, memory, mask, precision_for(weights.norm.dtype))[::-1]
-
-        read, memories = along_segments(scan, states.memory, continues, inputs, mask)
+    read, memories = along_segments(scan, states.memory, continues, inputs, mask)
     output = jax.vmap(functools.partial(heads.output, weights))(read, projected)
     return output, DeltaState(jax.vmap(heads.to_window)(windows), memories)
+
+
+def _in_kernel(
+    heads: DeltaHeads,
+    weights: DeltaWeights,
+    projected: jax.Array,
+    states: DeltaState,
+    continues: jax.Array,
+    mask: jax.Array,
+    runtime: Runtime,
+) -> tuple[jax.Array, DeltaState]:
+    found = runtime.call(
+        "delta_chunk",
+        inputs={"projected": projected},
+        early={"counts": mask.sum(axis=1, dtype=jnp.int32), "continues": continues.astype(jnp.int32)},
+        weights=weights._asdict(),
+        state=states._asdict(),
+        results={
+            "output": jax.ShapeDtypeStruct((*mask.shape, heads.value_heads * heads.value_size), weights.norm.dtype),
+            "convolved": jax.ShapeDtypeStruct((mask.size, heads.channels), jnp.float32),
+            "terms": jax.ShapeDtypeStruct((mask.size, heads.value_heads, _KERNEL_TERMS), jnp.float32),
+        },
+        key_heads=heads.key_heads,
+        epsilon=heads.epsilon,
+        sigmoid_gate=heads.gate == "sigmoid",
+    )
+    return found["output"], DeltaState(found["window"], found["memory"])
 
 
 def delta_sequences(

@@ -14,7 +14,7 @@ from jax_moe_offload.ops.arrays import DECODE_ROWS, on_fixed_rows, precision_for
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.ops.tiled import Matrix, Tiled, as_floats, describe_bands, stored
 
-TILED_ROWS = 64  # For more, a GPU decodes a packed matrix once and multiplies it in 16 bits.
+TILED_ROWS = 64  # For more, a GPU multiplies by a packed matrix in 16 bits.
 _MOST_RUNS = 128
 _GPU_RANK_STEP = 16
 
@@ -72,16 +72,18 @@ def linear(
         rows, order = rows.reshape(count, len(order), -1)[:, np.array(order)].reshape(count, -1), None
     if not (tiled and in_kernel):
         rows = rows.astype(matrix.dtype)
-    if not in_kernel:
-        y = _product(rows, as_floats(matrix, runtime), runtime)
+    counts = None if in_kernel else _chunk_counts(runtime, count, matrix)
+    if not in_kernel and counts is None:
+        y = on_fixed_rows(functools.partial(reference, matrix=as_floats(matrix, runtime)), rows)
         return (y if bias is None else y + bias[None, :outputs].astype(jnp.float32)).reshape(*x.shape[:-1], -1)
     array, (down, up) = stored(matrix), adapter or (None, None)
     if missing := -inputs % core.ROW_MULTIPLE:  # No published model has such a size.
         rows, array = _padded(rows, missing), array if tiled else _padded(array, missing)
         down = None if down is None else _padded(down, missing)
     return runtime.call(
-        "linear",
+        "linear" if in_kernel else "chunk_linear",
         inputs={"x": rows},
+        early={} if in_kernel else {"counts": counts},
         weights={"matrix": array, "bias": bias, "down": down, "up": up},
         results={"y": jax.ShapeDtypeStruct((count, outputs), jnp.float32)},
         blanks={"inner": None if down is None else jax.ShapeDtypeStruct((count, len(down)), jnp.float32)},
@@ -91,14 +93,11 @@ def linear(
     )["y"].reshape(*x.shape[:-1], -1)
 
 
-def _product(rows: jax.Array, matrix: jax.Array, runtime: Runtime) -> jax.Array:
+def _chunk_counts(runtime: Runtime, rows: int, matrix: Matrix) -> jax.Array | None:
+    """Each segment's real tokens, if the rows are a chunk's and a kernel takes them."""
     counts = runtime.segment_tokens
-    if not runtime.gpu or counts is None or len(rows) != len(counts) * PAGE_TOKENS or matrix.dtype == jnp.float32:
-        return on_fixed_rows(functools.partial(reference, matrix=matrix), rows)
-    missing = -matrix.shape[1] % core.ROW_MULTIPLE
-    inputs = {"x": _padded(rows, missing), "matrix": _padded(matrix, missing), "counts": counts}
-    y = jax.ShapeDtypeStruct((len(rows), len(matrix)), jnp.float32)
-    return runtime.call("chunk_linear", inputs=inputs, results={"y": y})["y"]
+    is_chunk = counts is not None and rows == len(counts) * PAGE_TOKENS
+    return counts if runtime.gpu and is_chunk and matrix.dtype != jnp.float32 else None
 
 
 def _padded(array: jax.Array, columns: int) -> jax.Array:

@@ -66,6 +66,31 @@ def test_chunk_linear(runtime, rng, dtype, rows, columns):
     assert_same_bits(np.roll(moved, -1, axis=0)[mask], found[mask])
 
 
+@on_gpu
+@pytest.mark.parametrize(
+    ("bands", "columns", "dtype"),
+    [
+        ({"bfloat16": 41, "q4_k": 70, "q6_k": 16, "float32": 1}, 2304, "bfloat16"),
+        ({"q8_0": 4200, "nvfp4": 33}, 544, "float16"),
+        ({"iq3_s": 40, "iq2_xxs": 70, "iq1_m": 16, "iq2_s": 3}, 512, "bfloat16"),
+        ({"iq3_xxs": 40, "iq2_xs": 70, "iq1_s": 16, "q3_k": 3}, 256, "float16"),
+        ({"q2_0": 100, "q5_k": 20, "iq4_nl": 16, "q2_k": 30}, 768, "bfloat16"),
+        ({"fp8": 130, "int8": 5, "int4": 64}, 50, "bfloat16"),
+    ],
+)
+def test_chunk_linear_rounds_packed_weights_to_the_dtype(runtime, rng, bands, columns, dtype):
+    (matrix, weights), counts = random_tiled(rng, bands, columns, dtype), np.array([64, 37, 5, 0], np.int32)
+    mask, bias = np.arange(PAGE_TOKENS) < counts[:, None], normal(rng, matrix.shape[0], dtype=dtype)
+    x = normal(rng, *mask.shape, columns, dtype=dtype)
+
+    @jax.jit
+    def call(handle, x, matrix, bias, counts):
+        return linear(x, matrix, Runtime(runtime.gpu, handle, segment_tokens=counts), bias)
+
+    found, rounded = np.asarray(call(runtime.handle, x, matrix, bias, counts)), np.concatenate(weights).astype(x.dtype)
+    assert_close(found[mask], exact(x[mask]) @ exact(rounded).T + exact(bias))
+
+
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(
     ("bands", "columns", "dtype"),
@@ -492,9 +517,13 @@ def test_a_block_without_a_kernel_is_reported_once_and_only_on_a_gpu(rng, caplog
     ("counts", "continues"),
     [((64, 64, 43, 0), (0, 1, 1, 0)), ((1, 0, 64, 17), (0, 0, 0, 1)), ((64, 64, 64, 64), (0, 0, 1, 0))],
 )
-def test_delta_scan(runtime, rng, counts, continues):
+@pytest.mark.parametrize(
+    ("dtype", "key_heads", "taps", "of_output", "of_memory"),
+    [("float32", 3, 4, 1e-4, 1e-5), ("float32", 6, 2, 1e-4, 1e-5), ("bfloat16", 2, 3, 4e-3, 2e-3)],
+)
+def test_delta_chunk(runtime, rng, counts, continues, dtype, key_heads, taps, of_output, of_memory):
     """Segments that go on from the one before, that start from their own row, and that are empty."""
-    heads, (weights, projected, states) = delta_inputs(rng, "float32", 4 * PAGE_TOKENS)
+    heads, (weights, projected, states) = delta_inputs(rng, dtype, 4 * PAGE_TOKENS, key_heads, taps)
     mask, continues = np.arange(PAGE_TOKENS) < np.array(counts)[:, None], np.array(continues, bool)
     projected, real = np.where(mask[..., None], projected.reshape(*mask.shape, -1), np.nan), mask[:, 0]
     assert delta_chunk.supports(runtime, heads)
@@ -504,8 +533,9 @@ def test_delta_scan(runtime, rng, counts, continues):
 
     inputs = weights, projected, states, continues, mask
     found, expected = (run(dataclasses.replace(runtime, gpu=gpu), call, *inputs) for gpu in (True, False))
-    assert relative_error(exact(found[0])[mask], exact(expected[0])[mask]) < 1e-4
-    assert relative_error(exact(found[1].memory)[real], exact(expected[1].memory)[real]) < 1e-5
+    assert relative_error(exact(found[0])[mask], exact(expected[0])[mask]) < of_output
+    assert relative_error(exact(found[1].memory)[real], exact(expected[1].memory)[real]) < of_memory
+    assert_same_bits(np.asarray(found[1].window)[real], np.asarray(expected[1].window)[real])
 
     # The last real segment has the same bits in the first place of a chunk, from the state that came before it.
     last = np.flatnonzero(real)[-1]

@@ -1,0 +1,299 @@
+// A delta net for a chunk of prompts, in the form of ops/delta_chunk.py with blocks of 16 tokens, called runs here.
+//
+// The first kernel does all that needs no memory, for every run at once. The second goes from run to run on the tensor
+// cores, and the third norms and gates what it read.
+#include "cuda/chunk.h"
+#include "cuda/quads.cuh"
+#include "cuda/recurrence.cuh"
+#include "workers/pages.h"
+
+namespace jmo {
+namespace {
+
+constexpr int kSize = DeltaChunk::kSize, kRun = DeltaChunk::kRun, kSegmentRuns = kPageTokens / kRun;
+constexpr int kPrepareThreads = kRun * kRun, kScanWarps = 2, kScanColumns = 16 * kScanWarps, kGateWarps = 4;
+constexpr float kL2Epsilon = 1e-6f;
+using Terms = DeltaChunk::Terms;
+
+// Of a run's tokens; it may be negative, or more than kRun.
+__device__ __forceinline__ int real_tokens(const DeltaChunk& d, int run) {
+  return d.counts[run / kSegmentRuns] - run % kSegmentRuns * kRun;
+}
+
+// One channel's convolution and SiLU, which is zero for padding. Only a segment's first run reads its window, so that
+// one also moves it on. `column` is the channel's in the window, and the next heads have so many `copies` of it.
+__device__ __forceinline__ void convolve(const DeltaChunk& d, int run, int channel, int column, int copies,
+                                         float (&to)[kRun]) {
+  const int segment = run / kSegmentRuns, first = run % kSegmentRuns * kRun, count = d.counts[segment];
+  const int kept = d.taps - 1, window_columns = 3 * kSize * d.heads;
+  const bool continues = d.continues[segment];
+  const float* const own = d.projected + int64_t(segment) * kPageTokens * d.stride + channel;
+  float* const window = d.window + size_t(segment) * kept * window_columns + column;
+  const auto input = [&](int token) {
+    if (token < -kept || token >= count) return 0.f;
+    return token >= 0 || continues ? own[token * d.stride] : window[(token + kept) * window_columns];
+  };
+  float weight[kMostTaps], history[kMostTaps - 1 + kRun];
+#pragma unroll
+  for (int i = 0; i < kMostTaps; ++i) {
+    const int tap = i - (kMostTaps - d.taps);
+    weight[i] = tap < 0 ? 0 : read_as_float(d.dtype, d.convolution, channel * d.taps + tap);
+  }
+#pragma unroll
+  for (int i = 0; i < kMostTaps - 1 + kRun; ++i) history[i] = input(first + i - (kMostTaps - 1));
+#pragma unroll
+  for (int t = 0; t < kRun; ++t) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kMostTaps; ++i) sum = fmaf(history[t + i], weight[i], sum);
+    to[t] = first + t < count ? sum * sigmoid(sum) : 0;
+  }
+  if (first) return;
+  for (int entry = 0; entry < kept; ++entry) {  // An entry comes from a later one, if from the window at all.
+    const float latest = input(count - kept + entry);
+    for (int copy = 0; copy < copies; ++copy) window[entry * window_columns + copy * 3 * kSize] = latest;
+  }
+}
+
+using Square = float[kRun][kRun];
+
+// The whole warp calls it. Each half has a thread for each token s. `lower` is the warp's own.
+__device__ __forceinline__ void write_terms(const DeltaChunk& d, int run, int head, const Square& key_key,
+                                            const Square& query_key, Square& lower) {
+  const int s = lane() % kRun;
+  const bool real = s < real_tokens(d, run), writes = lane() < kRun;
+  const float* const scalars = d.projected + size_t(run * kRun + s) * d.stride + d.channels() + d.heads * kSize + head;
+  const float beta = real ? sigmoid(scalars[0]) : 0;
+  float log_decay = real ? -expf(d.log_rate[head]) * softplus(scalars[d.heads] + d.step_bias[head]) : 0;
+#pragma unroll
+  for (int distance = 1; distance < kRun; distance *= 2) {
+    const float earlier = __shfl_up_sync(~0u, log_decay, distance, kRun);
+    if (s >= distance) log_decay += earlier;
+  }
+  Terms& terms = d.terms[run * d.heads + head];
+  __syncwarp();
+#pragma unroll
+  for (int t = 0; t < kRun; ++t) {
+    const float until = __shfl_sync(~0u, log_decay, t), beta_of_t = __shfl_sync(~0u, beta, t);
+    const float between = s <= t ? expf(until - log_decay) : 0;
+    if (!writes) continue;
+    lower[t][s] = beta_of_t * between * key_key[t][s];
+    terms.overlap[t][s] = between * query_key[t][s];
+    if (t == kRun - 1) terms.since_start[s] = expf(log_decay), terms.until_end[s] = between;
+  }
+  __syncwarp();
+  // Column s of the inverse of the identity plus what lies below the diagonal.
+  float inverse[kRun];
+#pragma unroll
+  for (int t = 0; t < kRun; ++t) {
+    inverse[t] = t == s;
+#pragma unroll
+    for (int u = 0; u < t; ++u) inverse[t] = fmaf(-lower[t][u], inverse[u], inverse[t]);
+    if (writes) terms.solve[t][s] = inverse[t] * beta;
+  }
+}
+
+// A block takes one run of one key head, and the value heads that share it.
+__global__ void __launch_bounds__(kPrepareThreads) prepare_runs(const __grid_constant__ DeltaChunk d) {
+  static_assert(kPrepareThreads == 2 * kSize);
+  __shared__ __align__(16) float vectors[2][kRun][kSize + 4];  // queries and keys
+  __shared__ Square key_key, query_key, lower[kPrepareThreads / 32];
+  const int key_head = blockIdx.x, run = blockIdx.y, sharing = d.heads / d.key_heads, first_head = key_head * sharing;
+  if (real_tokens(d, run) <= 0) return;
+  float* const convolved = d.convolved + size_t(run) * kRun * d.channels();
+
+#pragma unroll 1
+  for (int vector = threadIdx.x / kSize; vector < 2 + sharing; vector += 2) {
+    const bool is_value = vector >= 2;
+    const int within = threadIdx.x % kSize, head = first_head + max(vector - 2, 0);
+    const int channel = (is_value ? d.value_channel(head) : (vector * d.key_heads + key_head) * kSize) + within;
+    float own[kRun];
+    convolve(d, run, channel, (3 * head + min(vector, 2)) * kSize + within, is_value ? 1 : sharing, own);
+#pragma unroll
+    for (int t = 0; t < kRun; ++t) {
+      if (is_value) {
+        convolved[t * d.channels() + channel] = own[t];
+      } else {
+        vectors[vector][t][within] = own[t];
+      }
+    }
+  }
+  __syncthreads();
+
+  const auto quads = [&](int is_key, int token) { return reinterpret_cast<float4*>(vectors[is_key][token]); };
+  const auto dot = [](float4 a, float4 b, float sum) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+  };
+  for (int i = threadIdx.x / 32; i < 2 * kRun; i += kPrepareThreads / 32) {
+    const int is_key = i / kRun, token = i % kRun;
+    float4& own = quads(is_key, token)[lane()];
+    own = scaled(rsqrtf(warp_sum(dot(own, own, 0)) + kL2Epsilon) * (is_key ? 1 : rsqrtf(kSize)), own);
+    reinterpret_cast<float4*>(convolved + token * d.channels() + (is_key * d.key_heads + key_head) * kSize)[lane()] =
+        own;
+  }
+  __syncthreads();
+
+  const int t = threadIdx.x / kRun, s = threadIdx.x % kRun;
+  float with_key = 0, with_query = 0;
+#pragma unroll 8
+  for (int i = 0; i < kSize / 4; ++i) {
+    with_key = dot(quads(1, t)[i], quads(1, s)[i], with_key);
+    with_query = dot(quads(0, t)[i], quads(1, s)[i], with_query);
+  }
+  key_key[t][s] = with_key, query_key[t][s] = with_query;
+  __syncthreads();
+  for (int warp = threadIdx.x / 32, own = warp; own < sharing; own += kPrepareThreads / 32)
+    write_terms(d, run, first_head + own, key_key, query_key, lower[warp]);
+}
+
+// Adds 16 by 8 values, which lie as sums do, times 8 by 8. Of those a thread has rows 2 * (lane % 4) and the next, in
+// column lane / 4. The instruction cuts each float to 11 bits.
+template <bool kInFloat32>
+__device__ __forceinline__ void add_product(float (&sum)[4], const float (&a)[4], float2 b) {
+  const auto add = [&](auto of_a, auto of_b) {
+    mma_tf32(sum, {of_a(a[0]), of_a(a[2]), of_a(a[1]), of_a(a[3])}, of_b(b.x), of_b(b.y));
+  };
+  // Makes up for the cut's mean loss. A conversion takes several instructions, and adding half a unit would lose NaN.
+  const auto unbiased = [](float value) { return to_bits(value * (1 + 0x1.7p-12f)); };
+  if constexpr (kInFloat32) {  // Two more products add what the cut leaves.
+    const auto cut = [](float value) { return to_bits(value) & ~0x1fffu; };
+    const auto rest = [&](float value) { return unbiased(value - from_bits(cut(value))); };
+    add(rest, unbiased), add(cut, rest), add(cut, cut);
+  } else {
+    add(unbiased, unbiased);
+  }
+}
+
+// The padding keeps most of a warp's reads in different banks.
+struct Stage {
+  float query[kRun][kSize + 8], key[kRun][kSize + 4], value[kRun][kScanColumns + 4];
+  Terms terms;
+};
+
+// 16 columns of a head's memory, transposed: [8 key columns][as mma's sums]. They do not depend on its other columns.
+using Memory = float[kSize / 8][4];
+// The same columns of a run's tokens: [8 tokens][as mma's sums].
+using RunValues = float[kRun / 8][4];
+
+// `top` is the first of the warp's columns within the stage's.
+template <bool kInFloat32>
+__device__ __forceinline__ void advance(const Stage& stage, int top, Memory& memory, RunValues& read) {
+  const int g = lane() / 4, pair = lane() % 4 * 2;
+  const Terms& terms = stage.terms;
+  const auto token = [&](int i) { return i / 4 * 8 + pair + i % 2; };
+  const auto add_transposed = [&](RunValues& sums, const auto& values, const auto& matrix) {
+#pragma unroll
+    for (int i = 0; i < sizeof values / sizeof values[0] * 2; ++i)
+      add_product<kInFloat32>(sums[i % 2], values[i / 2], load<float2>(&matrix[i % 2 * 8 + g][i / 2 * 8 + pair]));
+  };
+  RunValues errors = {}, corrections = {};
+  add_transposed(errors, memory, stage.key);
+  add_transposed(read, memory, stage.query);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    float& error = errors[i / 4][i % 4];
+    error = fmaf(-terms.since_start[token(i)], error, stage.value[token(i)][top + g + i / 2 % 2 * 8]);
+    read[i / 4][i % 4] *= terms.since_start[token(i)];
+  }
+  add_transposed(corrections, errors, terms.solve);
+  add_transposed(read, corrections, terms.overlap);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) corrections[i / 4][i % 4] *= terms.until_end[token(i)];
+#pragma unroll
+  for (int i = 0; i < kSize / 2; ++i) memory[i / 4][i % 4] *= terms.since_start[kRun - 1];
+#pragma unroll
+  for (int i = 0; i < 2 * kSize / 8; ++i) {
+    const int half = i / (kSize / 8), part = i % (kSize / 8), first = 8 * half + pair;
+    add_product<kInFloat32>(memory[part], corrections[half],
+                            {stage.key[first][8 * part + g], stage.key[first + 1][8 * part + g]});
+  }
+}
+
+template <bool kInFloat32>
+__global__ void __launch_bounds__(32 * kScanWarps) scan_runs(const __grid_constant__ DeltaChunk d) {
+  __shared__ Stage stages[2];
+  const int head = blockIdx.y, key_head = head / (d.heads / d.key_heads), runs = d.segments * kSegmentRuns;
+  const int first_column = blockIdx.x * kScanColumns, top = threadIdx.x / 32 * 16;
+  const auto next_real = [&](int run) {
+    while (run < runs && real_tokens(d, run) <= 0) run = (run / kSegmentRuns + 1) * kSegmentRuns;
+    return run;
+  };
+  const auto start_loading = [&](Stage& stage, int run) {
+    const auto copy_rows = [&](auto& rows, int channel, int columns) {
+      const float* const from = d.convolved + size_t(run) * kRun * d.channels() + channel;
+#pragma unroll
+      for (int turn = 0; turn < kRun * columns / (4 * 32 * kScanWarps); ++turn) {
+        const int i = 4 * (turn * 32 * kScanWarps + threadIdx.x);
+        copy_async(&rows[i / columns][i % columns], from + i / columns * d.channels() + i % columns, true);
+      }
+    };
+    if (run < runs) {
+      copy_rows(stage.query, key_head * kSize, kSize);
+      copy_rows(stage.key, (d.key_heads + key_head) * kSize, kSize);
+      copy_rows(stage.value, d.value_channel(head) + first_column, kScanColumns);
+      const auto* const terms = reinterpret_cast<const uint4*>(d.terms + run * d.heads + head);
+      for (int i = threadIdx.x; i < sizeof(Terms) / sizeof(uint4); i += 32 * kScanWarps)
+        copy_async(reinterpret_cast<uint4*>(&stage.terms) + i, terms + i, true);
+    }
+    commit_copies();
+  };
+  // In an array of rows, the thread's value number i.
+  const auto place = [&](int i, int stride) {
+    return (i / 4 * 8 + lane() % 4 * 2 + i % 2) * stride + first_column + top + lane() / 4 + i / 2 % 2 * 8;
+  };
+
+  Memory memory = {};
+  int run = next_real(0);
+  start_loading(stages[0], run);
+#pragma unroll 1
+  for (int turn = 0, next; run < runs; run = next, ++turn) {
+    start_loading(stages[1 - turn % 2], next = next_real(run + 1));
+    const int segment = run / kSegmentRuns;
+    float* const stored = d.memory + (size_t(segment) * d.heads + head) * kSize * kSize;
+    if (run % kSegmentRuns == 0 && !d.continues[segment]) {
+#pragma unroll
+      for (int i = 0; i < kSize / 2; ++i) memory[i / 4][i % 4] = stored[place(i, kSize)];
+    }
+    await_earlier_copies();
+    RunValues read = {};
+    advance<kInFloat32>(stages[turn % 2], top, memory, read);
+    float* const values = d.convolved + size_t(run) * kRun * d.channels() + d.value_channel(head);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[place(i, d.channels())] = read[i / 4][i % 4];
+    __syncthreads();
+    if (next / kSegmentRuns == segment) continue;
+#pragma unroll
+    for (int i = 0; i < kSize / 2; ++i) stored[place(i, kSize)] = memory[i / 4][i % 4];
+  }
+}
+
+// A warp takes one head of one token.
+__global__ void __launch_bounds__(32 * kGateWarps) gate_reads(const __grid_constant__ DeltaChunk d) {
+  const int head = blockIdx.x * kGateWarps + threadIdx.x / 32, column = head * kSize + 4 * lane();
+  const size_t token = blockIdx.y;
+  if (head >= d.heads || token % kPageTokens >= d.counts[token / kPageTokens]) return;
+  auto read = load<Several<float, 4>>(d.convolved + token * d.channels() + d.value_channel(0) + column);
+  float squares = 0;
+#pragma unroll
+  for (const float value : read.at) squares = fmaf(value, value, squares);
+  const float scale = rsqrtf(warp_sum(squares) / kSize + d.epsilon);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float gate = d.projected[token * d.stride + d.channels() + column + i];
+    read.at[i] *= scale * read_as_float(d.dtype, d.norm, 4 * lane() + i) * (d.sigmoid_gate ? 1 : gate) * sigmoid(gate);
+  }
+  write_quad(d.dtype, d.output, token * d.heads * kSize + column, read.at);
+}
+
+}  // namespace
+
+void launch_delta_chunk(const DeltaChunk& d, Queue queue) {
+  check_taps(d.taps);
+  const int tokens = d.segments * kPageTokens;
+  Launch{dim3(d.key_heads, tokens / kRun), kPrepareThreads, queue.stream}(prepare_runs, d);
+  Launch{dim3(kSize / kScanColumns, d.heads), 32 * kScanWarps, queue.stream}(
+      d.dtype == DType::kFloat32 ? scan_runs<true> : scan_runs<false>, d);
+  Launch{dim3((d.heads + kGateWarps - 1) / kGateWarps, tokens), 32 * kGateWarps, queue.stream}(gate_reads, d);
+}
+
+}  // namespace jmo
