@@ -132,7 +132,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
     with contextlib.suppress(Exception):  # Viewers also show an image whose EXIF is damaged.
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255.
-        values = np.nan_to_num(np.asarray(image, np.float32), copy=False)
+        values = np.nan_to_num(np.asarray(image, np.float32))
         usual = [65535] if image.mode.startswith("I;16") else [1, 255, 65535]
         white = next((own for own in usual if values.max() <= own), values.max())
         image = Image.fromarray((values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))

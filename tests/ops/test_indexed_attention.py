@@ -28,6 +28,9 @@ class Sequence:
         self.table = rng.permutation(length // PAGE_TOKENS + 3).astype(np.int32)
         self.scales = normal(rng, 2, indexer.size, dtype=dtype) / 4
         self.projected = normal(rng, length, indexer.heads + 1, indexer.size)
+        # As in and after an image: each pair has its own, and the last tokens, which steps take, all share one.
+        self.rope_offsets = rng.integers(-400, 0, (length, 8), np.int32) * (PAGE_TOKENS % indexer.group == 0)
+        self.rope_offsets[-5 - indexer.group :] = self.rope_offsets[0, 0]
         self.queries, self.gates = normal(rng, length, HEADS, SIZE, dtype=dtype), normal(rng, length, HEADS, SIZE)
         self.entries, at = normal(rng, length, 2 * KV_HEADS, SIZE, dtype=dtype), np.arange(length)
         self.entries = fit_for_int8(rng, self.entries, block) if block else self.entries
@@ -48,6 +51,8 @@ class Sequence:
     def call(self, positions, mask):
         own = [array.take(positions, axis=0, mode="clip") for array in (self.projected, self.queries, self.gates)]
         where = PageTable(np.tile(self.table, (len(mask), 1)), positions.astype(np.int32), mask)
+        offsets = self.rope_offsets.take(positions, axis=0, mode="clip")
+        where = where._replace(rope_offsets=offsets[..., :1] if mask.shape[1] == 1 else offsets)
         inputs = own[0].reshape(*mask.shape, -1), self.index_pages, *own[1:], self.pages, where
         found, self.index_pages = self.attend(self.runtime.handle, self.scales.astype(self.dtype), *inputs)
         return np.asarray(found)
@@ -55,6 +60,7 @@ class Sequence:
     def turned(self, x, scale, positions):
         x = x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + 1e-6) * (exact(scale.astype(self.dtype)) + 1)
         first, second, rest = np.split(x, [8, 16], axis=-1)
+        positions = positions + self.rope_offsets[np.ravel(positions)]
         turned = (first + 1j * second) * np.exp(1j * positions * np.array(self.indexer.rope.frequencies))
         return exact(np.concatenate([turned.real, turned.imag, rest], axis=-1).astype(self.dtype))
 
