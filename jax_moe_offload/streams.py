@@ -32,6 +32,8 @@ class Generation:
     plan: Plan = dataclasses.field(repr=False)
     logprobs: list[Logprobs] | None = None  # one for each of `token_ids`, if they were asked for
     stop_string: str | None = None  # the one that ended it
+    drafted_tokens: int = 0  # that were verified
+    accepted_tokens: int = 0  # of those. Each saved a step.
     # If asked for: the experts `[tokens, layers, top_k]` of the prompt and the answer, with -1 for the last token.
     routing: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -51,6 +53,8 @@ class Tally(NamedTuple):
     has_started: bool  # False while it waits for its turn
     prompt_seconds: float  # as in `Generation`
     tokens_per_second: float
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Submission(NamedTuple):
@@ -104,7 +108,8 @@ class BaseStream(abc.ABC, Generic[_Item, _Result]):
         first, last = (self._tokens[0].seconds, self._tokens[written - 1].seconds) if written else (0.0, 0.0)
         speed = (written - 1) / (last - first) if last > first else 0.0
         read, has_started = max(sequence.prefilled, sequence.partly_read), sequence.row >= 0
-        return Tally(self.prompt_tokens, self.cached_tokens, read, written, has_started, first, speed)
+        drafts = sequence.drafted_tokens, sequence.accepted_tokens
+        return Tally(self.prompt_tokens, self.cached_tokens, read, written, has_started, first, speed, *drafts)
 
     def __iter__(self) -> Self:
         return self
@@ -200,6 +205,8 @@ class BaseStream(abc.ABC, Generic[_Item, _Result]):
             plan=self._plan,
             logprobs=None if self.logprobs is None else [token.logprobs for token in tokens if token.logprobs],
             stop_string=text.stop_string if text and reason == "stop" else None,
+            drafted_tokens=self._sequence.drafted_tokens,
+            accepted_tokens=self._sequence.accepted_tokens,
             routing=self._sequence.routing_of(len(tokens)),
         )
         self.finished = self._result(answer)

@@ -124,7 +124,8 @@ struct Indexer {
   RopeOffsets rope_offsets;
   const float* weights;  // Null, or a row for each token, which starts with the factors of its heads' scores.
   int weights_stride;
-  bool lists_groups;  // It lists the rows of the best groups in `pooled`, instead of any tokens.
+  bool lists_groups;       // It lists the rows of the best groups in `pooled`, instead of any tokens.
+  const int32_t* offsets;  // [sequences] or null, in a step: how many entries before each are of the same sequence
 
   JMO_SHARED int most_slots() const { return lists_groups ? top_groups : (top_groups + 1) * group - 1; }
 };

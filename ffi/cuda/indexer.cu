@@ -53,8 +53,9 @@ __global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ 
   char* const key = is_key ? token.key_at(token.position) : nullptr;
   char* const turned = pools ? token.pooled_key(token.whole_groups - 1)
                              : static_cast<char*>(a.queries) + (size_t(token.row) * a.heads + blockIdx.y) * a.size * 2;
+  const int in_call = a.offsets ? a.offsets[token.row] : token.index;  // its sequence's tokens before this one
   float sum = 0;  // of the group's keys. Earlier calls wrote these.
-  for (int back = a.group - 1; pools && back > token.index; --back)
+  for (int back = a.group - 1; pools && back > in_call; --back)
     sum += read_as_float(a.dtype, token.key_at(token.position - back), column);
   float sine, cosine;
   // A pooled key turns as its group's first token does. In a step, that has the offset of the group's last.
@@ -68,8 +69,7 @@ __global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ 
     write_rounded(a.dtype, key, column, x);
     if (!pools) return;
     // Other blocks may still be writing this call's keys.
-    for (int back = min(a.group - 1, token.index); back >= 0; --back)
-      sum += rounded(a.dtype, *(projected - back * stride));
+    for (int back = min(a.group - 1, in_call); back >= 0; --back) sum += rounded(a.dtype, *(projected - back * stride));
     x = sum / a.group;
   }
   x = x * rsqrtf(block_sum(x * x, column / 32, a.size / 32) / a.size + norm.epsilon) * scale;

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_moe_offload.engine.drafter import Drafter
 from jax_moe_offload.engine.layout import Layout, decode_size
 from jax_moe_offload.engine.loop import Loop
 from jax_moe_offload.engine.programs import Key, Programs
@@ -49,10 +50,14 @@ class Driver:
         self.programs.compile(keys, progress)
 
     @contextlib.contextmanager
-    def start(self, requests: list[Request], in_step: bool = True) -> Iterator[Run]:
-        """With `in_step`, decode waits for the last prompt, so that every step has all the requests."""
+    def start(self, requests: list[Request], in_step: bool = True, drafter: Drafter | None = None) -> Iterator[Run]:
+        """With `in_step`, decode waits for the last prompt, so that every step has all the requests.
+
+        By default nothing is drafted, since the answers of random weights repeat themselves.
+        """
         with Stepper(self.programs.model.pool) as stepper:
-            loop, sequences = Loop(self.programs, stepper), [Sequence(request) for request in requests]
+            loop = Loop(self.programs, stepper, drafter=drafter or Drafter(self.programs, most=0))
+            sequences = [Sequence(request) for request in requests]
             loop.runner.drain()
             if in_step:
                 loop.scheduler.decode_share = 0

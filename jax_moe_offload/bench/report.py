@@ -69,6 +69,19 @@ def _decode(row: Row) -> str:
     return line
 
 
+def _drafts(row: Row) -> str:
+    rates = (
+        f"with {own['planted_acceptance']:.0%} planted acceptance {own['ms_per_token']:.2f}, {own['speedup']:.2f} x the"
+        f" speed ({own['drafts_per_step']:.2f} drafts and {own['tokens_per_step']:.2f} tokens a step)"
+        for own in row["planted"]
+    )
+    steps = " / ".join(f"{ms:.2f}" for ms in row["ms_per_step"])
+    return (
+        f"{row['ms_per_token']:.2f} ms/token without; {'; '.join(rates)};"
+        f" a step of 1 to {len(row['ms_per_step'])} tokens {steps} ms"
+    )
+
+
 def _block(row: Row) -> str:
     return (
         f"{row['tokens']}-token call: {row['us_per_layer']:.1f} us/layer, floor {row['floor_us']:.1f};"
@@ -168,6 +181,7 @@ def _perplexity(row: Row) -> str:
 _LINES = {
     "perplexity": _perplexity,
     "decode": _decode,
+    "drafts": _drafts,
     "block": _block,
     "prompt": _prompt,
     "long": _prompt,

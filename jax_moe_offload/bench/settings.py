@@ -11,7 +11,7 @@ from jax_moe_offload.placement import Trace
 from jax_moe_offload.stand_ins import find_stand_in
 
 DEFAULT_PARTS = ("decode", "block", "prompt", "batch", "memory")
-PARTS = (*DEFAULT_PARTS, "depth", "long", "prefix", "agent", "compile")
+PARTS = (*DEFAULT_PARTS, "depth", "long", "prefix", "agent", "drafts", "compile")
 CONTEXT = 4096
 GPU_SHARES = 1.0, 0.9023, 0.5, 0.25, 0.0
 GPU_PROMPT, CPU_PROMPT, TIMED_PROMPTS = 2048, 128, 2

@@ -9,6 +9,7 @@ import jax
 
 from jax_moe_offload import native
 from jax_moe_offload.bench.compiling import time_compiling
+from jax_moe_offload.bench.drafts_row import measure_drafts
 from jax_moe_offload.bench.driver import Driver
 from jax_moe_offload.bench.floors import with_floor
 from jax_moe_offload.bench.report import Report
@@ -54,6 +55,7 @@ class Sweep:
         work, parts = settings.workload(), settings.parts
         lengths = [settings.prompt_tokens or (GPU_PROMPT if self._gpu else CPU_PROMPT), *[SHORT_PROMPT] * self._gpu]
         self._decode = work.decode() if "decode" in parts else []
+        self._drafted = work.decode() if "drafts" in parts else []
         self._prompts = [work.prompts(length, 1 + TIMED_PROMPTS) for length in lengths if "prompt" in parts]
         self._batches = [work.batch(count) for count in settings.sequences if "batch" in parts]
         long = settings.long_tokens or (GPU_LONG_PROMPT if self._gpu else CPU_LONG_PROMPT)
@@ -69,6 +71,7 @@ class Sweep:
             shares += {share for share in settings.prompt_resident if share < highest} - set(shares)
         shares.sort(key=lambda share: -(share or 0))
         alone = [*self._decode, *self._depths, *self._turns, *(prompts[0] for prompts in (*self._prompts, *self._long))]
+        alone += self._drafted
         alone += [request for turns, questions in self._agent for request in (*turns, questions[0])]
 
         def measure(meter: Meter, share: Share) -> None:
@@ -122,6 +125,7 @@ class Sweep:
                 settings.pool_options | {"resident": share, "policy": policy},
                 quantize_dense=settings.quantize_dense,
                 kv_dtype=settings.kv_dtype,
+                drafts="auto" if self._drafted else 0,
             )
         except NoRoomError as error:
             if error.changes.keys().isdisjoint({"max_batch"} if settings.max_context else {"max_batch", "max_context"}):
@@ -153,6 +157,11 @@ class Sweep:
         return {
             "agent": (meter.agent(*requests) for requests in self._agent if first),
             "decode": (meter.decode(requests) for requests in [self._decode] if requests and share in self._shares),
+            "drafts": (
+                measure_drafts(meter.driver, meter.driver, own)
+                for own in [self._drafted]
+                if own and share in self._shares
+            ),
             "block": (meter.block(tokens) for tokens in blocks if block),
             "prompt": (meter.prompt(counted, timed) for counted, *timed in self._prompts if prompt),
             "batch": (meter.batch(requests) for requests in self._batches if anywhere or share in BATCH_SHARES),

@@ -115,7 +115,8 @@ def _answer(
     used = min(answer.prompt_tokens + len(answer.token_ids), context)
     _note(
         f"({answer.prompt_tokens - answer.cached_tokens} tokens read in {answer.prompt_seconds:.2f} s,"
-        f" {len(answer.token_ids)} written at {answer.tokens_per_second:.1f} tokens/s{cut};"
+        f" {len(answer.token_ids)} written at {answer.tokens_per_second:.1f} tokens/s"
+        f"{output.drafts_note(answer.drafted_tokens, answer.accepted_tokens)}{cut};"
         f" context {used:,} of {context:,}, {used / context:.0%})"
     )
 

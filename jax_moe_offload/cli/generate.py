@@ -92,7 +92,8 @@ def _print_summary(llm: LLM, answer: Generation) -> None:
         warnings.warn(f"the answer was cut at --max_context={llm.plan.max_context}; raise it for more", stacklevel=1)
     print(
         f"{llm.plan}\nprompt of {answer.prompt_tokens} tokens in {answer.prompt_seconds:.2f} s;"
-        f" {len(answer.token_ids)} new tokens at {answer.tokens_per_second:.1f} tokens/s;"
+        f" {len(answer.token_ids)} new tokens at {answer.tokens_per_second:.1f} tokens/s"
+        f"{output.drafts_note(answer.drafted_tokens, answer.accepted_tokens)};"
         f" hit rate {stats.hit_rate:.1%}; {stats.swaps} swaps",
         file=sys.stderr,
     )

@@ -30,6 +30,9 @@ def define_load_flags(flags: FlagValues) -> None:
         ("prefix_folder", "Also keep prefixes in this folder, for the next start."),
     ):
         string(name, None, description, flag_values=flags)
+    string(
+        "drafts", "auto", "The most tokens that a step guesses ahead, 0 to 7. They change no token.", flag_values=flags
+    )
     integer("max_batch", None, "How many sequences of that length the cache may hold.", flag_values=flags)
     integer(
         "devices", None, "Spread the experts over this many of the host's devices.", lower_bound=1, flag_values=flags
@@ -59,7 +62,7 @@ def load_options(flags: FlagValues) -> dict[str, Any]:
     """The flags of `define_load_flags` that were given, but for the model and its revision, as keyword arguments."""
     return (
         _given(flags, "max_context", "max_batch", "dtype", "quantize", "quantize_dense", "adapter")
-        | _given(flags, "kv_dtype", "prefix_memory", "prefix_folder")
+        | _given(flags, "kv_dtype", "prefix_memory", "prefix_folder", "drafts")
         | budget_options(flags)
         | pool_options(flags)
         | mesh_options(flags)

@@ -27,6 +27,10 @@ def print_stream(pieces: Iterable[str]) -> None:
         print(flush=True)
 
 
+def drafts_note(drafted: int, accepted: int) -> str:
+    return f", {accepted} of {drafted} drafts accepted" if drafted else ""
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Prints aligned columns: the first to the left, the others to the right."""
     cells = [[str(cell) for cell in row] for row in (header, *rows)]

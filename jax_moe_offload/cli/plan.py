@@ -11,6 +11,7 @@ from absl.flags import FlagValues
 from jax_moe_offload import native
 from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.cli import options, output
+from jax_moe_offload.engine.layout import parse_drafts
 from jax_moe_offload.loading.fitting import Fit, Planner
 from jax_moe_offload.loading.limits import budget_limit, device_limit, ram_limit, target_ram_limit
 from jax_moe_offload.loading.plan import NoRoomError, Plan, Spread
@@ -56,6 +57,7 @@ def run(flags: FlagValues) -> None:
         adapters=AdapterSize.of(decoder, adapters, gpu),
         kv_dtype=flags.kv_dtype,
         prefix_memory=None if flags.prefix_memory is None else parse_size("prefix_memory", flags.prefix_memory),
+        drafts=parse_drafts(flags.drafts),
     )
 
     def fit(planner: Planner) -> Fit:

@@ -40,6 +40,7 @@ class Constraint:
         self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
         self._stop_ids = [token for token in stop_ids if 0 <= token < vocabulary]
         self._mask: np.ndarray | None = None
+        self._ahead: list[tuple[int, np.ndarray]] = []  # drafts, each with the mask after it
 
     def mask(self) -> np.ndarray:
         """A bit for each token that may come next, the lowest first. Stop ids may come only where the grammar ends."""
@@ -50,13 +51,32 @@ class Constraint:
             self._mask = np.packbits(allowed, bitorder="little")
         return self._mask
 
+    def masks(self, drafts: Iterable[int]) -> list[np.ndarray]:
+        """The next mask, and the one after each draft, as far as the grammar allows them."""
+        first, fork, self._ahead = self.mask(), None, []
+        for token in drafts:
+            if token < 0 or token in self._stop_ids or not (fork or self)._allows(token):
+                break
+            fork = fork or self.fork()
+            fork._matcher.consume_token(token)
+            fork._mask = None
+            mask = fork.mask()
+            if fork._matcher.is_error():  # `accept` must meet the error itself.
+                break
+            self._ahead.append((token, mask))
+        return [first, *(mask for _, mask in self._ahead)]
+
+    def _allows(self, token: int) -> bool:
+        return bool(self.mask()[token // 8] >> token % 8 & 1)
+
     def accept(self, token: int) -> None:
-        if not self.mask()[token // 8] >> token % 8 & 1:
+        if not self._allows(token):
             self.check()
             raise ValueError(f"{self._field} allows no token here that logit_bias and the stop ids leave; relax one")
         if token not in self._stop_ids:
             self._matcher.consume_token(token)
-        self._mask = None
+        foreseen = self._ahead and self._ahead[0][0] == token
+        self._mask, self._ahead = (self._ahead[0][1], self._ahead[1:]) if foreseen else (None, [])
         self.check()
 
     def skip(self, tokens: list[int]) -> None:

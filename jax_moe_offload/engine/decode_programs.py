@@ -1,7 +1,5 @@
 """The programs of a decode step: one for the whole model, and then those that choose its tokens."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,55 +7,73 @@ import numpy as np
 from jax_moe_offload.engine import sampler
 from jax_moe_offload.engine.compiler import Source
 from jax_moe_offload.engine.constraint import mask_bytes
-from jax_moe_offload.engine.layout import GROWTH_TOKENS
+from jax_moe_offload.engine.entries import Entries
 from jax_moe_offload.engine.served import Key, Served
-from jax_moe_offload.engine.state import Cursor, advance
+from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, Table, integers
 from jax_moe_offload.layers.custom_call import layer_call_by_handle
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.arrays import DECODE_ROWS
+from jax_moe_offload.ops.drafts import MOST_DRAFTS
+
+GUESSED_TOKENS = (
+    64  # A guess starts up to half of them before the tokens that the host knows, and reaches past the drafts.
+)
 
 
 def _decode(served: Served, key: Key) -> Source:
     def decode(
-        weights: Tree, handle: jax.Array, cache: Tree, _logits: jax.Array, batch: jax.Array, *by_row: Any
+        weights: Tree,
+        handle: jax.Array,
+        cache: Tree,
+        _logits: jax.Array,
+        batch: jax.Array,
+        cursors: Cursor,
+        tables: Table,
     ) -> tuple[Tree, ...]:
-        rows = batch[: key.size]
-        token, position, live, pages = (array[jnp.maximum(rows, 0)] for array in by_row[:4])
-        live &= rows >= 0
+        entries = Entries.of(cursors, batch, key.size)
         listed = dict(zip(map(id, jax.tree.leaves(weights)), served.listed, strict=True)) | served.tables
         current = Pass(
             Runtime(served.binding.gpu, handle, listed),
             layer_call_by_handle(served.binding, handle),
             decode=True,
-            positions=position[:, None],
-            mask=live[:, None],
-            rows=jnp.where(live, rows, -1),
-            pages=pages,
-            choices=by_row[4][jnp.maximum(rows, 0), position % GROWTH_TOKENS][:, None],
-            token_ids=token[:, None],
+            positions=entries.positions[:, None],
+            mask=entries.rows[:, None] >= 0,
+            rows=entries.rows,
+            pages=tables.pages[entries.own],
+            choices=tables.choices[entries.own, entries.positions % CHOICE_TOKENS][:, None],
+            token_ids=entries.tokens[:, None],
             routed_ids=[] if key.routing else None,
+            drafts=entries.drafts(cursors),
         )
-        logits, cache = served.decoder(weights, token[:, None], cache, current)
+        logits, cache = served.decoder(weights, current.token_ids, cache, current)
         routed = [jnp.concatenate(current.routed_ids, axis=1)] if current.routed_ids else []
         return cache, logits[:, 0], *routed
 
     shapes = served.shapes
-    arguments = (
-        served.handle,
-        shapes.cache,
-        shapes.logits[key.size],
-        shapes.batch,
-        *shapes.cursors[:3],
-        *shapes.tables,
-    )
+    by_row = shapes.cursors.for_model(), shapes.tables
+    arguments = served.handle, shapes.cache, shapes.logits[key.size], shapes.batch, *by_row
     # The ids come in a new buffer at each step, for which a graph would have to be updated.
     return Source(decode, arguments, donated=(1, 2), weights=served.model.weights, graph=not key.routing)
 
 
+def _guess(served: Served, key: Key) -> Source:
+    def guess(drafts: jax.Array, token: jax.Array, position: jax.Array, guesses: jax.Array) -> jax.Array:
+        """Each of `guesses` is a row, a position, and the tokens from there. One that has gone wrong gives no draft."""
+        rows, tokens = guesses[:, 0], guesses[:, 2:]
+        places = (position[rows] - guesses[:, 1])[:, None] + jnp.arange(1 + MOST_DRAFTS)[None]
+        found = jnp.take_along_axis(tokens, places, axis=1, mode="fill", fill_value=-1)
+        found = jnp.where(found[:, :1] == token[rows, None], found[:, 1:], -1)
+        return drafts.at[jnp.where(rows < 0, len(drafts), rows)].set(found, mode="drop")
+
+    cursors, guesses = served.shapes.cursors, integers(DECODE_ROWS, 2 + GUESSED_TOKENS)
+    return Source(guess, (cursors.drafts, cursors.token, cursors.position, guesses), donated=(0,))
+
+
 def _argmax(served: Served, key: Key) -> Source:
     def argmax(cursors: Cursor, result: jax.Array, batch: jax.Array, logits: jax.Array) -> tuple[Cursor, jax.Array]:
-        return advance(cursors, result, batch[: key.size], jax.vmap(sampler.argmax)(logits))
+        return Entries.of(cursors, batch, key.size).advance(cursors, result, jax.vmap(sampler.argmax)(logits))
 
     shapes = served.shapes
     return Source(argmax, (shapes.cursors, shapes.results[0], shapes.batch, shapes.logits[key.size]), (0, 1))
@@ -67,9 +83,9 @@ def _sample(served: Served, key: Key) -> Source:
     def sample(
         cursors: Cursor, result: jax.Array, batch: jax.Array, logits: jax.Array, settings: sampler.RowSampling
     ) -> tuple[Cursor, jax.Array]:
-        rows = batch[: key.size]
-        own = jax.tree.map(lambda array: array[jnp.maximum(rows, 0)], (settings, cursors.counts, cursors.position))
-        return advance(cursors, result, rows, sampler.sample_rows(logits, *own))
+        entries = Entries.of(cursors, batch, key.size)
+        own = jax.tree.map(lambda array: array[entries.own], settings), entries.counts(cursors), entries.positions
+        return entries.advance(cursors, result, sampler.sample_rows(logits, *own))
 
     return Source(sample, (*_argmax(served, key).arguments, served.shapes.settings), (0, 1))
 
@@ -88,6 +104,7 @@ def _report(served: Served, key: Key) -> Source:
 
 SOURCES = {
     "decode": _decode,
+    "guess": _guess,
     "argmax": _argmax,
     "sample": _sample,
     "mask": _mask,

@@ -19,7 +19,7 @@ import jax
 from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.engine.loop import Loop
 from jax_moe_offload.engine.prefix_folder import PrefixFolder
-from jax_moe_offload.engine.programs import Key, Programs, sampling_keys
+from jax_moe_offload.engine.programs import Key, Programs, step_keys
 from jax_moe_offload.engine.reader import keys_for, rehearsal
 from jax_moe_offload.engine.sequence import Event, Finished, ProgressEvent, Request, Sequence, Token
 from jax_moe_offload.errors import PoolError
@@ -75,8 +75,7 @@ class Engine:
     def prepare_batch(self, request: Request, sequences: int) -> None:
         """Compiles the steps that so many requests like this one can take together."""
         sizes = [size for size in self._programs().layout.decode_sizes if size < 2 * sequences]
-        steps = ((Key("decode", size, routing=request.routing), *sampling_keys(request, size)) for size in sizes)
-        self._compile(key for step in steps for key in step)
+        self._compile(key for size in sizes for key in step_keys([request], size))
 
     def submit(self, sequence: Sequence) -> None:
         """To cancel it, set `sequence.cancelled`."""

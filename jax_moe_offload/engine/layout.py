@@ -1,17 +1,22 @@
 """The sizes of the cache and of the programs. Those that decide how a token rounds never follow from the budget."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
 
+from jax_moe_offload.checks import check_count
 from jax_moe_offload.engine.scratch import Scratch
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.models.adapters import NO_ADAPTERS, AdapterSize
 from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache
 from jax_moe_offload.ops.arrays import DECODE_ROWS
-from jax_moe_offload.ops.pages import PAGE_ALIGNMENT, PAGE_TOKENS, Directory
+from jax_moe_offload.ops.drafts import MOST_DRAFTS
+from jax_moe_offload.ops.pages import PAGE_ALIGNMENT, PAGE_TOKENS, Directory, PageArray
+from jax_moe_offload.ops.sequences import Ring
+
+DraftsOption = int | Literal["auto"]
 
 MOST_SEQUENCES = 128  # that `max_batch` may ask for
 GROWTH_TOKENS = 4 * PAGE_TOKENS  # A sequence takes pages in steps of this much, since each step costs a transfer.
@@ -38,6 +43,8 @@ class Layout:
     decode_scratch: int
     prompt_scratch: tuple[int, ...]  # for each size of span
     upload_room: int  # of the scratch of several chunks: the next layer's experts cross PCIe into it
+    drafts: int  # the most of one sequence in a step
+    weighs_drafts: bool  # It takes only those that should pay.
     pages_in_ram: int = 0
 
     @classmethod
@@ -51,8 +58,10 @@ class Layout:
         kv_dtype: str | None = None,
         adapters: AdapterSize = NO_ADAPTERS,
         budget: int | None = None,
+        drafts: DraftsOption = "auto",
     ) -> Self:
-        cache = decoder.cache(CacheSize(1, 1, max_context, kv_dtype), dtype)
+        cache = decoder.cache(CacheSize(1, 1, max_context, kv_dtype, 1), dtype)
+        most_drafts = (MOST_DRAFTS if drafts == "auto" else drafts) * all(map(_takes_drafts, cache))
         page_bytes = max(sum(own.page_bytes for own in directories(cache)), PAGE_ALIGNMENT)
         row_bytes = nbytes([layer.rows for layer in cache])
         rows = _rows(row_bytes, max_batch, budget)
@@ -75,9 +84,11 @@ class Layout:
             snapshots=snapshots,
             chunk=chunk,
             span=span,
-            decode_scratch=scratch.for_decode(decode_size(min(rows, DECODE_ROWS))),
+            decode_scratch=scratch.for_decode(_step_entries(rows, most_drafts)),
             prompt_scratch=scratch.for_spans(_doubling(chunk, span)),
             upload_room=scratch.upload_room,
+            drafts=most_drafts,
+            weighs_drafts=drafts == "auto",
         )
 
     def scratch_for(self, size: int) -> int:
@@ -100,19 +111,46 @@ class Layout:
 
     @property
     def cache_size(self) -> CacheSize:
-        return CacheSize(self.pages, self.rows, self.max_context, self.kv_dtype)
+        """It has room for a draft even without any, so that a step's programs, and thus its bits, are the same."""
+        return CacheSize(self.pages, self.rows, self.max_context, self.kv_dtype, max(self.drafts, 1))
 
     @property
     def sequence_pages(self) -> int:
         return -(-self.max_context // PAGE_TOKENS)
 
     @property
+    def step_entries(self) -> int:
+        """The most that a decode step has."""
+        return _step_entries(self.rows, self.drafts)
+
+    @property
     def decode_sizes(self) -> list[int]:
-        return sorted({decode_size(count) for count in range(1, min(self.rows, DECODE_ROWS) + 1)})
+        return _doubling(1, self.step_entries)
 
     @property
     def span_sizes(self) -> list[int]:
         return _doubling(self.chunk, self.span)
+
+
+def parse_drafts(drafts: object) -> DraftsOption:
+    """It may come from a flag, as text."""
+    if isinstance(drafts, str):
+        if drafts == "auto":
+            return "auto"
+        if drafts not in map(str, range(MOST_DRAFTS + 1)):
+            raise ValueError(f'drafts={drafts!r:.80} is not valid; give "auto", or a number from 0 to {MOST_DRAFTS}')
+        drafts = int(drafts)
+    return check_count("drafts", drafts, 0, MOST_DRAFTS)
+
+
+def _takes_drafts(cache: LayerCache) -> bool:
+    """State in a row must be a ring, or commit late."""
+    states = jax.tree.leaves(cache.rows, is_leaf=lambda node: isinstance(node, PageArray | Ring))
+    return cache.pending is not None or all(isinstance(state, PageArray | Ring) for state in states)
+
+
+def _step_entries(rows: int, drafts: int) -> int:
+    return decode_size(min(max(rows, 1 + drafts), DECODE_ROWS))
 
 
 def _doubling(first: int, last: int) -> list[int]:
@@ -127,8 +165,8 @@ def _rows(row_bytes: int, max_batch: int | None, budget: int | None) -> int:
     return max(spare, max_batch or max(2, min(_USUAL_BATCH, affordable)))
 
 
-def decode_size(sequences: int) -> int:
-    return 1 << (sequences - 1).bit_length()
+def decode_size(entries: int) -> int:
+    return 1 << (entries - 1).bit_length()
 
 
 def directories(cache: list[LayerCache]) -> list[Directory]:

@@ -4,6 +4,7 @@ import collections
 
 import numpy as np
 
+from jax_moe_offload.engine.drafter import Drafter
 from jax_moe_offload.engine.layout import GROWTH_TOKENS
 from jax_moe_offload.engine.page_memory import PageMemory
 from jax_moe_offload.engine.prefix_cache import Match, PrefixCache
@@ -11,7 +12,7 @@ from jax_moe_offload.engine.prefix_folder import PrefixFolder
 from jax_moe_offload.engine.programs import Programs
 from jax_moe_offload.engine.reader import Reader, keys_for
 from jax_moe_offload.engine.residence import Residence
-from jax_moe_offload.engine.runner import Runner
+from jax_moe_offload.engine.runner import Outcome, Runner
 from jax_moe_offload.engine.sampler import NO_TOKEN, own_logprobs
 from jax_moe_offload.engine.saved_prefixes import SavedPrefixes
 from jax_moe_offload.engine.scheduler import Scheduler
@@ -28,9 +29,11 @@ _WRITE_BACK_BYTES = 16 << 20  # in one turn, which a new request may have to wai
 class Loop:
     """It is not thread-safe. If `step` raises, the device's state is lost: call `abort`, and make a new one."""
 
-    def __init__(self, programs: Programs, stepper: Stepper, folder: PrefixFolder | None = None) -> None:
+    def __init__(
+        self, programs: Programs, stepper: Stepper, folder: PrefixFolder | None = None, drafter: Drafter | None = None
+    ) -> None:
         model, layout = programs.model, programs.layout
-        self.runner = Runner(programs)
+        self.runner, self._drafter = Runner(programs), drafter or Drafter(programs)
         self._memory = memory = PageMemory(self.runner)
         self.residence = Residence(memory, memory.most_pages, layout.pages_in_ram, memory.most_idle_pages)
         cache = PrefixCache(self.residence, PAGE_TOKENS, layout.snapshots)
@@ -41,6 +44,7 @@ class Loop:
         self._model, self._layout, self._programs, self._stepper = model, layout, programs, stepper
         self._answers: collections.deque[Request] = collections.deque(maxlen=layout.rows)  # to read while idle
         self._rereading: Sequence | None = None
+        self._collected = 0.0  # when the last step's result was read
         self._endings: list[tuple[Sequence, Event]] = []
 
     def add(self, sequence: Sequence) -> None:
@@ -135,21 +139,32 @@ class Loop:
     def _decode(self) -> None:
         scheduler = self.scheduler
         for sequence in scheduler.decodable():
-            if sequence.next_position % GROWTH_TOKENS == 0 and sequence.lease.pinned and scheduler.grow(sequence):
+            if sequence.next_position == sequence.table_end and sequence.lease.pinned and scheduler.grow(sequence):
                 self.runner.set_table(sequence, sequence.next_position)
         sequences = scheduler.decodable()
         for first in range(0, len(sequences), DECODE_ROWS):
             batch = [sequence for sequence in sequences[first : first + DECODE_ROWS] if not sequence.done]
             if batch:
-                with self._stepper.token():
-                    self.runner.decode(batch)
-                    self._wait(STEPS_AHEAD)
+                self._dispatch(batch)
                 self._collect(STEPS_AHEAD)
         # Beside a prompt, a turn must be over before its time is counted.
         if self.scheduler.prefilling:
             self._collect(0)
         elif not sequences:
             self._collect(len(self.runner.in_flight) - 1)
+
+    def _dispatch(self, sequences: list[Sequence]) -> None:
+        """A mask needs the tokens in flight. The model does not, so it runs while they come and the mask is made."""
+        runner, lineup = self.runner, self._drafter.lineup(sequences)
+        with self._stepper.token():
+            started = self._programs.clock()
+            self._drafter.draft(runner, lineup)
+            routing = runner.decode(lineup)
+            if any(sequence.awaits_token for sequence in sequences):
+                runner.in_flight[-1].result.block_until_ready()
+                self._collect(0)
+            runner.verify(lineup, routing, started)
+            self._wait(STEPS_AHEAD)
 
     def _wait(self, ahead: int) -> None:
         if len(self.runner.in_flight) > ahead:
@@ -163,10 +178,24 @@ class Loop:
                 with self._stepper.token():
                     self._wait(0)
             self._model.pool.check()  # No token is given out from a failed pool.
-            in_flight[0].record_routing()
-            for sequence, token, logprobs in in_flight.popleft().read():
-                if not sequence.done:
-                    self._accept(sequence, token, logprobs)
+            step = in_flight.popleft()
+            outcomes, last, self._collected = step.read(), self._collected, self._programs.clock()
+            if step.started is not None:
+                self._drafter.observe(step.lineup, outcomes, self._collected - max(step.started, last))
+            for outcome, drafts in zip(outcomes, step.lineup.drafts, strict=True):
+                if not outcome.sequence.done:
+                    self._take(outcome, drafts)
+
+    def _take(self, outcome: Outcome, drafts: int) -> None:
+        sequence = outcome.sequence
+        sequence.dispatched -= 1 + drafts - len(outcome.tokens)
+        sequence.drafted_tokens += outcome.drafted
+        if outcome.routing is not None:
+            sequence.routing.append(outcome.routing)
+        for index, (token, logprobs) in enumerate(outcome.tokens):
+            if not sequence.done:
+                sequence.accepted_tokens += index > 0
+                self._accept(sequence, token, logprobs)
 
     def _accept(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
         if token == NO_TOKEN:

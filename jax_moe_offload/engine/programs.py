@@ -1,7 +1,7 @@
 """The fixed set of programs that serves every request. Lengths, settings and the placement are data to them."""
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -19,12 +19,17 @@ from jax_moe_offload.ops.pages import PAGE_TOKENS
 _SOURCES = decode_programs.SOURCES | prefill_programs.SOURCES | row_programs.SOURCES
 
 
-def sampling_keys(request: Request, size: int) -> list[Key]:
+def sampling_keys(requests: Collection[Request], size: int) -> list[Key]:
+    """Those that choose the tokens of a step that has these requests."""
     return [
-        Key("argmax" if request.sampling.is_argmax else "sample", size),
-        *[Key("report", size)] * (request.sampling.logprobs is not None),
-        *[Key("mask", size)] * (request.constraint is not None),
+        Key("argmax" if all(request.sampling.is_argmax for request in requests) else "sample", size),
+        *[Key("report", size)] * any(request.sampling.logprobs is not None for request in requests),
+        *[Key("mask", size)] * any(request.constraint is not None for request in requests),
     ]
+
+
+def step_keys(requests: Collection[Request], size: int) -> list[Key]:
+    return [Key("decode", size, routing=any(request.routing for request in requests)), *sampling_keys(requests, size)]
 
 
 class Programs(Served):
@@ -34,6 +39,7 @@ class Programs(Served):
         super().__init__(model, layout)
         self._paused: tuple[float, float | None] = 0.0, None  # the clock: for how long so far, and since when
         self._compiled: dict[Key, Program] = {}
+        self.seconds_for_a_step = 0.0  # roughly, to compile one more size of it
         self.kinds = self._kinds()
         self.sparse_layers = {at for at, layer in enumerate(self.decoder.layers) if isinstance(layer.mlp, SparseMlp)}
 
@@ -67,6 +73,8 @@ class Programs(Served):
         try:
             sources = [_SOURCES[key.name](self, key) for key in missing]
             self._compiled.update(zip(missing, compile_all(sources, self.handle.sharding, progress), strict=True))
+            if steps := sum(key.name in ("decode", "chunk") for key in missing):
+                self.seconds_for_a_step = (time.perf_counter() - started) / steps
         finally:
             self._paused = seconds + time.perf_counter() - started, None
 
@@ -78,6 +86,7 @@ class Programs(Served):
             *self.prefill_keys(layout.span_sizes),
             *(Key("head", size) for size in (1, PAGE_TOKENS)),
             *map(Key, ("score", "set_batch", "restore_row")),
+            *[Key("guess")] * bool(layout.drafts),
         ]
 
     def prefill_keys(self, span_sizes: Iterable[int], routing: bool = False) -> list[Key]:

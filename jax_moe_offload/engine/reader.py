@@ -48,7 +48,7 @@ def keys_for(request: Request, programs: Programs) -> list[Key]:
     keys = programs.prefill_keys(sizes, request.routing)
     if request.readout:
         return [*keys, Key("head", PAGE_TOKENS), *[Key("score")] * (request.readout == "score")]
-    keys += [Key("head", 1), Key("set_batch"), *sampling_keys(request, 1)] * (request.max_new_tokens > 0)
+    keys += [Key("head", 1), Key("set_batch"), *sampling_keys([request], 1)] * (request.max_new_tokens > 0)
     return [Key("decode", 1, routing=request.routing)] * (request.max_new_tokens > 1) + keys
 
 

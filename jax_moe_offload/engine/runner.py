@@ -2,43 +2,74 @@
 
 import collections
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jax_moe_offload.engine.constraint import mask_bytes
+from jax_moe_offload.engine.entries import ABSENT
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, decode_size
 from jax_moe_offload.engine.prefix_cache import Match
 from jax_moe_offload.engine.programs import Key, Programs
-from jax_moe_offload.engine.sampler import RowSampling, read_report
+from jax_moe_offload.engine.sampler import NO_TOKEN, RowSampling, read_report
 from jax_moe_offload.engine.sequence import Logprobs, Sequence
-from jax_moe_offload.engine.state import Cursor, State, Table, choices_shape
+from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, State, Table, choices_shape
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.ops.route import OWN_CHOICE
 
 
+class Lineup(NamedTuple):
+    """The sequences of a step, with the most drafts that each has."""
+
+    sequences: list[Sequence]
+    drafts: list[int]
+    by_layer: list[bool]  # Its drafts come from the draft layer.
+
+    @property
+    def size(self) -> int:
+        return decode_size(len(self.sequences) + sum(self.drafts))
+
+    def entries(self) -> Iterator[tuple[Sequence, slice]]:
+        bounds = itertools.pairwise(itertools.accumulate((1 + count for count in self.drafts), initial=0))
+        return zip(self.sequences, itertools.starmap(slice, bounds), strict=True)
+
+    def batch(self) -> list[tuple[int, int]]:
+        """Each entry's row, which is -1 for padding, and its offset."""
+        own = zip(self.sequences, self.drafts, strict=True)
+        entries = [(sequence.row, offset) for sequence, count in own for offset in range(1 + count)]
+        return entries + [(-1, 0)] * (DECODE_ROWS - len(entries))
+
+
+class Outcome(NamedTuple):
+    """What a step gave one sequence."""
+
+    sequence: Sequence
+    tokens: list[tuple[int, Logprobs | None]]  # All but the last were accepted drafts. A stopped row has none.
+    drafted: int
+    routing: np.ndarray | None  # [tokens, layers, top_k]: the experts of the entries that gave them
+
+
 class Step(NamedTuple):
     """One that has been dispatched. Its result may not be ready yet."""
 
-    sequences: list[Sequence]
+    lineup: Lineup
     result: jax.Array
-    routing: jax.Array | None = None  # [size, layers, top_k]: the experts of the tokens that it was fed
+    routing: jax.Array | None  # [size, layers, top_k]
+    started: float | None  # by the programs' clock, if it ran the model
 
-    def record_routing(self) -> None:
-        if self.routing is not None:
-            for sequence, ids in zip(self.sequences, np.array(self.routing), strict=False):
-                if sequence.request.routing:
-                    sequence.routing.append(ids[None])
-
-    def read(self) -> list[tuple[Sequence, int, Logprobs | None]]:
-        rows = np.array(self.result)  # A view would keep the buffer from being donated.
-        wanted = [sequence.request.sampling.logprobs for sequence in self.sequences]
-        return [
-            (sequence, int(row[0]), None if top is None else read_report(row, top))
-            for sequence, row, top in zip(self.sequences, rows, wanted, strict=False)
-        ]
+    def read(self) -> list[Outcome]:
+        rows, outcomes = np.array(self.result), []  # A view would keep the buffer from being donated.
+        all_tokens, ids = rows[:, 0].tolist(), None if self.routing is None else np.array(self.routing)
+        for sequence, entries in self.lineup.entries():
+            top, own = sequence.request.sampling.logprobs, all_tokens[entries]
+            kept = ((token, row) for token, row in zip(own, rows[entries], strict=True) if token >= NO_TOKEN)
+            tokens = [(token, None if top is None else read_report(row, top)) for token, row in kept]
+            routing = ids[entries][: len(tokens)] if ids is not None and sequence.request.routing else None
+            outcomes.append(Outcome(sequence, tokens, len(own[1:]) - own[1:].count(ABSENT), routing))
+        return outcomes
 
 
 class Runner:
@@ -50,7 +81,8 @@ class Runner:
         layers = [0, *(layer.pool_layer for layer in self.model.decoder.layers), 0]
         numbers = list(itertools.pairwise(layers)), list(range(self.layout.chunk // PAGE_TOKENS))
         self.pool_layers, self._places = self.model.pool.replicate(jax.tree.map(np.int32, numbers))
-        self._batch: list[int] = []
+        self._batch: list[tuple[int, int]] = []
+        self._guesses: tuple[bytes, jax.Array | None] = b"", None
         self._own_choices = self._chunk_choices([])
 
     def start(self, sequence: Sequence, match: Match) -> None:
@@ -76,9 +108,9 @@ class Runner:
         """Tells the device the sequence's pages, and its choices in the `GROWTH_TOKENS` around `position`."""
         pages = np.zeros(self.layout.sequence_pages, np.int32)
         pages[: len(sequence.lease.pages)] = np.array([page.number for page in sequence.lease.pages], np.int32)
-        table = Table(
-            pages, self._choices(sequence.request.choices, position - position % GROWTH_TOKENS, GROWTH_TOKENS)
-        )
+        sequence.table_end = position - position % GROWTH_TOKENS + GROWTH_TOKENS
+        start = max(sequence.table_end - CHOICE_TOKENS, 0)
+        table = Table(pages, np.roll(self._choices(sequence.request.choices, start, CHOICE_TOKENS), start, axis=0))
         tables = self.programs[Key("set_table")](self.state.tables, np.int32(sequence.row), table)
         self.state = self.state._replace(tables=tables)
 
@@ -97,21 +129,35 @@ class Runner:
         padded = segments + [(None, 0)] * (len(self._places) - len(segments))
         return self.model.pool.replicate(np.stack([self._choices(*own, PAGE_TOKENS) for own in padded]))
 
-    def decode(self, sequences: list[Sequence]) -> None:
-        """Dispatches a step for up to `DECODE_ROWS` sequences."""
-        self._set_batch(sequences)
-        size, state = decode_size(len(sequences)), self.state
-        key = Key("decode", size, routing=any(sequence.request.routing for sequence in sequences))
-        state.cache[:], state.logits[size], *routing = self.programs[key](
-            self.programs.handle, state.cache, state.logits[size], state.batch, *state.cursors[:3], *state.tables
-        )
-        self.choose(sequences, *routing)
+    def guess(self, guesses: list[np.ndarray]) -> None:
+        """Dispatches the program that takes drafts from these. They are sent only when they change."""
+        padded = np.full((DECODE_ROWS, len(guesses[0])), -1, np.int32)
+        padded[: len(guesses)] = guesses
+        if padded.tobytes() != self._guesses[0]:
+            self._guesses = padded.tobytes(), self.model.pool.replicate(padded)
+        cursors = self.state.cursors
+        drafts = self.programs[Key("guess")](cursors.drafts, cursors.token, cursors.position, self._guesses[1])
+        self.state = self.state._replace(cursors=cursors._replace(drafts=drafts))
 
-    def choose(self, sequences: list[Sequence], routing: jax.Array | None = None) -> None:
-        """Dispatches the choice of these sequences' tokens, from the logits of their size of step."""
-        self._set_batch(sequences)
-        size, state = decode_size(len(sequences)), self.state
-        arguments = state.cursors, state.results.pop(0), state.batch, self._masked(sequences, state.logits[size])
+    def decode(self, lineup: Lineup) -> jax.Array | None:
+        """Dispatches the model, for `verify` to follow. Returns the routed ids, if a request wants them."""
+        self._set_batch(lineup)
+        size, state = lineup.size, self.state
+        key = Key("decode", size, routing=any(sequence.request.routing for sequence in lineup.sequences))
+        state.cache[:], state.logits[size], *routing = self.programs[key](
+            self.programs.handle, state.cache, state.logits[size], state.batch, state.cursors.for_model(), state.tables
+        )
+        return routing[0] if routing else None
+
+    def choose(self, sequences: list[Sequence]) -> None:
+        """`verify` for logits that a prompt has left."""
+        self.verify(Lineup(sequences, [0] * len(sequences), [False] * len(sequences)))
+
+    def verify(self, lineup: Lineup, routing: jax.Array | None = None, started: float | None = None) -> None:
+        """Dispatches the choice of its tokens, from the logits of its size of step."""
+        self._set_batch(lineup)
+        size, state, sequences = lineup.size, self.state, lineup.sequences
+        arguments = state.cursors, state.results.pop(0), state.batch, self._masked(lineup, state.logits[size])
         if all(sequence.request.sampling.is_argmax for sequence in sequences):
             cursors, result = self.programs[Key("argmax", size)](*arguments)
         else:
@@ -121,18 +167,23 @@ class Runner:
         result.copy_to_host_async()
         state.results.append(result)
         self.state = state._replace(cursors=cursors)
-        self.in_flight.append(Step(sequences, result, routing))
-        for sequence in sequences:
-            sequence.dispatched += 1
+        self.in_flight.append(Step(lineup, result, routing, started))
+        for sequence, drafts in zip(sequences, lineup.drafts, strict=True):
+            sequence.dispatched += 1 + drafts
 
-    def _masked(self, sequences: list[Sequence], logits: jax.Array) -> jax.Array:
+    def _masked(self, lineup: Lineup, logits: jax.Array) -> jax.Array:
         """The device works on the logits while the masks are made. The logits are kept, for their log-probabilities."""
-        if all(sequence.request.constraint is None for sequence in sequences):
+        if all(sequence.request.constraint is None for sequence in lineup.sequences):
             return logits
         bits = np.full((len(logits), mask_bytes(self.model.decoder.vocabulary)), 0xFF, np.uint8)
-        for row, sequence in zip(bits, sequences, strict=False):
-            if sequence.request.constraint is not None:
-                row[:] = sequence.request.constraint.mask()
+        drafts = np.array(self.state.cursors.drafts) if any(lineup.drafts) else None
+        for sequence, entries in lineup.entries():
+            if sequence.request.constraint is not None and not sequence.done:
+                own = bits[entries]
+                masks = sequence.request.constraint.masks(
+                    [] if drafts is None else drafts[sequence.row, : len(own) - 1].tolist()
+                )
+                own[: len(masks)] = masks
         return self.programs[Key("mask", len(logits))](logits, bits)
 
     def read_segment(self, layer: int, states: Any, place: int) -> Any:
@@ -144,8 +195,7 @@ class Runner:
     def drain(self) -> None:
         jax.block_until_ready(self.state)
 
-    def _set_batch(self, sequences: list[Sequence]) -> None:
-        if (rows := [sequence.row for sequence in sequences]) != self._batch:
-            padded = np.array(rows + [-1] * (DECODE_ROWS - len(rows)), np.int32)
-            self.state = self.state._replace(batch=self.programs[Key("set_batch")](self.state.batch, padded))
-            self._batch = rows
+    def _set_batch(self, lineup: Lineup) -> None:
+        if (batch := lineup.batch()) != self._batch:
+            on_device = self.programs[Key("set_batch")](self.state.batch, np.array(batch, np.int32))
+            self.state, self._batch = self.state._replace(batch=on_device), batch

@@ -116,8 +116,7 @@ class Scheduler:
         self._decode_credit = self._decode_credit + seconds * (self.decode_share - decode) if contested else 0.0
 
     def decodable(self) -> list[Sequence]:
-        unfinished = (sequence for sequence in self.running if sequence.dispatched < sequence.request.max_new_tokens)
-        return [sequence for sequence in unfinished if not sequence.awaits_token]
+        return [sequence for sequence in self.running if sequence.dispatched < sequence.request.max_new_tokens]
 
     def start_decoding(self, sequence: Sequence) -> None:
         self.prefilling.remove(sequence)

@@ -99,7 +99,10 @@ class Sequence:
     snapshot_points: set[int] = dataclasses.field(default_factory=set)
     snapshots: dict[int, Any] = dataclasses.field(default_factory=dict)  # its row after so many tokens
     readout: Any = None  # as far as it has been read
-    dispatched: int = 0  # new tokens that the device has been asked for
+    dispatched: int = 0  # new tokens that the device has been asked for, as if it accepted all drafts in flight
+    table_end: int = 0  # the first position for which the device has no page or no choices
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     token_ids: list[int] = dataclasses.field(default_factory=list)  # those that have come back
     routing: list[np.ndarray] = dataclasses.field(default_factory=list)  # [tokens, layers, top_k] for each span or step
     done: bool = False
@@ -114,13 +117,17 @@ class Sequence:
 
     @property
     def awaits_token(self) -> bool:
-        """A mask follows from the token before it, so a constrained sequence cannot be dispatched ahead."""
+        """A mask follows from the token before it, so a constrained sequence's next token cannot be chosen ahead."""
         return self.request.constraint is not None and self.dispatched > len(self.token_ids)
 
     @property
     def next_position(self) -> int:
-        """That of the token which the next decode step is fed."""
+        """That of the token which the next decode step is fed. With drafts in flight, the furthest that it can be."""
         return len(self.request.prompt) + self.dispatched - 1
+
+    @property
+    def room_for_drafts(self) -> int:
+        return min(self.table_end, self.request.positions) - self.next_position - 1
 
     def routing_of(self, new_tokens: int) -> np.ndarray | None:
         """For the prompt and so many new tokens. The last of them has not been through the model, and gets -1."""

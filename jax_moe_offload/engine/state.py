@@ -7,17 +7,19 @@ arrays are donated and updated in place, and a sequence is found in them by its 
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, Layout
-from jax_moe_offload.engine.sampler import NO_TOKEN, RESULT_COLUMNS, RowSampling
+from jax_moe_offload.engine.sampler import RESULT_COLUMNS, RowSampling
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.models.blocks.interface import LayerCache
 from jax_moe_offload.ops.arrays import DECODE_ROWS
+from jax_moe_offload.ops.drafts import MOST_DRAFTS
 
 STEPS_AHEAD = 2  # dispatched beyond the one whose tokens the host waits for
+# The host knows a row's position only to within the drafts in flight, so a table's choices begin that much earlier.
+CHOICE_TOKENS = GROWTH_TOKENS + (STEPS_AHEAD + 1) * MOST_DRAFTS
 
 
 class Cursor(NamedTuple):
@@ -26,6 +28,8 @@ class Cursor(NamedTuple):
     token: Any  # int32: what the next step is fed
     position: Any  # int32: that token's
     live: Any  # bool: False after a stop id, so that steps dispatched past it change nothing
+    accepted: Any  # int32: how many of the drafts of its last step
+    drafts: Any  # int32 [MOST_DRAFTS]: what may follow `token`, and then -1
     counts: Any  # int32 [vocabulary]: how often the answer has had each token
     is_stop: Any  # bool [vocabulary]
 
@@ -34,14 +38,19 @@ class Cursor(NamedTuple):
         is_stop = np.zeros(vocabulary, bool)
         is_stop[[token for token in request.stop_ids if 0 <= token < vocabulary]] = True
         last = np.int32(len(request.prompt) - 1)
-        return Cursor(request.prompt[last], last, np.True_, np.zeros(vocabulary, np.int32), is_stop)
+        drafts, counts = np.full(MOST_DRAFTS, -1, np.int32), np.zeros(vocabulary, np.int32)
+        return Cursor(request.prompt[last], last, np.True_, np.int32(0), drafts, counts, is_stop)
+
+    def for_model(self) -> "Cursor":
+        """Without what only sampling reads."""
+        return self._replace(counts=None, is_stop=None)
 
 
 class Table(NamedTuple):
     """What the host renews for a row every `GROWTH_TOKENS` positions."""
 
     pages: Any  # int32 [pages of max_context]
-    choices: Any  # [GROWTH_TOKENS, layers, top_k]: see `Pass`
+    choices: Any  # [CHOICE_TOKENS, layers, top_k], as a ring by position: see `Pass`
 
 
 class State(NamedTuple):
@@ -49,22 +58,9 @@ class State(NamedTuple):
     cursors: Cursor
     settings: RowSampling
     tables: Table
-    batch: Any  # int32 [DECODE_ROWS]: the rows of the next step, and then -1
+    batch: Any  # int32 [DECODE_ROWS, 2]: see `Lineup.batch`
     logits: dict[int, Any]  # float32 [size, vocabulary], for each size of decode step
     results: list[Any]  # int32 [DECODE_ROWS, RESULT_COLUMNS]: the steps in flight take turns in these; see `report`
-
-
-def advance(cursors: Cursor, result: jax.Array, rows: jax.Array, tokens: jax.Array) -> tuple[Cursor, jax.Array]:
-    """Moves the live rows on by their tokens, which it also puts in `result` for the host."""
-    own = jnp.maximum(rows, 0)
-    moved = jnp.where((rows >= 0) & cursors.live[own], rows, len(cursors.live))  # The others are dropped.
-    cursors = cursors._replace(
-        token=cursors.token.at[moved].set(tokens, mode="drop"),
-        position=cursors.position.at[moved].add(1, mode="drop"),
-        live=cursors.live.at[moved].set((tokens != NO_TOKEN) & ~cursors.is_stop[own, tokens], mode="drop"),
-        counts=cursors.counts.at[moved, tokens].add(1, mode="drop"),
-    )
-    return cursors, result.at[: len(tokens), 0].set(tokens)
 
 
 def choices_shape(decoder: Decoder, tokens: int) -> jax.ShapeDtypeStruct:
@@ -77,11 +73,11 @@ def integers(*shape: int) -> jax.ShapeDtypeStruct:
 
 def state_shapes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> State:
     request = Request(np.zeros(1, np.int32), 1)
-    table = Table(integers(layout.sequence_pages), choices_shape(decoder, GROWTH_TOKENS))
+    table = Table(integers(layout.sequence_pages), choices_shape(decoder, CHOICE_TOKENS))
     one_row = Cursor.of(request, decoder.vocabulary), RowSampling.of(request, decoder.vocabulary), table
     cursors, settings, tables = jax.tree.map(lambda a: jax.ShapeDtypeStruct((layout.rows, *a.shape), a.dtype), one_row)
     logits = {size: jax.ShapeDtypeStruct((size, decoder.vocabulary), np.float32) for size in layout.decode_sizes}
     results = [integers(DECODE_ROWS, RESULT_COLUMNS)] * (STEPS_AHEAD + 1)
     return State(
-        decoder.cache(layout.cache_size, dtype), cursors, settings, tables, integers(DECODE_ROWS), logits, results
+        decoder.cache(layout.cache_size, dtype), cursors, settings, tables, integers(DECODE_ROWS, 2), logits, results
     )

@@ -28,6 +28,7 @@ def load(
     kv_dtype: str | None = None,
     prefix_memory: int | str | None = None,
     prefix_folder: str | os.PathLike[str] | None = None,
+    drafts: int | str = "auto",
     revision: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
@@ -52,6 +53,8 @@ def load(
         prefix_memory: RAM for the pages of prefixes and of waiting requests that have left the device. By default,
             half of what is left, up to 8 GiB.
         prefix_folder: keeps prefixes in this folder too, for later processes.
+        drafts: the most tokens that a step guesses ahead, from 0 to 7. "auto" takes as many as should pay, by the
+            acceptance and the times that it measures. They change no token and no log-probability.
         revision: a branch, tag or commit of a model on the Hub.
         chat_template: a Jinja file to use in place of the checkpoint's template.
         adapter: a LoRA to apply: a PEFT folder, its Hub id, or a GGUF from llama.cpp's converter.
@@ -65,7 +68,7 @@ def load(
     folder = None if prefix_folder is None else private_folder(prefix_folder)
     template = None if chat_template is None else read_template(chat_template)
     options = pool_options | {"mesh": mesh}
-    rest = revision, quantize_dense, adapter, kv_dtype, prefix_memory
+    rest = revision, quantize_dense, adapter, kv_dtype, prefix_memory, drafts
     setup = Setup.of(model, gpu_memory, dtype, max_context, quantize, max_batch, options, *rest)
     if folder is not None:
         check_has_identity(setup)

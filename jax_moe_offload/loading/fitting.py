@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_moe_offload.engine.layout import DraftsOption
 from jax_moe_offload.loading.limits import Limit
 from jax_moe_offload.loading.plan import MOST_CONTEXT, ONE_DEVICE, NoRoomError, Plan, Spread, make_plan
 from jax_moe_offload.models import Decoder
@@ -55,6 +56,7 @@ class Planner:
     adapters: AdapterSize = NO_ADAPTERS
     kv_dtype: str | None = None
     prefix_memory: int | None = None
+    drafts: DraftsOption = "auto"
 
     def fit(self) -> Fit:
         """Raises `NoRoomError`, with the nearest arguments that would fit, if these do not."""
@@ -127,6 +129,7 @@ class Planner:
             ram=ram,
             spread=self.spread,
             adapters=self.adapters,
+            drafts=self.drafts,
         )
         return Fit(plan.with_prefix_memory(self.prefix_memory or 0), options | budget, [])
 

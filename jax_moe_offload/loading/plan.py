@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.checks import check_count
-from jax_moe_offload.engine.layout import MOST_SEQUENCES, Layout, nbytes
+from jax_moe_offload.engine.layout import MOST_SEQUENCES, DraftsOption, Layout, nbytes
 from jax_moe_offload.engine.reader import most_snapshots
 from jax_moe_offload.engine.residence import SPARE_COPIES
 from jax_moe_offload.engine.state import state_shapes
@@ -181,6 +181,7 @@ def make_plan(
     ram: int | None = None,
     spread: Spread = ONE_DEVICE,
     adapters: AdapterSize = NO_ADAPTERS,
+    drafts: DraftsOption = "auto",
 ) -> tuple[Plan, dict[str, Any]]:
     """Returns a plan that fits the device, with no RAM for prefixes, and the budget for its `ExpertPool`.
 
@@ -206,7 +207,7 @@ def make_plan(
 
     def within(size: int | None) -> Plan:
         nonlocal budget
-        layout = Layout.of(decoder, dtype, max_context, max_batch, gpu, kv_dtype, adapters, size)
+        layout = Layout.of(decoder, dtype, max_context, max_batch, gpu, kv_dtype, adapters, size, drafts)
         state = nbytes(state_shapes(decoder, dtype, layout))
         fixed = dense + adapters.nbytes + state
         if not given and size is None and not gpu and host != "all" and "host_memory" not in hosting:

@@ -14,6 +14,7 @@ from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.checkpoint.gguf import GgufTensors
 from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.engine.disk_cache import use_disk_cache
+from jax_moe_offload.engine.layout import parse_drafts
 from jax_moe_offload.loading.fitting import Planner
 from jax_moe_offload.loading.limits import device_limit, ram_limit
 from jax_moe_offload.loading.plan import Plan, Spread
@@ -55,11 +56,13 @@ class Setup:
         adapter: str | os.PathLike[str] | None = None,
         kv_dtype: str | None = None,
         prefix_memory: int | str | None = None,
+        drafts: int | str = "auto",
     ) -> Self:
         """Takes the arguments of `load`."""
         check_quantize(quantize)
         check_quantize(quantize_dense, "quantize_dense", QUANTIZE_DENSE)
         check_kv_dtype(kv_dtype)
+        drafts = parse_drafts(drafts)
         max_context = None if max_context is None else parse_tokens("max_context", max_context)
         prefix_memory = None if prefix_memory is None else parse_size("prefix_memory", prefix_memory)
         if revision is not None and isinstance(model, Checkpoint):
@@ -78,7 +81,7 @@ class Setup:
         adapters = {} if adapter is None else read_adapters(adapter, decoder, checkpoint.config)
         gpu = is_gpu(pool.device)
         sizes = AdapterSize.of(decoder, adapters, gpu)
-        cache: dict[str, Any] = {"kv_dtype": kv_dtype, "prefix_memory": prefix_memory}
+        cache: dict[str, Any] = {"kv_dtype": kv_dtype, "prefix_memory": prefix_memory, "drafts": drafts}
         fit = Planner(
             *arguments, gpu, limit, ram_limit, in_files, spread=Spread.of(pool), adapters=sizes, **cache
         ).fit()

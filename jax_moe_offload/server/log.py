@@ -51,6 +51,8 @@ class Entry:
             has_started=any(one.has_started for one in each),
             prompt_seconds=self.prepared_seconds + min((one.prompt_seconds for one in each if one.written), default=0),
             tokens_per_second=max((one.tokens_per_second for one in each), default=0),
+            drafted=sum(one.drafted for one in each),
+            accepted=sum(one.accepted for one in each),
         )
 
 
@@ -110,6 +112,8 @@ def _tokens(entry: Entry) -> list[str]:
     if tally.written:
         speed = f", {tally.tokens_per_second:.1f} tokens/s" if tally.tokens_per_second else ""
         parts.append(f"first token {tally.prompt_seconds:.2f} s{speed}")
+    if tally.drafted:
+        parts.append(f"drafts {tally.drafted:,}, accepted {tally.accepted / tally.drafted:.1%}")
     return parts
 
 

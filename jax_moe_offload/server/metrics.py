@@ -34,6 +34,8 @@ class Metrics:
             self._tokens.labels("prompt").inc(answer.read)
             self._tokens.labels("cached").inc(answer.cached)
             self._tokens.labels("generated").inc(answer.written)
+            self._tokens.labels("drafted").inc(answer.drafted)
+            self._tokens.labels("accepted").inc(answer.accepted)
             if answer.written:
                 self._first_token.observe(prepared_seconds + answer.prompt_seconds)
             if answer.tokens_per_second:

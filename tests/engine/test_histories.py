@@ -3,7 +3,7 @@
 import jax
 import pytest
 from support.checkpoints import small_model
-from support.histories import assert_history_changes_nothing
+from support.histories import WIDE, assert_history_changes_nothing
 
 from jax_moe_offload import load
 from jax_moe_offload.bench.weights import random_checkpoint
@@ -15,14 +15,6 @@ SMALL = {
     "glm4_moe_lite": {"moe_intermediate_size": 64},
     "qwen4_exp": {"moe_intermediate_size": 64},
     "nemotron_h": {"moe_intermediate_size": 64},
-}
-# The published widths, which the GPU's kernels serve.
-WIDE = {
-    "qwen3_5_moe": {"num_hidden_layers": 4, "num_experts": 32},
-    "gpt_oss": {"num_hidden_layers": 2, "num_local_experts": 8},
-    "glm4_moe_lite": {"num_hidden_layers": 2, "n_routed_experts": 16},
-    "qwen4_exp": {"num_hidden_layers": 4, "num_experts": 32, "ple_layer_ids": [2], "eos_token_id": 0},
-    "nemotron_h": {"hybrid_override_pattern": "ME*E", "n_routed_experts": 16},
 }
 
 

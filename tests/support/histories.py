@@ -5,6 +5,14 @@ import concurrent.futures
 import numpy as np
 
 VOCABULARY = 256  # No model has fewer.
+# The published widths, which the GPU's kernels serve.
+WIDE = {
+    "qwen3_5_moe": {"num_hidden_layers": 4, "num_experts": 32},
+    "gpt_oss": {"num_hidden_layers": 2, "num_local_experts": 8},
+    "glm4_moe_lite": {"num_hidden_layers": 2, "n_routed_experts": 16},
+    "qwen4_exp": {"num_hidden_layers": 4, "num_experts": 32, "ple_layer_ids": [2], "eos_token_id": 0},
+    "nemotron_h": {"hybrid_override_pattern": "ME*E", "n_routed_experts": 16},
+}
 
 
 def _answer(llm, prompt):

@@ -1,0 +1,126 @@
+"""Chooses the drafts of each step: how many for each sequence, and from where. It changes the speed, and no token."""
+
+import collections
+import dataclasses
+import itertools
+import operator
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_moe_offload.engine.decode_programs import GUESSED_TOKENS
+from jax_moe_offload.engine.layout import decode_size
+from jax_moe_offload.engine.lookup import LONGEST_MATCH, SHORTEST_MATCH, Lookup
+from jax_moe_offload.engine.programs import Key, Programs, step_keys
+from jax_moe_offload.engine.runner import Lineup, Outcome, Runner
+from jax_moe_offload.engine.sequence import Sequence
+from jax_moe_offload.engine.step_costs import Shape, StepCosts
+
+_HOPES = 0.35, 0.6, 0.8, 0.92, 0.97  # that a match of 2, 4, 8, 16 or 32 tokens foretells the next, until it is measured
+_HOPE_TRIALS, _LOOKUP_MEMORY = 4, 100
+_LEAST_CHANCE = 0.1
+_LEAST_GAIN = 1.03
+_LEAST_COMPILE_SECONDS = 1.0
+
+
+@dataclasses.dataclass
+class _Rate:
+    """Of successes, among trials that fade."""
+
+    successes: float = 0.0
+    trials: float = 0.0
+
+    def add(self, successes: int, trials: int, kept: float) -> None:
+        self.successes, self.trials = self.successes * kept + successes, self.trials * kept + trials
+
+    def given(self, hope: float) -> float:
+        return (self.successes + hope * _HOPE_TRIALS) / (self.trials + _HOPE_TRIALS)
+
+
+class Offer(NamedTuple):
+    """The drafts that one sequence could have."""
+
+    chances: list[float]  # that each is accepted, with all before it
+    by_layer: bool = False
+
+
+class Drafter:
+    """A lookup is judged on every token, whether or not it drafts. So it costs the device nothing until it pays."""
+
+    def __init__(self, programs: Programs, most: int | None = None, weighs: bool | None = None) -> None:
+        """By default it follows the layout. Unless it `weighs` costs, it takes every draft that it can have."""
+        self._programs, layout = programs, programs.layout
+        self._most = layout.drafts if most is None else most
+        self._weighs = layout.weighs_drafts if weighs is None else weighs
+        self.costs = StepCosts()
+        self._lookups: weakref.WeakKeyDictionary[Sequence, Lookup] = weakref.WeakKeyDictionary()
+        self._match_rates = [_Rate() for _ in _HOPES]
+        self._forgone: collections.Counter[int] = collections.Counter()  # seconds, by the size that is not compiled
+
+    def lineup(self, sequences: list[Sequence]) -> Lineup:
+        room = self._programs.layout.step_entries - len(sequences) if self._most else 0
+        offers = [self.offer(own, min(self._most, room, own.room_for_drafts)) for own in sequences] if room else []
+        ranked = [(chance, at) for at, offer in enumerate(offers) for chance in offer.chances]
+        ranked = sorted(ranked, key=operator.itemgetter(0), reverse=True)[:room]
+
+        def taking(count: int) -> Lineup:
+            counts = collections.Counter(at for _, at in ranked[:count])
+            by_layer = [at in counts and offers[at].by_layer for at in range(len(sequences))]
+            return Lineup(sequences, [counts[at] for at in range(len(sequences))], by_layer)
+
+        if not (self._weighs and ranked):
+            return taking(len(ranked))
+        if self.costs.measured(Shape(len(sequences))) is None:
+            return taking(0)
+        costs = self.costs.estimates(len(sequences), any(offer.by_layer for offer in offers), len(ranked))
+        tokens = itertools.accumulate((chance for chance, _ in ranked), initial=float(len(sequences)))
+        speeds = [own / cost for own, cost in zip(tokens, costs, strict=True)]
+        speeds[0] *= _LEAST_GAIN
+        best_first = sorted(range(len(speeds)), key=speeds.__getitem__, reverse=True)
+        ready = next(count for count in best_first if not count or not self._missing(taking(count)))
+        if (best := best_first[0]) != ready:
+            size = decode_size(len(sequences) + best)
+            self._forgone[size] += costs[ready] * (1 - speeds[ready] / speeds[best])
+            # Compiling holds every request up, so it waits until as much time has been lost without it.
+            if self._forgone[size] > max(_LEAST_COMPILE_SECONDS, self._programs.seconds_for_a_step):
+                self._programs.compile(self._missing(taking(best)), lambda *_: None)
+                self._forgone[size], ready = 0, best
+        return taking(ready)
+
+    def offer(self, sequence: Sequence, most: int) -> Offer:
+        if sequence not in self._lookups:
+            self._lookups[sequence] = Lookup(sequence.request.prompt, sequence.request.max_new_tokens)
+        lookup = self._lookups[sequence]
+        lookup.follow(sequence.token_ids, self._observe_match)
+        if not lookup.length:
+            return Offer([])
+        unknown = sequence.dispatched - len(sequence.token_ids)  # The guess must be right about these too.
+        rates = [rate.given(hope) for rate, hope in zip(self._match_rates, _HOPES, strict=True)]
+        steps = (rates[_class_of(lookup.length + ahead)] for ahead in range(unknown + most))
+        chances = list(itertools.accumulate(steps, operator.mul))[unknown:]
+        return Offer([chance for chance in chances if chance >= _LEAST_CHANCE or not self._weighs])
+
+    def draft(self, runner: Runner, lineup: Lineup) -> None:
+        """Dispatches what puts the drafts in their rows."""
+        guessed = [own for own, count, by_layer in zip(*lineup, strict=True) if count and not by_layer]
+        if guessed:
+            runner.guess([np.hstack([own.row, *self._lookups[own].guess(GUESSED_TOKENS)]) for own in guessed])
+
+    def observe(self, lineup: Lineup, outcomes: list[Outcome], seconds: float) -> None:
+        """A step is timed only if it ran as it was planned."""
+        if self._weighs and all(
+            own.tokens and own.drafted == count for own, count in zip(outcomes, lineup.drafts, strict=True)
+        ):
+            self.costs.add(Shape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
+
+    def _missing(self, lineup: Lineup) -> list[Key]:
+        keys = step_keys([sequence.request for sequence in lineup.sequences], lineup.size)
+        return self._programs.missing([*keys, Key("guess")])
+
+    def _observe_match(self, length: int, is_right: bool) -> None:
+        self._match_rates[_class_of(length)].add(is_right, 1, 1 - 1 / _LOOKUP_MEMORY)
+
+
+def _class_of(length: int) -> int:
+    return (min(length, LONGEST_MATCH) // SHORTEST_MATCH).bit_length() - 1

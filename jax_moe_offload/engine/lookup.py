@@ -1,0 +1,52 @@
+"""Guesses that a sequence goes on as it did after the longest earlier match of its latest tokens."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+SHORTEST_MATCH, LONGEST_MATCH = 2, 32  # A search tells no longer ones apart.
+
+
+class Lookup:
+    """Over one sequence's prompt and answer.
+
+    Attributes:
+        length: how many of the latest tokens match, or 0 if there is no guess.
+    """
+
+    def __init__(self, prompt: np.ndarray, most_new_tokens: int) -> None:
+        self._tokens = np.empty(len(prompt) + most_new_tokens, np.int32)
+        self._tokens[: len(prompt)] = prompt
+        self._prompt = self._known = len(prompt)
+        self._source = self.length = 0  # The source is the position of the token that is expected next.
+
+    def follow(self, answer: list[int], observe: Callable[[int, bool], None]) -> None:
+        """Takes in the answer's new tokens. `observe` learns whether a match of some length foretold each."""
+        new = answer[self._known - self._prompt :]
+        for token in new:
+            if self.length:
+                is_right = token == self._tokens[self._source]
+                observe(self.length, bool(is_right))
+                self._source, self.length = self._source + 1, self.length + 1 if is_right else 0
+            self._tokens[self._known] = token
+            self._known += 1
+        if new and not self.length:
+            self._search()
+
+    def guess(self, count: int) -> tuple[int, np.ndarray]:
+        """A first position, and so many tokens from there. The position moves in strides, so few guesses differ."""
+        first = self._known - 1 - (self._known - 1) % (count // 2)
+        expected = np.resize(self._tokens[self._source : self._known][:count], count)  # A short loop repeats.
+        return first, np.concatenate([self._tokens[first : self._known], expected])[:count]
+
+    def _search(self) -> None:
+        """Of equal matches, the latest wins."""
+        tokens, last = self._tokens, self._known - 1
+        ends, length = np.flatnonzero(tokens[:last] == tokens[last]), 1
+        while length < LONGEST_MATCH and len(ends):
+            longer = ends[ends >= length]
+            if not len(longer := longer[tokens[longer - length] == tokens[last - length]]):
+                break
+            ends, length = longer, length + 1
+        if length >= SHORTEST_MATCH:
+            self._source, self.length = int(ends[-1]) + 1, length

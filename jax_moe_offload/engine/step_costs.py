@@ -1,0 +1,49 @@
+"""How long decode steps take, by their shape. Only recent steps count, since contexts and the placement change."""
+
+import collections
+import statistics
+from typing import NamedTuple
+
+_FEWEST, _MOST = 3, 7  # timings of a shape, whose median is its cost
+_STALE_STEPS = 256
+# What one more draft is hoped to add, as a share of a plain step. Being low, it makes a wider step worth a try.
+_DRAFT_SHARE = 0.12
+
+
+class Shape(NamedTuple):
+    sequences: int
+    drafts: int = 0  # of them all
+    by_layer: bool = False  # The draft layer runs for it.
+
+
+class StepCosts:
+    def __init__(self) -> None:
+        self._steps = 0
+        self._timings: dict[Shape, collections.deque[float]] = {}
+        self._last_timed: dict[Shape, int] = {}
+
+    def add(self, shape: Shape, seconds: float) -> None:
+        self._steps += 1
+        if not self._is_fresh(shape):
+            self._timings[shape] = collections.deque(maxlen=_MOST)
+        self._timings[shape].append(seconds)
+        self._last_timed[shape] = self._steps
+
+    def measured(self, shape: Shape) -> float | None:
+        timings = self._timings[shape] if self._is_fresh(shape) else ()
+        return statistics.median(timings) if len(timings) >= _FEWEST else None
+
+    def estimates(self, sequences: int, by_layer: bool, most: int) -> list[float]:
+        """For 0 to `most` drafts. A plain step must be measured. A shape that is not lies between those that are."""
+        plain = self.measured(Shape(sequences))
+        assert plain is not None
+        costs = [plain]
+        for drafts in range(1, most + 1):
+            if (seconds := self.measured(Shape(sequences, drafts, by_layer))) is not None:
+                last, gap = costs[-1], drafts + 1 - len(costs)
+                costs += [last + (seconds - last) * step / gap for step in range(1, gap + 1)]
+        step = plain * _DRAFT_SHARE * (1 + by_layer) / sequences**0.5
+        return costs + [costs[-1] + step * further for further in range(1, most + 2 - len(costs))]
+
+    def _is_fresh(self, shape: Shape) -> bool:
+        return shape in self._last_timed and self._steps - self._last_timed[shape] <= _STALE_STEPS
