@@ -159,7 +159,8 @@ Indexer decode_indexer(const Link& link) {
           .queries = queries,
           .scores = scores,
           .slots = link.result("slots"),
-          .rope_offsets = decode_rope_offsets(link)};
+          .rope_offsets = decode_rope_offsets(link),
+          .offsets = link.early("offsets")};
 }
 
 Indexer decode_best_groups(const Link& link) {
@@ -274,6 +275,13 @@ MixStreams decode_mix_streams(const Link& link) {
           .partial = link.result("partial")};
 }
 
+Drafts decode_drafts(const Link& link) {
+  const Array table = link.early("drafts"), pending = link.state("pending");
+  if (!table.given()) return {};
+  const int32_t* const entries = table;
+  return {reinterpret_cast<const StepEntry*>(entries), pending, pending.extent(1), pending.extent(2)};
+}
+
 NgramStep decode_ngram_step(const Link& link) {
   const Array projected = link.input("projected"), convolution = link.weight("convolution");
   return {.streams = decode_streams(link, convolution.dtype()),
@@ -288,7 +296,8 @@ NgramStep decode_ngram_step(const Link& link) {
           .convolution_norm = link.weight("norm_conv"),
           .convolution = convolution,
           .window = link.state("window"),
-          .total = link.result("total")};
+          .total = link.result("total"),
+          .drafts = decode_drafts(link)};
 }
 
 DeltaStep decode_delta_step(const Link& link) {
@@ -310,7 +319,8 @@ DeltaStep decode_delta_step(const Link& link) {
           .step_bias = link.weight("step_bias"),
           .window = window,
           .memory = memory,
-          .output = output};
+          .output = output,
+          .drafts = decode_drafts(link)};
 }
 
 MambaStep decode_mamba_step(const Link& link) {
@@ -336,7 +346,9 @@ MambaStep decode_mamba_step(const Link& link) {
           .window = window,
           .memory = memory,
           .output = output,
-          .scratch = link.result("scratch")};
+          .scratch = link.result("scratch"),
+          .drafts = decode_drafts(link),
+          .replayed = link.result("replayed")};
 }
 
 DeltaChunk decode_delta_chunk(const Link& link) {

@@ -74,43 +74,56 @@ TEST(norms_and_activations) {
   a.finish();
 }
 
+constexpr int kEntries = 4;
+
+// For entries of the rows {1, 1, 1, -1}. Both of the last step's drafts were accepted.
+Drafts two_drafts(DeviceArrays& a, int columns) {
+  const int32_t* const entries = a.integers({0, 2, 2, 1, 0, 2, 2, 0, 2, 0, 0, 0});
+  return {reinterpret_cast<const StepEntry*>(entries), a.floats(2 * 2 * columns), 2, columns};
+}
+
 TEST(recurrences) {
   constexpr int kSize = 128, kHeads = 2, kStates = 2, kTaps = 3;
   DeviceArrays a;
-  const int32_t* const rows = a.integers({1, -1});
+  const int32_t* const rows = a.integers({1, 1, 1, -1});
   for (const DType dtype : kFloatTypes) {
     constexpr int kChannels = (2 + kHeads) * kSize, kStride = kChannels + kHeads * (kSize + 2);
-    launch_delta_step({.batch = 2,
-                       .key_heads = 1,
-                       .heads = kHeads,
-                       .taps = kTaps,
-                       .stride = kStride,
-                       .dtype = dtype,
-                       .epsilon = 1e-6f,
-                       .projected = a.floats(2 * kStride),
-                       .rows = rows,
-                       .convolution = a.of(dtype, kChannels * kTaps),
-                       .norm = a.of(dtype, kSize),
-                       .log_rate = a.floats(kHeads),
-                       .step_bias = a.floats(kHeads),
-                       .window = a.floats(kStates * (kTaps - 1) * 3 * kHeads * kSize),
-                       .memory = a.floats(kStates * kHeads * kSize * kSize),
-                       .output = a.of(dtype, 2 * kHeads * kSize)},
-                      a.stream);
-    MambaStep m{.batch = 2, .heads = 4, .head_size = 12, .groups = 2, .state_size = 100, .taps = kTaps};
+    for (const int batch : {1, kEntries}) {
+      launch_delta_step({.batch = batch,
+                         .key_heads = 1,
+                         .heads = kHeads,
+                         .taps = kTaps,
+                         .stride = kStride,
+                         .dtype = dtype,
+                         .epsilon = 1e-6f,
+                         .projected = a.floats(batch * kStride),
+                         .rows = rows,
+                         .convolution = a.of(dtype, kChannels * kTaps),
+                         .norm = a.of(dtype, kSize),
+                         .log_rate = a.floats(kHeads),
+                         .step_bias = a.floats(kHeads),
+                         .window = a.floats(kStates * (kTaps - 1) * 3 * kHeads * kSize),
+                         .memory = a.floats(kStates * kHeads * kSize * kSize),
+                         .output = a.of(dtype, batch * kHeads * kSize),
+                         .drafts = two_drafts(a, kHeads * (4 * kSize + 4))},
+                        a.stream);
+    }
+    MambaStep m{.batch = kEntries, .heads = 4, .head_size = 12, .groups = 2, .state_size = 100, .taps = kTaps};
     m.stride = m.width() + m.channels() + m.heads, m.dtype = dtype, m.epsilon = 1e-6f;
     m.projected = a.floats(m.batch * m.stride), m.rows = rows;
     m.convolution = a.of(dtype, m.channels() * kTaps), m.convolution_bias = a.of(dtype, m.channels());
     m.norm = a.of(dtype, m.width()), m.log_rate = m.step_bias = m.skip = a.floats(m.heads);
     m.window = a.floats(kStates * (kTaps - 1) * m.channels()), m.memory = a.floats(kStates * m.state_size * m.width());
     m.output = a.of(dtype, m.batch * m.width()), m.scratch = a.floats(m.batch * m.channels());
+    m.drafts = two_drafts(a, m.stride), m.replayed = a.floats(m.batch * m.drafts.most * m.channels());
     launch_mamba_step(m, a.stream);
   }
   a.finish();
 }
 
 TEST(residual_streams) {
-  constexpr int kTokens = 2, kCount = 3, kHidden = 320, kRank = 64, kWidth = kCount * kHidden, kAll = kTokens * kWidth;
+  constexpr int kTokens = kEntries, kCount = 3, kHidden = 320, kRank = 64, kWidth = kCount * kHidden,
+                kAll = kTokens * kWidth;
   DeviceArrays a;
   for (const DType dtype : kHalves) {
     const Streams streams{kTokens,
@@ -135,10 +148,10 @@ TEST(residual_streams) {
     }
     constexpr int kTaps = 3, kDilation = 2, kStride = kWidth + kHidden;
     const void* const scale = a.of(dtype, kWidth);
-    launch_ngram_step(
-        {streams, kTaps, kDilation, kStride, 1e-6f, a.floats(kTokens * kStride), a.integers({1, -1}), scale, scale,
-         scale, a.of(dtype, kWidth * kTaps), a.floats(2 * (kTaps - 1) * kDilation * kWidth), a.floats(kAll)},
-        a.stream);
+    launch_ngram_step({streams, kTaps, kDilation, kStride, 1e-6f, a.floats(kTokens * kStride),
+                       a.integers({1, 1, 1, -1}), scale, scale, scale, a.of(dtype, kWidth * kTaps),
+                       a.floats(2 * (kTaps - 1) * kDilation * kWidth), a.floats(kAll), two_drafts(a, kWidth)},
+                      a.stream);
   }
   a.finish();
 }
