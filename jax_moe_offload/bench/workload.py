@@ -59,7 +59,7 @@ class Workload:
     def routing_shape(self) -> tuple[int, int, int]:
         """Layers, experts and top-k."""
         mlps = self.decoder.sparse_mlps
-        return len(mlps), mlps[0].experts, mlps[0].routing.top_k
+        return len(self.decoder.pool_layers), mlps[0].experts, mlps[0].routing.top_k
 
     def decode(self) -> list[Request]:
         if self.trace is None:

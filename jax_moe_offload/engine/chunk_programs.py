@@ -45,8 +45,9 @@ def chunk_weights(decoder: Decoder, weights: Tree, index: int) -> tuple[Tree, Tr
     """Those that `chunk_step` takes: of the last layer's second half if that has experts, and of this layer."""
     layers = weights["layers"]
     has_experts = index > 0 and isinstance(decoder.layers[index - 1].mlp, SparseMlp)
-    last = {part: layers[index - 1][part] for part in decoder.layers[index - 1].parts("mlp")} if has_experts else {}
-    return last, layers[index] if index < len(layers) else {}
+    parts = decoder.layers[index - 1].parts("mlp") if has_experts else {}
+    last = {part: decoder.layer_weights(layers, index - 1)[part] for part in parts}
+    return last, decoder.layer_weights(layers, index) if index < len(layers) else {}
 
 
 def _gather(states: Any, rows: jax.Array, gpu: bool) -> Any:

@@ -54,7 +54,8 @@ class Span:
         self._layers, self._step = len(runner.model.decoder.layers), 0
         each = runner.layout.chunk // PAGE_TOKENS
         self._reading, room = contextlib.ExitStack(), runner.layout.upload_room * (size > runner.layout.chunk)
-        self._pool_layers = self._reading.enter_context(runner.model.pool.reading_prompt(self.tokens, room))
+        numbers = self._reading.enter_context(runner.model.pool.reading_prompt(self.tokens, room))
+        self._pool_layers = [numbers[place] for place in runner.model.decoder.pool_layers]
         made = [self._embed(segments[first : first + each]) for first in range(0, size // PAGE_TOKENS, each)]
         self._chunks, self._exchanges = [chunk for chunk, _ in made if chunk.segments], [own for _, own in made]
         self._snapshots: dict[tuple[Sequence, int], list[Any]] = {

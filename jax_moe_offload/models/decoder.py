@@ -1,7 +1,8 @@
 """The stack that every family shares: an embedding, layers on a residual stream, and a head."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 
 from jax_moe_offload.checkpoint.formats import FormatSource
 from jax_moe_offload.checkpoint.tensors import EMBEDDING, HEAD
+from jax_moe_offload.models.blocks.depth_connection import DepthConnection
 from jax_moe_offload.models.blocks.hyper_connection import HyperConnection
 from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
@@ -28,7 +30,7 @@ from jax_moe_offload.store.quantize import check_quantize
 
 MAX_LAYERS = 1024
 
-FinalNorm = RmsNorm | HyperConnection | SinkhornConnection
+FinalNorm = RmsNorm | HyperConnection | SinkhornConnection | DepthConnection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Decoder:
     streams: int = 1  # residual streams, each of which starts as the embedding
     logit_cap: float | None = None  # Logits approach it by a tanh.
     vision: Tower | None = None  # its image encoder, if it is to see
+    padding_rows: int = 0  # that the embedding and the head have after the vocabulary's
 
     @property
     def residual_width(self) -> int:
@@ -57,7 +60,18 @@ class Decoder:
     @property
     def sparse_mlps(self) -> list[SparseMlp]:
         """The blocks whose experts go into the pool, in the pool's order."""
-        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, SparseMlp)]
+        own = (layer.mlp for layer in self.layers if "mlp" not in dict(layer.borrowed))
+        return [mlp for mlp in own if isinstance(mlp, SparseMlp)]
+
+    @property
+    def pool_layers(self) -> tuple[int, ...]:
+        """For each layer that has experts, their place in the pool. The passes of a looped layer share one."""
+        places = {mlp.name: place for place, mlp in enumerate(self.sparse_mlps)}
+        return tuple(places[layer.mlp.name] for layer in self.layers if isinstance(layer.mlp, SparseMlp))
+
+    def layer_weights(self, layers: Sequence[Tree], index: int) -> Tree:
+        """From the tree's "layers" to all of one layer's, with those that it borrows."""
+        return layers[index] | {part: layers[holder][part] for part, holder in self.layers[index].borrowed}
 
     @property
     def packing(self) -> str | None:
@@ -82,13 +96,14 @@ class Decoder:
         return self.sparse_mlps[0].expert_shape(dtype, [layer or plain for layer in self.expert_formats] or quantize)
 
     def weights(self) -> Tree:
+        rows = self.vocabulary + self.padding_rows
         weights = {
-            "embedding": MatrixWeight.named(EMBEDDING, self.vocabulary, self.hidden),
+            "embedding": MatrixWeight.named(EMBEDDING, rows, self.hidden),
             "layers": [layer.weights() for layer in self.layers],
             "norm": self.norm.weights(),
         }
         if not self.tied:
-            weights["head"] = MatrixWeight.named(HEAD, self.vocabulary, self.hidden)
+            weights["head"] = MatrixWeight.named(HEAD, rows, self.hidden)
         return jax.tree.map(self._packed, weights)
 
     def _packed(self, weight: Weight) -> Weight:
@@ -121,8 +136,15 @@ class Decoder:
     ) -> tuple[jax.Array, list[LayerCache]]:
         """From token ids `[batch, tokens]` to logits `[batch, tokens, vocabulary]` and the new cache."""
         x, new_cache = Residual(self.embed(weights, token_ids, current.runtime)), []
+        pool_layers, of_pool = self.pool_layers, current.experts
+
+        def experts(layer: int, *operands: Any) -> jax.Array:
+            return of_pool(pool_layers[layer], *operands)
+
+        current = dataclasses.replace(current, experts=experts)
         # Unrolled: a loop would slice stacked weights at every turn, and keep the step out of one CUDA graph.
-        for index, (layer, layer_weights) in enumerate(zip(self.layers, weights["layers"], strict=True)):
+        for index, layer in enumerate(self.layers):
+            layer_weights = self.layer_weights(weights["layers"], index)
             x, layer_cache = layer.attend(layer_weights, x, cache[index], current)
             x = layer.feed_forward(layer_weights, x, current)
             new_cache.append(layer_cache)
@@ -140,7 +162,8 @@ class Decoder:
 
     @jax.named_scope("head")
     def head(self, weights: Tree, normed: jax.Array, runtime: Runtime) -> jax.Array:
-        logits = linear(normed, weights["embedding" if self.tied else "head"], runtime) * self.logit_scale
+        logits = linear(normed, weights["embedding" if self.tied else "head"], runtime)
+        logits = logits[..., : self.vocabulary] * self.logit_scale
         if (cap := self.logit_cap) is None:
             return logits
         return on_tokens(lambda rows: cap * jnp.tanh(rows / cap), logits)

@@ -98,10 +98,13 @@ def _run(decoder: Decoder, pool: ExpertPool, remat: bool, scores: bool, variable
     # Layers of one kind are traced, and differentiated, once.
     kinds: dict[tuple[Layer, Any], Callable[..., Any]] = {}
     inputs, router_logits = [], []
-    for layer, own, block in zip(decoder.layers, described["layers"], variables.layers, strict=True):
+    for index, (layer, block) in enumerate(zip(decoder.layers, variables.layers, strict=True)):
+        own = decoder.layer_weights(described["layers"], index)
+        if borrowed := dict(layer.borrowed):
+            block = Block({part: getattr(variables.layers[borrowed.get(part, index)], part) for part in own})
         graph, state = nnx.split(block)
         if (layer, graph) not in kinds:
-            run = functools.partial(_run_layer, pool, layer, packed, own, graph)
+            run = functools.partial(_run_layer, pool, decoder.pool_layers, layer, packed, own, graph)
             kinds[layer, graph] = jax.jit(_apart(jax.checkpoint(run)) if remat else run)
         inputs.append(x)
         x, found, counts = kinds[layer, graph](state, np.int32(layer.pool_layer), x, ids, mask, positions, routing)
@@ -133,6 +136,7 @@ def _apart(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run_layer(
     pool: ExpertPool,
+    pool_layers: tuple[int, ...],
     layer: Layer,
     packed: bool,
     described: Any,
@@ -145,13 +149,13 @@ def _run_layer(
     block, router_logits = nnx.merge(graph, state, copy=True), list[jax.Array]()
     current = Pass(
         Runtime.differentiable(),
-        functools.partial(apply_experts, pool),
+        lambda index, *operands: apply_experts(pool, jnp.array(pool_layers, jnp.int32)[index], *operands),
         decode=False,
         positions=positions,
         mask=mask,
         rows=None,
         pages=None,
-        choices=jnp.full((*mask.shape, pool.layers, 1), OWN_CHOICE, jnp.int32),
+        choices=jnp.full((*mask.shape, len(pool_layers), 1), OWN_CHOICE, jnp.int32),
         token_ids=ids,
         router_logits=router_logits,
         replayed=routing,

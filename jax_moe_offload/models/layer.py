@@ -7,20 +7,20 @@ import jax
 import numpy as np
 
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
-from jax_moe_offload.models.blocks.interface import CacheSize, Connection, LayerCache, Mixer, Pass
+from jax_moe_offload.models.blocks.interface import CacheSize, Connection, LayerCache, Mixer, Pass, Prelude
 from jax_moe_offload.models.blocks.ngrams import Ngrams
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.ops.norm import Residual
 
-HALVES = {"mixer": ("ngrams", "mixer_connection", "mixer"), "mlp": ("mlp_connection", "mlp")}
+HALVES = {"mixer": ("ngrams", "prelude", "mixer_connection", "mixer"), "mlp": ("mlp_connection", "mlp")}
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """Two halves, which prefill runs apart.
 
-    A layer may lack either half. `ngrams` adds to the residual stream before the mixer reads it.
+    A layer may lack either half. It has at most one of `ngrams` and `prelude`, which are both `Prelude`s.
     """
 
     mixer_connection: Connection | None = None
@@ -28,9 +28,14 @@ class Layer:
     mlp_connection: Connection | None = None
     mlp: SparseMlp | DenseMlp | None = None
     ngrams: Ngrams | None = None
+    prelude: Prelude | None = None
+    # In a model that runs some layers again: the parts whose weights an earlier layer holds, each with its index.
+    borrowed: tuple[tuple[str, int], ...] = dataclasses.field(default=(), compare=False)
 
     def weights(self) -> Tree:
-        return {name: part.weights() for half in HALVES for name, part in self.parts(half).items()}
+        """Those that it holds itself."""
+        parts, borrowed = self.parts("mixer") | self.parts("mlp"), dict(self.borrowed)
+        return {name: part.weights() for name, part in parts.items() if name not in borrowed}
 
     def parts(self, half: str) -> dict[str, Any]:
         """Those that the layer has of its "mixer" or "mlp" half, by name."""
@@ -38,15 +43,15 @@ class Layer:
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
         cache = LayerCache() if self.mixer is None else self.mixer.cache(size, dtype)
-        return cache if self.ngrams is None else _joined(cache, self.ngrams.cache(size))
+        return cache if self._first is None else _joined(cache, self._first.cache(size))
 
     def mixer_scratch_bytes(self, tokens: int, max_context: int) -> int:
-        ngrams = 0 if self.ngrams is None else self.ngrams.scratch_bytes(tokens)
-        return ngrams + (0 if self.mixer is None else self.mixer.scratch_bytes(tokens, max_context))
+        first = 0 if self._first is None else self._first.scratch_bytes(tokens)
+        return first + (0 if self.mixer is None else self.mixer.scratch_bytes(tokens, max_context))
 
     @property
     def pool_layer(self) -> int:
-        """Its index in the pool, or zero if it has no experts."""
+        """Its index among the layers that have experts, or zero. `Decoder.pool_layers` has their place in the pool."""
         return getattr(self.mlp, "layer", 0)
 
     def at(self, pool_layer: int | jax.Array) -> Self:
@@ -56,12 +61,18 @@ class Layer:
         return dataclasses.replace(self, mlp=dataclasses.replace(self.mlp, layer=pool_layer))
 
     def attend(self, weights: Tree, x: Residual, cache: LayerCache, current: Pass) -> tuple[Residual, LayerCache]:
-        if self.ngrams is None:
+        if self._first is None:
             return self._mix(weights, x, cache, current)
         rows, pending = cache.rows or (None, None), cache.pending or (None, None)
-        x, own = self.ngrams(weights["ngrams"], x, LayerCache(None, rows[1], pending[1]), current)
+        x, own = self._first(
+            weights["ngrams" if self.ngrams else "prelude"], x, LayerCache(None, rows[1], pending[1]), current
+        )
         x, cache = self._mix(weights, x, LayerCache(cache.paged, rows[0], pending[0]), current)
         return x, _joined(cache, own)
+
+    @property
+    def _first(self) -> Prelude | None:
+        return self.ngrams or self.prelude
 
     @jax.named_scope("mixer")
     def _mix(self, weights: Tree, x: Residual, cache: LayerCache, current: Pass) -> tuple[Residual, LayerCache]:
@@ -79,5 +90,5 @@ class Layer:
         return add(*self.mlp(weights["mlp"], inputs, current))
 
 
-def _joined(mixer: LayerCache, ngrams: LayerCache) -> LayerCache:
-    return LayerCache(mixer.paged, (mixer.rows, ngrams.rows), ngrams.pending and (mixer.pending, ngrams.pending))
+def _joined(mixer: LayerCache, first: LayerCache) -> LayerCache:
+    return LayerCache(mixer.paged, (mixer.rows, first.rows), first.pending and (mixer.pending, first.pending))

@@ -114,7 +114,7 @@ class CausalLM(nnx.Module):
 
     def _checked_routing(self, given: Any, tokens: tuple[int, ...]) -> Any:
         routing, mlps = given if isinstance(given, jax.Array) else np.asarray(given), self._forward.decoder.sparse_mlps
-        shape = (*tokens, len(mlps), mlps[0].routing.top_k)
+        shape = (*tokens, len(self._forward.decoder.pool_layers), mlps[0].routing.top_k)
         if routing.shape != shape or not jnp.issubdtype(routing.dtype, jnp.integer):
             raise ValueError(
                 f"routing is {routing.dtype} {list(routing.shape)}; it must be integers [batch, tokens, layers, top_k],"

@@ -98,7 +98,8 @@ def in_groups(x: jax.Array, scale: jax.Array, groups: int, epsilon: float, offse
 
 def supports(runtime: Runtime, stream: Residual) -> bool:
     columns = stream.x.shape[-1]
-    return stream.gates is None and (columns <= _GPU_COLUMNS and columns % 4 == 0 if runtime.gpu else runtime.cpu)
+    is_plain = type(stream) is Residual and stream.gates is None
+    return is_plain and (columns <= _GPU_COLUMNS and columns % 4 == 0 if runtime.gpu else runtime.cpu)
 
 
 def add_norm(stream: Residual, norm: Norm, dtype: DTypeLike, runtime: Runtime) -> tuple[jax.Array, jax.Array]:

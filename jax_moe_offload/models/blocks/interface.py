@@ -83,6 +83,18 @@ class Mixer(Protocol):
     ) -> tuple[jax.Array, LayerCache]: ...
 
 
+class Prelude(Protocol):
+    """Changes the residual stream before a layer's mixer reads it. Like a mixer, it may look at earlier tokens."""
+
+    def weights(self) -> Tree: ...
+
+    def cache(self, size: CacheSize) -> LayerCache: ...
+
+    def scratch_bytes(self, tokens: int) -> int: ...
+
+    def __call__(self, weights: Tree, x: Residual, cache: LayerCache, current: Pass) -> tuple[Residual, LayerCache]: ...
+
+
 class Connection(Protocol):
     """Stands between the residual stream and a block."""
 
