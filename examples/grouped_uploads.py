@@ -1,9 +1,9 @@
-"""Uploads missed experts one tensor at a time, in groups of three, and as whole pinned records.
+"""Uploads missed experts one tensor at a time, and with each expert's three grouped in one pinned record.
 
     python examples/grouped_uploads.py --json=uploads.json --plot=uploads.png
 
-Most choices miss, at each of two cache sizes. From a file, an expert is three copies: waiting for each takes three
-times the waits of queueing all three first. Whole records in pinned RAM wait for nothing. The outputs have one hash.
+Most choices miss, at each of two cache sizes. Tensor by tensor, the host makes three copies for an expert and waits for
+each. The kernels read a whole record in place, and the host waits for nothing. The outputs have one hash.
 """
 
 import tempfile
@@ -62,11 +62,10 @@ def measure(layers: Layers, trace: Trace, **options: Any) -> dict[str, Any]:
 
 
 def compare(shape: ExpertShape, trace: Trace) -> list[dict[str, Any]]:
-    cache = FLAGS.host_memory or trace.layers * shape.experts * shape.record_bytes
+    cache = FLAGS.host_memory or 2 * trace.layers * shape.experts * shape.record_bytes
     methods: dict[str, dict[str, Any]] = {
         "per tensor": {"host": "disk", "host_memory": cache, "grouped_uploads": False},
         "grouped": {"host": "disk", "host_memory": cache, "grouped_uploads": True},
-        "whole records": {"host": "all"},
     }
     results = []
     with tempfile.TemporaryDirectory() as folder, output.progress_bars() as progress:

@@ -69,12 +69,11 @@ def test_grouped_uploads(experiment):
     results = experiment(
         "grouped_uploads.py", "synthetic routing", "--layers=2", "--experts=16", "--top_k=4", "--tokens=8"
     )
-    assert len(results) == 6 and len({row["sha256"] for row in results}) == 1
-    for single, grouped, whole in (results[:3], results[3:]):
-        assert single["copies"] == grouped["copies"] == 3 * grouped["uploads"] == 3 * whole["uploads"] > 0
-        assert single["waits"] == 3 * grouped["waits"] == single["copies"]
-        assert whole["waits"] == whole["bus_wait_seconds"] == 0
-    assert results[0]["uploads"] > results[3]["uploads"]
+    assert len(results) == 4 and len({row["sha256"] for row in results}) == 1
+    for single, grouped in (results[:2], results[2:]):
+        assert single["waits"] == single["copies"] == 3 * single["uploads"] == 3 * grouped["uploads"] > 0
+        assert grouped["waits"] == grouped["bus_wait_seconds"] == 0
+    assert results[0]["uploads"] > results[2]["uploads"]
 
 
 def test_adaptive_swaps_on_a_trace(experiment, tmp_path):

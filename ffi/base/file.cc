@@ -46,6 +46,14 @@ File::~File() {
   if (direct_descriptor_ >= 0) close(direct_descriptor_);
 }
 
+int64_t File::size() const { return status().st_size; }
+
+struct stat File::status() const {
+  struct stat status;
+  if (fstat(buffered_descriptor_, &status) != 0) throw Error("cannot read ", path_, ": ", std::strerror(errno));
+  return status;
+}
+
 void File::read(char* to, int64_t offset, size_t bytes) const {
   read_at_least(buffered_descriptor_, to, offset, bytes, bytes);
 }
@@ -90,8 +98,7 @@ bool File::read_at_least(int descriptor, char* to, int64_t offset, size_t bytes,
 // those leave the weights as they were. So a new ctime alone is settled by the sample.
 void File::check_unchanged() const {
   if (size_ == 0) return;
-  struct stat status;
-  if (fstat(buffered_descriptor_, &status) != 0) throw Error("cannot read ", path_, ": ", std::strerror(errno));
+  const struct stat status = this->status();
   if (status.st_size < size_) throw Error("", path_, " ends before byte ", size_, "; was it changed while in use?");
   const int64_t touched = nanoseconds(status.st_ctim);
   if (status.st_size != size_ || nanoseconds(status.st_mtim) != modified_ ||

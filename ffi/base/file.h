@@ -1,6 +1,8 @@
 // A checkpoint file, open for reading from any thread.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <atomic>
 #include <cstdint>
 #include <string>
@@ -17,6 +19,7 @@ class File {
   File(const File&) = delete;
   File& operator=(const File&) = delete;
 
+  int64_t size() const;
   void read(char* to, int64_t offset, size_t bytes) const;
   // Starts to read these bytes into the page cache, and no others.
   void expect(int64_t offset, size_t bytes) const;
@@ -27,6 +30,7 @@ class File {
  private:
   // Reads at least `needed` of `bytes`. Returns false if the descriptor refuses the alignment.
   bool read_at_least(int descriptor, char* to, int64_t offset, size_t bytes, size_t needed) const;
+  struct stat status() const;
   void check_unchanged() const;
   // A few pieces from all over the file.
   std::string sample() const;

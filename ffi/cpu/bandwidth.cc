@@ -23,7 +23,7 @@ uint64_t read_block(const char* start) {
 
 // The best of three rounds in which `threads` threads each call `body` on block after block.
 template <class Body>
-double best_rate(int threads, size_t blocks, Body body) {
+double best_rate(int threads, size_t blocks, Body body, size_t block = kBlock) {
   double best = 0;
   std::atomic<size_t> next = 0;
   for (int round = 0; round < 3; ++round) {
@@ -32,11 +32,11 @@ double best_rate(int threads, size_t blocks, Body body) {
     std::vector<std::thread> team;
     for (int thread = 0; thread < threads; ++thread) {
       team.emplace_back([&, thread] {
-        while (Clock::now() - start < kRound) body(thread, next++ % blocks * kBlock);
+        while (Clock::now() - start < kRound) body(thread, next++ % blocks * block);
       });
     }
     for (std::thread& thread : team) thread.join();
-    best = std::max(best, (next - before) * kBlock / Seconds(Clock::now() - start).count());
+    best = std::max(best, (next - before) * block / Seconds(Clock::now() - start).count());
   }
   return best;
 }
@@ -70,6 +70,24 @@ Bandwidths measure_bandwidths(Backend& backend, int threads, size_t bytes) {
   last->wait(Seconds(10), "a copy");
   if (!failure.empty()) throw Error("", failure);
   return {memory, pcie, together};
+}
+
+double measure_disk(File& file) {
+  constexpr size_t kThreads = 16, kLargestRead = 1 << 20, kStride = 7919;  // a prime, which scatters the reads
+  const size_t size = file.size(), block = std::min(kLargestRead, size), room = kLargestRead + 2 * File::kAlignment;
+  if (!size) throw Error("an empty file cannot show the speed of its disk");
+  const Memory buffers = map_pages(kThreads * room);
+  std::vector<std::string> failures(kThreads);
+  const auto read = [&](int thread, size_t at) {
+    try {
+      file.read_direct(buffers.get() + thread * room, at * kStride % (size / block * block), block);
+    } catch (const Error& error) {
+      failures[thread] = error.what();
+    }
+  };
+  const double rate = best_rate(kThreads, size / block, read, block);
+  if (const std::string failure = std::ranges::max(failures); !failure.empty()) throw Error("", failure);
+  return rate;
 }
 
 }  // namespace jmo

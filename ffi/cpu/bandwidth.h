@@ -15,4 +15,7 @@ struct Bandwidths {
 // Takes about a second, and `bytes` of RAM, which should be well above the size of the CPU's caches.
 Bandwidths measure_bandwidths(Backend& backend, int threads, size_t bytes);
 
+// Bytes per second of reads from all over a file, many at once and past the page cache. It takes 0.3 s.
+double measure_disk(File& file);
+
 }  // namespace jmo

@@ -148,8 +148,9 @@ __global__ void __launch_bounds__(kCombineThreads, kTakesOver ? 4 : 1)
     constexpr uint64_t kOneLookNs = 5000;
     const uint64_t waited = answered - computed;
     Control& control = *view.control;
-    learn_cost(control.costs.cpu, waited > kOneLookNs ? answered - ticket.posted_ns : reply.busy_ns, ticket.cpu_experts,
-               kLatencies.cpu);
+    const uint64_t cpu_ns = waited > kOneLookNs ? answered - ticket.posted_ns : reply.busy_ns;
+    // The disk's time says nothing of what an expert in RAM costs the workers.
+    if (!ticket.reads_disk) learn_cost(control.costs.cpu, cpu_ns, ticket.cpu_experts, kLatencies.cpu);
     learn_cost(control.costs.pcie, computed - ticket.posted_ns, ticket.uploads, kLatencies.pcie);
     atomic::add(control.counters.cpu_wait_ns, waited);
   }

@@ -184,12 +184,6 @@ std::optional<std::array<int, 2>> Packing::scale_shape(int rows, int columns) co
            parts_of(columns, 1 << format.group_shift)}};
 }
 
-bool PartSource::verbatim(const Shape& shape, const Kind& kind, int part) const {
-  if (!weights.file || shape.tiled || shape.biases || weights.start % size_of(weights.dtype)) return false;
-  const Matrix matrix = shape.matrix(part, kind, nullptr);
-  return weights.has_layout(shape.dtype, matrix.rows, matrix.columns);
-}
-
 void PartSource::write(int rows, int columns, const Matrix& to) const {
   if (to.format != packing.format) throw Error("a matrix is not in its layer's format");
   if (!to.format.tiled) return weights.pack(to.format.dtype(), to.rows, to.columns, const_cast<char*>(to.start));
@@ -206,13 +200,18 @@ void PartSource::write(int rows, int columns, const Matrix& to) const {
   }
 }
 
-void PartSource::pack(const Shape& shape, const Kind& kind, int part, char* to) const {
-  if (part < shape.first_part()) return;
+void PartSource::write_bias(const Shape& shape, const Kind& kind, int part, char* to) const {
   const Matrix matrix = shape.matrix(part, kind, to);
   const size_t bytes = matrix.bytes(matrix.rows);
-  write(part == kDown ? shape.hidden : kind.width, part == kDown ? kind.width : shape.hidden, matrix);
   memset(to + bytes, 0, kind.part_bytes(part) - bytes);
   if (bias) bias->pack(DType::kFloat32, 1, matrix.rows, to + bytes);
+}
+
+void PartSource::pack(const Shape& shape, const Kind& kind, int part, char* to) const {
+  if (part < shape.first_part()) return;
+  write(part == kDown ? shape.hidden : kind.width, part == kDown ? kind.width : shape.hidden,
+        shape.matrix(part, kind, to));
+  write_bias(shape, kind, part, to);
 }
 
 void pack_record(const Shape& shape, const Kind& kind, const ExpertSource& source, char* record) {

@@ -73,10 +73,10 @@ struct PartSource {
   Tensor weights;  // bytes, unless they are floats
   std::optional<Tensor> bias, scales = {}, zeros = {}, factor = {};
 
-  // Whether a file holds the part byte for byte, so that it can be read with no conversion.
-  bool verbatim(const Shape& shape, const Kind& kind, int part) const;
   // Writes the weights, which are `rows` by `columns`, into a matrix of the packing's format, and pads it with zeros.
   void write(int rows, int columns, const Matrix& to) const;
+  // Writes all that follows the weights in the part at `to`.
+  void write_bias(const Shape& shape, const Kind& kind, int part, char* to) const;
   // Writes the whole part.
   void pack(const Shape& shape, const Kind& kind, int part, char* to) const;
 };

@@ -43,9 +43,8 @@ void Tensor::pack(DType as, int to_rows, int to_columns, char* to) const {
   if (file && has_layout(as, to_rows, to_columns)) return file->read(to, start, bytes);
   if (rows != to_rows || columns != to_columns) std::memset(to, 0, bytes);
   if (!file) return convert_rows(*this, reinterpret_cast<const char*>(start), as, to_columns, to);
-  const size_t span = ((rows - 1) * row_stride + (columns - 1) * column_stride + 1) * size_of(dtype);
-  const std::unique_ptr<char[]> raw(new char[span]);
-  file->read(raw.get(), start, span);
+  const std::unique_ptr<char[]> raw(new char[span_bytes()]);
+  file->read(raw.get(), start, span_bytes());
   convert_rows(*this, raw.get(), as, to_columns, to);
 }
 

@@ -41,7 +41,7 @@ struct GpuRig {
       return PartSource{packing, weights, Tensor{DType::kFloat32, 1, rows, rows, 1, nullptr, start}};
     };
     for (int e = 0; e < kExperts; ++e)
-      pool->add_expert(e, {part(width, hidden), part(width, hidden), part(hidden, width)});
+      pool->add_expert(e, ExpertSource{part(width, hidden), part(width, hidden), part(hidden, width)});
     pool->admit(0), pool->seal({}), pool->reserve(std::vector{kSwaps}), pool->start(), pool->advance();
   }
   ~GpuRig() {

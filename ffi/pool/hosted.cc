@@ -9,8 +9,6 @@
 namespace jmo {
 namespace {
 
-// With fewer workers than this, PCIe is the faster route for a few tokens from disk.
-constexpr int kWorkersThatBeatPcie = 6;
 // A prompt's room is cut finely enough for the first bank to come free soon, but each wave costs three launches.
 constexpr size_t kFewestSlotsInBank = 8, kMostBanks = 12;
 
@@ -31,11 +29,15 @@ std::vector<Located> find_residents(const Ledger::Reader& places, int experts, s
   return residents;
 }
 
+bool is_in_ram(const Miss& miss) { return miss.place != kOnDisk; }
+
+// Those on disk come last, so that their reads have the most time.
 std::vector<Miss> find_misses(const Ledger::Reader& places, int layer, std::span<const uint32_t> counts) {
   std::vector<Miss> misses;
   for (int id = 0; id < int(counts.size()); ++id) {
     if (counts[id] && !is_resident(places[id])) misses.push_back({layer, id, places[id], counts[id]});
   }
+  std::ranges::stable_partition(misses, is_in_ram);
   return misses;
 }
 
@@ -142,6 +144,7 @@ void HostedCalls::run(const Call& call) {
   const std::shared_ptr<Event> combined = compute->record();
   places.extend_to(combined);
   if (std::lock_guard lock(sharing_mutex_); of_misses.cpu_experts) combined_ = combined;
+  if (prompt && call.tokens >= view_.shape.experts) read_ahead(layer + 1);
   if (room) run_ahead(*room, layer + 1), prompt->broken = false;
 
   if (call.dy) return;  // A gradient is not usage.
@@ -154,6 +157,7 @@ void HostedCalls::run(const Call& call) {
 // Queues the misses by their routes, and counts them. Those that ran ahead have been counted as uploads.
 Counters HostedCalls::serve(const Underway& own, std::vector<Miss> misses, Staging* room) {
   Counters counters{};
+  store_.read_ahead({});  // Now that the ids are known, a guess would only take the disk's time.
   if (misses.empty()) return counters;
   for (const Miss& miss : misses) counters.misses += miss.choices;
   if (view_.misses == Misses::kCallback && !own.call.dy) {
@@ -185,38 +189,46 @@ size_t HostedCalls::put_cpu_share_first(const Underway& own, std::span<Miss> mis
   if (misses.empty() || call.dy || view_.misses == Misses::kUpload) return 0;
   if (view_.misses == Misses::kCpu) return misses.size();
   if (!sums_like_the_cpu(view_.shape, own.kind, call.tokens)) return 0;
-  if (misses.front().place == kOnDisk) {
-    return call.tokens <= kExactTokens && workers_.count() >= kWorkersThatBeatPcie ? misses.size() : 0;
-  }
+  const std::span<Miss> in_ram(misses.begin(), std::ranges::partition_point(misses, is_in_ram));
+  if (in_ram.empty()) return 0;
   const Balance::Terms terms{.record_bytes = double(own.kind.record_bytes()),
                              .row_bytes = double(view_.shape.padded_hidden() * sizeof(float)),
                              .pcie_seconds_per_byte = uploader_.seconds_per_byte(),
-                             .uploads_under_way = uploads_under_way,
+                             .uploads_under_way = uploads_under_way + int(misses.size() - in_ram.size()),
                              .most_choices = most_exchanged_choices(view_.shape)};
   std::lock_guard lock(sharing_mutex_);
   const uint64_t reply = atomic::load(view_.board->mailbox[kHostedMailbox].reply);
   if (std::exchange(last_reply_, reply) != reply) balance_.learn(std::chrono::nanoseconds(reply >> 32));
-  return balance_.divide(misses, terms);
+  return balance_.divide(in_ram, terms);
 }
 
 // The uploads are queued `meanwhile`, and cross PCIe while the workers run.
 void HostedCalls::run_on_cpu(const Underway& own, std::span<const Miss> misses,
                              const std::function<void()>& meanwhile) {
   std::vector<Task> tasks = own.evaluation.prepare_cpu(ids_of(misses), own.routing.ids);
-  if (misses.front().place != kOnDisk) {  // Records in RAM need no staging to reach the workers.
+  if (is_in_ram(misses.back())) {  // Records in RAM need no staging to reach the workers.
     for (size_t i = 0; i < tasks.size(); ++i) tasks[i].point_at(own.kind, address(misses[i].place));
     return own.evaluation.start_on_cpu(tasks, meanwhile);
   }
   meanwhile();
-  std::lock_guard lock(uploader_.staging().mutex);  // The store has entries for one call's waves.
+  std::lock_guard lock(uploader_.staging().mutex);  // Its banks give the size of a wave.
   uploader_.in_waves(uploader_.staging(), misses, [&](std::span<const Miss> wave, Uploader::Loans loans) {
     const std::span<Task> own_tasks(&tasks[wave.data() - misses.data()], wave.size());
-    for (size_t i = 0; i < wave.size(); ++i) {
-      own_tasks[i].take_layout(own.kind);
-      for (int part = 0; part < kParts; ++part) own_tasks[i].part[part] = loans[i]->part(part);
-    }
+    for (size_t i = 0; i < wave.size(); ++i) own_tasks[i].point_at(own.kind, loans[i]->record());
     own.evaluation.on_cpu(own_tasks, [] {});
   });
+}
+
+// By rising id, which is the order in which the layer's call will take them.
+void HostedCalls::read_ahead(int layer) {
+  if (layer == view_.layers) return;
+  const int first = layer * view_.shape.experts;
+  const Ledger::Reader places(ledger_, first, view_.shape.experts);
+  std::vector<int> on_disk;
+  for (int id = 0; id < layers_.kinds[layer].experts; ++id) {
+    if (places[id] == kOnDisk) on_disk.push_back(first + id);
+  }
+  store_.read_ahead(on_disk);
 }
 
 void HostedCalls::run_ahead(Staging& room, int layer) {

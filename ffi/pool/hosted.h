@@ -1,5 +1,5 @@
-// The hosted handler, for prompts, disk and unpinned memory. The host gives the device each expert's address, and the
-// device sorts the choices. So the host needs the ids only to choose the routes of misses.
+// The hosted handler, for prompts, gradients and unpinned memory. The host gives the device each expert's address, and
+// the device sorts the choices. So the host needs the ids only to choose the routes of misses.
 #pragma once
 
 #include <map>
@@ -54,6 +54,7 @@ class HostedCalls {
   Counters serve(const Underway& own, std::vector<Miss> misses, Staging* room);
   size_t put_cpu_share_first(const Underway& own, std::span<Miss> misses, int uploads_under_way);
   void run_on_cpu(const Underway& own, std::span<const Miss> misses, const std::function<void()>& meanwhile);
+  void read_ahead(int layer);
   void run_ahead(Staging& room, int layer);
   void account(const CallRouting& routing, const Counters& of_misses);
 

@@ -52,11 +52,12 @@ class Lender {
     for (const auto& claim : claims_) uploads.on_hand.push_back(claim->expert());
   }
 
-  // Hands over the slot that holds `expert`, or soon will, if there is one.
+  // Whether a slot holds `expert`, or soon will.
+  bool has(int expert) { return collect(), find(expert) != claims_.end(); }
+
+  // Hands that slot over.
   std::shared_ptr<Claim> take(int expert) {
-    collect();
-    const auto found = std::find_if(claims_.begin(), claims_.end(), [&](auto& c) { return c->expert() == expert; });
-    if (found == claims_.end()) return nullptr;
+    const auto found = find(expert);
     const std::shared_ptr<Claim> claim = *found;
     claims_.erase(found);
     return claim;
@@ -91,6 +92,10 @@ class Lender {
   }
 
  private:
+  using Claims = std::deque<std::shared_ptr<Claim>>;
+
+  Claims::iterator find(int expert) { return std::ranges::find(claims_, expert, &Claim::expert); }
+
   void collect() {
     for (; seen_ < offered_; ++seen_) {
       const Offer& offer = offers_.ring[seen_ % kOffers];
@@ -104,7 +109,7 @@ class Lender {
   Offers& offers_;
   int quota_ = 0;
   uint64_t offered_ = 0, seen_ = 0, recalled_ = 0;
-  std::deque<std::shared_ptr<Claim>> claims_;  // oldest first
+  Claims claims_;  // oldest first
 };
 
 }  // namespace jmo

@@ -5,6 +5,8 @@
 namespace jmo {
 namespace {
 
+using enum Direction;
+
 size_t board_bytes(const Shape& shape) {
   return sizeof(Board) + sizeof(float) * kMailboxes * View::kMailRows * shape.padded_hidden();
 }
@@ -54,7 +56,8 @@ Pool::Pool(std::unique_ptr<Runtime> runtime, const Shape& shape, const PoolOptio
                                                             : nullptr),
       view_(make_view(*backend_, shape, options, board_.get(), board_pin_.get(), gate_)),
       stream_(backend_->new_stream()),
-      store_((options.store.host == Host::kDisk ? make_disk_store : make_ram_store)(*backend_, layers_, options.store)),
+      pages_(*backend_, options.store.timeout),
+      store_((is_on_disk() ? make_disk_store : make_ram_store)(*backend_, layers_, options.store)),
       log_(view_),
       swapper_(*backend_, view_, layers_, ledger_, *store_),
       runtime_(std::move(runtime)),
@@ -96,21 +99,24 @@ void Pool::set_layers(std::vector<Kind> kinds, int most_experts, std::span<const
   view_.slot_sizes = layers_.slot_sizes;
 }
 
-void Pool::add_expert(int expert, const ExpertSource& source) {
-  store_->add(expert, source);
-  const Change change{uint64_t(expert), 0, store_->place(expert)};
-  ledger_.apply({&change, 1});
+void Pool::add_expert(int expert, const StoredExpert& stored) {
+  store_->add(expert, stored);
+  place_at_load(expert, store_->place(expert));
 }
 
 void Pool::admit(int expert) {
   failing_on_error([&] {
-    std::unique_lock lock(swapper_mutex_);
-    char* slot = swapper_.take_slot(layers_.size_class(expert));
-    const Transfer transfer = store_->swap_in(expert, slot);
-    lock.unlock();
+    char* slot;
+    Transfer transfer;
+    const auto has_begun = [&] {
+      std::lock_guard lock(swapper_mutex_);
+      if (!store_->prepare_swap(expert, -1)) return false;
+      transfer = store_->swap_in(expert, slot = swapper_.take_slot(layers_.size_class(expert)));
+      return true;
+    };
+    if (!poll_until(timeout(), has_begun)) throw Error("filling a slot did not finish in ", timeout().count(), " s");
     transfer.done->wait(timeout(), "filling a slot");
-    const Change change{uint64_t(expert), 0, in_slot(slot)};
-    ledger_.apply({&change, 1});
+    place_at_load(expert, in_slot(slot));
     store_->drop(expert);
   });
 }
@@ -119,15 +125,26 @@ void Pool::evict(int expert) {
   failing_on_error([&] {
     char* slot = address(ledger_.place(expert));
     if (const auto written = store_->write_back(expert, slot)) written->wait(timeout(), "emptying a slot");
-    const Change change{uint64_t(expert), 0, store_->place(expert)};
-    ledger_.apply({&change, 1});
+    place_at_load(expert, store_->place(expert));
     std::lock_guard lock(swapper_mutex_);
     swapper_.add_slot(layers_.size_class(expert), slot);
   });
 }
 
-bool Pool::seal(std::span<const int> records) {
-  return failing_on_error([&] { return store_->seal(records) && board_pin_; });
+bool Pool::seal(std::span<const int> records, std::span<const int> kept) {
+  return failing_on_error([&] { return store_->seal(records, kept) && board_pin_; });
+}
+
+void Pool::keep(int expert) {
+  failing_on_error([&] {
+    store_->keep(expert);
+    place_at_load(expert, store_->place(expert));
+  });
+}
+
+void Pool::place_at_load(int expert, Place place) {
+  const Change change{uint64_t(expert), 0, place};
+  ledger_.apply({&change, 1});
 }
 
 void Pool::start() {
@@ -150,16 +167,18 @@ void Pool::start() {
       const Costs costs{cost(6.0 * workers_.count()), cost(40)};
       copy_now(&view_.control->costs, &costs, sizeof costs, kToDevice);
       if (view_.misses == Misses::kAuto || view_.misses == Misses::kCpu || view_.partly_pinned)
-        workers_.watch_mailboxes(view_);
+        workers_.watch_mailboxes(view_, store_->fetcher());
     }
+    bytes_loaded_ = store_->bytes_read();
     started_ = true;
   });
 }
 
 void Pool::share_mappings() {
   std::vector<Mapping> mappings = store_->mappings();
-  view_.partly_pinned = view_.misses != Misses::kCallback && !std::ranges::all_of(mappings, &Mapping::pinned);
-  if (!view_.partly_pinned && std::ranges::none_of(mappings, &Mapping::shift)) return;
+  const bool all_pinned = std::ranges::all_of(mappings, &Mapping::pinned);
+  view_.partly_pinned = view_.misses != Misses::kCallback && (!all_pinned || is_on_disk());
+  if (all_pinned && std::ranges::none_of(mappings, &Mapping::shift)) return;
   std::ranges::sort(mappings, {}, &Mapping::start);
   const size_t bytes = mappings.size() * sizeof(Mapping);
   mappings_ = backend_->allocate(bytes);
@@ -228,13 +247,8 @@ void Pool::recall_loans() {
   });
 }
 
-void Pool::copy(std::span<const Copy> copies) {
-  failing_on_error([&] {
-    std::lock_guard lock(bounce_mutex_);
-    bounced_ = std::make_shared<HostEvent>();  // Never set, so that close() frees nothing if the loop throws.
-    for (const auto& [to, from, bytes] : copies) stream_->copy(to, from, bytes);
-    (bounced_ = stream_->record())->wait(timeout(), "copying pages of the KV cache");
-  });
+void Pool::copy(std::span<const Copy> copies, Direction direction) {
+  failing_on_error([&] { pages_.copy(copies, direction); });
 }
 
 void Pool::run_captured(const Call& call) {
@@ -325,8 +339,7 @@ void Pool::read_record(int expert, char* to) {
   const Kind& kind = layers_.kind_of(expert);
   const Ledger::Reader places(ledger_, expert, 1);
   if (is_resident(places[0])) return copy_now(to, address(places[0]), kind.record_bytes(), kToHost);
-  const std::unique_ptr<Loan> loan = store_->borrow(expert, places[0]);
-  for (int part = 0; part < kParts; ++part) memcpy(to + kind.offset[part], loan->part(part), kind.part_bytes(part));
+  memcpy(to, store_->borrow(expert, places[0], true)->record(), kind.record_bytes());
 }
 
 std::map<std::string, uint64_t> Pool::stats() {
@@ -345,7 +358,7 @@ std::map<std::string, uint64_t> Pool::stats() {
           {"hosted_calls", hosted.calls},
           {"routing_waits", hosted.routing_waits},
           {"lost_calls", log_.lost()},
-          {"bytes_read", store_->bytes_read()}};
+          {"bytes_read", store_->bytes_read() - bytes_loaded_}};
 }
 
 void Pool::check() {
@@ -355,6 +368,7 @@ void Pool::check() {
   std::lock_guard lock(failure_mutex_);
   const double limit = timeout().count();
   if (status == kWorkersStalled) throw Error("the pool failed: the CPU workers made no progress in ", limit, " s");
+  if (status == kReadStalled) throw Error("the pool failed: a read from disk did not finish in ", limit, " s");
   if (status == kWorkerThrew) throw Error("the pool failed: a CPU worker failed: ", workers_.failure());
   if (status == kLanesStalled) throw Error("the pool failed: a call found no free lane in time");
   if (status == kNoSuchLayer) throw Error("the pool failed: a call named a layer outside 0 to ", view_.layers - 1);
@@ -391,8 +405,8 @@ bool Pool::close() {
   try {
     // A failed hosted call holds its places for ever, so then its streams are all there is to wait for.
     return poll_until(timeout(), lanes_empty) && poll_until(timeout(), [&] { return swapper_.abandon(); }) &&
-           hosted_.drained() && (!bounced_ || bounced_->done()) &&
-           poll_until(timeout(), [&] { return workers_.idle(); }) &&
+           hosted_.drained() && pages_.drained() && (!bounced_ || bounced_->done()) &&
+           poll_until(timeout(), [&] { return workers_.resume(), workers_.idle() && store_->stop_reading(); }) &&
            (!healthy || poll_until(timeout(), [&] { return !ledger_.has_readers_before(UINT64_MAX); }));
   } catch (const Error&) {
     return false;

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "pool/hosted.h"
+#include "pool/page_copier.h"
 #include "pool/runtime.h"
 #include "pool/swapper.h"
 #include "workers/overseer.h"
@@ -28,11 +29,12 @@ class Pool {
   // experts.
   // No layer has more than `most_experts`, by which experts are numbered; see Layers.
   void set_layers(std::vector<Kind> kinds, int most_experts, std::span<const size_t> slot_bytes);
-  void add_expert(int expert, const ExpertSource& source);
+  void add_expert(int expert, const StoredExpert& stored);
   void admit(int expert);
   void evict(int expert);
-  // See Store::seal. Experts on disk are admitted after this.
-  bool seal(std::span<const int> records);
+  // See Store::seal. Experts on disk are admitted after this, or kept in RAM.
+  bool seal(std::span<const int> records, std::span<const int> kept = {});
+  void keep(int expert);
   void start();
 
   // These two fill memory of the device, which the caller keeps until it is withdrawn or the pool is closed.
@@ -44,17 +46,12 @@ class Pool {
   // Moves the experts in these ranges to free slots elsewhere. Once it returns, no call touches the ranges.
   void withdraw(std::span<const Range> ranges);
 
-  struct Copy {
-    void* to;
-    const void* from;
-    size_t bytes;
-  };
-  // Of other memory than records, on the device or not. It blocks. If it throws, a copy may still be running.
-  void copy(std::span<const Copy> copies);
+  // See PageCopier::copy.
+  void copy(std::span<const Copy> copies, Direction direction);
 
   // Between these two, a hosted call whose `layer` lies at layer_operands[i] is known to be of layer i, and waits for
   // its ids only if an expert of that layer has no slot. Such calls upload through `room`, and start on the next
-  // layer's misses; it is for records in RAM that may be uploaded. The caller keeps the operands unchanged, and the
+  // layer's misses; it is for a pool that may upload. The caller keeps the operands unchanged, and the
   // room until end_prompt returns or, if one of these throws, until the pool is closed. Only end_prompt blocks.
   int64_t begin_prompt(std::vector<const void*> layer_operands, std::span<const Range> room);
   void end_prompt(int64_t prompt);
@@ -65,6 +62,7 @@ class Pool {
 
   // The manager's side. Only finish() blocks: until every swap is published and its old slot is free.
   Usage take_usage();
+  void rank(std::span<const float> scores) { store_->rank(scores); }
   void queue(Move move);
   std::vector<Outcome> advance();
   std::vector<Outcome> finish();
@@ -74,13 +72,13 @@ class Pool {
 
   void read_record(int expert, char* to);
   std::vector<Place> places() const { return ledger_.places(); }
-  std::vector<int> cached() { return store_->cached(); }
+  std::shared_ptr<File> file() { return store_->file(); }
   std::map<std::string, uint64_t> stats();
   const View& view() const { return view_; }
   const Shape& shape() const { return view_.shape; }
   bool is_gpu() const { return backend_->is_gpu(); }
   // Otherwise every call must be hosted.
-  bool capturable() const { return board_pin_ && options_.store.host != Host::kDisk; }
+  bool capturable() const { return board_pin_ && (options_.store.grouped || !is_on_disk()); }
   Runtime& runtime() { return *runtime_; }
   // See Runtime::add_table. The kernel that reads it needs the board too.
   std::optional<int> add_table(const NgramTable& table) {
@@ -98,11 +96,12 @@ class Pool {
  private:
   template <class Body>
   auto failing_on_error(Body body);
+  bool is_on_disk() const { return options_.store.host == Host::kDisk; }
+  void place_at_load(int expert, Place place);
   void share_mappings();
   std::vector<char*> largest_slots(std::span<const Range> memory) const;
   void settle();
   void recall_loans();
-  enum Direction { kToDevice, kToHost };
   void copy_now(void* to, const void* from, size_t bytes, Direction direction);
 
   // Members are destroyed from the bottom up, so threads stop before the memory that they read goes.
@@ -117,6 +116,7 @@ class Pool {
   std::vector<char> bounce_;
   std::shared_ptr<Event> bounced_;
   std::unique_ptr<Stream> stream_;
+  PageCopier pages_;
   std::unique_ptr<Store> store_;
   Ledger ledger_;
   RoutingLog log_;
@@ -128,6 +128,7 @@ class Pool {
   Overseer overseer_;
   std::mutex failure_mutex_;
   std::string failure_;
+  uint64_t bytes_loaded_ = 0;  // from disk, before the start
   std::atomic<bool> started_ = false, has_misses_ = false;
 };
 

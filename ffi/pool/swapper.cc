@@ -191,6 +191,7 @@ bool Swapper::publish() {
     }
     swap = loading_.erase(swap);
   }
+  store_.revise(edit, unmapped.records);
   if (edit.count) {
     // Listed before the edit is tried, so that the records outlive a failure of it.
     Retiring& last = retiring_.emplace_back(std::move(unmapped));
@@ -201,7 +202,7 @@ bool Swapper::publish() {
       last.receipt = Receipt{};  // Every call is hosted, so the ledger is the only map.
     }
   }
-  return loading_.size() != before;
+  return edit.count || loading_.size() != before;
 }
 
 bool Swapper::start(SizeClass& own) {
@@ -211,11 +212,14 @@ bool Swapper::start(SizeClass& own) {
     const auto [incoming, outgoing] = swap.move;
     const bool evicts = outgoing != -1 && outgoing != incoming;
     if (incoming != -1 && own.active >= (evicts ? own.limit : kFillsAtOnce)) break;
-    if (const std::shared_ptr<Claim> claim = own.lender.take(incoming)) {
+    const bool is_lent = own.lender.has(incoming), needs_slot = incoming != -1 && !is_lent;
+    if (needs_slot && own.free.empty()) break;  // until a slot retires
+    if (!store_.prepare_swap(needs_slot && incoming != outgoing ? incoming : -1, evicts ? outgoing : -1)) break;
+    if (is_lent) {
+      const std::shared_ptr<Claim> claim = own.lender.take(incoming);
       swap.slot = claim->slot();
       swap.in = {claim, claim};
-    } else if (incoming != -1) {
-      if (own.free.empty()) break;  // until a slot retires
+    } else if (needs_slot) {
       swap.slot = own.free.front();
       own.free.pop_front();
       swap.in = incoming == outgoing ? copy_slot(incoming, swap.slot) : store_.swap_in(incoming, swap.slot);

@@ -77,7 +77,7 @@ size_t Uploader::run_ahead(Staging& staging, int layer) {
   Ledger::Reader places(ledger_, first, view_.shape.experts);
   std::vector<Miss> misses;
   for (int id = 0; id < layers_.kinds[layer].experts; ++id) {
-    if (!is_resident(places[id])) misses.push_back({layer, id, places[id]});
+    if (!is_resident(places[id]) && places[id] != kOnDisk) misses.push_back({layer, id, places[id]});
   }
   if (misses.empty()) return 0;
   if (std::lock_guard lock(mutex_); !usage_.empty())
@@ -102,13 +102,15 @@ void Uploader::in_waves(const Staging& staging, std::span<const Miss> misses,
   const size_t wave = staging.banks.empty() ? 0 : staging.banks[0].slots.size();
   if (!wave) throw Error("a call missed in a pool without staging");
   std::vector<std::unique_ptr<Loan>> loans;
-  for (size_t first = 0; first < misses.size(); first += wave) {
-    // One wave ahead, so that reads from disk overlap this wave's work.
-    while (loans.size() < std::min(first + 2 * wave, misses.size())) {
+  for (size_t first = 0, count; first < misses.size(); first += count) {
+    // As far ahead as the store has records, so that the disk never waits for this wave's work.
+    while (loans.size() < misses.size()) {
       const Miss& miss = misses[loans.size()];
-      loans.push_back(store_.borrow(miss.layer * view_.shape.experts + miss.id, miss.place));
+      auto loan = store_.borrow(miss.layer * view_.shape.experts + miss.id, miss.place, loans.size() == first);
+      if (!loan) break;
+      loans.push_back(std::move(loan));
     }
-    const size_t count = std::min(wave, misses.size() - first);
+    count = std::min(wave, loans.size() - first);
     body(misses.subspan(first, count), {&loans[first], count});
     for (size_t i = 0; i < count; ++i) loans[first + i].reset();
   }

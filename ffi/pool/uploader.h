@@ -55,12 +55,12 @@ class Uploader {
 
   // Queues the waves that were claimed, and then `misses`. The caller keeps their places from being reused.
   void run(Staging& staging, std::span<const Miss> misses, Evaluation& evaluation, Stream& compute);
-  // Queues the layer's likeliest misses, and returns how many.
+  // Queues the layer's likeliest misses that are in RAM, and returns how many.
   size_t run_ahead(Staging& staging, int layer);
   // For the guesses of run_ahead: a call's choices, counted by id.
   void note_usage(int layer, std::span<const uint32_t> counts);
 
-  // Borrows the records for `body`, in waves of the size of a bank.
+  // Borrows the records for `body`, in waves of up to the size of a bank.
   using Loans = std::span<const std::unique_ptr<Loan>>;
   void in_waves(const Staging& staging, std::span<const Miss> misses,
                 const std::function<void(std::span<const Miss>, Loans)>& body);

@@ -13,7 +13,7 @@ struct Ticket {
   uint32_t number;
   uint32_t status;  // unless healthy, the call holds no lane and returns NaN
   uint32_t cpu_experts, uploads;
-  bool has_mailbox;
+  bool has_mailbox, reads_disk;
   uint64_t posted_ns;
 };
 
@@ -41,7 +41,7 @@ struct Planning {
   int id[kMaxChoices];      // -1 for none
   int leader[kMaxChoices];  // the first choice with the same id
   Place place[kMaxChoices];
-  bool unpinned[kMaxChoices];   // only if the store is partly pinned
+  bool unpinned[kMaxChoices];   // only if the store is partly pinned; those on disk are among them
   Place of_layer[kMostMapped];  // The places of a layer this small are all read, before the ids are known.
   uint32_t first[kMaxChoices], count[kMaxChoices];
   int upload_rank[kMaxChoices];  // negative unless the choice leads an upload
@@ -50,7 +50,9 @@ struct Planning {
 };
 
 JMO_SHARED void fail_pool(const View& view, Status status) {
-  if (atomic::load(view.control->status) > kClosed) return;  // The first cause stands.
+  // The first cause stands, whichever side found it.
+  if (atomic::load(view.control->status) > kClosed) return;
+  if (const uint32_t on_host = atomic::peek(view.board->status); on_host > kClosed) status = Status(on_host);
   atomic::store<uint32_t>(view.control->status, status);
   atomic::store<uint32_t>(view.board->status, status);
   atomic::fence_for_host();  // Pairs with Swapper::retire: whoever sees this call leave also sees that it failed.
@@ -171,8 +173,7 @@ JMO_SHARED void put_unpinned_first(const Planning& p, int choices, int c, int& r
 template <class ThreadGroup>
 JMO_SHARED void assign_routes(ThreadGroup group, const View& view, const Call& call, Planning& p, Plan& plan) {
   if (view.partly_pinned) {
-    group.each(call.choices(),
-               [&](int c) { p.unpinned[c] = !is_resident(p.place[c]) && !view.mapping_of(p.place[c]).pinned; });
+    group.each(call.choices(), [&](int c) { p.unpinned[c] = view.is_for_workers(p.place[c]); });
   }
   group.each(call.choices(), [&](int c) {
     // The CPU takes the router's last choices. Its first are the likelier to come again, and an upload can be kept.
@@ -190,7 +191,11 @@ JMO_SHARED void assign_routes(ThreadGroup group, const View& view, const Call& c
                                                            : Route::kUpload;
     call.routes[c] = route;
     Task task{{}, p.first[c], p.leader[c] == c ? p.count[c] : 0};
-    task.point_at(p.kind, route == Route::kUpload ? view.record_for_device(p.place[c]) : address(p.place[c]));
+    if (p.place[c] != kOnDisk) {
+      task.point_at(p.kind, route == Route::kUpload ? view.record_for_device(p.place[c]) : address(p.place[c]));
+    } else if (route == Route::kCpu && task.count) {
+      view.board->mailbox[p.ticket.lane].expert[rank] = p.layer * view.shape.experts + p.id[c];
+    }
     if (route == Route::kCpu && task.count) view.board->mailbox[p.ticket.lane].task[rank] = task;
     if (route != Route::kResident && route != Route::kUpload) task.count = 0;
     plan.task[c] = task, plan.upload_distance[c] = 0;
@@ -199,6 +204,8 @@ JMO_SHARED void assign_routes(ThreadGroup group, const View& view, const Call& c
     Counters& counters = view.control->counters;
     atomic::add(counters.hits, uint64_t(chosen - misses));
     if (!missed) return;
+    for (int other = 0; view.partly_pinned && other < call.choices(); ++other)
+      p.ticket.reads_disk |= p.place[other] == kOnDisk;
     p.ticket.cpu_experts = to_cpu;
     p.ticket.uploads = view.misses == Misses::kCallback ? 0 : missed - to_cpu;
     atomic::add(counters.misses, uint64_t(misses));

@@ -39,7 +39,16 @@ struct SlotSizes {
   }
 };
 
-enum Status : uint32_t { kHealthy, kClosed, kFailed, kWorkersStalled, kWorkerThrew, kLanesStalled, kNoSuchLayer };
+enum Status : uint32_t {
+  kHealthy,
+  kClosed,
+  kFailed,
+  kWorkersStalled,
+  kWorkerThrew,
+  kLanesStalled,
+  kNoSuchLayer,
+  kReadStalled
+};
 
 struct Counters {
   uint64_t hits, misses;          // choices
@@ -78,6 +87,7 @@ struct Mailbox {
   alignas(128) uint32_t tasks, top_k, choices;
   Task task[kMaxChoices];
   uint32_t order[kMaxChoices];
+  int32_t expert[kMaxChoices];  // only for a task that points at no record: the expert to read from disk
 };
 
 // Every word carries a tag from the call's number, so that neither side needs a fence to tell a whole entry.
@@ -143,7 +153,7 @@ struct View {
   // The store's, by rising start, in the device's memory. There are none if all are pinned with no shift.
   const Mapping* mappings = nullptr;
   int mapping_count = 0;
-  bool partly_pinned = false;  // so that only the workers can read some records
+  bool partly_pinned = false;  // Only the workers can reach some experts: those on disk, or not pinned.
   // These two are only for a device with a watchdog: how long a kernel may wait for the host, and its way out.
   uint64_t patience_ns = 0;
   Gate gate{};
@@ -168,6 +178,9 @@ struct View {
       (mappings[middle].start <= address(place) ? low : high) = middle;
     }
     return mappings[low];
+  }
+  JMO_SHARED bool is_for_workers(Place place) const {
+    return place == kOnDisk || (!is_resident(place) && mapping_count && !mapping_of(place).pinned);
   }
   // Where the device reads a record. Places hold the host's address, which the workers and the copies use.
   JMO_SHARED const char* record_for_device(Place place) const {

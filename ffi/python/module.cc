@@ -17,6 +17,7 @@
 #include "pool/registry.h"
 #include "protocol/scratch.h"
 #include "python/device_profile.h"
+#include "store/record_cache.h"
 #include "testing/faulty_backend.h"
 #include "workers/dense.h"
 #include "xla/ffi/api/c_api.h"
@@ -140,6 +141,12 @@ void bind_shapes(nb::module_& m) {
             s.write(rows, columns, {s.packing.format, padded_rows, padded_columns, reinterpret_cast<const char*>(to)});
           },
           NoGil());
+  m.def(
+      "pack_record",
+      [](const Shape& shape, const Kind& kind, const ExpertSource& source, uintptr_t to) {
+        pack_record(shape, kind, source, reinterpret_cast<char*>(to));
+      },
+      NoGil());
   using Numbers = std::vector<int64_t>;
   nb::class_<NgramTable>(m, "NgramTable")
       .def(nb::init<Numbers, Numbers, Numbers, std::vector<Tensor>, std::optional<Packing>, int, float>(),
@@ -182,6 +189,7 @@ void bind_backends(nb::module_& m) {
         return std::tuple(memory, pcie, together);
       },
       NoGil());
+  m.def("measure_disk", [](const Shared<File>& file) { return measure_disk(*file.pointer); }, NoGil());
 
   auto faults = nb::class_<Shared<Faults>>(m, "Faults");
   faults.def("__init__", [](Shared<Faults>* self) { new (self) Shared<Faults>{std::make_shared<Faults>()}; })
@@ -195,6 +203,7 @@ void bind_backends(nb::module_& m) {
   };
   field("copy_delay_us", &Faults::copy_delay_us);
   field("hold_copies", &Faults::hold_copies);
+  field("hold_reads", &Faults::hold_reads);
   field("copies_until_failure", &Faults::copies_until_failure);
   field("pins_until_refusal", &Faults::pins_until_refusal);
   field("shift_addresses", &Faults::shift_addresses);
@@ -211,6 +220,10 @@ void bind_pool(nb::module_& m) {
       .value("upload", Misses::kUpload)
       .value("numpy", Misses::kCallback);
   nb::enum_<Host>(m, "Host").value("all", Host::kAll).value("offloaded", Host::kOffloaded).value("disk", Host::kDisk);
+  nb::enum_<Direction>(m, "Direction")
+      .value("on_device", Direction::kOnDevice)
+      .value("to_device", Direction::kToDevice)
+      .value("to_host", Direction::kToHost);
 
   nb::class_<PoolId>(m, "Pool")
       .def(
@@ -230,11 +243,23 @@ void bind_pool(nb::module_& m) {
       .def(
           "add_expert", [](PoolId pool, int expert, const ExpertSource& s) { pool->add_expert(expert, s); }, NoGil())
       .def(
+          "add_record",
+          [](PoolId pool, int expert, const Shared<File>& file, int64_t start) {
+            pool->add_expert(expert, RecordInFile{file.pointer, start});
+          },
+          NoGil())
+      .def(
+          "keep", [](PoolId pool, int expert) { pool->keep(expert); }, NoGil())
+      .def(
           "admit", [](PoolId pool, int expert) { pool->admit(expert); }, NoGil())
       .def(
           "evict", [](PoolId pool, int expert) { pool->evict(expert); }, NoGil())
       .def(
-          "seal", [](PoolId pool, const std::vector<int>& records) { return pool->seal(records); }, NoGil())
+          "seal",
+          [](PoolId pool, const std::vector<int>& records, const std::vector<int>& kept) {
+            return pool->seal(records, kept);
+          },
+          NoGil())
       .def(
           "start", [](PoolId pool) { pool->start(); }, NoGil())
       .def(
@@ -259,11 +284,12 @@ void bind_pool(nb::module_& m) {
           "end_prompt", [](PoolId pool, int64_t prompt) { pool->end_prompt(prompt); }, NoGil())
       .def(
           "copy",
-          [](PoolId pool, const std::vector<std::pair<uintptr_t, uintptr_t>>& pairs, size_t bytes) {
-            std::vector<Pool::Copy> copies;
+          [](PoolId pool, const std::vector<std::pair<uintptr_t, uintptr_t>>& pairs, size_t bytes,
+             Direction direction) {
+            std::vector<Copy> copies;
             for (const auto& [to, from] : pairs)
-              copies.push_back({reinterpret_cast<void*>(to), reinterpret_cast<const void*>(from), bytes});
-            pool->copy(copies);
+              copies.push_back({reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from), bytes});
+            pool->copy(copies, direction);
           },
           NoGil())
       .def("add_weight",
@@ -299,9 +325,19 @@ void bind_pool(nb::module_& m) {
           "read_record",
           [](PoolId pool, int expert, uintptr_t to) { pool->read_record(expert, reinterpret_cast<char*>(to)); },
           NoGil())
+      .def("file",
+           [](PoolId pool) {
+             const auto file = pool->file();
+             return file ? std::optional(Shared<File>{file}) : std::nullopt;
+           })
       .def("capturable", [](PoolId pool) { return pool->capturable(); })
       .def("places", [](PoolId pool) { return to_numpy(pool->places()); })
-      .def("cached", [](PoolId pool) { return to_numpy(pool->cached()); })
+      .def(
+          "rank",
+          [](PoolId pool, nb::ndarray<const float, nb::c_contig, nb::device::cpu> scores) {
+            pool->rank({scores.data(), scores.size()});
+          },
+          NoGil())
       .def("uploads",
            [](PoolId pool) {
              Uploads uploads = pool->uploads();
@@ -336,6 +372,9 @@ NB_MODULE(_native, m) {
   m.attr("BAND_ROWS") = Bands::kRowStep;
   m.attr("MAX_CHOICES") = kMaxChoices;
   m.attr("SIZE_CLASSES") = kSizeClasses;
+  m.attr("READ_ALIGNMENT") = File::kAlignment;
+  m.attr("FEWEST_PASSING") = RecordCache::kFewestPassing;
+  m.attr("ON_DISK") = kOnDisk;
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("ROW_MULTIPLE") = kSums;
   m.attr("ROUTE_RESIDENT") = int(Route::kResident);

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/threads.h"
 #include "protocol/sorted_choices.h"
 #include "workers/cpu_kernels.h"
@@ -50,6 +51,11 @@ class HostEvent final : public Event {
   std::atomic<bool> done_ = false;
   std::string failure_;
   Clock::time_point time_;
+};
+
+// Background work between two events.
+struct Transfer {
+  std::shared_ptr<Event> begun, done;
 };
 
 // A queue of work that runs in order.
@@ -117,6 +123,10 @@ class Backend {
   virtual Memory allocate(size_t bytes) = 0;
   // Lets the device reach host memory, at the address that the result points to. Returns null if the system refuses.
   virtual Memory pin(char* start, size_t bytes) = 0;
+  // The store on disk reads through here, so that tests can hold a read.
+  virtual char* read(File& file, char* buffer, int64_t offset, size_t bytes) {
+    return file.read_direct(buffer, offset, bytes);
+  }
 
   virtual std::unique_ptr<Stream> new_stream() = 0;
   virtual std::unique_ptr<Stream> stream_of(const View& view, const Call& call) = 0;

@@ -41,6 +41,19 @@ void await_copies(Stream& stream, Seconds limit, const char* what, std::shared_p
   }
 }
 
+Transfer start_transfer(Stream& stream, char* to, const char* from, size_t bytes) {
+  Transfer transfer{stream.record(), nullptr};
+  try {
+    stream.copy(to, from, bytes);
+  } catch (const Error& error) {
+    const auto failed = std::make_shared<HostEvent>();
+    failed->set(error.what());
+    return {failed, failed};
+  }
+  transfer.done = stream.record();
+  return transfer;
+}
+
 RecordHeap::RecordHeap(size_t record_bytes, int most_per_chunk)
     : record_bytes_(record_bytes), per_chunk_(std::clamp<size_t>(kChunkBytes / record_bytes, 1, most_per_chunk)) {}
 
@@ -62,7 +75,7 @@ void RecordHeap::give_back(char* record) {
 
 void RecordHeap::seal(int spare) {
   std::lock_guard lock(mutex_);
-  if (int(free_.size()) < spare) grow(spare - free_.size());
+  while (int(free_.size()) < spare) grow(std::min<int>(per_chunk_, spare - free_.size()));
   sealed_ = true;
 }
 
@@ -97,6 +110,22 @@ std::vector<Mapping> RecordHeap::mappings() const {
 void RecordHeap::grow(int records) {
   chunks_.push_back({map_pages(records * record_bytes_), records * record_bytes_, nullptr});
   for (int i = records - 1; i >= 0; --i) free_.push_back(chunks_.back().pages.get() + i * record_bytes_);
+}
+
+bool RecordHeaps::pin(Backend& backend) {
+  bool all = true;
+  size_t pinned = 0;
+  for (auto& [bytes, heap] : heaps) all = all && heap.pin(backend, pinned);
+  // At the system's limit, XLA and the exchanges of hosted calls would be refused their own pinned memory.
+  size_t headroom = all ? 0 : std::min<size_t>(pinned / 8, 1 << 30);
+  for (auto& [bytes, heap] : heaps) headroom -= heap.unpin(headroom);
+  return all;
+}
+
+std::vector<Mapping> RecordHeaps::mappings() const {
+  std::vector<Mapping> all;
+  for (const auto& [bytes, heap] : heaps) std::ranges::copy(heap.mappings(), std::back_inserter(all));
+  return all;
 }
 
 }  // namespace jmo

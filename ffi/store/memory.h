@@ -1,6 +1,7 @@
 // Host memory for records.
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -17,6 +18,10 @@ void keep_for_ever(std::shared_ptr<const void> memory);
 // Waits for a stream's copies. Those of pageable memory usually block, but CUDA does not promise it. If the wait fails,
 // a copy may still run, so `buffers` are never freed.
 void await_copies(Stream& stream, Seconds limit, const char* what, std::shared_ptr<const void> buffers);
+
+// Queues a copy, whose failure shows in the event. If this throws, nobody can tell when the copy ends, so the pool
+// must fail, and the target is never reused.
+Transfer start_transfer(Stream& stream, char* to, const char* from, size_t bytes);
 
 // Hands out host records of one size. It grows in chunks until it is sealed.
 class RecordHeap {
@@ -49,6 +54,18 @@ class RecordHeap {
   std::vector<Chunk> chunks_;
   std::vector<char*> free_;
   bool sealed_ = false;
+};
+
+// A store's heaps, by the size of their records.
+struct RecordHeaps {
+  RecordHeap& of(size_t bytes, const Shape& shape) {
+    return heaps.try_emplace(bytes, bytes, (shape.experts + 3) / 4).first->second;
+  }
+  // Returns false if the system refused any.
+  bool pin(Backend& backend);
+  std::vector<Mapping> mappings() const;
+
+  std::map<size_t, RecordHeap> heaps;
 };
 
 }  // namespace jmo

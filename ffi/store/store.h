@@ -5,9 +5,10 @@
 #include <memory>
 #include <span>
 
-#include "formats/packing.h"
 #include "store/backend.h"
 #include "store/layers.h"
+#include "store/stored_expert.h"
+#include "workers/mail_work.h"
 
 namespace jmo {
 
@@ -15,7 +16,7 @@ enum class Host : int { kAll, kOffloaded, kDisk };
 
 struct StoreOptions {
   Host host = Host::kAll;
-  bool grouped = true;  // whether an expert's three copies from disk share one wait
+  bool grouped = true;  // Otherwise a store on disk has the host upload each tensor apart, and wait for it.
   Seconds timeout{30};
 };
 
@@ -24,19 +25,14 @@ struct Traffic {
   std::atomic<uint64_t> copies = 0, waits = 0, wait_ns = 0;
 };
 
-// Background work between two events.
-struct Transfer {
-  std::shared_ptr<Event> begun, done;
-};
-
 // Holds one expert in host memory. It may still be on its way there.
 class Loan {
  public:
   virtual ~Loan() = default;
-  // Waits for the part to arrive.
-  virtual const char* part(int part) = 0;
-  // Queues its upload. Afterwards the loan may end, though a record in RAM must stay mapped until the stream is done.
-  // If this throws before `limit`, nothing that it queued is still running.
+  // Waits for it to arrive.
+  virtual const char* record() = 0;
+  // Queues its upload. Afterwards the loan may end, though a record that the map names must stay there until the
+  // stream is done.
   virtual void upload(char* slot, Stream& stream, Traffic& traffic, Seconds limit) = 0;
 };
 
@@ -45,17 +41,22 @@ class Store {
   virtual ~Store() = default;
 
   // Before seal(), from any thread.
-  virtual void add(int expert, const ExpertSource& source) = 0;
+  virtual void add(int expert, const StoredExpert& stored) = 0;
   virtual void renumber(Renumbering renumbering) = 0;
-  // Sets RAM aside for more records, and pins all. Returns false if the system refused any. In RAM, `records` has a
-  // count for each size class, of experts that may lose their slots. From disk, their sum is the size of the cache.
-  virtual bool seal(std::span<const int> records) = 0;
+  // Sets RAM aside for more records, and pins all. Returns false if the system refused any. `records` has a count for
+  // each size class: in RAM, of experts that may lose their slots. On disk, it has all records, and the map may name
+  // `kept` of them. The others are for experts that are passing through.
+  virtual bool seal(std::span<const int> records, std::span<const int> kept) = 0;
 
-  // The expert's place when it has no slot.
+  // For the map, once the expert has no slot.
   virtual Place place(int expert) = 0;
-  // The caller keeps `place` from being reused.
-  virtual std::unique_ptr<Loan> borrow(int expert, Place place) = 0;
+  // The caller keeps `place` from being reused. Unless it `waits`, it gets null if no record is free for a read. Only
+  // a caller who has no other loan may wait.
+  virtual std::unique_ptr<Loan> borrow(int expert, Place place, bool waits) = 0;
 
+  // Sets aside the records for the swap that starts next, with -1 for a half that it lacks. If it returns false, the
+  // swap must wait for others to end.
+  virtual bool prepare_swap(int incoming, int outgoing) { return true; }
   // These two start the halves of a swap, on streams of their own. A failure shows in the event.
   virtual Transfer swap_in(int expert, char* slot) = 0;
   // Returns null if the store kept its copy.
@@ -65,9 +66,24 @@ class Store {
 
   // After seal(): whether and where the device sees the records that captured calls may name.
   virtual std::vector<Mapping> mappings() { return {}; }
+
+  // The rest is for a store on disk, after seal().
+  // Before the pool starts: reads an expert into RAM, where place() then finds it. It blocks.
+  virtual void keep(int expert) { throw Error("only a store on disk chooses what RAM keeps"); }
+  // How the workers get the experts that are on disk.
+  virtual Fetch fetcher() { return nullptr; }
+  // See RecordCache::read_ahead.
+  virtual void read_ahead(std::span<const int> experts) {}
+  // Takes a score for each expert, higher for hotter.
+  virtual void rank(std::span<const float> scores) {}
+  // Adds to an edit the changes that bring hotter experts into RAM in the place of colder ones. The records of those
+  // are not reused while `unmapped` has them.
+  virtual void revise(Edit& edit, std::vector<Memory>& unmapped) {}
+  // Starts no more reads of its own, and returns whether all are over.
+  virtual bool stop_reading() { return true; }
+  // One of those that the experts are read from.
+  virtual std::shared_ptr<File> file() { return nullptr; }
   virtual uint64_t bytes_read() { return 0; }
-  // The experts that a store on disk has in RAM, or is reading.
-  virtual std::vector<int> cached() { return {}; }
 };
 
 // `layers` outlives the store.

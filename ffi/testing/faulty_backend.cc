@@ -150,6 +150,12 @@ class FaultyBackend final : public Backend {
     return {both, both->second.get()};
   }
 
+  char* read(File& file, char* buffer, int64_t offset, size_t bytes) override {
+    if (faults_->hold_reads) memset(buffer, 0xff, bytes);
+    while (faults_->hold_reads) sleep_us(200);
+    return real_->read(file, buffer, offset, bytes);
+  }
+
   std::unique_ptr<Stream> new_stream() override {
     return std::make_unique<FaultyStream>(real_->new_stream(), *faults_);
   }

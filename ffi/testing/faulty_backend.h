@@ -14,6 +14,8 @@ struct Faults {
   std::atomic<int> copy_delay_us = 0;
   std::atomic<bool> hold_copies = false;
   std::atomic<int> copies_until_failure = -1;
+  // Each read from disk first fills its target with NaN, and then waits.
+  std::atomic<bool> hold_reads = false;
   // All pins fail once this reaches zero.
   std::atomic<int> pins_until_refusal = -1;
   // The device sees memory that is pinned from now on at other addresses than the host does, as under WSL2.

@@ -122,8 +122,8 @@ TEST(waiting_for_a_stuck_swap_ends_within_the_limit) {
 
 TEST(a_short_read_cancels_a_swap_and_fails_a_call) {
   constexpr int kLast = kAllExperts - 1;
-  // The first is read in place, and the second through a conversion.
-  for (const Shape& shape : {make_shape(), make_shape(DType::kFloat16, 50, 7, true)}) {
+  const Shape shape = make_shape(DType::kFloat16, 50, 7, true);
+  for (const Handler handler : kHandlers) {
     for (const Misses misses : {Misses::kCpu, Misses::kUpload}) {
       Rig rig({.shape = shape, .misses = misses, .host = Host::kDisk});
       rig.model.truncate_file_in(kLast);
@@ -134,10 +134,10 @@ TEST(a_short_read_cancels_a_swap_and_fails_a_call) {
       Batch batch(shape, {0, 4, 5, 6});
       batch.layer = kLayers - 1;
       rig.model.write_file();
-      rig.model.check(rig.run(Handler::kHosted, batch));
+      rig.model.check(rig.run(handler, batch));
       rig.model.truncate_file_in(kLast);
       batch.ids[1] = kLast % kExperts;
-      CHECK(rig.run(Handler::kHosted, batch).is_nan());
+      CHECK(rig.run(handler, batch).is_nan());
       check_failed_for_good(rig, "ends before byte");
     }
   }

@@ -7,6 +7,7 @@
 #include "pool/pool.h"
 #include "protocol/captured.h"
 #include "store/memory.h"
+#include "store/record_cache.h"
 #include "testing/faulty_backend.h"
 #include "tests/harness.h"
 #include "tests/model.h"
@@ -45,6 +46,7 @@ struct Setup {
   int pins = -1;  // that succeed; -1 for all
   bool shift_addresses = false, watchdog = false;
   int evictions = 0;  // for which a store without duplicates has room
+  int kept = 0;       // in RAM by a store on disk: at first, the first experts without a slot
 };
 
 // A started pool on the CPU backend, with faults that are all off.
@@ -71,15 +73,19 @@ struct Rig {
       }
     };
     if (!disk) admit();
-    pinned = pool->seal(std::vector{setup.swaps + setup.evictions + (disk ? kStaging : 0)});
+    const int records = disk ? setup.kept + RecordCache::kFewestPassing : setup.swaps + setup.evictions;
+    pinned = pool->seal(std::vector{records}, std::vector{setup.kept});
     if (disk) admit();
+    for (int e = 0, kept = 0; disk && e < kAllExperts && kept < setup.kept; ++e) {
+      if (!resident(e)) pool->keep(e), ++kept;
+    }
     pool->reserve(std::vector{setup.swaps});
     pool->start();
     can_capture = pool->capturable();
   }
 
   ~Rig() {
-    faults->hold_copies = faults->hold_workers = false;
+    faults->hold_copies = faults->hold_workers = faults->hold_reads = false;
     if (pool) pool->close();
   }
 

@@ -85,6 +85,41 @@ MUTANTS = (
         "(true || ",
         "late_workers_keep",
     ),
+    Mutant(
+        "compute an expert before its read ends",
+        "workers/mail_work.cc",
+        " || !own.hold->over",
+        "",
+        "a_call_on_slots_and_ram",
+    ),
+    Mutant(
+        "answer a call whose read has failed",
+        "workers/mail_work.cc",
+        "!own.hold->failure.empty()",
+        "false",
+        "a_short_read",
+    ),
+    Mutant(
+        "reuse a record as soon as it leaves the map",
+        "store/ram_tier.cc",
+        "unmapped.push_back(std::move(record(expert)));",
+        "record(expert) = nullptr;",
+        "a_record_that_left_the_map",
+    ),
+    Mutant(
+        "read into a record that is being uploaded",
+        "store/disk_store.cc",
+        "if (hold_) store_.hold_until",
+        "if (false) store_.hold_until",
+        "a_record_is_not_reused_while_it_is_uploaded",
+    ),
+    Mutant(
+        "let copies hold the records that the workers need",
+        "store/record_cache.cc",
+        "std::min(passing / kFewestPassing, kMostForWorkers)",
+        "0",
+        "the_workers_always_have",
+    ),
 )
 
 

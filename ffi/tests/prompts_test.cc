@@ -68,9 +68,9 @@ TEST(the_next_layers_misses_cross_before_its_call_and_only_once) {
 }
 
 TEST(running_ahead_changes_no_bit_under_swaps_late_copies_and_other_calls) {
-  for (const Host host : {Host::kAll, Host::kOffloaded}) {
+  for (const Host host : kHosts) {
     for (const int room : {1, 2, 5, 40}) {
-      Rig rig({.resident = 2, .misses = Misses::kUpload, .host = host, .shift_addresses = room == 5});
+      Rig rig({.resident = 2, .misses = Misses::kUpload, .host = host, .shift_addresses = room == 5, .kept = 6});
       rig.faults->copy_delay_us = 200;
       OpenPrompt prompt(rig, room), second(rig, 0);
       for (int turn = 0; turn < 6; ++turn) {

@@ -115,10 +115,10 @@ TEST(a_ledger_reader_holds_its_places_until_its_event) {
 }
 
 TEST(any_failed_copy_cancels_only_its_swap) {
-  // A swap is one copy from RAM, one more to write back, and three from disk.
-  const std::pair<Host, int> cases[] = {{Host::kAll, 1}, {Host::kOffloaded, 2}, {Host::kDisk, 3}};
+  // A swap is one copy, and one more to write back.
+  const std::pair<Host, int> cases[] = {{Host::kAll, 1}, {Host::kOffloaded, 2}, {Host::kDisk, 2}};
   for (const auto& [host, copies] : cases) {
-    Rig rig({.host = host});
+    Rig rig({.host = host, .kept = 1});
     const std::vector<Place> before = rig.pool->places();
     rig.faults->copy_delay_us = 200;
     // More failures than there are spare slots or records, so that a leak of either shows.
@@ -152,9 +152,9 @@ TEST(a_refused_edit_fails_the_pool) {
   for (const Handler handler : kHandlers) CHECK(rig.run(handler, Batch(rig.shape, {0, 1})).is_nan());
 }
 
-void call_while_swapping(Host host, Misses misses) {
+void call_while_swapping(Host host, Misses misses, int kept = 0) {
   constexpr int kCallers = kMailboxes + 2, kSwaps = 48, kAtOnce = 4;
-  Rig rig({.misses = misses, .host = host, .threads = 3, .swaps = kAtOnce});
+  Rig rig({.misses = misses, .host = host, .threads = 3, .swaps = kAtOnce, .kept = kept});
   std::vector<Batch> batches, expected;
   for (int seed = 0; seed < 7; ++seed) {
     expected.push_back(rig.run(Handler::kHosted, batches.emplace_back(rig.shape, 1 + seed % 3, 3, seed)));
@@ -180,6 +180,9 @@ void call_while_swapping(Host host, Misses misses) {
     std::vector<int> experts[2];
     for (int e = 0; e < kAllExperts; ++e) experts[rig.resident(e)].push_back(e);
     for (auto& list : experts) std::shuffle(list.begin(), list.end(), random);
+    std::vector<float> scores(kAllExperts);
+    std::ranges::generate(scores, std::ref(random));
+    rig.pool->rank(scores);
     for (int i = 0; i < kAtOnce; ++i) rig.queue(experts[0][i], experts[1][i]);
     // Not finish(), so that the next swaps are queued while these retire.
     for (int ended = 0; ended < kAtOnce;) {
@@ -200,6 +203,7 @@ TEST(threads_get_the_same_bits_while_swaps_run) {
   for (const Host host : kHosts) {
     for (const Misses misses : {Misses::kCpu, Misses::kUpload}) call_while_swapping(host, misses);
   }
+  for (const Misses misses : {Misses::kCpu, Misses::kUpload}) call_while_swapping(Host::kDisk, misses, 4);
 }
 
 }  // namespace

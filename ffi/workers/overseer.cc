@@ -33,7 +33,8 @@ void Overseer::watch() {
       if (!progress || progress != seen[duty]) {
         timers[duty].renew();
       } else if (over && atomic::load(board_.status) <= kClosed) {
-        atomic::store<uint32_t>(board_.status, kWorkersStalled);  // Pairs with await_host.
+        // Pairs with await_host.
+        atomic::store<uint32_t>(board_.status, workers_.awaits_disk(duty) ? kReadStalled : kWorkersStalled);
       }
       seen[duty] = progress, owed |= progress.has_value();
     }

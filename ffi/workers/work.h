@@ -13,7 +13,9 @@ namespace jmo {
 class Work {
  public:
   virtual ~Work() = default;
-  // Starts the next phase and returns its number of pieces, or zero at the end.
+  // Starts the next phase and returns its number of pieces, or zero at the end. A mailbox's work may also return
+  // kNotYet, to be asked again.
+  static constexpr int kNotYet = -1;
   virtual int next_phase(int threads) = 0;
   virtual void run(const Kernels& kernels, int piece) = 0;
 };

@@ -23,9 +23,6 @@ void relax() {
 #endif
 }
 
-// Memory that the board owns.
-Floats borrowed(float* start) { return Floats(Floats(), start); }
-
 }  // namespace
 
 Workers::Workers(const Kernels& kernels, int threads, bool remote, Seconds timeout)
@@ -42,15 +39,9 @@ Workers::~Workers() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Workers::watch_mailboxes(const View& view) {
+void Workers::watch_mailboxes(const View& view, const Fetch& fetch) {
   view_ = view;
-  for (int lane = 0; lane < kMailboxes; ++lane) {
-    const auto work = std::make_shared<ExpertWork>(view.shape);
-    work->x = {borrowed(view.mail_x(lane)), view.shape.padded_hidden()};
-    work->y = borrowed(view.mail_y(lane));
-    work->hidden = {DType::kFloat32, kMaxChoices, view.shape.padded_width()};
-    jobs_[lane].work = work;
-  }
+  for (int lane = 0; lane < kMailboxes; ++lane) jobs_[lane].work = std::make_shared<MailWork>(view, lane, fetch);
   std::lock_guard lock(mutex_);
   watching_ = true;  // Publishes the view and the jobs to help(), needed() and sleep().
   woken_.notify_all();
@@ -128,8 +119,16 @@ bool Workers::help() {
   for (int job = 0; job <= kCallerJob; ++job) {
     if (take_piece(job) || (job < kMailboxes && watching_ && collect_mail(job))) return true;
   }
+  resume();
   relax();
   return false;
+}
+
+void Workers::resume() {
+  for (int lane = 0; lane < kMailboxes; ++lane) {
+    // Pairs with the store in open_next_phase.
+    if (jobs_[lane].paused && jobs_[lane].paused.exchange(false)) open_next_phase(lane);
+  }
 }
 
 bool Workers::idle() const {
@@ -201,12 +200,8 @@ bool Workers::collect_mail(int lane) {
   uint32_t collected = job.ticket;
   const uint32_t ticket = atomic::load(view_.board->request[lane]);  // Pairs with the fence in post_to_mailbox.
   if (ticket == collected || !job.ticket.compare_exchange_strong(collected, ticket)) return false;
-  const Mailbox& mailbox = view_.board->mailbox[lane];
-  auto& work = static_cast<ExpertWork&>(*job.work);
   job.busy = true, job.started_ns = now_ns();
-  work.top_k = mailbox.top_k;
-  work.tasks.assign(mailbox.task, mailbox.task + mailbox.tasks);
-  work.order.assign(mailbox.order, mailbox.order + mailbox.choices);
+  static_cast<MailWork&>(*job.work).collect();
   open_next_phase(lane);
   expect_mail();
   return true;
@@ -222,8 +217,7 @@ bool Workers::take_piece(int index) {
     const ExactMode exact;
     job.work->run(kernels_, piece);
   } catch (const std::exception& error) {
-    std::lock_guard lock(mutex_);
-    failure_ = error.what(), job.failed = true;
+    note_failure(job, error);
   }
   // A decode step's pieces are too brief to be counted one by one.
   if (index == kHostedMailbox || (index != kCallerJob && piece % 16 == 0)) ++job.progress;
@@ -233,7 +227,16 @@ bool Workers::take_piece(int index) {
 
 void Workers::open_next_phase(int index) {
   Job& job = jobs_[index];
-  if (const int pieces = job.pieces = job.work->next_phase(count_)) {
+  int pieces = 0;
+  try {
+    pieces = job.pieces = job.work->next_phase(count_);
+  } catch (const std::exception& error) {
+    note_failure(job, error);
+  }
+  const bool awaits_disk = pieces == Work::kNotYet;
+  if (job.awaits_disk != awaits_disk) job.awaits_disk = awaits_disk;
+  if (awaits_disk) return job.paused.store(true);
+  if (pieces) {
     job.unfinished = pieces;
     job.unclaimed = pieces;
     return;
@@ -245,6 +248,13 @@ void Workers::open_next_phase(int index) {
   job.busy = false;
   // Every worker's writes came before its decrement of `unfinished`, and so before this. Pairs with look_for_reply.
   if (index != kCallerJob) atomic::store(view_.board->mailbox[index].reply, reply);
+}
+
+// The first cause stands.
+void Workers::note_failure(Job& job, const std::exception& error) {
+  std::lock_guard lock(mutex_);
+  if (failure_.empty()) failure_ = error.what();
+  job.failed = true;
 }
 
 }  // namespace jmo

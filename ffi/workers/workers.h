@@ -14,7 +14,7 @@
 
 #include "base/error.h"
 #include "protocol/protocol.h"
-#include "workers/work.h"
+#include "workers/mail_work.h"
 
 namespace jmo {
 
@@ -39,8 +39,8 @@ class Workers {
   int count() const { return count_; }
   const Kernels& kernels() const { return kernels_; }
 
-  // Starts to answer one pool's mail. The pool's board must outlive the workers.
-  void watch_mailboxes(const View& view);
+  // Starts to answer one pool's mail. The pool's board, and what `fetch` uses, must outlive the workers.
+  void watch_mailboxes(const View& view, const Fetch& fetch = nullptr);
   bool watching() const { return watching_; }
   // Replaces the errands. Once it returns, none of the old ones is running.
   void watch_errands(std::vector<Errand*> errands);
@@ -54,6 +54,8 @@ class Workers {
   uint32_t post(std::shared_ptr<Work> work);
   // Takes one piece of any work, or else pauses. Returns whether it found one.
   bool help();
+  // Moves on the mail that waits for the disk, which `help` also does.
+  void resume();
   bool idle() const;
   std::string failure();
 
@@ -61,16 +63,18 @@ class Workers {
   static constexpr int kDuties = kHostedMailbox + 2;
   // A count that rises as the workers get on, or nothing if they owe no reply.
   std::optional<uint64_t> progress_on(int duty);
+  bool awaits_disk(int duty) const { return duty < kMailboxes && jobs_[duty].awaits_disk; }
 
  private:
   // A thread claims a piece before it looks at the work, and the work stays until every claimed piece is finished.
   // So a thread that wakes late joins whatever is current, and nothing of an old job can land in a new one.
   struct Job {
     alignas(128) std::atomic<int> unclaimed = 0;
+    std::atomic<bool> paused = false;  // Whoever clears it asks the work for its next phase.
     alignas(128) std::atomic<int> unfinished = 0;
     alignas(128) std::atomic<uint64_t> progress = 0;
     alignas(128) std::atomic<bool> busy = false;
-    std::atomic<bool> failed = false;
+    std::atomic<bool> failed = false, awaits_disk = false;
     std::atomic<uint32_t> ticket = 0;  // of the last mail collected
     int pieces = 0;
     uint64_t started_ns = 0;
@@ -85,6 +89,7 @@ class Workers {
   bool collect_mail(int lane);
   bool take_piece(int job);
   void open_next_phase(int job);
+  void note_failure(Job& job, const std::exception& error);
 
   static constexpr int kCallerJob = kHostedMailbox + 1;  // The others have the number of their mailbox.
 

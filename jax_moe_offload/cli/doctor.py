@@ -1,24 +1,35 @@
-"""Show the versions, the backend, the GPU's profile, the CPU tier and the measured bandwidths."""
+"""Show the versions, the backend, the GPU's profile, the CPU tier and the measured bandwidths, with a disk's."""
 
+import contextlib
 import dataclasses
+import os
+from pathlib import Path
 
 import jax
-from absl.flags import FlagValues
+import numpy as np
+from absl.flags import DEFINE_string, FlagValues
 
 from jax_moe_offload import native
 from jax_moe_offload.cli.options import define_json_flag
-from jax_moe_offload.cli.output import output_path, write_json
+from jax_moe_offload.cli.output import output_path, printable, write_json
 from jax_moe_offload.native import card, machine
 from jax_moe_offload.native.hardware import describe_hardware, measure_bandwidths, versions
 from jax_moe_offload.sizes import format_size
+from jax_moe_offload.store.spill import Spill, spill_folder, spill_room
+
+DISK_SAMPLE_BYTES = 256 << 20
 
 
 def define_flags(flags: FlagValues) -> None:
     define_json_flag(flags)
+    text = "A large file, such as a model's, whose disk is measured. By default, a temporary one is written."
+    DEFINE_string("disk", None, text, flag_values=flags)
 
 
 def run(flags: FlagValues) -> None:
     json_path = flags.json and output_path("json", flags.json)
+    if flags.disk is not None and not (Path(flags.disk).expanduser().is_file()):
+        raise ValueError(f"--disk={flags.disk} is not a file; name a large one on the disk that is to be measured")
     device = jax.local_devices()[0]
     gpu = native.is_gpu(device)
     hardware, threads = describe_hardware(device), machine.default_threads(gpu)
@@ -42,6 +53,9 @@ def run(flags: FlagValues) -> None:
     native.register_handlers()
     bandwidths = measure_bandwidths(device, threads)  # Refuses a GPU that this build cannot drive, with the fix.
     print(f"{'bandwidths':<17}{bandwidths}")
+    disk, where = _measure_disk(flags.disk)
+    bandwidths = dataclasses.replace(bandwidths, disk=disk)
+    print(f"{'disk':<17}{f'{disk / 1e9:.1f} GB/s' if disk else 'not measured'}, {printable(where)}")
     profile = card.device_profile(device) if gpu else None
     if profile:
         print(f"{'GPU profile':<17}{profile}")
@@ -49,3 +63,16 @@ def run(flags: FlagValues) -> None:
         results = {"hardware": hardware, "versions": versions(), "cuda_built": native.has_cuda()}
         results |= {"driver_cuda": driver, "device_profile": profile and dataclasses.asdict(profile)}
         write_json(json_path, results | {"bandwidths": dataclasses.asdict(bandwidths)})
+
+
+def _measure_disk(path: str | None) -> tuple[float, str]:
+    """Its rate or zero, and what was read."""
+    if path is not None:
+        return native.core.measure_disk(native.core.File(os.path.expanduser(path))), f"from {path}"
+    if spill_room() < 4 * DISK_SAMPLE_BYTES:
+        return 0.0, f"since {spill_folder()} is in RAM or nearly full; give --disk"
+    with contextlib.closing(Spill()) as sample:
+        noise = np.random.default_rng(0).integers(2**63, size=1 << 20)  # Some disks would compress zeros.
+        for _ in range(DISK_SAMPLE_BYTES // noise.nbytes):
+            sample.append(noise, native.core.READ_ALIGNMENT)
+    return native.core.measure_disk(sample.file), f"from a temporary file in {spill_folder()}"

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.engine.runner import Runner
+from jax_moe_offload.native import core
 
 
 class PageMemory:
@@ -45,14 +46,16 @@ class PageMemory:
         copies, arena = [np.empty(self._layout.page_bytes, np.uint8) for _ in numbers], self._arenas[0]
         if copies:
             self._runner.drain()
-            arena.copy_pages([(c.ctypes.data, arena.pages[n]) for n, c in zip(numbers, copies, strict=True)], copies)
+            pairs = [(c.ctypes.data, arena.pages[n]) for n, c in zip(numbers, copies, strict=True)]
+            arena.copy_pages(pairs, core.Direction.to_host, copies)
         return copies
 
     def write(self, numbers: Sequence[int], copies: Sequence[np.ndarray]) -> None:
         if copies:
             self._runner.drain()
         for arena in self._arenas:
-            arena.copy_pages([(arena.pages[n], c.ctypes.data) for n, c in zip(numbers, copies, strict=True)], copies)
+            pairs = [(arena.pages[n], c.ctypes.data) for n, c in zip(numbers, copies, strict=True)]
+            arena.copy_pages(pairs, core.Direction.to_device, copies)
 
     def best_span(self, tokens: int) -> int:
         """The size of span with which so many tokens move the fewest bytes over PCIe.

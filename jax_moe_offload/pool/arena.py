@@ -118,11 +118,13 @@ class Arena:
         new = [number for number in numbers if number not in self.pages]
         self.pages |= zip(new, self._free_places(self.page_pieces, len(new)), strict=True)
 
-    def copy_pages(self, targets_and_sources: Sequence[tuple[int, int]], keeping: Any = None) -> None:
+    def copy_pages(
+        self, targets_and_sources: Sequence[tuple[int, int]], direction: core.Direction, keeping: Any = None
+    ) -> None:
         """By address, on the device or in the RAM of `keeping`."""
         try:
             if targets_and_sources:
-                self._pool.copy(targets_and_sources, self.plan.tenant.page_bytes)
+                self._pool.copy(targets_and_sources, self.plan.tenant.page_bytes, direction)
         except BaseException:
             self._owner.arrays.append(keeping)  # A copy may still be running.
             raise
@@ -132,7 +134,7 @@ class Arena:
         beyond = {place for piece in self.pieces[pieces : self.page_pieces] for place in self._places(piece)}
         moving = [number for number, address in self.pages.items() if address in beyond]
         moved = dict(zip(moving, self._free_places(pieces, len(moving)), strict=True))
-        self.copy_pages([(address, self.pages[number]) for number, address in moved.items()])
+        self.copy_pages([(address, self.pages[number]) for number, address in moved.items()], core.Direction.on_device)
         self.pages |= moved
 
     def _free_places(self, pieces: int, count: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,6 @@ from jax_moe_offload.store import ExpertShape
 
 # Uploads for a prompt go in waves, through two halves of staging. Past these sizes a longer wave hides no more latency.
 WAVE_EXPERTS, WAVE_BYTES = 8, 48 << 20
-# Besides a call's two waves, the disk store serves two swaps and one `expert_weights` at a time.
-OTHER_DISK_READERS = 3
 
 NO_TENANT = Tenant()
 
@@ -105,7 +104,6 @@ def plan_pool(
     layer_classes = shape.size_classes(layers, slot_sizes := slot_sizes or shape.slot_sizes)
     classes = _without_slots(shape, layer_classes, slot_sizes)
     experts, all_bytes = sum(own.experts for own in classes), sum(own.experts * own.slot_bytes for own in classes)
-    cached = 0 if host_memory is None else parse_size("host_memory", host_memory) // record
     fills_limit = budget == Budget() and tenant.limit is not None
     memory = tenant.limit - tenant.idle_scratch if fills_limit and tenant.limit is not None else budget.expert_memory
     if piece_bytes is None:
@@ -122,7 +120,6 @@ def plan_pool(
     if memory is None:
         if budget.slots is None:
             slots = round((float(gpu) if budget.resident is None else budget.resident) * experts)
-            slots = max(slots, cached) if budget.resident is None and not gpu else slots
         classes = _with_slots(classes, min(int(slots or 0), experts), hottest)
         missing = experts - sum(own.slots for own in arena_of(classes, 0).fewest)
         arena = arena_of(classes, uploads := _upload_staging(missing, record, WAVE_EXPERTS))
@@ -139,13 +136,12 @@ def plan_pool(
             uploads = _upload_staging(experts, record, min(WAVE_EXPERTS, memory // record // 16))
             arena = arena_of(_in_memory(classes, memory - uploads * record, piece_bytes, hottest), uploads)
 
-    # Without a GPU the slots are the disk's cache.
-    from_disk = max(uploads + OTHER_DISK_READERS, min(cached, experts) if gpu or budget != Budget() else 0)
+    from_disk = disk_records(arena, uploads, host_memory, gpu)
     without_slots = [(count, own.slot_bytes) for count, own in zip(offloaded_records(arena), classes, strict=True)]
     host_records, host_bytes = {
         "all": (experts, experts * shape.mean_record_bytes(layers)),
         "offloaded": (sum(count for count, _ in without_slots), sum(count * size for count, size in without_slots)),
-        "disk": (from_disk, from_disk * record),
+        "disk": (sum(own.records for own in from_disk), sum(own.records * own.bytes_each for own in from_disk)),
     }[host]
     slots, spares = sum(own.slots for own in arena.classes), sum(own.spares for own in arena.classes)
     slot_bytes, spare_bytes = arena.slot_and_spare_bytes(arena.classes)
@@ -160,6 +156,29 @@ def offloaded_records(arena: ArenaPlan) -> list[int]:
         own.experts - fewest.slots + (own.spares if fewest == own else own.most_spares)
         for own, fewest in zip(arena.classes, arena.fewest, strict=True)
     ]
+
+
+class DiskRecords(NamedTuple):
+    """What host="disk" has in RAM for one size class."""
+
+    bytes_each: int
+    records: int
+    kept: int  # for the hottest experts without a slot. Reads and swaps pass through the others.
+
+
+def disk_records(arena: ArenaPlan, uploads: int, host_memory: int | str | None, gpu: bool) -> list[DiskRecords]:
+    """Every size class gets the same share of what host="offloaded" would take, and never more than that."""
+    least, most = uploads + core.FEWEST_PASSING, offloaded_records(arena)
+    sizes = [own.slot_bytes + -own.slot_bytes % core.READ_ALIGNMENT for own in arena.classes]
+    left = max(0, parse_size("host_memory", host_memory or 0) - least * sum(sizes))
+    wanted = max(1, sum(count * size for count, size in zip(most, sizes, strict=True)))
+    classes = []
+    for size, count, fewest in zip(sizes, most, arena.fewest, strict=True):
+        records, without_slot = count * min(left, wanted) // wanted, fewest.experts - fewest.slots
+        # Without a GPU the pool steps only between tokens, so what a whole token reads must wait to be ranked.
+        passing = count - without_slot + (0 if gpu else (count - records) // 4)
+        classes.append(DiskRecords(size, least + records, min(records - min(passing, records // 4), without_slot)))
+    return classes
 
 
 def _without_slots(shape: ExpertShape, layer_classes: tuple[int, ...], slot_sizes: tuple[int, ...]) -> Classes:

@@ -1,7 +1,7 @@
 """Fills a pool before its first call: the store, the slots and the staging."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,13 +11,14 @@ from jax_moe_offload.native import core, machine
 from jax_moe_offload.native.lifetime import Owner, RamClaim
 from jax_moe_offload.placement import initial_placement
 from jax_moe_offload.pool.arena import Arena
-from jax_moe_offload.pool.budget import NO_TENANT, Budget, PoolPlan, offloaded_records, plan_pool
+from jax_moe_offload.pool.budget import NO_TENANT, Budget, PoolPlan, disk_records, offloaded_records, plan_pool
 from jax_moe_offload.pool.device_memory import device_memory
 from jax_moe_offload.pool.host_memory import free_ram
 from jax_moe_offload.pool.options import Options
 from jax_moe_offload.pool.pieces import Tenant
 from jax_moe_offload.sizes import format_size
 from jax_moe_offload.store import ExpertShape, LayerArrays, Sources
+from jax_moe_offload.store.sources import RecordInFile
 
 # Of the GPU's free memory, what a pool with no budget takes. The rest is for the model around it.
 DEFAULT_SHARE = 0.8
@@ -43,6 +44,7 @@ class Loader:
         self._sources = Sources(needs_files=options.host == "disk")
         self._allocated = 0  # bytes
         self._ram = RamClaim()
+        self.writes_back = False  # whether a swap also copies its outgoing expert to RAM; known at the start
         self._sizes_in_use: tuple[int, ...] = ()
         self.check_fit(self._expected_layers(1))
         native.register_handlers()
@@ -118,8 +120,11 @@ class Loader:
             self._settle(resident[:layer], self.plan(layers))
 
         def add(expert: int) -> None:
-            with self._sources.describe(arrays.experts[expert], self.shape, layer) as parts:
-                self._pool.add_expert(first + expert, parts)
+            with self._sources.describe(arrays.experts[expert], self.shape, layer) as stored:
+                if isinstance(stored, RecordInFile):
+                    self._pool.add_record(first + expert, *stored)
+                else:
+                    self._pool.add_expert(first + expert, stored)
             if resident[layer, expert]:
                 self._pool.admit(first + expert)
 
@@ -153,24 +158,36 @@ class Loader:
         # This store must reach its final size before it is pinned. The others fill the slots faster once pinned.
         if host == "offloaded":
             self._settle(resident, plan)
-        pairs = zip(offloaded_records(plan.arena), plan.arena.classes, strict=True)
-        spare_records = [records - (own.experts - own.slots) for records, own in pairs]
-        pinned = self._pool.seal({"all": [], "offloaded": spare_records, "disk": [plan.host_records]}[host])
+        records, kept = self._host_records(plan)
+        self.writes_back = host == "offloaded" or any(kept)
+        pinned = self._pool.seal(records, kept)
         self.arena.add_staging(plan.upload_staging, plan.record_bytes)
         self._settle(resident, plan)
+        without_slot = np.where(resident, -1, self.size_classes(self.layers))
+        self._in_parallel(self._pool.keep, np.flatnonzero(self._first_of(without_slot, kept)))
         self._pool.reserve([own.spares for own in plan.arena.classes])
         self._pool.start()
         self._ram.filled = self._ram.planned
         capturable = self._pool.capturable()
         if not pinned:
             effect = "only the CPU can compute a miss in the rest" if capturable else "every call waits for the host"
+            remedy = "a lower host_memory" if host == "disk" else 'host="offloaded"'
             warnings.warn(
                 f"the system refused to pin all {format_size(plan.host_bytes)} of host memory, so {effect}, and "
-                'prompts are slower; raise the limit (ulimit -l), or pin less with host="offloaded"',
+                f"prompts are slower; raise the limit (ulimit -l), or pin less with {remedy}",
                 RuntimeWarning,
                 stacklevel=4,
             )
         return plan, resident, capturable
+
+    def _host_records(self, plan: PoolPlan) -> tuple[list[int], list[int]]:
+        """For each size class, the records that the store still needs, and how many of them cache the disk."""
+        if self._options.host == "disk":
+            classes = disk_records(plan.arena, plan.upload_staging, self._options.host_memory, self._gpu)
+            return [own.records for own in classes], [own.kept for own in classes]
+        pairs = zip(offloaded_records(plan.arena), plan.arena.classes, strict=True)
+        spare = [records - (own.experts - own.slots) for records, own in pairs]
+        return spare if self._options.host == "offloaded" else [], []
 
     @property
     def _has_bound(self) -> bool:
@@ -216,11 +233,16 @@ class Loader:
         return size_classes[size_classes >= 0]
 
     def _first_placement(self, layers: int) -> np.ndarray:
-        size_classes, placed = self.size_classes(layers), np.zeros((layers, self.shape.experts), bool)
-        for index, own in enumerate(self.plan(layers).arena.classes):
-            scores = 0 if self.scores is None else self.scores[:, : self.shape.experts]
-            placed |= initial_placement(*placed.shape, own.slots, np.where(size_classes == index, scores, -np.inf))
-        return placed
+        return self._first_of(self.size_classes(layers), [own.slots for own in self.plan(layers).arena.classes])
+
+    def _first_of(self, size_classes: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+        """Up to so many experts of each size class, the hottest if there is a profile."""
+        chosen = np.zeros(size_classes.shape, bool)
+        scores = 0 if self.scores is None else self.scores[:, : self.shape.experts]
+        for index, count in enumerate(counts):
+            members = size_classes == index
+            chosen |= members & initial_placement(*chosen.shape, count, np.where(members, scores, -np.inf))
+        return chosen
 
     def _resident(self) -> np.ndarray:
         return native.resident(self._pool).reshape(-1, self.shape.experts)

@@ -1,5 +1,6 @@
 """Between steps: from the routing log, through the policy, to published swaps."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,6 +13,9 @@ from jax_moe_offload.placement import Policy, Usage, check_moves
 from jax_moe_offload.placement.policy import KeepsUploads
 from jax_moe_offload.pool.pace import Pace
 
+# A token that reads the disk takes longer than this, so fresher scores would change nothing.
+RANK_SECONDS = 0.005
+
 
 class Manager:
     """The only one who evicts. It is not thread-safe."""
@@ -23,6 +27,7 @@ class Manager:
         resident: np.ndarray,
         size_classes: np.ndarray,
         observer: Callable[[Usage], None],
+        caches_disk: bool,
     ) -> None:
         """`size_classes` has each expert's, and -1 where a layer has fewer experts than the most."""
         self.resident = resident
@@ -41,6 +46,8 @@ class Manager:
         self._busy = np.zeros_like(resident)
         self._pending = 0
         self._interrupted = False
+        self._caches_disk = caches_disk
+        self._scores_are_new, self._ranked_at = True, -math.inf
         self._pace = Pace(time.monotonic())
         self._note_uploads = policy.note_uploads if isinstance(policy, KeepsUploads) else None
         self._uploaded = np.empty(0, np.int32)
@@ -48,11 +55,14 @@ class Manager:
         self._views = resident.view(), self._busy.view()
         for view in self._views:
             view.flags.writeable = False
+        self._rank()
 
     def step(self) -> None:
         self._begin()
         self._record(self._pool.advance())
         self._observe()
+        if time.monotonic() - self._ranked_at > RANK_SECONDS:
+            self._rank()
         self._refill()
         limit = self._swap_limit()
         if limit > 0 and any(self.has_spares):
@@ -66,6 +76,7 @@ class Manager:
     def wait(self) -> None:
         self._begin()
         self._observe()
+        self._rank()
         self._record(self._pool.finish())
         self._interrupted = False
 
@@ -135,7 +146,14 @@ class Manager:
             usage = Usage(*arrays)
             np.add.at(self.usage.reshape(-1), usage.expert, 1)
             self._policy.observe(usage)
+            self._scores_are_new = True
             self._observer(usage)
+
+    def _rank(self) -> None:
+        """Hands the policy's scores to a store on disk, which keeps the hottest experts without a slot in RAM."""
+        if self._caches_disk and self._scores_are_new:
+            self._pool.rank(np.asarray(self._policy.scores(), np.float32, order="C"))
+            self._scores_are_new, self._ranked_at = False, time.monotonic()
 
     def _swap_limit(self) -> int:
         """How many more swaps the policy may propose."""

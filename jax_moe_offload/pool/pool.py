@@ -53,12 +53,12 @@ class ExpertPool:
             "auto", which shares them between the first two by measured speed.
         policy: "adaptive", "threshold", "lru", "static", or a `Policy`.
         host: "all" keeps every expert in RAM, "offloaded" only those without a slot, and "disk" reads them from files.
-        host_memory: the RAM cache of host="disk".
+        host_memory: with host="disk", RAM for the hottest experts without a slot.
         threads: CPU workers. By default they follow the cores that the process may use.
         profile: a file from `save_profile`, to start from.
         timeout: seconds without progress after which a call fails the pool.
         layers: how many layers will be added, if known. A pool that cannot fit is then refused at the first.
-        grouped_uploads: whether an expert's three copies from disk share one wait. Turn it off only to compare.
+        grouped_uploads: False makes host="disk" upload each tensor apart, and wait for it. It is only for comparison.
         device: JAX's default device, unless given.
         activations: "int8" multiplies experts of integer codes in integers, which is faster and rounds more.
         mesh, axis: instead of `device`, spreads each layer's experts over this axis of a mesh. The budget is then for
@@ -299,7 +299,7 @@ class ExpertPool:
             return np.any([shard.placement() for shard in self._started()], axis=0)
 
     def cached(self) -> np.ndarray:
-        """Which experts the RAM cache of host="disk" holds, as bool [layers, experts]."""
+        """Which experts have no slot and are in RAM, as bool [layers, experts]."""
         return np.any([shard.cached() for shard in self._started()], axis=0)
 
     def stats(self) -> Stats:

@@ -62,6 +62,6 @@ class Prompts:
 def _room_pieces(shard: Shard, room_bytes: int) -> int:
     options, arena = shard.spec.options, shard.arena
     uploads = options.misses == "upload" or (options.misses == "auto" and shard.binding.gpu)
-    if not uploads or options.host == "disk" or all(own.slots >= own.experts for own in arena.classes):
+    if not uploads or all(own.slots >= own.experts for own in arena.classes):
         return 0
     return room_bytes // arena.plan.piece_bytes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from jax_moe_offload.native import numa
+from jax_moe_offload.native import core, numa
 from jax_moe_offload.placement import Policy, Usage
 from jax_moe_offload.placement.policy import KnowsSizes
 from jax_moe_offload.pool.binding import Binding
@@ -75,7 +75,9 @@ class Shard:
         callback = HostCallback(pool, shape, options.activations) if options.misses == "numpy" else None
         self.binding = Binding(loader.owner, shape, options.device, capturable, callback)
         self._pool_experts, renumber = pool_experts, _Renumbering(self.spec, shape.experts, pool_experts)
-        manager = Manager(pool, self._policy, resident, size_classes, lambda usage: observer(renumber(usage)))
+        manager = Manager(
+            pool, self._policy, resident, size_classes, lambda usage: observer(renumber(usage)), options.host == "disk"
+        )
         manager.has_spares = [own.spares > 0 for own in self.plan.arena.classes]
         self.manager = manager
 
@@ -123,9 +125,8 @@ class Shard:
         return self._by_pool_id(self.started.resident)
 
     def cached(self) -> np.ndarray:
-        cached = np.zeros_like(self.started.resident)
-        cached.flat[self.loader.owner.pool.cached()] = True
-        return self._by_pool_id(cached)
+        places = self.loader.owner.pool.places().reshape(self.started.resident.shape)
+        return self._by_pool_id((places % 2 == 1) & (places != core.ON_DISK))
 
     def scores(self) -> np.ndarray:
         return self._by_pool_id(self._policy.scores() * self.loader.shape.present(self.loader.layers))
@@ -133,7 +134,7 @@ class Shard:
     def stats(self) -> Stats:
         manager, loader = self.started, self.loader
         counts, record = loader.owner.pool.stats(), loader.shape.mean_record_bytes(loader.layers)
-        copies_per_swap = 2 if self.spec.options.host == "offloaded" else 1
+        copies_per_swap = 2 if loader.writes_back else 1
         return Stats(
             swaps=manager.swaps,
             failed_swaps=manager.failed_swaps,

@@ -1,10 +1,12 @@
 """Tells the native store where to read each expert: in memory, or in the file behind a memory map."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,11 @@ from jax_moe_offload.store.part import Part, readable, tensor_at
 from jax_moe_offload.store.quantize import quantize_part
 from jax_moe_offload.store.shape import ExpertShape
 from jax_moe_offload.store.spill import Spill
+
+
+class RecordInFile(NamedTuple):
+    file: core.File
+    start: int
 
 
 class Sources:
@@ -25,16 +32,21 @@ class Sources:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def describe(self, expert: list[Part], shape: ExpertShape, layer: int) -> Iterator[list[core.PartSource]]:
-        """An expert's parts, which are valid inside the block. Any thread may call it."""
+    def describe(
+        self, expert: list[Part], shape: ExpertShape, layer: int
+    ) -> Iterator[list[core.PartSource] | RecordInFile]:
+        """An expert's parts, which are valid inside the block. Any thread may call it.
+
+        Weights that have to be written to a file go there as a record, which is then read with no conversion.
+        """
         alive: list[np.ndarray] = []
 
-        def tensor(array: np.ndarray, stored: bool = True) -> core.Tensor:
-            array = readable(array, in_file=_mapping(array) is not None)
+        def tensor(array: np.ndarray, spills: bool = False) -> core.Tensor:
+            array = _readable(array)
             file, start = self.locate(array)
-            if file is None and stored and self._needs_files:
+            if file is None and spills:
                 array = np.ascontiguousarray(array)
-                file, start = self._write(array)
+                file, start = self._write(array, array.itemsize)
             alive.append(array)
             return tensor_at(array, file, start)
 
@@ -42,16 +54,25 @@ class Sources:
         described = list(zip(expert, shape.formats_of(layer), shape.packings(layer), strict=True))
         for part, format, packing in described if shape.gated else described[1:]:
             if format.is_packed and not part.is_packed:
-                part = quantize_part(part, tensor(part.weights, stored=False), format)
-            parts.append(part.source(packing, tensor))
-        yield parts if shape.gated else [parts[0], *parts]
+                part = quantize_part(part, tensor(part.weights), format)
+            parts.append((part._replace(weights=_readable(part.weights)), packing))
+        in_place = self._needs_files and all(self.locate(part.weights)[0] for part, _ in parts)
+        sources = [part.source(packing, functools.partial(tensor, spills=in_place)) for part, packing in parts]
+        sources = sources if shape.gated else [sources[0], *sources]
+        if in_place or not self._needs_files:
+            yield sources
+        else:
+            kind = shape.kind(layer)
+            record = np.empty(kind.offset(3), np.uint8)
+            core.pack_record(shape.native, kind, sources, record.ctypes.data)
+            yield RecordInFile(*self._write(record, core.READ_ALIGNMENT))
 
     def close(self) -> None:
         """Leaves the files to the native store, which closes them with the pool."""
         self._files.clear()
-        if self._spill is not None:
-            self._spill.close()
-        self._spill = None
+        spill, self._spill = self._spill, None
+        if spill is not None:
+            spill.close()
 
     def locate(self, array: np.ndarray) -> tuple[core.File | None, int]:
         """The file that an array is mapped from and its offset there, or else None and its address."""
@@ -65,10 +86,14 @@ class Sources:
                     return file, mapping.offset + array.ctypes.data - mapping.ctypes.data
         return None, array.ctypes.data
 
-    def _write(self, array: np.ndarray) -> tuple[core.File, int]:
+    def _write(self, array: np.ndarray, alignment: int) -> tuple[core.File, int]:
         with self._lock:
             spill = self._spill = self._spill or Spill()
-            return spill.file, spill.append(array)
+        return spill.file, spill.append(array, alignment)
+
+
+def _readable(array: np.ndarray) -> np.ndarray:
+    return readable(array, in_file=_mapping(array) is not None)
 
 
 def _mapping(array: np.ndarray) -> np.memmap | None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,10 +23,11 @@ def spill_room() -> int:
 
 
 class Spill:
-    """The file has no name, so it cannot be left behind."""
+    """The file has no name, so it cannot be left behind. Any threads may append at once."""
 
     def __init__(self) -> None:
         self._folder, self._size = spill_folder(), 0
+        self._lock = threading.Lock()
         with self._naming_folder():
             descriptor, path = tempfile.mkstemp(prefix="jax-moe-offload-", dir=self._folder)
         self._writer = os.fdopen(descriptor, "wb", buffering=0)  # A buffer would fail again when it is closed.
@@ -34,19 +36,23 @@ class Spill:
         finally:
             os.unlink(path)
 
-    def append(self, array: np.ndarray) -> int:
+    def append(self, array: np.ndarray, alignment: int) -> int:
         """Writes a contiguous array, and returns where it starts."""
-        start = end = self._size + -self._size % 4
         data = array.reshape(-1).view(np.uint8).data
+        with self._lock:
+            start = end = self._size + -self._size % alignment
+            self._size = start + len(data)
         with self._naming_folder():
             while end - start < len(data):
                 end += os.pwrite(self._writer.fileno(), data[end - start :], end)
-        self._size = end
+            os.posix_fadvise(self._writer.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)  # Starts the write-back.
         return start
 
     def close(self) -> None:
-        """Ends the writing. `file` stays readable."""
-        self._writer.close()
+        """Ends the writing, so that no read has to wait for it, and frees its page cache. `file` stays readable."""
+        with self._writer, self._naming_folder():
+            os.fdatasync(self._writer.fileno())
+            os.posix_fadvise(self._writer.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     @contextlib.contextmanager
     def _naming_folder(self) -> Iterator[None]:

@@ -49,7 +49,10 @@ def test_matches_reference_while_swaps_run(device, rng, misses, host, slots):
     assert (stats.swaps > 0) == (0 < slots < 16)
     assert (stats.misses == 0) == (slots == 16)
     assert (stats.hits == 0) == (slots == 0)
-    assert misses == "auto" or (stats.cpu_experts if misses == "upload" else stats.uploads) == 0
+    if misses == "upload":  # Only the workers can wait for the disk in a captured call.
+        assert (stats.uploads > 0) == (slots < 16) and (stats.cpu_experts == 0 or host == "disk")
+    else:
+        assert misses == "auto" or stats.uploads == 0
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -120,12 +120,12 @@ def test_an_unfinished_swap_blocks_nothing_and_wait_gives_up(faults, layer, host
         assert_right(pool, layer)
 
 
-@pytest.mark.parametrize(
-    ("host", "copy"), [("all", 0), ("offloaded", 0), ("offloaded", 1), ("disk", 0), ("disk", 1), ("disk", 2)]
-)
+@pytest.mark.parametrize(("host", "copy"), [("all", 0), ("offloaded", 0), ("offloaded", 1), ("disk", 0), ("disk", 1)])
 def test_a_failed_copy_cancels_only_its_swap(faults, layer, host, copy):
-    """With host="offloaded" the second copy is the write-back."""
-    with pool_of([layer], slots=2, host=host, policy=Scripted()) as pool:
+    """The second copy is the write-back."""
+    with pool_of(
+        [layer], slots=2, host=host, host_memory="1GiB" if copy and host == "disk" else None, policy=Scripted()
+    ) as pool:
         pool.start()
         faults.copy_delay_us = 300
         for _ in range(10):  # More than there are spare slots, so a leak would show.
@@ -140,7 +140,7 @@ def test_a_failed_copy_cancels_only_its_swap(faults, layer, host, copy):
         assert_experts_intact(pool, [layer])
 
 
-@pytest.mark.parametrize(("host", "tokens"), [("disk", 1), ("disk", 20), ("all", 20), ("offloaded", 20)])
+@pytest.mark.parametrize(("host", "tokens"), [("disk", 20), ("all", 20), ("offloaded", 20)])
 def test_a_failed_upload_fails_the_pool(faults, layer, tmp_path, host, tokens):
     pool = pool_of([layer], slots=2, host=host, misses="upload")
     step = compiled(pool, every_expert(layer, tokens))
@@ -162,7 +162,7 @@ def test_refused_pinning_warns_once_and_changes_no_bit(device, faults, layer, ho
             pool.step()
             pool.wait()
     assert [("refused to pin" in str(warning.message)) for warning in warnings] == [True]
-    assert pool.stats().hosted_calls == (3 if pins and host != "disk" else 6) and pool.stats().swaps > 0
+    assert pool.stats().hosted_calls == (3 if pins else 6) and pool.stats().swaps > 0
     assert jnp.arange(4).sum() == 6
 
 

@@ -64,6 +64,7 @@ def test_a_resident_span_never_waits_and_is_logged(device):
         ("int8", "upload", "all"),
         ("int8", "cpu", "all"),
         ("int8", "auto", "disk"),
+        ("int8", "upload", "disk"),
         ("float", "upload", "offloaded"),
     ],
 )
@@ -84,14 +85,13 @@ def test_a_span_has_the_bits_of_short_resident_calls(device, activations, misses
         apply = jax.jit(functools.partial(jmo.apply_experts, pool))
         parts = [[array[start : start + size] for array in call] for start in range(0, 512, size)]
         expected = [np.concatenate([apply(np.int32(index), *part) for part in parts]) for index in range(3)]
-    with pool_with(resident=0.25, misses=misses, host=host, policy=Churn()) as pool:
+    memory = "4MiB" if host == "disk" else None  # for about half of the misses
+    with pool_with(resident=0.25, misses=misses, host=host, host_memory=memory, policy=Churn()) as pool:
         experts, arrays = engine_call(pool), len(pool.binding().owner.arrays)
         for room in (0, 8 * pool.plan.record_bytes, 30 * pool.plan.record_bytes):
             before = pool.stats()
             with pool.reading_prompt(300, room) as operands:
-                runs_ahead = (
-                    room and host != "disk" and misses != "cpu" and (misses, device.platform) != ("auto", "cpu")
-                )
+                runs_ahead = room and misses != "cpu" and (misses, device.platform) != ("auto", "cpu")
                 assert ((pool.stats() - before).uploads > 0) == bool(runs_ahead)
                 found = []
                 for operand in operands:

@@ -43,7 +43,9 @@ def test_ten_times_the_experts_cost_a_call_nothing(device, host):
             step = compile_call(pool, call)
             assert_close(step(*call), layer(*call))
             stats, scratch = pool.stats(), step.memory_analysis().temp_size_in_bytes
-            costs.append((stats.uploads, stats.copies, stats.bytes_read, pool.plan.device_bytes, scratch))
+            costs.append(
+                (stats.uploads + stats.cpu_experts, stats.copies, stats.bytes_read, pool.plan.device_bytes, scratch)
+            )
     assert costs[0] == costs[1] and costs[0][0] == 3
 
 

@@ -37,7 +37,7 @@ def device_bytes(device):
 @pytest.mark.parametrize(("host", "misses"), [("all", "auto"), ("offloaded", "cpu"), ("disk", "upload")])
 def test_soak(device, host, misses):
     on_gpu = device.platform == "gpu"
-    goal = 100_000 if on_gpu and host != "disk" else 2_000  # From disk, every call synchronises.
+    goal = 2_000 if not on_gpu else 10_000 if host == "disk" else 100_000
     experts, rng = 1024 if on_gpu else 128, np.random.default_rng(0)
     layers = [random_layer(rng, experts, 64, 64, "bfloat16", biases=True) for _ in range(LAYERS)]
     x = rng.standard_normal((BATCHES, STEPS_PER_DISPATCH, 1, 64), np.float32)
@@ -50,7 +50,8 @@ def test_soak(device, host, misses):
         expected = [np.asarray(decode(*batch)) for batch in batches]
     assert_close(expected[0][0], layers[1](layers[0](x[0, 0], ids[0, 0, 0], weights), ids[0, 0, 1], weights))
 
-    with pool_of(layers, resident=0.5, host=host, misses=misses, policy=Churn(moves=64)) as pool:
+    memory = experts // 2 * 3 * layers[0].up[0].nbytes if host == "disk" else None  # for half of the misses
+    with pool_of(layers, resident=0.5, host=host, host_memory=memory, misses=misses, policy=Churn(moves=64)) as pool:
         decode, in_flight = decoder(pool), collections.deque()
         dispatched, warm = 0, None
 
@@ -77,4 +78,4 @@ def test_soak(device, host, misses):
     assert stats.hits + stats.misses == dispatched * STEPS_PER_DISPATCH * LAYERS * TOP_K
     assert 0.3 < stats.hit_rate < 0.7
     assert (decode._cache_size(), stats.failed_swaps, stats.lost_calls) == (1, 0, 0)
-    assert (stats.hosted_calls == 0) == (host != "disk")
+    assert stats.hosted_calls == 0 and (stats.bytes_read > 0) == (host == "disk")

@@ -113,7 +113,7 @@ class Machine(RuleBasedStateMachine):
         placement, plan = self.pool.placement().ravel(), self.pool.plan
         places = self.pool.binding().owner.pool.places()
         np.testing.assert_array_equal(places % 2 == 0, placement)
-        owned = places[placement] if self.options["host"] == "disk" else places
+        owned = places[places != core.ON_DISK]
         assert len(set(owned.tolist())) == len(owned)
         self.slots_seen.update(places[placement].tolist())
         assert self.slots <= placement.sum() <= len(self.slots_seen) <= plan.slots + plan.swap_staging
@@ -140,7 +140,7 @@ def test_state_machine(faults, tmp_path, misses, host):
 
     @seed(f"{misses} {host}")
     def machine():
-        return Machine(faults, tmp_path, misses=misses, host=host)
+        return Machine(faults, tmp_path, misses=misses, host=host, host_memory="1MiB" if host == "disk" else None)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "a swap was cancelled.*injected")

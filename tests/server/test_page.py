@@ -76,14 +76,15 @@ def test_the_state_is_the_pools(http, llm):
 
 
 def test_the_state_tells_ram_from_disk(folder):
-    with load_tiny(folder, host="disk") as llm, serving(llm) as server, client_of(server.url) as http:
-
-        def places():
-            return np.frombuffer(base64.b64decode(http.get(f"{STATE}?pool").json()["pool"]["experts"]), "<u4") % 4
-
-        expert = np.flatnonzero(places() == 3)[0]
-        llm.pool.expert_weights(0, expert)
-        assert places()[expert] == 2
+    with load_tiny(folder, host="disk") as llm:
+        memory = llm.pool.plan.host_bytes + 2 * llm.pool.plan.record_bytes
+    with (
+        load_tiny(folder, host="disk", host_memory=memory) as llm,
+        serving(llm) as server,
+        client_of(server.url) as http,
+    ):
+        places = np.frombuffer(base64.b64decode(http.get(f"{STATE}?pool").json()["pool"]["experts"]), "<u4") % 4
+        assert {2, 3} <= set(places) and np.array_equal(places == 2, llm.pool.cached().ravel())
 
 
 @pytest.mark.parametrize(

@@ -95,20 +95,21 @@ def test_a_file_replaced_after_mapping_is_not_mistaken_for_the_map(device, layer
 @pytest.mark.parametrize("tokens", [1, 200])
 @pytest.mark.parametrize(
     ("options", "copies", "waits"),
-    [({"host": "disk"}, 3, 1), ({"host": "disk", "grouped_uploads": False}, 3, 3), ({"host": "all"}, 1, 0)],
+    [({"host": "disk"}, 1, 0), ({"host": "disk", "grouped_uploads": False}, 3, 3), ({"host": "all"}, 1, 0)],
 )
 def test_copies_and_waits_for_each_missed_expert(device, layer, tmp_path, tokens, options, copies, waits):
     stored = on_disk(tmp_path / "experts", layer, 1234)
+    options = options | ({"host_memory": "1GiB"} if options["host"] == "disk" else {})
     with pool_of([stored], slots=2, misses="upload", policy="static", **options) as pool:
         stats = run_all(pool, layer, tokens)
     queued = 6 * copies * stats.hosted_calls  # A captured call queues none.
-    assert stats.hosted_calls == (tokens > 1 or options["host"] == "disk")
+    assert stats.hosted_calls == (tokens > 1 or "grouped_uploads" in options)
     assert (stats.uploads, stats.copies, stats.waits) == (6, queued, 6 * waits)
     assert (stats.bus_wait_seconds > 0) == (waits > 0)
 
 
 @pytest.mark.parametrize("kind", ["converted", "padded", "transposed", "biased", "interleaved"])
-def test_tensors_that_need_work_go_one_at_a_time(device, tmp_path, monkeypatch, kind):
+def test_tensors_that_need_work_are_converted_as_they_are_read(device, tmp_path, monkeypatch, kind):
     sizes = {"hidden": 50, "width": 7} if kind == "padded" else {}
     layer = random_layer(np.random.default_rng(0), dtype="bfloat16", biases=kind == "biased", **sizes)
     stored = on_disk(tmp_path / "experts", layer, 10, transposed=kind == "transposed")
@@ -117,8 +118,7 @@ def test_tensors_that_need_work_go_one_at_a_time(device, tmp_path, monkeypatch, 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     with jmo.ExpertPool(slots=2, host="disk", misses="upload", threads=2) as pool:
         stored.add_to(pool, dtype="float32" if kind == "converted" else None)
-        stats = run_all(pool, layer)
-    assert (stats.uploads, stats.copies, stats.waits) == (6, 18, 18)
+        assert run_all(pool, layer).bytes_read == 6 * pool.plan.record_bytes
 
 
 def test_arrays_in_memory_go_to_a_file_that_leaves_no_trace(device, layer, tmp_path, monkeypatch):
@@ -137,7 +137,7 @@ def test_host_memory_caches_the_disk(device, tmp_path, cached):
     with pool_of(
         [on_disk(tmp_path / "experts", layer)], slots=0, host="disk", host_memory=64 * record * cached
     ) as pool:
-        assert run_all(pool, layer).bytes_read == 64 * record
+        assert (64 - pool.cached().sum()) * record == run_all(pool, layer).bytes_read > 0
         again = run_all(pool, layer).bytes_read
         assert pool.plan.host_bytes <= (64 if cached else 20) * record
     assert again == 0 if cached else again >= 44 * record
@@ -227,7 +227,7 @@ from support.probes import on_disk, run_all
 layer = random_layer(np.random.default_rng(0))
 for name in ("refuses-open", "refuses-read"):
     with pool_of([on_disk(f"{sys.argv[1]}/{name}", layer, 1236)], slots=2, host="disk", misses="upload") as pool:
-        assert run_all(pool, layer).waits == 6
+        assert run_all(pool, layer).bytes_read == 6 * pool.plan.record_bytes
 print(*(ctypes.c_int.in_dll(ctypes.CDLL(None), name).value for name in ("refused_opens", "refused_reads")))
 """
 
