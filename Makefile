@@ -22,22 +22,35 @@ cxx_files := $(wildcard $(addprefix ffi/*/*.,h cc cu cuh) jax_moe_offload/bench/
 driver := $(firstword $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+'))
 ifneq ($(driver),)
 gpu_extra := $(shell test $(driver) -lt 580 && echo cuda12 || echo cuda)
-export JMO_CUDA ?= ON
 endif
 
+# A wheel is for any machine, so it takes CUDA 12, whose code runs on both kinds of driver. Blackwell needs 12.8.
+for_wheel := $(filter wheel,$(MAKECMDGOALS))
+cuda12 := $(for_wheel)$(filter cuda12,$(gpu_extra))
+export JMO_CUDA ?= $(if $(driver)$(for_wheel),ON,OFF)
+
 ifeq ($(JMO_CUDA),ON)
-releases := $(if $(filter cuda12,$(gpu_extra)),12,1[2-9]|[2-9][0-9])
+releases := $(if $(for_wheel),12\.[89],$(if $(cuda12),12,1[2-9]|[2-9][0-9]))
 system_nvcc := $(shell for nvcc in "$$CUDACXX" nvcc /usr/local/cuda/bin/nvcc /usr/local/cuda-12*/bin/nvcc; do \
   "$$nvcc" --version 2>/dev/null | grep -qE 'release ($(releases))' && command -v "$$nvcc" && break; done)
 ifneq ($(system_nvcc),)
 export CUDACXX := $(system_nvcc)
-else ifeq ($(gpu_extra),cuda12)
+else ifneq ($(cuda12),)
 # pip has no nvcc of CUDA 12.
 fetched_nvcc := $(abspath $(VENV))/cuda12/bin/nvcc
 export CUDACXX := $(fetched_nvcc)
 else
 # pip builds in an environment of its own, so nvcc has to come as a requirement of the build.
 build_options := '-Cbuild.requires=cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'
+endif
+
+# Each architecture takes minutes. Where a card is none of these, or its nvcc is too old, the build's default has PTX.
+cards := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed 's/\..*/0/'))
+compilable := 80 90 $(if $(system_nvcc),$(shell "$(system_nvcc)" --list-gpu-code | sed -n 's/^sm_120$$/120/p'),120)
+ifneq ($(for_wheel),)
+export CUDAARCHS ?= 80-real;90;100-real;120-real
+else ifneq ($(if $(filter-out $(compilable),$(cards)),,$(cards)),)
+export CUDAARCHS ?= $(subst $() ,;,$(cards:=-real))
 endif
 endif
 
@@ -49,7 +62,7 @@ $(bin)/pip install --quiet -r $@.txt
 touch $@
 endef
 
-.PHONY: generate serve test test-native test-python install lint lint-page format bazel sanitize sanitize-gpu mutants clean
+.PHONY: generate serve test test-native test-python install wheel lint lint-page format bazel sanitize sanitize-gpu mutants clean
 
 generate: install
 	$(bin)/jax-moe-offload generate --model="$(MODEL)" --resident=0.5 --prompt="$$JMO_PROMPT" $(ARGS)
@@ -66,6 +79,12 @@ test-native:
 	+$(native_tests)
 
 install: $(VENV)/.package
+
+# auditwheel gives it the oldest manylinux tag that this system's compiler and C library allow.
+wheel: $(VENV)/.wheel | $(fetched_nvcc)
+	rm -rf build/wheel
+	$(bin)/python -m build --wheel -Cbuild-dir=build/wheel --outdir=build/wheel $(ARGS)
+	PATH="$(abspath $(bin)):$$PATH" auditwheel repair --wheel-dir=dist build/wheel/*.whl
 
 lint: install $(VENV)/.serve $(VENV)/.lint
 	$(bin)/ruff check .
@@ -111,8 +130,8 @@ $(VENV)/.created:
 	touch $@
 
 %/cuda12/bin/nvcc: | $(VENV)/.created
-	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || { echo "Driver $(driver) needs the nvcc of" \
-	  "CUDA 12: name one with CUDACXX=..., install micromamba to have it fetched, or update the driver to 580" >&2; exit 1; }; \
+	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || { echo "A wheel needs the nvcc of CUDA 12.8 or" \
+	  "12.9, and a driver before 580 one of CUDA 12: name it with CUDACXX=..., or install micromamba to have it fetched" >&2; exit 1; }; \
 	  "$$conda" create --yes --quiet --prefix $*/cuda12 --override-channels --channel conda-forge cuda-nvcc-impl=12.9
 
 $(VENV)/.package: pyproject.toml $(module_sources) | $(VENV)/.created $(fetched_nvcc)
@@ -130,3 +149,6 @@ $(VENV)/.serve: pyproject.toml | $(VENV)/.package
 
 $(VENV)/.lint: pyproject.toml | $(VENV)/.created
 	$(call install_extras,lint)
+
+$(VENV)/.wheel: pyproject.toml | $(VENV)/.created
+	$(call install_extras,wheel)
