@@ -20,6 +20,7 @@ def define_load_flags(flags: FlagValues) -> None:
     string, integer = absl_flags.DEFINE_string, absl_flags.DEFINE_integer
     string("model", None, "A Hugging Face id, a folder, a GGUF file or org/repo:Q4_K_M. Required.", flag_values=flags)
     string("revision", None, "A branch, tag or commit of a model on the Hub.", flag_values=flags)
+    string("vision", "auto", "The image encoder: auto, off, or the path of an mmproj GGUF.", flag_values=flags)
     string("adapter", None, "A LoRA to apply: a PEFT folder, its Hub id or a GGUF adapter.", flag_values=flags)
     for name, description in (
         (
@@ -62,7 +63,7 @@ def load_options(flags: FlagValues) -> dict[str, Any]:
     """The flags of `define_load_flags` that were given, but for the model and its revision, as keyword arguments."""
     return (
         _given(flags, "max_context", "max_batch", "dtype", "quantize", "quantize_dense", "adapter")
-        | _given(flags, "kv_dtype", "prefix_memory", "prefix_folder", "drafts")
+        | _given(flags, "kv_dtype", "prefix_memory", "prefix_folder", "drafts", "vision")
         | budget_options(flags)
         | pool_options(flags)
         | mesh_options(flags)

@@ -16,6 +16,7 @@ from jax_moe_offload.loading.fitting import Fit, Planner
 from jax_moe_offload.loading.limits import budget_limit, device_limit, ram_limit, target_ram_limit
 from jax_moe_offload.loading.plan import NoRoomError, Plan, Spread
 from jax_moe_offload.loading.setup import architecture, config_dtype, parse_dtype, warn_past_training
+from jax_moe_offload.loading.vision import with_vision
 from jax_moe_offload.models import Decoder, build_decoder
 from jax_moe_offload.models.adapters import AdapterSize, read_adapters
 from jax_moe_offload.pool import ExpertPool
@@ -35,7 +36,7 @@ def define_flags(flags: FlagValues) -> None:
 def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     json_path = flags.json and output.output_path("json", flags.json)
-    config, decoder, dtype = _architecture(options.model(flags), flags.revision, flags.dtype)
+    config, decoder, dtype = _architecture(options.model(flags), flags.revision, flags.dtype, flags.vision)
     adapters = {} if flags.adapter is None else read_adapters(flags.adapter, decoder, config)
     pool_options = options.pool_options(flags) | options.budget_options(flags)
     gpu_memory = pool_options.pop("gpu_memory", None)
@@ -98,10 +99,11 @@ def _int8_advice(plan: Plan, halved: Plan) -> list[str]:
     return [f"--kv_dtype=int8 would {gain}, and round a little more"]
 
 
-def _architecture(model: str, revision: str | None, dtype: str | None) -> tuple[Config, Decoder, np.dtype]:
+def _architecture(model: str, revision: str | None, dtype: str | None, vision: str) -> tuple[Config, Decoder, np.dtype]:
     if (stand_in := find_stand_in(model)) is None:
         checkpoint = Checkpoint.open(model, revision)
-        return checkpoint.config, *architecture(checkpoint, dtype)
+        decoder, resolved = architecture(checkpoint, dtype)
+        return checkpoint.config, with_vision(decoder, checkpoint, vision)[0], resolved
     if revision is not None:
         raise ValueError(f"--revision={revision} needs a model on the Hub, and {model} is not one; leave it out")
     config = Config(stand_in.config, model)
@@ -141,6 +143,7 @@ def _print(plan: Plan) -> None:
         **({"GPU in all, at most": plan.device_bytes} if plan.gpu else {"store": pool.host_bytes}),
         "pages of prefixes (RAM)": plan.prefix_bytes,
         **({"snapshots of prefixes (RAM)": plan.snapshot_bytes} if plan.snapshot_bytes else {}),
+        **({"image encoder (RAM)": plan.encoder_bytes} if plan.encoder_bytes else {}),
         "host RAM in all": plan.ram_bytes,
     }
     rows += [(name, "", format_size(size)) for name, size in totals.items()]

@@ -66,7 +66,7 @@ def compile_all(sources: Sequence[Source], sharding: jax.sharding.Sharding, prog
             for source in sources:
                 lowered, *weights = _lower(source, sharding, gpu)
                 options = GPU_OPTIONS | (_GRAPH_OPTIONS if source.graph else _NO_GRAPH_OPTIONS)
-                futures.append((_submit(threads, lowered.compile, options if gpu else None), weights))
+                futures.append((submit(threads, lowered.compile, options if gpu else None), weights))
                 progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
             for future, weights in futures:
                 programs.append(Program(future.result(), *weights))
@@ -76,7 +76,7 @@ def compile_all(sources: Sequence[Source], sharding: jax.sharding.Sharding, prog
     return programs
 
 
-def _submit(threads: ThreadPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Future:
+def submit(threads: ThreadPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Future:
     try:
         return threads.submit(function, *arguments)
     except RuntimeError:  # Once the main thread has ended, executors take no work, but others may still generate.

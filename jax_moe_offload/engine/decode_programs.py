@@ -46,6 +46,7 @@ def _decode(served: Served, key: Key) -> Source:
             token_ids=entries.tokens[:, None],
             routed_ids=[] if key.routing else None,
             drafts=entries.drafts(cursors),
+            rope_offsets=None if tables.rope_shift is None else tables.rope_shift[entries.own][:, None, None],
         )
         logits, cache = served.decoder(weights, current.token_ids, cache, current)
         routed = [jnp.concatenate(current.routed_ids, axis=1)] if current.routed_ids else []

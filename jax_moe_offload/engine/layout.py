@@ -13,6 +13,7 @@ from jax_moe_offload.models.adapters import NO_ADAPTERS, AdapterSize
 from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.drafts import MOST_DRAFTS
+from jax_moe_offload.ops.image_attention import pages_ahead
 from jax_moe_offload.ops.pages import PAGE_ALIGNMENT, PAGE_TOKENS, Directory, PageArray
 from jax_moe_offload.ops.sequences import Ring
 
@@ -45,6 +46,9 @@ class Layout:
     upload_room: int  # of the scratch of several chunks: the next layer's experts cross PCIe into it
     drafts: int  # the most of one sequence in a step
     weighs_drafts: bool  # It takes only those that should pay.
+    encoder_scratch: int  # for the largest image
+    image_span: int  # the smallest span that holds any image whose tokens see later ones; otherwise a chunk
+    ahead_scratch: int  # what a span with such an image takes beyond `prompt_scratch`
     pages_in_ram: int = 0
 
     @classmethod
@@ -74,6 +78,8 @@ class Layout:
             span //= 2
         snapshots = min(8 + 2 * rows, max(_FEWEST_SNAPSHOTS, _SNAPSHOT_BYTES // row_bytes)) if row_bytes else None
         scratch = Scratch(decoder, dtype, max_context, chunk, gpu, adapters, max(nbytes(own.rows) for own in cache))
+        tower = decoder.vision
+        image_pages = 1 + (pages_ahead(tower.most_tokens) if tower and tower.looks_ahead else 0)
         return cls(
             max_context=max_context,
             kv_dtype=kv_dtype,
@@ -89,6 +95,9 @@ class Layout:
             upload_room=scratch.upload_room,
             drafts=most_drafts,
             weighs_drafts=drafts == "auto",
+            encoder_scratch=scratch.for_encoder(),
+            image_span=next((size for size in _doubling(chunk, span) if size >= image_pages * PAGE_TOKENS), span),
+            ahead_scratch=scratch.for_looking_ahead(),
         )
 
     def scratch_for(self, size: int) -> int:
@@ -103,11 +112,11 @@ class Layout:
     @property
     def least_scratch(self) -> int:
         """In which any request can run."""
-        return self.scratch_for(self.chunk)
+        return max(self.scratch_for(self.image_span) + self.ahead_scratch, self.encoder_scratch)
 
     @property
     def most_scratch(self) -> int:
-        return self.scratch_for(self.span)
+        return max(self.scratch_for(self.span) + self.ahead_scratch, self.encoder_scratch)
 
     @property
     def cache_size(self) -> CacheSize:

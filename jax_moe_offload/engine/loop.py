@@ -50,7 +50,7 @@ class Loop:
     def add(self, sequence: Sequence) -> None:
         """An answer that is being read again makes way, unless this prompt begins with it."""
         if (own := self._rereading) is not None:
-            own.cancelled |= not np.array_equal(sequence.request.prompt[: len(own.request.prompt)], own.request.prompt)
+            own.cancelled |= not np.array_equal(sequence.request.keys[: len(own.request.keys)], own.request.keys)
         self.scheduler.add(sequence)
 
     def counts(self) -> tuple[int, int]:
@@ -108,7 +108,7 @@ class Loop:
     def _start(self, sequence: Sequence, match: Match) -> None:
         request = sequence.request
         if self._saved is not None and request.uses_prefix_cache and not request.readout:
-            match = self._saved.restore(request.prompt, match, sequence.lease)
+            match = self._saved.restore(request.keys, match, sequence.lease)
             sequence.cached_tokens = sequence.prefilled = match.tokens
         keys = keys_for(request, self._programs)
         self._programs.compile(keys, lambda *fields: sequence.events.put(ProgressEvent(*fields)))
@@ -222,11 +222,11 @@ class Loop:
         self._endings.append((sequence, ending))
         self.has_chores = True
         if self._saved is not None and request.uses_prefix_cache:
-            self._saved.save_later(request.prompt)
+            self._saved.save_later(request.keys)
         if request.has_next_turn and request.uses_prefix_cache and isinstance(ending, Finished):
             tokens = np.concatenate([request.prompt, np.array(sequence.token_ids[:-1], np.int32)])
             if (length := len(tokens) - len(tokens) % PAGE_TOKENS) > len(request.prompt):
-                self._answers.append(Request(tokens[:length], 0, resume_points=(length,)))
+                self._answers.append(Request(tokens[:length], 0, resume_points=(length,), images=request.images))
 
     def _not_finite(self) -> FloatingPointError:
         dtype = self._model.dtype

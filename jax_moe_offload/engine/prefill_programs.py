@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.engine import sampler
-from jax_moe_offload.engine.chunk_programs import Exchange, chunk_step, empty_exchange
+from jax_moe_offload.engine.chunk_programs import Exchange, chunk_keys, chunk_step, empty_exchange
 from jax_moe_offload.engine.compiler import Source
 from jax_moe_offload.engine.served import Key, Served
 from jax_moe_offload.engine.state import choices_shape, integers
 from jax_moe_offload.layers.custom_call import layer_call_by_handle
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.image_attention import Ahead
 from jax_moe_offload.ops.norm import Residual
-from jax_moe_offload.ops.pages import PAGE_TOKENS
+from jax_moe_offload.ops.pages import PAGE_TOKENS, PageArray
 
 
 def _embed(served: Served, key: Key) -> Source:
@@ -35,12 +36,43 @@ def _chunk(served: Served, key: Key) -> Source:
         runtime = Runtime(served.binding.gpu, handle)
         return chunk_step(served.decoder, key.layer, key.routing, runtime, weights, *arguments)
 
-    cache, segments = [*served.shapes.cache, None][key.layer], served.segments
-    choices = integers(segments, *choices_shape(served.decoder, PAGE_TOKENS).shape)
-    inputs = integers(segments, 3), integers(segments, PAGE_TOKENS), choices, served.shapes.tables.pages
-    state = served.stream, served.exchange, cache
-    arguments = served.chunk_weights[key.layer], served.handle, *state, *inputs, (integers(), integers())
+    state = served.stream, served.exchange, [*served.shapes.cache, None][key.layer]
+    arguments = served.chunk_weights[key.layer], served.handle, *state, *_inputs(served), served.rope_offsets
     return Source(chunk, arguments, donated=(2, 3, 4))
+
+
+def _inputs(served: Served) -> tuple[Any, ...]:
+    segments = served.segments
+    choices = integers(segments, *choices_shape(served.decoder, PAGE_TOKENS).shape)
+    by_segment = integers(segments, 3), integers(segments, PAGE_TOKENS), choices
+    return *by_segment, served.shapes.tables.pages, (integers(), integers())
+
+
+def _chunk_ahead(served: Served, key: Key) -> Source:
+    def chunk_ahead(*arguments: Any) -> Any:
+        *usual, keys, lasts = arguments
+        pages = jax.tree.map(lambda *words: jnp.concatenate(words)[: served.pages_seen], *keys)
+        return chunk.function(*usual, Ahead(pages, lasts))
+
+    chunk, keys = _chunk(served, key), [_pages_of_chunk(served, key)] * served.chunks_seen
+    return Source(chunk_ahead, (*chunk.arguments, keys, integers(served.segments, PAGE_TOKENS)), chunk.donated)
+
+
+def _chunk_keys(served: Served, key: Key) -> Source:
+    def keys(weights: Tree, handle: jax.Array, x: jax.Array, exchange: Exchange, *inputs: Any) -> PageArray:
+        pages = jax.tree.map(lambda words: jnp.zeros(words.shape, words.dtype), _pages_of_chunk(served, key))
+        return chunk_keys(
+            served.decoder, key.layer, Runtime(served.binding.gpu, handle), weights, x, exchange, pages, *inputs
+        )
+
+    return Source(
+        keys, (served.chunk_weights[key.layer], served.handle, served.stream, served.exchange, *_inputs(served))
+    )
+
+
+def _pages_of_chunk(served: Served, key: Key) -> PageArray:
+    cache = served.shapes.cache[key.layer]
+    return PageArray.shape(served.segments, format=(cache.rows or cache.paged).format)
 
 
 def _experts(served: Served, key: Key) -> Source:
@@ -72,6 +104,8 @@ def _score(served: Served, key: Key) -> Source:
 SOURCES = {
     "embed": _embed,
     "chunk": _chunk,
+    "chunk_ahead": _chunk_ahead,
+    "chunk_keys": _chunk_keys,
     "experts": _experts,
     "head": _head,
     "score": _score,

@@ -6,17 +6,18 @@ from typing import Any
 
 import jax
 
-from jax_moe_offload.engine import decode_programs, prefill_programs, row_programs
+from jax_moe_offload.engine import decode_programs, image_programs, prefill_programs, row_programs
 from jax_moe_offload.engine.compiler import Program, compile_all
 from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.engine.served import Key, Served
 from jax_moe_offload.models import Model, Progress
+from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 
-_SOURCES = decode_programs.SOURCES | prefill_programs.SOURCES | row_programs.SOURCES
+_SOURCES = decode_programs.SOURCES | image_programs.SOURCES | prefill_programs.SOURCES | row_programs.SOURCES
 
 
 def sampling_keys(requests: Collection[Request], size: int) -> list[Key]:
@@ -42,6 +43,8 @@ class Programs(Served):
         self.seconds_for_a_step = 0.0  # roughly, to compile one more size of it
         self.kinds = self._kinds()
         self.sparse_layers = {at for at, layer in enumerate(self.decoder.layers) if isinstance(layer.mlp, SparseMlp)}
+        mixers = enumerate(layer.mixer for layer in self.decoder.layers)
+        self.window_layers = {at for at, mixer in mixers if isinstance(mixer, Attention) and mixer.softmax.window}
 
     def __getitem__(self, key: Key) -> Program:
         if key not in self._compiled:
@@ -87,7 +90,15 @@ class Programs(Served):
             *(Key("head", size) for size in (1, PAGE_TOKENS)),
             *map(Key, ("score", "set_batch", "restore_row")),
             *[Key("guess")] * bool(layout.drafts),
+            *self.image_keys(),
         ]
+
+    def image_keys(self) -> list[Key]:
+        if (tower := self.decoder.vision) is None or self.model.vision_weights is None:
+            return []
+        kinds = sorted({self.kinds[layer] for layer in self.window_layers if tower.looks_ahead})
+        ahead = (Key(name, layer=kind) for kind in kinds for name in ("chunk_ahead", "chunk_keys"))
+        return [*ahead, *map(Key, image_programs.SOURCES)]
 
     def prefill_keys(self, span_sizes: Iterable[int], routing: bool = False) -> list[Key]:
         kinds = sorted(set(self.kinds))

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jax_moe_offload.engine.image_chunks import looks_ahead
+from jax_moe_offload.engine.image_encoder import ImageEncoder
+from jax_moe_offload.engine.images import before_cut_image
 from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.engine.page_memory import PageMemory
 from jax_moe_offload.engine.prefix_cache import Match
@@ -13,7 +16,7 @@ from jax_moe_offload.engine.runner import Runner
 from jax_moe_offload.engine.sampler import RESULT_COLUMNS
 from jax_moe_offload.engine.scheduler import SHORTER, Scheduler
 from jax_moe_offload.engine.sequence import ProgressEvent, Request, Sequence
-from jax_moe_offload.engine.span import Segment, Span
+from jax_moe_offload.engine.span import Segment, Span, in_chunks
 from jax_moe_offload.engine.state import choices_shape
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.ops.pages import PAGE_TOKENS
@@ -45,7 +48,7 @@ def keys_for(request: Request, programs: Programs) -> list[Key]:
     """The programs that a request takes if it runs alone and finds no prefix."""
     layout = programs.layout
     sizes = [size for size in layout.span_sizes if size < 2 * max(len(request.prompt), layout.chunk)]
-    keys = programs.prefill_keys(sizes, request.routing)
+    keys = programs.prefill_keys(sizes, request.routing) + (programs.image_keys() if request.images else [])
     if request.readout:
         return [*keys, Key("head", PAGE_TOKENS), *[Key("score")] * (request.readout == "score")]
     keys += [Key("head", 1), Key("set_batch"), *sampling_keys([request], 1)] * (request.max_new_tokens > 0)
@@ -68,6 +71,7 @@ class Reader:
     def __init__(self, runner: Runner, memory: PageMemory, scheduler: Scheduler) -> None:
         self._runner, self._layout, self._memory, self._scheduler = runner, runner.layout, memory, scheduler
         self._spans: collections.deque[Span] = collections.deque()
+        self._encoder, self._has_encoded = ImageEncoder(runner.programs), False
 
     def start(self, sequence: Sequence, match: Match) -> None:
         request, vocabulary = sequence.request, self._runner.model.decoder.vocabulary
@@ -81,7 +85,15 @@ class Reader:
 
     def take_turn(self, stepper: Stepper) -> Span | None:
         """Returns a span that this turn has brought to its end."""
-        self._add_span()
+        # The encoder has the scratch to itself. After each image, the prompts that are ready get a span.
+        unready = [own for own in self._scheduler.prefilling if own.request.images and self._encoder.unencoded(own)]
+        if self._has_encoded or not unready:
+            self._add_span(unready)
+        if not self._spans:
+            self._lend(max(self._layout.encoder_scratch, self._memory.scratch))
+            self._has_encoded = self._encoder.take_turn(unready[0])
+            return None
+        self._has_encoded = False
         self._spans.rotate()
         span = self._spans[0]
         with stepper.token(wakes=span.size > _SHORT_CHUNKS * self._layout.chunk):
@@ -96,6 +108,7 @@ class Reader:
         return span if span.done else None
 
     def drop(self, sequence: Sequence) -> None:
+        self._encoder.drop(sequence)
         for span in [span for span in self._spans if sequence in span.ends]:
             span.drop(sequence)
             if not span.ends:
@@ -107,24 +120,39 @@ class Reader:
         if self._memory.scratch and not self._scheduler.prefilling:
             self._lend(0)
 
-    def _add_span(self) -> None:
+    def _add_span(self, unready: list[Sequence]) -> None:
         chunk, prefilling = self._layout.chunk, self._scheduler.prefilling
-        free = [own for own in prefilling if not any(own in span.ends for span in self._spans)]
+        free = [own for own in prefilling if own not in unready and not any(own in span.ends for span in self._spans)]
         if len(self._spans) > 1 or not free:
             return
         free.sort(key=lambda sequence: sequence.unread)
         longest = max(sequence.unread for sequence in prefilling)
         most_short = min(longest // SHORTER, _SHORT_CHUNKS * chunk) if longest > chunk else 0
-        if short := [sequence for sequence in free if sequence.unread <= most_short]:
+        if short := [sequence for sequence in free if sequence.unread <= most_short and not _must_look_ahead(sequence)]:
             self._start_span(short, chunk)
         elif all(span.size == chunk for span in self._spans) and (not self._spans or free[-1].unread > chunk):
             self._start_span(free, self._layout.span)
 
     def _start_span(self, sequences: list[Sequence], most: int) -> None:
-        segments = list(self._segments(sequences, most))
-        size = self._memory.best_span(len(segments) * PAGE_TOKENS)
-        self._lend(max(self._layout.scratch_for(size), self._memory.scratch))
-        self._spans.append(Span(self._runner, segments[: size // PAGE_TOKENS], size))
+        layout, segments = self._layout, list(self._segments(sequences, most))
+        chunks = in_chunks(segments, layout.chunk)
+        size, ahead = self._memory.best_span(len(segments) * PAGE_TOKENS), 0
+        if any(looks_ahead(sequence, start) for sequence, start, _ in segments):
+            tokens, ahead = min(len(chunks) * layout.chunk, most), layout.ahead_scratch
+            size = self._span_for_images(tokens)
+        self._lend(max(layout.scratch_for(size) + ahead, self._memory.scratch))
+        segments = [segment for chunk in chunks[: size // layout.chunk] for segment in chunk]
+        self._spans.append(Span(self._runner, _with_whole_images(segments) if ahead else segments, size))
+
+    def _span_for_images(self, tokens: int) -> int:
+        """It holds a whole image, and has room for the keys that its tokens look ahead to."""
+        layout, size = self._layout, self._memory.best_span(tokens)
+        while size < min(tokens, layout.image_span):
+            size *= 2
+        most = max(self._memory.scratch, self._runner.model.pool.most_scratch())
+        while size > layout.image_span and layout.scratch_for(size) + layout.ahead_scratch > most:
+            size //= 2
+        return size
 
     def _segments(self, sequences: list[Sequence], tokens: int) -> Iterator[Segment]:
         """Up to so many tokens. A prompt's stop where it saves its row for being long."""
@@ -132,6 +160,8 @@ class Reader:
         for sequence in sequences:
             start, read = sequence.prefilled, sequence.prefilled - sequence.cached_tokens
             end = min(len(sequence.request.prompt), start + min(tokens, span - read % span))
+            if before_cut_image(sequence.request.images, end) < end:
+                end = min(len(sequence.request.prompt), start + tokens)
             if (snapshots := snapshots - sum(start < point <= end for point in sequence.snapshot_points)) < 0:
                 return
             for first in range(start, end, PAGE_TOKENS):
@@ -141,3 +171,17 @@ class Reader:
     def _lend(self, scratch: int) -> None:
         self._memory.lend(scratch)
         self._scheduler.set_room(min(self._memory.most_pages, self._memory.pages_beside(scratch)))
+
+
+def _must_look_ahead(sequence: Sequence) -> bool:
+    return any(image.looks_ahead and image.end > sequence.prefilled for image in sequence.request.images)
+
+
+def _with_whole_images(segments: list[Segment]) -> list[Segment]:
+    """Each prompt stops before an image that the span would cut. One that would then gain no page is left out."""
+    ends = {sequence: before_cut_image(sequence.request.images, end) for sequence, _, end in segments}
+    return [
+        Segment(sequence, start, min(end, ends[sequence]))
+        for sequence, start, end in segments
+        if start < ends[sequence] and ends[sequence] - sequence.prefilled >= min(PAGE_TOKENS, sequence.unread)
+    ]

@@ -10,6 +10,8 @@ import numpy as np
 
 from jax_moe_offload.engine.constraint import mask_bytes
 from jax_moe_offload.engine.entries import ABSENT
+from jax_moe_offload.engine.image_chunks import ImageChunks
+from jax_moe_offload.engine.images import rope_shift
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, decode_size
 from jax_moe_offload.engine.prefix_cache import Match
 from jax_moe_offload.engine.programs import Key, Programs
@@ -84,6 +86,7 @@ class Runner:
         self._batch: list[tuple[int, int]] = []
         self._guesses: tuple[bytes, jax.Array | None] = b"", None
         self._own_choices = self._chunk_choices([])
+        self.images = ImageChunks(programs)
 
     def start(self, sequence: Sequence, match: Match) -> None:
         """Sets up a row. Without a snapshot its layers' state stays, since a prompt's first segment ignores that."""
@@ -111,6 +114,8 @@ class Runner:
         sequence.table_end = position - position % GROWTH_TOKENS + GROWTH_TOKENS
         start = max(sequence.table_end - CHOICE_TOKENS, 0)
         table = Table(pages, np.roll(self._choices(sequence.request.choices, start, CHOICE_TOKENS), start, axis=0))
+        if self.state.tables.rope_shift is not None:
+            table = table._replace(rope_shift=np.int32(rope_shift(sequence.request.images)))
         tables = self.programs[Key("set_table")](self.state.tables, np.int32(sequence.row), table)
         self.state = self.state._replace(tables=tables)
 

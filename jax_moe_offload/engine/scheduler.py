@@ -82,15 +82,15 @@ class Scheduler:
         candidates = self.waiting if self._may_admit and self._free_rows and not self.set_aside else ()
         for place, sequence in enumerate(list(itertools.islice(candidates, _LOOK_AHEAD if unread else 1))):
             request = sequence.request
-            match = self.cache.match(request.prompt, bool(request.readout)) if request.uses_prefix_cache else Match()
+            match = self.cache.match(request.keys, bool(request.readout)) if request.uses_prefix_cache else Match()
             total, longest = sum(unread) + len(request.prompt) - match.tokens, max(unread, default=0)
             shares_pass, passes = not place and total <= self._span, SHORTER * (total - longest) <= longest
             if unread and (not (shares_pass or passes) or self._will_find_more(sequence, match)):
                 continue
             end = self._end(sequence, len(request.prompt))
-            if (lease := self.cache.acquire(request.prompt, match, end, request.positions)) is not None:
+            if (lease := self.cache.acquire(request.keys, match, end, request.positions)) is not None:
                 for point in request.resume_points or ():
-                    self.cache.renew_snapshot(request.prompt[: point - point % self.cache.page_tokens])
+                    self.cache.renew_snapshot(request.keys[: point - point % self.cache.page_tokens])
                 sequence.lease, sequence.row = lease, self._free_rows.pop()
                 sequence.cached_tokens = sequence.prefilled = match.tokens
                 self.waiting.remove(sequence)
@@ -103,7 +103,7 @@ class Scheduler:
         """Whether a prompt that is being read has pages that this one could reuse."""
         request, size = sequence.request, self.cache.page_tokens
         others = (other.request for other in self.prefilling if other.request.uses_prefix_cache)
-        shared = (common_length(request.prompt[:-1], other.prompt) for other in others if request.uses_prefix_cache)
+        shared = (common_length(request.keys[:-1], other.keys) for other in others if request.uses_prefix_cache)
         return max(shared, default=0) // size - bool(request.readout) > match.tokens // size
 
     @property
@@ -136,7 +136,7 @@ class Scheduler:
 
     def publish(self, sequence: Sequence) -> None:
         """Offers as much of its prompt as has been read, and its snapshots, to later requests."""
-        tokens, self._may_admit = sequence.request.prompt[: sequence.prefilled], True
+        tokens, self._may_admit = sequence.request.keys[: sequence.prefilled], True
         if sequence.request.uses_prefix_cache:
             self.cache.publish(sequence.lease, tokens, sequence.readout)
             for length, snapshot in sequence.snapshots.items():

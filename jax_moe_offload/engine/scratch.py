@@ -7,7 +7,9 @@ import numpy as np
 
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.models.adapters import AdapterSize
+from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.weights import TiledWeight
+from jax_moe_offload.ops import image_attention
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 
 _GPU_WORKSPACE_BYTES = 64 * 2**20  # for cuBLAS, and the allocator's rounding
@@ -43,6 +45,19 @@ class Scratch(NamedTuple):
         largest = (max(for_chunk, decoder.experts_scratch_bytes(size, self.dtype)) for size in sizes)
         rooms = (self.upload_room * (size > self.chunk) for size in sizes)
         return tuple(self._workspace + sum(parts) for parts in zip(held, largest, rooms, strict=True))
+
+    def for_encoder(self) -> int:
+        tower = self.decoder.vision
+        return 0 if tower is None else self._workspace + tower.scratch_bytes(self.max_context, self.dtype)
+
+    def for_looking_ahead(self) -> int:
+        """What a span takes beyond `for_spans` if it has images whose tokens see later ones."""
+        if (tower := self.decoder.vision) is None or not tower.looks_ahead:
+            return 0
+        mixers = {layer.mixer for layer in self.decoder.layers}
+        windowed = (mixer for mixer in mixers if isinstance(mixer, Attention) and mixer.softmax.window)
+        sizes = self.chunk, tower.most_tokens, self.dtype
+        return max((image_attention.scratch_bytes(own.softmax, own.heads.count, *sizes) for own in windowed), default=0)
 
     @property
     def upload_room(self) -> int:

@@ -1,6 +1,7 @@
 """A request, its state while the engine serves it, and the events that its client reads."""
 
 import dataclasses
+import functools
 import queue
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jax_moe_offload.engine.constraint import Constraint
+from jax_moe_offload.engine.images import PlacedImage, cache_keys
 from jax_moe_offload.engine.prefix_cache import Lease
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.text import AnswerText
@@ -32,6 +34,12 @@ class Request:
     constraint: Constraint | None = None
     # `(layers, top_k)`, if its tokens' experts are recorded. A cached prefix has none, so `reuse` must then be off.
     routing_shape: tuple[int, ...] | None = None
+    images: tuple[PlacedImage, ...] = ()
+
+    @functools.cached_property
+    def keys(self) -> np.ndarray:
+        """What the prefix cache knows the prompt by. Its ids alone would not tell two images apart."""
+        return cache_keys(self.prompt, self.images)
 
     @property
     def positions(self) -> int:
@@ -98,6 +106,7 @@ class Sequence:
     partly_read: int = 0  # and with the span under way counted by its share of the layers
     snapshot_points: set[int] = dataclasses.field(default_factory=set)
     snapshots: dict[int, Any] = dataclasses.field(default_factory=dict)  # its row after so many tokens
+    embeddings: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # of its images, by their starts
     readout: Any = None  # as far as it has been read
     dispatched: int = 0  # new tokens that the device has been asked for, as if it accepted all drafts in flight
     table_end: int = 0  # the first position for which the device has no page or no choices

@@ -8,9 +8,10 @@ import numpy as np
 from jax_moe_offload.checkpoint.ngram_table import NgramTable
 from jax_moe_offload.engine.chunk_programs import chunk_weights, exchange_shapes
 from jax_moe_offload.engine.layout import Layout
-from jax_moe_offload.engine.state import state_shapes
+from jax_moe_offload.engine.state import integers, state_shapes
 from jax_moe_offload.models import Model
 from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.ops.image_attention import pages_ahead
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 
 
@@ -31,6 +32,13 @@ class Served:
         self.segments = layout.chunk // PAGE_TOKENS
         self.stream = jax.ShapeDtypeStruct((self.segments, PAGE_TOKENS, model.decoder.residual_width), np.float32)
         self.exchange = exchange_shapes(model.decoder, model.dtype, self.segments)
+        tower = model.decoder.vision
+        self.rope_offsets = (
+            integers(self.segments, PAGE_TOKENS, len(tower.rope_axes)) if tower and tower.rope_axes else None
+        )
+        # Where images look ahead: a chunk sees so many pages, which lie in itself and the next few.
+        self.pages_seen = self.segments + (pages_ahead(tower.most_tokens) if tower and tower.looks_ahead else 0)
+        self.chunks_seen = -(-self.pages_seen // self.segments)
         self._take(model)
 
     @property

@@ -8,6 +8,7 @@ was resumed, and whatever is read beside it.
 
 import contextlib
 import dataclasses
+import itertools
 import time
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.engine.chunk_programs import Exchange, empty_segments
+from jax_moe_offload.engine.image_chunks import looks_ahead
 from jax_moe_offload.engine.programs import Key
 from jax_moe_offload.engine.runner import Runner
 from jax_moe_offload.engine.sequence import Sequence
@@ -30,6 +32,12 @@ class Segment(NamedTuple):
     end: int
 
 
+def in_chunks(segments: list[Segment], chunk: int) -> list[list[Segment]]:
+    """Segments that look ahead have programs of their own, which may round differently. So no others join them."""
+    each, runs = chunk // PAGE_TOKENS, itertools.groupby(segments, lambda own: looks_ahead(own.sequence, own.start))
+    return [run[first : first + each] for run in (list(own) for _, own in runs) for first in range(0, len(run), each)]
+
+
 @dataclasses.dataclass
 class _Chunk:
     segments: list[Segment]
@@ -37,6 +45,8 @@ class _Chunk:
     token_ids: jax.Array
     choices: jax.Array
     x: jax.Array  # its residual stream
+    rope_offsets: jax.Array | None
+    lasts: jax.Array | None  # if it looks ahead
     finite: Any = None  # bool for each segment, after the last layer
     routed_ids: list[jax.Array] = dataclasses.field(default_factory=list)  # by sparse layer, if a request wants them
 
@@ -52,11 +62,12 @@ class Span:
         self.tokens = sum(segment.end - segment.start for segment in segments)
         self._routing = any(sequence.request.routing for sequence in self.ends)
         self._layers, self._step = len(runner.model.decoder.layers), 0
-        each = runner.layout.chunk // PAGE_TOKENS
+        chunks = in_chunks(segments, runner.layout.chunk)
+        self._places = [(index, place) for index, own in enumerate(chunks) for place in range(len(own))]  # by segment
         self._reading, room = contextlib.ExitStack(), runner.layout.upload_room * (size > runner.layout.chunk)
         numbers = self._reading.enter_context(runner.model.pool.reading_prompt(self.tokens, room))
         self._pool_layers = [numbers[place] for place in runner.model.decoder.pool_layers]
-        made = [self._embed(segments[first : first + each]) for first in range(0, size // PAGE_TOKENS, each)]
+        made = list(map(self._embed, chunks + [[]] * (size // runner.layout.chunk - len(chunks))))
         self._chunks, self._exchanges = [chunk for chunk, _ in made if chunk.segments], [own for _, own in made]
         self._snapshots: dict[tuple[Sequence, int], list[Any]] = {
             (sequence, end): [] for sequence, _, end in segments if end in sequence.snapshot_points
@@ -109,7 +120,8 @@ class Span:
             if sequence in self.ends:
                 sequence.snapshots[end] = snapshot
         for sequence, end in self.ends.items():
-            sequence.prefilled = end
+            # A span that stops before an image reads that page again with the next.
+            sequence.prefilled = end if end == len(sequence.request.prompt) else end - end % PAGE_TOKENS
 
     def close(self) -> None:
         self._reading.close()
@@ -145,17 +157,21 @@ class Span:
         described, on_device = runner.model.pool.replicate((self._describe(segments), token_ids))
         x, exchange = programs[Key("embed")](programs.ends, programs.handle, on_device)
         choices = runner.chunk_choices([(sequence.request.choices, start) for sequence, start, _ in segments])
-        return _Chunk(segments, described, on_device, choices, x), exchange
+        images = runner.images.place(x, segments), runner.images.rope_offsets(segments), runner.images.lasts(segments)
+        return _Chunk(segments, described, on_device, choices, *images), exchange
 
     def _run_layer(self, layer: int) -> None:
         """One past the last layer only adds that layer's experts."""
         runner, programs, state, exchanges = self._runner, self._programs, self._runner.state, self._exchanges
         program, is_last = programs[programs.chunk_key(layer, self._routing)], layer == self._layers
-        weights, pool_layers = programs.chunk_weights[layer], runner.pool_layers[layer]
+        weights, keys = programs.chunk_weights[layer], dict[int, Any]()
         for index, chunk in enumerate(self._chunks):
             cache = None if is_last else state.cache[layer]
-            inputs = chunk.described, chunk.token_ids, chunk.choices, state.tables.pages, pool_layers
-            chunk.x, exchanges[index], cache, after, routed_ids = program(
+            own, inputs = program, (*self._inputs(chunk, layer), chunk.rope_offsets)
+            if chunk.lasts is not None and layer in programs.window_layers:
+                own = programs[Key("chunk_ahead", layer=programs.kinds[layer])]
+                inputs += (self._keys_from(index, layer, keys), chunk.lasts)
+            chunk.x, exchanges[index], cache, after, routed_ids = own(
                 weights, programs.handle, chunk.x, exchanges[index], cache, *inputs
             )
             if is_last:
@@ -170,6 +186,27 @@ class Span:
             number = self._pool_layers[runner.model.decoder.layers[layer].pool_layer]
             exchanges[:] = programs[Key("experts", self.size)](programs.handle, exchanges, number)
 
+    def _inputs(self, chunk: _Chunk, layer: int) -> tuple[Any, ...]:
+        runner = self._runner
+        return chunk.described, chunk.token_ids, chunk.choices, runner.state.tables.pages, runner.pool_layers[layer]
+
+    def _keys_from(self, first: int, layer: int, known: dict[int, Any]) -> list[Any]:
+        """A layer's keys of this chunk, and of those into which its images may reach. `known` has them by chunk."""
+        programs, chunks = self._programs, self._chunks
+        program, reach = (
+            programs[Key("chunk_keys", layer=programs.kinds[layer])],
+            range(first, first + programs.chunks_seen),
+        )
+        for index in [index for index in known if index < first]:
+            del known[index]
+        for index in reach:
+            if index not in known and index < len(chunks) and chunks[index].lasts is not None:
+                state = chunks[index].x, self._exchanges[index]
+                known[index] = program(
+                    programs.chunk_weights[layer], programs.handle, *state, *self._inputs(chunks[index], layer)
+                )
+        return [known.get(index, known[first]) for index in reach]  # No token sees what fills a gap.
+
     def _read_out(self, index: int) -> None:
         sequence, start, end = self.segments[index]
         if sequence in self.ends:
@@ -181,6 +218,6 @@ class Span:
             rows[:] = np.asarray(result)[: len(rows)]
 
     def _head(self, index: int, offset: int, size: int, donated: jax.Array | None) -> jax.Array:
-        programs, (chunk, place) = self._programs, divmod(index, self._runner.layout.chunk // PAGE_TOKENS)
+        programs, (chunk, place) = self._programs, self._places[index]
         arguments = self._chunks[chunk].x, np.int32(place * PAGE_TOKENS + offset), donated
         return programs[Key("head", size)](programs.ends, programs.handle, *arguments)

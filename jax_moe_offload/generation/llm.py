@@ -247,6 +247,7 @@ class LLM:
             more_stop_ids=request.stop_ids,
             resume_points=request.resume_points,
             has_next_turn=True,
+            images=request.images,
         )
 
     def prompt_ids(

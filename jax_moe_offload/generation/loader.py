@@ -32,6 +32,7 @@ def load(
     revision: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    vision: str | os.PathLike[str] = "auto",
     mesh: jax.sharding.Mesh | None = None,
     progress: Progress | None = None,
     **pool_options: Any,
@@ -58,6 +59,8 @@ def load(
         revision: a branch, tag or commit of a model on the Hub.
         chat_template: a Jinja file to use in place of the checkpoint's template.
         adapter: a LoRA to apply: a PEFT folder, its Hub id, or a GGUF from llama.cpp's converter.
+        vision: "auto" loads the image encoder, if the checkpoint has one or an mmproj lies beside its GGUF. It may
+            also be "off", or the path of an mmproj.
         mesh: spreads the experts over these devices. Each holds the dense weights and the cache, and has the budget.
         progress: called with `(stage, done, total)` while loading, and later while compiling or reading a long prompt.
         **pool_options: the options of `ExpertPool`. The pool takes the rest of `gpu_memory`, unless `expert_memory`,
@@ -68,7 +71,7 @@ def load(
     folder = None if prefix_folder is None else private_folder(prefix_folder)
     template = None if chat_template is None else read_template(chat_template)
     options = pool_options | {"mesh": mesh}
-    rest = revision, quantize_dense, adapter, kv_dtype, prefix_memory, drafts
+    rest = revision, quantize_dense, adapter, kv_dtype, prefix_memory, drafts, vision
     setup = Setup.of(model, gpu_memory, dtype, max_context, quantize, max_batch, options, *rest)
     if folder is not None:
         check_has_identity(setup)

@@ -27,6 +27,7 @@ def identity(setup: Setup, model: Model) -> bytes:
     code = [Path(core.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]
     facts = (
         tensors.file_versions(),
+        setup.vision and (setup.vision.tower, setup.vision.tensors.file_versions()),
         setup.checkpoint.config,
         (model.dtype.name, setup.quantize, model.decoder.quantize_dense, layout.kv_dtype, layout.chunk),
         (layout.page_bytes, layout.row_bytes),

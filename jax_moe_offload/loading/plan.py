@@ -66,6 +66,7 @@ class Plan:
     dense_format: str
     devices: int = 1
     adapter_bytes: int = 0
+    encoder_bytes: int = 0  # of the image encoder, in RAM
 
     @property
     def max_context(self) -> int:
@@ -135,7 +136,7 @@ class Plan:
     @property
     def ram_bytes(self) -> int:
         each = self.pool.host_bytes + self.snapshot_bytes + (0 if self.gpu else self.device_bytes)
-        return self.devices * each + self.prefix_bytes
+        return self.devices * each + self.prefix_bytes + self.encoder_bytes
 
     def as_json(self) -> dict[str, Any]:
         names = "max_context", "max_batch", "cache_tokens", "resident_at_full_context"
@@ -162,7 +163,7 @@ class Plan:
             f"{each}{self.pool.slots} of {self.pool.experts} experts resident, in {self.dtype}{packing};"
             f" context {self.max_context}; device {format_size(max(self.device_bytes, self.least_device_bytes))}"
             f" ({', '.join(f'{name} {format_size(size)}' for name, size in sizes.items())});"
-            f" host {format_size(self.pool.host_bytes + self.snapshot_bytes + self.prefix_bytes)}"
+            f" host {format_size(self.pool.host_bytes + self.snapshot_bytes + self.prefix_bytes + self.encoder_bytes)}"
             f' (host="{self.host}")'
         )
 
@@ -218,7 +219,7 @@ def make_plan(
         tenant = Tenant(layout.page_bytes, layout.pages, layout.idle_scratch, layout.most_scratch, room)
         pool = plan_pool(shape, layers, gpu=gpu, tenant=tenant, **budget, **hosting)
         parts = dense, state, pool, size, layout, host, dense_format, spread.devices, adapters.nbytes
-        return Plan(gpu, dtype, shape.format, *parts)
+        return Plan(gpu, dtype, shape.format, *parts, decoder.vision.nbytes(dtype) if decoder.vision else 0)
 
     plan = enough = within(limit and limit.size)
     if limit is not None and plan.least_device_bytes + lost > limit.size:

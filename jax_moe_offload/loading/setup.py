@@ -18,6 +18,7 @@ from jax_moe_offload.engine.layout import parse_drafts
 from jax_moe_offload.loading.fitting import Planner
 from jax_moe_offload.loading.limits import device_limit, ram_limit
 from jax_moe_offload.loading.plan import Plan, Spread
+from jax_moe_offload.loading.vision import Vision, with_vision
 from jax_moe_offload.models import Decoder, Model, Progress, checkpoint_decoder
 from jax_moe_offload.models.adapters import Adapters, AdapterSize, read_adapters, with_adapters
 from jax_moe_offload.native import is_gpu
@@ -40,6 +41,7 @@ class Setup:
     plan: Plan
     pool_options: dict[str, Any]
     adapters: Adapters = dataclasses.field(default_factory=dict)
+    vision: Vision | None = None
 
     @classmethod
     def of(
@@ -57,6 +59,7 @@ class Setup:
         kv_dtype: str | None = None,
         prefix_memory: int | str | None = None,
         drafts: int | str = "auto",
+        vision: str | os.PathLike[str] = "auto",
     ) -> Self:
         """Takes the arguments of `load`."""
         check_quantize(quantize)
@@ -74,7 +77,7 @@ class Setup:
 
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, revision)
         decoder, resolved = architecture(checkpoint, dtype)
-        decoder = dataclasses.replace(decoder, quantize_dense=quantize_dense)
+        decoder, encoder = with_vision(dataclasses.replace(decoder, quantize_dense=quantize_dense), checkpoint, vision)
         options.setdefault("activations", default_activations(checkpoint, quantize_dense))
         arguments = decoder, resolved, max_context, max_batch, quantize, options
         in_files = isinstance(checkpoint.tensors, Shards | GgufTensors)
@@ -86,11 +89,12 @@ class Setup:
             *arguments, gpu, limit, ram_limit, in_files, spread=Spread.of(pool), adapters=sizes, **cache
         ).fit()
         fit.warn(stacklevel=3)
-        return cls(checkpoint, decoder, quantize, fit.plan, fit.pool_options, adapters)
+        return cls(checkpoint, decoder, quantize, fit.plan, fit.pool_options, adapters, encoder)
 
     def load(self, progress: Progress) -> Model:
         use_disk_cache()
         plan, arena = self.plan, self.plan.pool.arena
+        vision_weights = self.vision and self.vision.read(plan.dtype, progress)
         pool = ExpertPool(**self.pool_options, layers=len(self.decoder.sparse_mlps))
         pool.tenant = arena.tenant
         try:
@@ -98,6 +102,7 @@ class Setup:
                 for device in pool.devices:
                     stack.enter_context(reserving(device, plan.state_bytes, plan.device_bytes, arena.piece_bytes))
                 model = Model.load(self.decoder, self.checkpoint.tensors, plan.dtype, pool, progress, self.quantize)
+                model = dataclasses.replace(model, vision_weights=vision_weights)
                 return with_adapters(model, self.adapters) if self.adapters else model
         except BaseException:
             pool.close()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.arrays import precision_for
@@ -27,10 +28,11 @@ def pages_ahead(image_tokens: int) -> int:
     return -(-(image_tokens - 1) // PAGE_TOKENS)
 
 
-def scratch_bytes(softmax: Softmax, heads: int, image_tokens: int) -> int:
-    """For the one segment that it takes at a time: copies of its keys and values, and of its scores."""
-    keys = (softmax.window or 0) + (pages_ahead(image_tokens) + 2) * PAGE_TOKENS
-    return 3 * 4 * keys * (2 * softmax.kv_heads * softmax.value_size + heads * PAGE_TOKENS)
+def scratch_bytes(softmax: Softmax, heads: int, chunk: int, image_tokens: int, dtype: np.dtype) -> int:
+    """Copies of a chunk's `Ahead`, and of the keys, values and scores of the one segment that it takes at a time."""
+    later, columns = pages_ahead(image_tokens) * PAGE_TOKENS, 2 * softmax.kv_heads * softmax.value_size
+    keys = (softmax.window or 0) + 2 * PAGE_TOKENS + later
+    return 3 * ((2 * chunk + later) * columns * dtype.itemsize + 4 * keys * (columns + heads * PAGE_TOKENS))
 
 
 def attention_ahead(

@@ -1,0 +1,128 @@
+"""Models that see: against transformers, and bit for bit against themselves."""
+
+import concurrent.futures
+
+import jax
+import numpy as np
+import pytest
+from support.checkpoints import update_json
+from support.seeing import FIRST_ID, Reference, asking, noise
+
+from jax_moe_offload.engine import image_encoder
+from jax_moe_offload.engine.page_memory import PageMemory
+from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.generation import load
+from jax_moe_offload.loading.setup import Setup
+
+WIDE, TALL, LARGE = noise(330, 150), noise(100, 420, 1), noise(610, 500, 2)  # Qwen scales the first two up.
+OPTIONS = {"max_context": 1024, "max_batch": 2, "resident": 0.5, "drafts": 0}
+
+
+def answer(llm, messages):
+    return llm.respond(messages, max_new_tokens=6, temperature=0, logprobs=20)
+
+
+def assert_as_transformers(llm, reference, *pieces, tolerance=2e-4):
+    llm.stop_ids = frozenset()
+    prompt, found = llm.prompt_ids(asking(*pieces)), answer(llm, asking(*pieces))
+    images = [piece for piece in pieces if not isinstance(piece, str)]
+    expected = reference.logprobs(prompt + found.token_ids[:-1], images)[len(prompt) - 1 :]
+    assert len(prompt) == llm.count_tokens(asking(*pieces)) and len(found.logprobs) == 6
+    for own, row in zip(found.logprobs, expected, strict=True):
+        np.testing.assert_allclose(list(own.top.values()), row[list(own.top)], atol=tolerance)
+
+
+def assert_history_changes_nothing(llm, monkeypatch):
+    """The prompts fork before an image, at one of the same size, and after one."""
+    llm.stop_ids, opening = frozenset(), "a" * 122  # The first image begins on a page's last token, or just after it.
+    conversations = [
+        asking(opening[1:], WIDE, TALL, WIDE, TALL, WIDE, "?"),
+        asking(opening[1:], noise(330, 150, 3), "?"),
+        asking(opening[1:], WIDE, TALL, "b" * 70),
+        asking(opening, WIDE, "?"),
+        asking(opening * 2),
+    ]
+    first = [answer(llm, messages) for messages in conversations * 2]
+    assert first[1].cached_tokens <= 64 and all(found.cached_tokens >= 128 for found in first[5:])
+
+    llm.reuse_prefixes = False
+    monkeypatch.setattr(image_encoder, "KEPT_BYTES", 0)
+    with concurrent.futures.ThreadPoolExecutor(5) as clients:
+        together = list(clients.map(lambda messages: answer(llm, messages).logprobs, conversations))
+    assert [found.logprobs for found in first] == together * 2
+    monkeypatch.setattr(PageMemory, "best_span", lambda *_: llm.plan.layout.chunk)  # Spans then end amid the images.
+    assert answer(llm, conversations[0]).logprobs == together[0]
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen4_exp"])
+def test_images_are_read_as_by_transformers_whatever_came_before(family, device, tmp_path, monkeypatch):
+    reference = Reference(family, tmp_path)
+    with load(tmp_path, device=device, **OPTIONS) as llm:
+        assert_as_transformers(llm, reference, "Look", WIDE, TALL, "and" * 30, LARGE, "<|image|><|image_pad|>")
+        assert_history_changes_nothing(llm, monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe", "qwen4_exp"])
+def test_the_kernels_read_images_alike_whatever_came_before(family, kv_dtype, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 128, "head_dim": 256, "global_head_dim": 512, "indexer_head_dim": 128}
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "indexer_budget": 400}
+    reference = Reference(family, tmp_path, **sizes)
+    with load(tmp_path, dtype="float16", kv_dtype=kv_dtype, **OPTIONS) as llm:
+        assert_as_transformers(llm, reference, "Look", WIDE, TALL, "?", tolerance=0.15 if kv_dtype else 0.03)
+        assert_history_changes_nothing(llm, monkeypatch)
+
+
+def test_a_gguf_sees_with_its_mmproj(convert, tmp_path):
+    reference, prefixes = Reference("qwen3_5_moe", source := tmp_path / "source"), tmp_path / "prefixes"
+    gguf = convert(source, tmp_path / "model.gguf", "--no-mtp", pre="qwen35")
+    convert(source, tmp_path / "mmproj-F32.gguf", "--mmproj")
+    options = OPTIONS | {"device": jax.devices("cpu")[0], "dtype": "float32", "prefix_folder": prefixes}
+    with load(gguf, **options) as llm:
+        assert_as_transformers(llm, reference, "Look", LARGE, "?")
+        chat = llm.chat(temperature=0, logprobs=20)
+        first = chat.send("What is it?", 6, images=[WIDE])
+        assert first.logprobs == answer(llm, asking(WIDE, "What is it?")).logprobs
+        assert chat.send("And?", 1).cached_tokens >= 64
+        assert llm.prompt_ids(chat.messages).count(FIRST_ID + 1) == 6 * 12
+    with load(gguf, **options) as llm:
+        other, again = (answer(llm, asking(image, "What is it?")) for image in (noise(330, 150, 3), WIDE))
+        assert (other.cached_tokens, again.cached_tokens) == (0, 64) and again.logprobs == first.logprobs
+
+
+def setup_of(model, vision="auto"):
+    return Setup.of(
+        model, None, "float32", 1024, None, 1, {"resident": 0.5, "device": jax.devices("cpu")[0]}, vision=vision
+    )
+
+
+def test_an_mmproj_is_the_encoder_that_it_was_converted_from(convert, tmp_path):
+    Reference("gemma4", source := tmp_path / "source")
+    update_json(source / "preprocessor_config.json", max_soft_tokens=280)  # No mmproj says how many.
+    gguf, mmproj = convert(source, tmp_path / "model.gguf"), convert(source, tmp_path / "mmproj-F32.gguf", "--mmproj")
+    original, converted = setup_of(source).vision, setup_of(gguf).vision
+    assert converted.tower == original.tower and converted.tower.looks_ahead
+    weights = (vision.read(np.dtype(np.float32), lambda *_: None) for vision in (converted, original))
+    jax.tree.map(np.testing.assert_array_equal, *weights)
+
+    seeing, blind = setup_of(gguf).plan, setup_of(gguf, "off").plan
+    assert seeing.pool.slots == blind.pool.slots and seeing.layout.idle_scratch == blind.layout.idle_scratch
+    assert seeing.layout.prompt_scratch == blind.layout.prompt_scratch and seeing.ram_bytes > blind.ram_bytes
+
+    convert(source, mmproj, "--mmproj", "--model-name=Another")
+    with pytest.warns(RuntimeWarning, match="will not see images.*another general.name"):
+        assert setup_of(gguf).vision is None
+    assert setup_of(gguf, mmproj).vision.tower == original.tower
+    with pytest.raises(CheckpointError, match="is not an image encoder"):
+        setup_of(gguf, gguf)
+
+
+def test_a_checkpoint_that_has_lost_its_encoder_still_loads(tmp_path):
+    reference = Reference("qwen3_5_moe", tmp_path)
+    kept = {name: tensor for name, tensor in reference.model.state_dict().items() if "merger" not in name}
+    reference.model.save_pretrained(tmp_path, state_dict=kept)
+    with pytest.warns(RuntimeWarning, match="will not see images.*merger"):
+        llm = load(tmp_path, device=jax.devices("cpu")[0], **OPTIONS)
+    with llm, pytest.raises(ValueError, match="this model cannot see"):
+        llm.respond(asking(WIDE))
