@@ -31,7 +31,7 @@ class Report:
         rows = [*self.results.get(part, []), row]
         share = f"{row['resident']:7.2%} resident  " if "resident" in row else ""
         ratio = f"; {row['llama_cpp_speedup']:.2f} x llama.cpp's speed" if "llama_cpp_speedup" in row else ""
-        self.note(f"{part:<7} {share}{_LINES[part](row)}{ratio}", **{part: rows})
+        self.note(f"{part:<7} {share}{_LINES[part](row)}{_disk(row)}{ratio}", **{part: rows})
 
     @contextlib.contextmanager
     def attempt(self, what: str) -> Iterator[None]:
@@ -66,6 +66,15 @@ def _decode(row: Row) -> str:
     if (base := row["all_resident_ms"]) and row["miss_floor_ms"]:
         cost = (row["ms_per_token"] - base) / row["miss_floor_ms"]
         line += f"; {row['ms_per_token'] / base:.2f} x all resident, or that + {cost:.2f} x missed bytes / bandwidth"
+    return line
+
+
+def _disk(row: Row) -> str:
+    if "disk_bytes" not in row:
+        return ""
+    line = f"; {row['disk_bytes'] / 1e6:.1f} MB from a disk of {row['disk_bandwidth'] / 1e9:.1f} GB/s"
+    if floor := row["disk_floor_ms"]:
+        line += f", {row.get('ms_per_token', row.get('ms')) / floor:.2f} x its floor of {floor:.2f} ms"
     return line
 
 

@@ -14,6 +14,7 @@ from jax_moe_offload.bench.stack import SCORED_REQUESTS, Stack
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.loading.plan import Plan
 from jax_moe_offload.models import Model
+from jax_moe_offload.native import core
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.placement import Policy, Usage
 from jax_moe_offload.placement.policy import NO_MOVES, KeepsUploads, KnowsSizes
@@ -66,6 +67,7 @@ class Meter:
             "miss_bytes_per_token": stats.misses * record / tokens,
             "tokens": tokens,
             "stats": stats.counters(),
+            **self._disk(stats.bytes_read / tokens),
         }
 
     def block(self, tokens: int) -> Row:
@@ -84,6 +86,7 @@ class Meter:
     def prompt(self, counted: Request, timed: Sequence[Request]) -> Row:
         """The first prompt runs with no swaps, which also warms its programs. The others run as a user's would."""
         counts, times = self._count_misses([counted], prompt=True), []
+        before = self.model.pool.stats()
         for request in timed:
             with self.driver.start([request]) as run:
                 run.finish()
@@ -95,6 +98,7 @@ class Meter:
             "experts_off_gpu": plan.experts - plan.slots,
             "record_bytes": self._record_bytes,
             **counts,
+            **self._disk((self.model.pool.stats() - before).bytes_read / len(timed)),
         }
 
     def prefix(self, turns: list[Request]) -> Row:
@@ -156,6 +160,12 @@ class Meter:
         with self.driver.start(requests) as run:
             before = self.model.pool.stats()
             return run.finish(), self.model.pool.stats() - before
+
+    def _disk(self, bytes_read: float) -> Row:
+        """What a token or a prompt read from disk, and how fast one of the same files can be read now."""
+        if (file := self.model.pool.binding().owner.pool.file()) is None:
+            return {}
+        return {"disk_bytes": bytes_read, "disk_bandwidth": core.measure_disk(file)}
 
     def _count_misses(self, requests: list[Request], prompt: bool) -> Row:
         """Distinct missed experts, call by call, beside the reads that served them: of the prompt, or of decode."""

@@ -54,7 +54,6 @@ def run(flags: FlagValues) -> None:
     bandwidths = measure_bandwidths(device, threads)  # Refuses a GPU that this build cannot drive, with the fix.
     print(f"{'bandwidths':<17}{bandwidths}")
     disk, where = _measure_disk(flags.disk)
-    bandwidths = dataclasses.replace(bandwidths, disk=disk)
     print(f"{'disk':<17}{f'{disk / 1e9:.1f} GB/s' if disk else 'not measured'}, {printable(where)}")
     profile = card.device_profile(device) if gpu else None
     if profile:
@@ -62,7 +61,7 @@ def run(flags: FlagValues) -> None:
     if json_path:
         results = {"hardware": hardware, "versions": versions(), "cuda_built": native.has_cuda()}
         results |= {"driver_cuda": driver, "device_profile": profile and dataclasses.asdict(profile)}
-        write_json(json_path, results | {"bandwidths": dataclasses.asdict(bandwidths)})
+        write_json(json_path, results | {"bandwidths": dataclasses.asdict(bandwidths), "disk_bandwidth": disk or None})
 
 
 def _measure_disk(path: str | None) -> tuple[float, str]:

@@ -18,7 +18,6 @@ from jax_moe_offload.sizes import format_size
 from jax_moe_offload.store.quantize import QUANTIZE, QUANTIZE_DENSE
 from jax_moe_offload.store.spill import spill_folder, spill_room
 
-_DISK_CACHE_SHARE = 0.8  # of the RAM that is left. The cache is pinned, so the system could not take any of it back.
 _SHORTEST_CONTEXT = 256  # that is worth suggesting
 _USUAL_CONTEXT = 32768  # for a config that does not say what the model was trained for
 _LEAST_CONTEXT, _CONTEXT_STEP = 4096, 1024  # of one that is chosen
@@ -137,7 +136,7 @@ class Planner:
         """From the fastest to the smallest: every expert in RAM, no duplicates, no snapshots, and the disk."""
         asked = self._plan().plan
         ram, chooses = self.ram_limit(asked.ram_bytes), "host" not in self.pool_options
-        fits = [self._plan(ram.size)]
+        fits = [self._from_disk(ram.size) if asked.host == "disk" else self._plan(ram.size)]
         if chooses and asked.ram_bytes > ram.size:
             fits.append(self._plan(ram.size, host="offloaded"))
         fits += [_without_snapshots(fit) for fit in fits if fit.plan.snapshot_bytes]
@@ -161,12 +160,14 @@ class Planner:
         )
 
     def _from_disk(self, ram: int) -> Fit:
-        """The RAM that is left becomes a cache. Without a GPU the slots are that cache already."""
-        fit = self._plan(ram, host="disk")
-        if fit.plan.ram_bytes > ram:
-            return _without_snapshots(fit)
-        cache = int(_DISK_CACHE_SHARE * (ram - fit.plan.ram_bytes))
-        return self._plan(ram, host="disk", host_memory=cache) if self.gpu else fit
+        """By default the RAM that is left caches the disk. Without a GPU, a budget for slots sizes that RAM already."""
+        has_budget = not self.pool_options.keys().isdisjoint({"expert_memory", "slots", "resident"})
+        if "host_memory" in self.pool_options or (not self.gpu and (has_budget or self.device_limit)):
+            fit = self._plan(ram, host="disk")
+        elif (left := ram - (fit := self._plan(ram, host="disk", host_memory=0)).plan.ram_bytes) > 0:
+            cache = left - min(_PREFIX_ROOM, left // 4) if self.gpu else left // 2
+            return self._plan(ram, host="disk", host_memory=cache)
+        return _without_snapshots(fit) if fit.plan.ram_bytes > ram else fit
 
     def _nearest_changes(self) -> dict[str, Any]:
         """Keeping the experts in RAM is worth any of the other changes."""

@@ -211,7 +211,7 @@ def make_plan(
         layout = Layout.of(decoder, dtype, max_context, max_batch, gpu, kv_dtype, adapters, size, drafts)
         state = nbytes(state_shapes(decoder, dtype, layout))
         fixed = dense + adapters.nbytes + state
-        if not given and size is None and not gpu and host != "all" and "host_memory" not in hosting:
+        if not given and size is None and not gpu and host == "offloaded":
             rest = fixed + layout.pages * layout.page_bytes + layout.most_scratch
             left = (usable_memory() if ram is None else ram) // spread.devices - rest
             budget = {"expert_memory": max(left // 2, minimum_memory(shape))}

@@ -24,7 +24,6 @@ class Bandwidths:
     cpu: float
     bus: float
     cpu_and_bus: float
-    disk: float = 0.0  # only if experts are read from one
 
     def __str__(self) -> str:
         names = {"GPU memory": self.device, "host memory": self.cpu, "bus": self.bus, "both": self.cpu_and_bus}

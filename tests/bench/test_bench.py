@@ -65,6 +65,14 @@ def test_every_row_is_measured_from_one_load(bench, tmp_path, capsys):
     assert "Tokens/s" in (tmp_path / "plot.svg").read_text()
 
 
+def test_rows_that_read_the_disk_have_its_floor(bench, capsys):
+    results = bench("--resident=0", "--host=disk", "--parts=decode", "--requests=2")
+    (row,) = results["decode"]
+    assert row["disk_bytes"] == row["stats"]["bytes_read"] / 8 > 0 == row["stats"]["hosted_calls"]
+    assert row["floor_ms"] > row["disk_floor_ms"] == 1e3 * row["disk_bytes"] / row["disk_bandwidth"]
+    assert "MB from a disk of" in capsys.readouterr().out
+
+
 def test_the_rows_for_depth_long_prompts_concurrency_and_compiling(bench):
     results = bench("--resident=0.5", "--parts=depth,long,batch,compile", "--long_tokens=600", "--sequences=2,3")
     assert [(row["context"], row["added_ms"] == 0) for row in results["depth"]] == [

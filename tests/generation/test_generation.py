@@ -309,7 +309,7 @@ def test_a_short_allocator_names_the_variable(folder):
         make_plan(decoder, np.dtype(np.float32), 16, gpu=True, limit=device_limit(card, None), pool_options={})
 
 
-@pytest.mark.parametrize(("host", "resident"), [("all", 0), ("disk", 1)])
-def test_without_a_gpu_slots_are_used_only_where_they_help(folder, host, resident):
+@pytest.mark.parametrize("host", ["all", "disk"])
+def test_without_a_gpu_no_slots_duplicate_the_ram(folder, host):
     with load(folder, host=host, device=jax.devices("cpu")[0]) as llm:
-        assert llm.pool.plan.resident == resident
+        assert llm.pool.plan.resident == 0 and llm.pool.cached().all()

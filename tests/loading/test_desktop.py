@@ -349,6 +349,15 @@ def test_experts_go_to_the_disk_only_where_that_saves_ram(free_ram, monkeypatch)
         Setup.of(*arguments)
 
 
+def test_a_disk_that_is_asked_for_gets_the_ram_that_is_left_and_duplicates_nothing(tmp_path):
+    def plan(ram):
+        flags = "--model=qwen3.5-35b-a3b", "--gpu_memory=22GiB", "--max_context=4k", "--prefix_memory=0"
+        assert main(["plan", *flags, "--host=disk", f"--ram={ram}GiB", f"--json={tmp_path}/plan.json"]) == 0
+        return json.loads((tmp_path / "plan.json").read_text())["ram_bytes"]
+
+    assert 26 * GIB < plan(32) <= 0.9 * 32 * GIB and 40 * GIB < plan(128) < 55 * GIB  # The experts take 60.
+
+
 @pytest.mark.parametrize(("ram", "host"), [(128, "all"), (64, "offloaded"), (32, "disk")])
 def test_plan_chooses_for_the_targets_ram(tmp_path, capsys, ram, host):
     flags = "--model=qwen3.5-35b-a3b", "--gpu_memory=22GiB", f"--ram={ram}GiB", f"--json={tmp_path}/plan.json"
