@@ -20,6 +20,7 @@ struct Grid {
   const int32_t* counts;
   int first_block[kMostBands + 1];  // A band has blocks of its own.
   CellSizes cells;
+  int groups;
 };
 
 // See `describe_panel`. It also keeps ldmatrix free of conflicts.
@@ -184,8 +185,9 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
   Reader<kType> reader(matrix, top, own, grid.cells);
 
   // Padding loads as zeros.
-  const int word = threadIdx.x % kWords, stride = columns / 8;
-  const uint4* const x = static_cast<const uint4*>(linear.x) + size_t(first_token) * stride + word;
+  const int word = threadIdx.x % kWords, stride = grid.groups * columns / 8;
+  const int first_word = blockIdx.y / (gridDim.y / grid.groups) * columns / 8 + word;
+  const uint4* const x = static_cast<const uint4*>(linear.x) + size_t(first_token) * stride + first_word;
   const auto start_x = [&](int chunk) {
     uint4* const stage = stages + chunk % kStages * kStageWords;
 #pragma unroll 2
@@ -223,14 +225,16 @@ auto kernel_for(DType dtype) {
 
 }  // namespace
 
-void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queue) {
+void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queue, int groups) {
   constexpr int kRowsThatFillAnH100 = 4096;  // in blocks of kMostWarps
   const Bands& matrix = linear.matrix;
   const bool tiled = matrix.band[0].format.tiled;
   if (size_of(linear.x_dtype) != 2 || linear.tokens % kPageTokens ||
       (!tiled && matrix.band[0].format.dtype() != linear.x_dtype))
     throw Error("a chunk's product takes whole segments in 16 bits");
-  Grid grid{.counts = counts, .cells = {.stored = tiled ? 0 : kTileRows * kPlainCellColumns * 2}};
+  if (groups > 1 && (matrix.count > 1 || matrix.rows() % (groups * kMostWarps * kTileRows)))
+    throw Error("a chunk's product takes no ", groups, " groups in ", matrix.rows(), " rows");
+  Grid grid{.counts = counts, .cells = {.stored = tiled ? 0 : kTileRows * kPlainCellColumns * 2}, .groups = groups};
   for (int b = 0; tiled && b < matrix.count; ++b) grid.cells.include(matrix.band[b].format);
   const auto shared_bytes = [&](int warps) { return kXBytes + warps * (grid.cells.stored + grid.cells.scales); };
   const bool is_tall = matrix.rows() >= device_profile().scaled(kRowsThatFillAnH100);

@@ -12,8 +12,21 @@ namespace {
 
 constexpr int kWarps = 16, kRows = 8, kInFlight = 4;
 
+// Eight columns of x. A wide one is float32, and is rounded here so that no kernel has to come before this one.
+template <DType kType, bool kWide>
+__device__ __forceinline__ uint4 read_x(const void* x, int index) {
+  if constexpr (kWide) {
+    const float4 low = __ldca(static_cast<const float4*>(x) + index / 4);
+    const float4 high = __ldca(static_cast<const float4*>(x) + index / 4 + 1);
+    return {pack<kType>(low.x, low.y), pack<kType>(low.z, low.w), pack<kType>(high.x, high.y),
+            pack<kType>(high.z, high.w)};
+  } else {
+    return __ldca(static_cast<const uint4*>(x) + index / 8);
+  }
+}
+
 // A group is eight tokens. Each has `runs` rows of x; see launch_grouped_linear.
-template <DType kType, int kGroups>
+template <DType kType, int kGroups, bool kWide>
 __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant__ Linear linear, int runs) {
   __shared__ float partial[kWarps][8 * kGroups][kRows];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = linear.matrix.band[0].rows,
@@ -38,8 +51,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant
     for (int i = 0; i < kInFlight * kGroups; ++i) {
       const int token = i / kInFlight * 8 + lane / 4, at = column(i % kInFlight);
       if (token < linear.tokens && at < columns) {
-        x[i % kInFlight][i / kInFlight] =
-            __ldca(static_cast<const uint4*>(linear.x) + ((token * runs + run) * columns + at) / 8);
+        x[i % kInFlight][i / kInFlight] = read_x<kType, kWide>(linear.x, (token * runs + run) * columns + at);
       }
     }
     __syncwarp();  // Or the compiler saves registers by loading each fragment just before its product.
@@ -62,13 +74,18 @@ __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant
 }
 
 void launch_plain(const Linear& linear, int runs, Queue queue) {
-  if (linear.tokens > kExactTokens || size_of(linear.x_dtype) != 2) {
+  const DType own = linear.matrix.band[0].format.dtype();
+  const bool is_wide = linear.x_dtype == DType::kFloat32;
+  if (linear.tokens > kExactTokens || size_of(own) != 2 || !(is_wide || linear.x_dtype == own)) {
     throw Error("the dense kernel takes up to ", kExactTokens, " tokens in a 16-bit dtype");
   }
   const Launch launch{dim3((linear.matrix.rows() + kRows - 1) / kRows), 32 * kWarps, queue, 0, linear.matrix.bytes()};
-  with_dtype(linear.x_dtype, [&](auto dtype) {
-    if constexpr (dtype() != DType::kFloat32)
-      launch(linear.tokens <= 8 ? multiply<dtype(), 1> : multiply<dtype(), 2>, linear, runs);
+  with_dtype(own, [&](auto dtype) {
+    if constexpr (dtype() != DType::kFloat32) {
+      if (is_wide)
+        return launch(linear.tokens <= 8 ? multiply<dtype(), 1, true> : multiply<dtype(), 2, true>, linear, runs);
+      launch(linear.tokens <= 8 ? multiply<dtype(), 1, false> : multiply<dtype(), 2, false>, linear, runs);
+    }
   });
 }
 

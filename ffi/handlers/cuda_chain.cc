@@ -396,7 +396,10 @@ const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
     {"delta_step", launch<decode_delta_step, launch_delta_step>},
     {"grouped_linear",
      [](const Link& link, Queue queue) {
-       launch_grouped_linear(decode_grouped_linear(link), link.input("x").extent(1), queue);
+       const int32_t* const counts = link.early("counts");
+       const int groups = link.input("x").extent(1);
+       if (counts) return launch_chunk_linear(decode_grouped_linear(link), counts, queue, groups);
+       launch_grouped_linear(decode_grouped_linear(link), groups, queue);
      }},
     {"heads_to_cache", launch<decode_heads_to_cache, launch_heads_to_cache>},
     {"hyper_connection", launch<decode_hyper_connection, launch_hyper_connection>},

@@ -32,9 +32,9 @@ TEST(streams_that_mix) {
 
 TEST(dense_layers_in_groups) {
   constexpr int kGroups = 3, kRows = kGroups * 96, kColumns = 320;
-  constexpr DType kType = DType::kBFloat16;
+  constexpr DType kType = DType::kFloat32;  // of x
   DeviceArrays a;
-  for (const Format format : {Format::plain(kType), packing_named("q8_0").format}) {
+  for (const Format format : {Format::plain(kHalves[0]), Format::plain(kHalves[1]), packing_named("q8_0").format}) {
     for (const int tokens : {1, 11}) {
       launch_grouped_linear({a.matrix({format}, kRows, kColumns), tokens, true, kType, kType,
                              a.of(kType, tokens * kGroups * kColumns), nullptr, a.floats(tokens * kRows)},

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jax_moe_offload.bench.random_packed import random_packed
 from jax_moe_offload.checkpoint import Checkpoint, Config, ExpertTensors
 from jax_moe_offload.checkpoint.ngram_table import NgramTable
+from jax_moe_offload.checkpoint.tensors import EXPERT_TABLE
 from jax_moe_offload.models import build_decoder
 from jax_moe_offload.pool import ExpertShape
 from jax_moe_offload.stand_ins import Mixture, MixtureFormats
@@ -23,10 +24,10 @@ _STEP = 64  # between one window and the next
 def random_checkpoint(config: dict[str, Any], packing: str | None, mixture: Mixture | None = None) -> Checkpoint:
     """Its matrices have the types of `mixture`. Otherwise `packing` is its experts', whatever the config says."""
     plain = Config({"dtype": "bfloat16"} | _unpacked(config))
-    biases = build_decoder(plain).sparse_mlps[0].biases
+    mlp = build_decoder(plain).sparse_mlps[0]
     if mixture:
-        return Checkpoint(plain, RandomGguf(plain, mixture, biases), activations="int8")
-    return Checkpoint(plain, RandomTensors(packing, biases))
+        return Checkpoint(plain, RandomGguf(plain, mixture, mlp.biases, mlp.experts), activations="int8")
+    return Checkpoint(plain, RandomTensors(packing, mlp.biases, mlp.experts))
 
 
 def _unpacked(section: dict[str, Any]) -> dict[str, Any]:
@@ -37,14 +38,17 @@ def _unpacked(section: dict[str, Any]) -> dict[str, Any]:
 class RandomTensors:
     """A `TensorSource` that has every tensor, in bfloat16, and its experts already packed if `packing` is given."""
 
-    def __init__(self, packing: str | None, biases: bool = False) -> None:
-        self._packing, self._biases = packing, biases
+    def __init__(self, packing: str | None, biases: bool = False, experts: int = 1) -> None:
+        self._packing, self._biases, self._experts = packing, biases, experts
         self._dtype = jnp.dtype("bfloat16")
 
     def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
         return self._dtype
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name.endswith(EXPERT_TABLE):  # Each token's are evenly spaced, from a random first one.
+            firsts = np.random.default_rng(0).integers(self._experts, size=(shape[0], 1))
+            return (firsts + np.arange(shape[1]) * (self._experts // shape[1])) % self._experts
         if len(shape) == 1 and "norm" in name:
             return np.ones(shape, self._dtype)
         rows = _windows(math.prod(shape[:-1]), shape[-1], shape[-1], self._dtype, step=1)
@@ -64,8 +68,8 @@ class RandomTensors:
 class RandomGguf(RandomTensors, MixtureFormats):
     """A `PackedSource` with a GGUF's mixture of types."""
 
-    def __init__(self, config: Config, mixture: Mixture, biases: bool) -> None:
-        RandomTensors.__init__(self, None, biases)
+    def __init__(self, config: Config, mixture: Mixture, biases: bool, experts: int) -> None:
+        RandomTensors.__init__(self, None, biases, experts)
         MixtureFormats.__init__(self, config, mixture)
 
     def read_packed(self, name: str, shape: tuple[int, int]) -> Packed:

@@ -9,6 +9,7 @@ from pathlib import PurePath
 import numpy as np
 
 from jax_moe_offload.checkpoint.folder import CONFIG, INDEX, Folder, changed, damaged
+from jax_moe_offload.checkpoint.original_names import module_name
 from jax_moe_offload.checkpoint.safetensors import FLOATS, Header, SafetensorsFile, read_header
 from jax_moe_offload.errors import CheckpointError
 
@@ -170,7 +171,7 @@ class Index:
             read, origin = functools.partial(snapshot.read, file), f"{snapshot.hub_id}/{file}"
             entries = read_header(read, snapshot.sizes[file], origin)
             self._hub_headers[file] = {
-                _usual(name): Header(entry.dtype, entry.shape) for name, entry in entries.items()
+                self._usual(name): Header(entry.dtype, entry.shape) for name, entry in entries.items()
             }
         return self._hub_headers[file]
 
@@ -193,7 +194,7 @@ class Index:
     @functools.cached_property
     def _tensors(self) -> dict[str, tuple[SafetensorsFile, str]]:
         """Each tensor's shard and its name there. Of two shards that have it, the later one counts."""
-        return {_usual(name): (shard, name) for shard in self._shards.values() for name in shard.entries}
+        return {self._usual(name): (shard, name) for shard in self._shards.values() for name in shard.entries}
 
     @functools.cached_property
     def _listed(self) -> dict[str, str]:
@@ -233,7 +234,10 @@ class Index:
         if not (weight_map and isinstance(weight_map, dict) and all(isinstance(f, str) for f in weight_map.values())):
             raise damaged(self._folder.path / entry, "it has no weight_map from tensors to files")
         self._check_inside(sorted(set(weight_map.values())), entry)
-        return {_usual(name): file for name, file in weight_map.items()}
+        return {self._usual(name): file for name, file in weight_map.items()}
+
+    def _usual(self, stored_name: str) -> str:
+        return _usual(module_name(self._config.get("model_type"), stored_name))
 
     def _check_inside(self, files: Sequence[str], origin: str) -> None:
         for file in files:

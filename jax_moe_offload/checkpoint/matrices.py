@@ -21,6 +21,7 @@ Headers = Callable[[str], Header | None]  # by a tensor's name
 Fetch = Callable[[str, tuple[int, ...], Sequence[str]], np.ndarray]  # `Index.view` or `Index.read`
 
 _WORD_BITS = 32
+_BYTES = "U8", "I8"  # DeepSeek's pairs of FP4 codes are signed bytes.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight rows
 _SCALE_DTYPES = {DTYPES[stored].name: stored for stored in FLOATS}
 
@@ -69,6 +70,8 @@ def find_scheme(headers: Headers, quantization: Quantization, name: str, shape: 
             )
         packing = "awq4" if quantization.method == "awq" else f"gptq{bits}"
         return grouped(packing, axis=0, zeros=declared is None or declared.zeros)
+    if codes.dtype in _BYTES and scales.dtype == "F8_E8M0":
+        return Scheme("mxfp4")
     if codes.dtype == "U8":
         return Scheme("mxfp4" if scales.dtype == "U8" else "nvfp4")
     if codes.dtype == "I8":
@@ -120,9 +123,11 @@ class StoredMatrix:
         is_modelopt = self.name in self.index or (
             self.quantization.method == "modelopt" and f"{self.name}_packed" not in self.index
         )
-        codes = self.fetch(self.name if is_modelopt else f"{self.name}_packed", (rows, columns // 2), ("U8",))
+        codes = self.fetch(self.name if is_modelopt else f"{self.name}_packed", (rows, columns // 2), _BYTES)
+        codes = codes.view(np.uint8)
         if self.scheme.packing == "mxfp4":
-            return Packed("mxfp4", codes, self.fetch(f"{self.name}_scale", (rows, columns // MXFP4_GROUP), ("U8",)))
+            scales = self.fetch(self._scale_name, (rows, columns // MXFP4_GROUP), ("U8", "F8_E8M0"))
+            return Packed("mxfp4", codes, scales.view(np.uint8))
         scales = self.fetch(f"{self.name}_scale", (rows, columns // NVFP4_GROUP), ("F8_E4M3",))
         if is_modelopt:
             factors = self._scalar(self.fetch, f"{self.name}_scale_2", FLOATS)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.interleaved import find_interleaved
+from jax_moe_offload.checkpoint.original_names import module_name
 from jax_moe_offload.checkpoint.tensors import Shards, TensorSource
 
 # How a family's published safetensors differ, for a source that has no such names of its own.
@@ -56,6 +57,11 @@ class Naming:
     def place(self, name: str, rows: int) -> Place:
         found = Place(*find_interleaved(self.config, name) or (name, rows, np.arange(rows)))
         return found._replace(name=self.stored.get(found.name, found.name))
+
+    def of_module(self, name: str, rows: int) -> Place:
+        """The same under the name by which PEFT knows it, for a family whose files have names of their own."""
+        found = self.place(name, rows)
+        return found._replace(name=module_name(self.config.value("model_type"), found.name))
 
     def __deepcopy__(self, _: object) -> Self:
         return self

@@ -21,6 +21,9 @@ from jax_moe_offload.store.formats import FLOATS, GROUPS
 FP8_BLOCK, NVFP4_GROUP, MXFP4_GROUP = 128, 16, 32
 
 _FP8_ROWS = Scheme("fp8_groups", scale_dtype="float32")
+_FP8_EXPERTS = {"fp8": None, "fp4": Scheme("mxfp4")}  # None: as the dense matrices are
+# DeepSeek-V4 keeps these in floats, and its config does not say so.
+_BESIDE_FP8 = ["compressor.kv_proj", "compressor.gate_proj", "indexer.kv_proj", "indexer.gate_proj", "weights_proj"]
 _MODELOPT = {
     "NVFP4": Scheme("nvfp4"),
     "W4A16_NVFP4": Scheme("nvfp4"),
@@ -47,17 +50,22 @@ def declared_formats(config: Config) -> Quantization | None:
             ' load the unquantised checkpoint, with quantize="int8" or "int4" to make it smaller',
         )
     dtype = config.text("dtype")
+    if "expert_dtype" in config:  # where DeepSeek-V4 has it
+        settings = settings.with_defaults({"expert_dtype": config.value("expert_dtype")})
     return _METHODS[method](settings, dtype if dtype in FLOATS else "bfloat16")
 
 
 def _fp8(settings: Config, dtype: str) -> Quantization:
     settings.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
-    settings.choice("expert_dtype", ("fp8",), "fp8")
+    experts = _FP8_EXPERTS[settings.choice("expert_dtype", tuple(_FP8_EXPERTS), "fp8")]
+    if "moe_quant_algo" in settings:  # ModelOpt has quantised the experts again.
+        experts = _MODELOPT[settings.choice("moe_quant_algo", tuple(_MODELOPT))]
     if "weight_block_size" in settings:
         _check_blocks(settings, "weight_block_size")
     by_tensor = "weight_block_size" in settings.names() and "weight_block_size" not in settings
-    plain = paths(settings.texts("modules_to_not_convert") + settings.texts("ignored_layers"))
-    return Quantization("fp8", [(plain, None), (is_layer_linear, _FP8_ROWS if by_tensor else Scheme("fp8"))])
+    plain = paths(settings.texts("modules_to_not_convert") + settings.texts("ignored_layers") + _BESIDE_FP8)
+    rules: _Rules = [(plain, None), *[(paths(["experts"]), experts)] * (experts is not None)]
+    return Quantization("fp8", [*rules, (is_layer_linear, _FP8_ROWS if by_tensor else Scheme("fp8"))])
 
 
 def _mxfp4(settings: Config, dtype: str) -> Quantization:

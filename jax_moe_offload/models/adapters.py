@@ -111,7 +111,7 @@ def _apart(matrix: Weight, factors: Factors, naming: Naming) -> dict[str, Pair]:
     layers = dict(zip(runs(matrix.widths), (name for name, _ in matrix.parts), strict=True))
     by_name = collections.defaultdict(list)
     for band in factors.bands:
-        place = naming.place(layers[band.outputs], len(band.outputs))
+        place = naming.of_module(layers[band.outputs], len(band.outputs))
         by_name[place.name].append((band, place))
     pairs = {}
     for name, found in by_name.items():

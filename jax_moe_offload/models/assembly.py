@@ -9,13 +9,12 @@ from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.connections import PreNorm
 from jax_moe_offload.models.blocks.delta_net import DeltaNet
 from jax_moe_offload.models.blocks.dense_mlp import DenseMlp
-from jax_moe_offload.models.blocks.hyper_connection import HyperConnection
 from jax_moe_offload.models.blocks.interface import Mixer
 from jax_moe_offload.models.blocks.latent_attention import LatentAttention
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.rope import rope_from_config, yarn_gain
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
-from jax_moe_offload.models.decoder import MAX_LAYERS, Decoder
+from jax_moe_offload.models.decoder import MAX_LAYERS, Decoder, FinalNorm
 from jax_moe_offload.models.layer import Layer
 from jax_moe_offload.models.weights import Weight
 from jax_moe_offload.ops.attention import Softmax
@@ -59,7 +58,7 @@ def decoder(
 def stack(
     config: Config,
     layer: Callable[[int, str], Layer],
-    norm: RmsNorm | HyperConnection,
+    norm: FinalNorm,
     count: int | None = None,
     **options: Any,
 ) -> Decoder:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.models.blocks.attention import Attention
+from jax_moe_offload.models.blocks.compressed_attention import CompressedAttention
 from jax_moe_offload.models.blocks.connections import PreNorm
 from jax_moe_offload.models.blocks.delta_net import DeltaNet
 from jax_moe_offload.models.blocks.indexed_attention import IndexedAttention
@@ -67,6 +68,8 @@ def _checkpoint_bytes(decoder: Decoder, layer: Layer, dtype: np.dtype, rows: int
 def _columns(decoder: Decoder, layer: Layer) -> int:
     """The floats for each token that pass from a layer's forward pass to its backward pass."""
     latents = 2 * layer.mixer.heads.count * layer.mixer.heads.rank if isinstance(layer.mixer, LatentAttention) else 0
+    if isinstance(layer.mixer, CompressedAttention):
+        latents = 2 * layer.mixer.heads * layer.mixer.size
     return round(_PROJECTED * sum(map(sum, _matrices(layer))) + _STREAMS * decoder.residual_width + _LATENTS * latents)
 
 
@@ -75,7 +78,7 @@ def _passing_bytes(decoder: Decoder, layer: Layer, dtype: np.dtype, batch: int, 
     match layer.mixer:
         case Attention(heads=heads) | LatentAttention(heads=heads):
             loop = _SCORES * _FLOAT * batch * min(tokens, BLOCK_QUERIES) * heads.count * tokens
-        case IndexedAttention():
+        case IndexedAttention() | CompressedAttention():
             loop = _STRETCHES * batch * layer.mixer_scratch_bytes(min(tokens, BLOCK_QUERIES), tokens)
         case _:
             loop = _STRETCHES * batch * layer.mixer_scratch_bytes(stretch_tokens(batch, tokens), tokens)

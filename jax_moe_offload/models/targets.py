@@ -15,7 +15,7 @@ ALL_LINEAR = "all-linear"
 def choose_layers(targets: str | Iterable[str] | None, sites: list[Site], described: Tree, naming: Naming) -> set[str]:
     """The names of their matrices. As in PEFT, a target is the end of a layer's name in the checkpoint."""
     layers = {
-        name: naming.place(name, shape[0]).name.removesuffix(".weight")
+        name: naming.of_module(name, shape[0]).name.removesuffix(".weight")
         for site in sites
         for name, shape in site.matrix.parts
     }
@@ -32,7 +32,7 @@ def choose_layers(targets: str | Iterable[str] | None, sites: list[Site], descri
             choices = sorted({module.rpartition(".")[2] for module in layers.values()})
             raise ValueError(
                 f"the target {target!r} names no layer that can take an adapter; choose from {', '.join(choices)}, or"
-                f" give {ALL_LINEAR!r}. Routed experts, kv_b_proj, the embedding and the head take none"
+                f" give {ALL_LINEAR!r}. Routed experts, kv_b_proj, o_a_proj, the embedding and the head take none"
             )
         chosen |= found
     return chosen

@@ -10,6 +10,8 @@ from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import linear
 from jax_moe_offload.ops.tiled import Matrix, Tiled, as_floats, describe_bands, stored
 
+_CHUNK_ROWS = 128  # of a block of the kernel for a chunk
+
 
 def reference(x: jax.Array, matrix: Matrix, runtime: Runtime) -> jax.Array:
     parts = zip(jnp.unstack(x, axis=-2), jnp.split(as_floats(matrix, runtime), x.shape[-2]), strict=True)
@@ -18,8 +20,11 @@ def reference(x: jax.Array, matrix: Matrix, runtime: Runtime) -> jax.Array:
 
 def supports(runtime: Runtime, tokens: int, groups: int, matrix: Matrix) -> bool:
     rows, columns = matrix.shape
-    is_whole = rows // groups % core.BAND_ROWS == columns % core.ROW_MULTIPLE == 0
-    return is_whole and linear.supports(runtime, tokens, matrix)
+    if columns % core.ROW_MULTIPLE:
+        return False
+    if linear.supports(runtime, tokens, matrix):
+        return rows // groups % core.BAND_ROWS == 0
+    return linear.chunk_counts(runtime, tokens, matrix) is not None and rows // groups % _CHUNK_ROWS == 0
 
 
 def grouped_linear(x: jax.Array, matrix: Matrix, runtime: Runtime) -> jax.Array:
@@ -27,9 +32,11 @@ def grouped_linear(x: jax.Array, matrix: Matrix, runtime: Runtime) -> jax.Array:
     tokens, groups = math.prod(x.shape[:-2]), x.shape[-2]
     if not supports(runtime, tokens, groups, matrix):
         return reference(x, matrix, runtime)
+    counts = None if linear.supports(runtime, tokens, matrix) else linear.chunk_counts(runtime, tokens, matrix)
     return runtime.call(
         "grouped_linear",
         inputs={"x": x.reshape(tokens, groups, -1)},
+        early={"counts": counts},
         weights={"matrix": stored(matrix)},
         results={"y": jax.ShapeDtypeStruct((*x.shape[:-2], matrix.shape[0]), jnp.float32)},
         matrix_bands=describe_bands(matrix),

@@ -70,9 +70,9 @@ def linear(
         return linear(x, matrix, runtime, bias) + adapter(x, runtime)
     if order and reordered_here:
         rows, order = rows.reshape(count, len(order), -1)[:, np.array(order)].reshape(count, -1), None
-    if not (tiled and in_kernel):
+    if not (in_kernel and (tiled or (runtime.gpu and rows.dtype == jnp.float32))):
         rows = rows.astype(matrix.dtype)
-    counts = None if in_kernel else _chunk_counts(runtime, count, matrix)
+    counts = None if in_kernel else chunk_counts(runtime, count, matrix)
     if not in_kernel and counts is None:
         y = on_fixed_rows(functools.partial(reference, matrix=as_floats(matrix, runtime)), rows)
         return (y if bias is None else y + bias[None, :outputs].astype(jnp.float32)).reshape(*x.shape[:-1], -1)
@@ -93,7 +93,7 @@ def linear(
     )["y"].reshape(*x.shape[:-1], -1)
 
 
-def _chunk_counts(runtime: Runtime, rows: int, matrix: Matrix) -> jax.Array | None:
+def chunk_counts(runtime: Runtime, rows: int, matrix: Matrix) -> jax.Array | None:
     """Each segment's real tokens, if the rows are a chunk's and a kernel takes them."""
     counts = runtime.segment_tokens
     is_chunk = counts is not None and rows == len(counts) * PAGE_TOKENS

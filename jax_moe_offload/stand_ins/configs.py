@@ -20,6 +20,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
         num_experts_per_tok=6,
         max_position_embeddings=163840,
     ),
+    "deepseek-v4-flash": dict(
+        model_type="deepseek_v4",
+        compress_ratios=[0, 0, *[4, 128] * 20, 4],
+        rope_scaling={"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    ),
     "gemma-4-26b-a4b": dict(
         model_type="gemma4",
         hidden_size=2816,

@@ -33,6 +33,11 @@ def _experts(gate_and_up: str | _ByLayer, down: str | _ByLayer) -> dict[str, str
     return {"ffn_gate_exps": gate_and_up, "ffn_up_exps": gate_and_up, "ffn_down_exps": down}
 
 
+_DS4_HALVES = (
+    *("token_embd", "output_hc_fn", "hc_attn_fn", "hc_ffn_fn", "ffn_gate_inp", "indexer.attn_q_b", "indexer.proj"),
+    *(f"{owner}_compressor_{part}" for owner in ("attn", "indexer") for part in ("kv", "gate", "ape")),
+)
+
 MIXTURES = {
     # unsloth/Qwen3.6-35B-A3B-GGUF
     "qwen3.5-35b-a3b:UD-Q4_K_M": Mixture("q8_0", {**_UNSLOTH, **_experts("q4_k", _mostly("q5_k", q6_k=(34, 38, 39)))}),
@@ -91,4 +96,6 @@ MIXTURES = {
             "ffn_down_shexp": _dealt(_LAYERS, q8_0=2, q5_0=7, q4_0=16, iq4_nl=7, q2_0=16),
         },
     ),
+    # antirez/deepseek-v4-gguf, for ds4
+    "deepseek-v4-flash:Q2": Mixture("q8_0", {**dict.fromkeys(_DS4_HALVES, "float16"), **_experts("iq2_xxs", "q2_k")}),
 }

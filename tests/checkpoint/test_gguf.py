@@ -28,6 +28,7 @@ from jax_moe_offload.store.formats import BLOCKED, FLOATS
 from jax_moe_offload.store.spill import Spill
 
 PROMPT = np.random.default_rng(2).integers(VOCABULARY, size=30)
+OF_FLOATS = sorted(set(FAMILIES) - {"deepseek_v4"})  # The converter takes that one only with its published packing.
 # The converter drops the settings that these change, so they are as llama.cpp assumes. Three value heads for each of
 # two key heads tell a permutation from its inverse.
 IN_BLOCKS = {
@@ -116,7 +117,7 @@ def test_every_family_and_format_has_its_gguf():
             assert unsupported_name(number) == name
 
 
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", [family for family in families() if family in OF_FLOATS])
 def test_a_converted_family_has_transformers_logits(family, convert, tmp_path):
     reference = save(family, tmp_path)
     path = convert(tmp_path, tmp_path / "model.gguf", pre="qwen2")
@@ -126,7 +127,7 @@ def test_a_converted_family_has_transformers_logits(family, convert, tmp_path):
         assert relative_error(llm.logits(PROMPT), reference_logits(reference, PROMPT)) < 1e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", OF_FLOATS)
 def test_fused_split_and_tied_files_with_other_settings(family, convert, tmp_path):
     changes = {"tie_word_embeddings": True, "attention_bias": False} | OTHER_SETTINGS.get(family, {})
     save(family, tmp_path, **changes)
@@ -209,7 +210,7 @@ def quantised(family, convert, folder, **changes):
     return ggufs.quantised_twins(convert(folder, folder / "model.gguf", pre="qwen2"), ggufs.QUANTISED)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", OF_FLOATS)
 def test_a_family_in_a_mixture_of_types_keeps_its_rows_and_columns(family, convert, tmp_path):
     ours, theirs = map(Checkpoint.open, quantised(family, convert, tmp_path))
     assert checkpoint_decoder(ours).packing.count("+") >= 2

@@ -1,5 +1,7 @@
 """An answer's bits follow from its prompt, settings and seed: not from the cache, the budget, or other requests."""
 
+import itertools
+
 import jax
 import pytest
 from support.checkpoints import small_model
@@ -9,18 +11,19 @@ from jax_moe_offload import load
 from jax_moe_offload.bench.weights import random_checkpoint
 
 PACKINGS = {"bfloat16": {}, "packed": {"quantize": "int4", "quantize_dense": "int8"}}
-# Attention and windows; latents; the indexer and the delta net; Mamba.
+# Attention and windows; latents; the indexer and the delta net; Mamba; pooled entries, of which some lie across pages.
 SMALL = {
     "gpt_oss": {"intermediate_size": 64, "sliding_window": 70},
     "glm4_moe_lite": {"moe_intermediate_size": 64},
     "qwen4_exp": {"moe_intermediate_size": 64},
     "nemotron_h": {"moe_intermediate_size": 64},
+    "deepseek_v4": {"moe_intermediate_size": 64, "compress_rates": None},
 }
+SPARED = "deepseek_v4", "packed"  # Packing changes nothing in how entries are pooled, and CI has no time for it.
 
 
 @pytest.mark.batch_invariance
-@pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("family", SMALL)
+@pytest.mark.parametrize(("family", "packing"), [own for own in itertools.product(SMALL, PACKINGS) if own != SPARED])
 def test_on_the_cpu(family, packing, tmp_path):
     small_model(family, hidden_size=64, **SMALL[family]).save_pretrained(tmp_path)
     options = {"dtype": "bfloat16", "resident": 1, "max_context": 512, "max_batch": 2, "device": jax.devices("cpu")[0]}

@@ -137,7 +137,15 @@ def test_a_window_keeps_only_its_own_tokens():
 @pytest.mark.parametrize("segments", [1, 8])
 @pytest.mark.parametrize(
     ("family", "layer"),
-    [("qwen3_5_moe", 0), ("qwen3_5_moe", 3), ("gpt_oss", 0), ("deepseek_v3", 0), ("nemotron_h", 0), ("qwen4_exp", 3)],
+    [
+        ("qwen3_5_moe", 0),
+        ("qwen3_5_moe", 3),
+        ("gpt_oss", 0),
+        ("deepseek_v3", 0),
+        ("nemotron_h", 0),
+        ("qwen4_exp", 3),
+        ("deepseek_v4", 3),
+    ],
 )
 def test_scratch_is_bounded_at_full_size(family, layer, segments, runtime):
     """Budgets are planned from the config, so the bound must hold for what XLA then allocates."""

@@ -67,6 +67,7 @@ def test_half_precision_is_as_accurate_as_transformers(family, dtype, device, tm
     every_group = {"topk_group": config["n_group"]} if "n_group" in config else {}
     every_expert = {"top_k_experts" if family == "gemma4" else "num_experts_per_tok": experts}
     every_token = {"indexer_budget": 92} if "indexer_budget" in config else {}
+    every_token |= {"index_topk": 92} if "index_topk" in config else {}
     reference = small_model(family, **every_expert, **every_group, **every_token)
     reference.save_pretrained(tmp_path)
     exact = reference_logits(reference, PROMPT)

@@ -41,7 +41,7 @@ def outputs_and_gradients(model, ids=IDS):
     return jax.device_get((outputs, nnx.merge(graph, gradients, others).tensors()))
 
 
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", families("deepseek_v4"))
 def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "STRETCH", 128)  # so that gradients pass from one stretch to the one before
     reference = small_model(family)
@@ -57,7 +57,7 @@ def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monk
         torch.nn.functional.cross_entropy(expected.logits[0, :-1], ids[1:], reduction="sum").backward()
         pairs = zip((found.logits, *found.hidden_states), (expected.logits, *expected.hidden_states), strict=True)
         for ours, theirs in pairs:
-            assert relative_error(ours[row, real], theirs[0].detach().numpy()) < 1e-4
+            assert relative_error(ours[row, real], theirs[0].flatten(1).detach().numpy()) < 1e-4
 
     # Saved as weights, transformers' gradients get the checkpoint's names. What is frozen stays itself on both sides.
     for parameter in (parameter for parameter in reference.parameters() if parameter.requires_grad):

@@ -15,6 +15,7 @@ CONTEXTS = {
     "qwen3-30b-a3b": 40960,
     "gpt-oss-20b": 131072,
     "deepseek-v2-lite": 163840,
+    "deepseek-v4-flash": 1048576,
     "glm-4.7-flash": 202752,
     "minimax-m2": 196608,
 }
@@ -28,6 +29,7 @@ def test_each_has_its_models_trained_context():
 @pytest.mark.parametrize(
     ("name", "experts", "dense"),
     [
+        ("deepseek-v4-flash:Q2", "iq2_xxs q2_k", "q8_0"),
         ("qwen3.5-35b-a3b:ud-q4_k_m", "q4_k q5_k q6_k", "q8_0 q6_k"),
         ("qwen3.5-35b-a3b:UD-IQ3_XXS", "iq2_s iq3_xxs iq4_xs", "q6_k"),
         ("qwen3.8-flash-next:UD-IQ4_XS", "iq3_s iq4_xs iq4_nl q8_0", "q8_0 q6_k"),

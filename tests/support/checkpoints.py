@@ -70,11 +70,39 @@ _DELTA = _QWEN | dict(
     linear_value_head_dim=10,
     shared_expert_intermediate_size=28,
 )
+_STREAMS = dict(
+    hc_mult=3,
+    hc_sinkhorn_iters=3,
+    hc_eps=1e-2,
+    swiglu_limit=1.2,
+    q_lora_rank=18,
+    index_n_heads=16,  # so that no group scores exactly zero, which would be a tie
+    index_head_dim=12,
+    n_routed_experts=7,
+    moe_intermediate_size=20,
+)
 
 # Each family's small config. Every multiplier is away from 1 and few sizes agree, so that a mix-up shows.
 SMALL_CONFIGS = {
     "deepseek_v2": _DEEPSEEK | _LATENT | dict(topk_method="group_limited_greedy"),
     "deepseek_v3": _DEEPSEEK | _LATENT,
+    "deepseek_v4": dict(
+        _COMMON | _STREAMS,
+        layer_types=["compressed_sparse_attention", "heavily_compressed_attention"],
+        compress_rates={"compressed_sparse_attention": 4, "heavily_compressed_attention": 24},
+        mlp_layer_types=["hash_moe", "moe"],
+        num_key_value_heads=1,
+        head_dim=16,
+        partial_rotary_factor=0.5,
+        sliding_window=9,
+        o_groups=3,
+        o_lora_rank=10,
+        index_topk=5,
+        rope_theta=300.0,
+        compress_rope_theta=700.0,
+        max_position_embeddings=1024,
+        rope_parameters=_YARN,
+    ),
     "gemma4": dict(
         hidden_size=48,
         num_hidden_layers=2,
@@ -216,6 +244,12 @@ SMALL_CONFIGS = {
 
 # Changes to the small configs that take the other side of each switch.
 OTHER_SETTINGS = {
+    "deepseek_v4": dict(
+        layer_types=["sliding_attention", "compressed_sparse_attention"],
+        compress_rates={"compressed_sparse_attention": 5, "heavily_compressed_attention": 128},
+        sliding_window=200,
+        scoring_func="sigmoid",
+    ),
     "deepseek_v2": dict(q_lora_rank=None, topk_method="greedy", first_k_dense_replace=0, rope_parameters=_ROPE),
     "gemma4": dict(attention_k_eq_v=False, attention_bias=True, final_logit_softcapping=None),
     "glm4_moe_lite": dict(mlp_layer_types=["sparse", "dense"], rope_interleave=False, n_group=1, topk_group=1),
@@ -262,7 +296,7 @@ OTHER_SETTINGS = {
 
 
 # CI has no time for these in every suite that compiles a model. `JMO_TEST_EVERY_FAMILY=1` puts them back.
-_SPARED = {"granitemoehybrid", "laguna", "mimo_v2_flash", "mistral4"}
+_SPARED = {"deepseek_v4", "granitemoehybrid", "laguna", "mimo_v2_flash", "mistral4"}
 
 
 def families(*wanted):
@@ -299,6 +333,11 @@ def random_model(family, config):
             tensor.data.normal_(*((1.0, 0.3) if "norm" in name or "scal" in name else (0.0, 0.05)), generator=generator)
         else:
             tensor.data.normal_(0.0, tensor.shape[-1] ** -0.5, generator=generator)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):
+            table.copy_(
+                torch.rand(len(table), config.n_routed_experts, generator=generator).argsort()[:, : table.shape[1]]
+            )
     return model.eval()
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.folder import damaged
+from jax_moe_offload.checkpoint.gguf import mixed_streams
 from jax_moe_offload.checkpoint.gguf.files import Files
 from jax_moe_offload.checkpoint.gguf.metadata import GgufModel
 from jax_moe_offload.checkpoint.gguf.published import expert_groups
@@ -370,6 +371,9 @@ _PATTERN = ("attention.sliding_window_pattern",)
 
 ARCHITECTURES = {
     "deepseek2": _Architecture("deepseek_v3", _deepseek, f"{_LATENT}|{_DEEPSEEK_MLP}"),
+    "deepseek4": _Architecture(
+        "deepseek_v4", mixed_streams.deepseek4, mixed_streams.DEEPSEEK4_TENSORS, "output_(norm|hc_(fn|base|scale))"
+    ),
     "gemma4": _Architecture("gemma4", _gemma4, f"{_QK_NORMS}|{_GEMMA}", "output_norm|rope_freqs", _PATTERN),
     "glm4moe": _Architecture("glm4_moe", _glm4, f"{_QKV_BIASES}|{_QK_NORMS}|{_DEEPSEEK_MLP}"),
     "gpt-oss": _Architecture("gpt_oss", _gpt_oss, f"{_BIASES}|{_GPT_OSS}"),
@@ -472,7 +476,7 @@ def _rope(model: GgufModel) -> Values:
 
 def _dtype(files: Files) -> str:
     """Norms and routers are F32 in every file."""
-    narrow = {tensor.type.packing for tensor in files.tensors.values()} - {"float32"}
+    narrow = {tensor.type.packing for tensor in files.tensors.values()} - {"float32", "int32"}
     if not narrow:
         return "float32"
     return "float16" if narrow == {"float16"} else "bfloat16"

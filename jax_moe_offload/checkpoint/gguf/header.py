@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_moe_offload.checkpoint.folder import damaged
-from jax_moe_offload.checkpoint.gguf.tensor_types import SUPPORTED, TensorType, unsupported_name
+from jax_moe_offload.checkpoint.gguf.tensor_types import SUPPORTED, TensorType, type_of, unsupported_name
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.sizes import format_size
 
@@ -75,7 +75,8 @@ def read_header(read: ReadBytes, size: int, origin: str) -> Header:
     data_begin = cursor.position + -cursor.position % alignment
     tensors = {}
     for name, (shape, number, offset) in entries.items():
-        kind = SUPPORTED[number]
+        kind = type_of(name, number)
+        assert kind is not None
         if 0 in shape or shape[-1] % kind.block:
             raise damaged(origin, f"{name:.100} has shape {list(shape)}, which is not whole blocks of {kind.name}")
         if offset % alignment:
@@ -192,7 +193,7 @@ def _read_entry(cursor: _Cursor) -> _Entry:
 
 
 def _check_types(entries: dict[str, _Entry], origin: str) -> None:
-    if refused := {name: entry.type for name, entry in entries.items() if entry.type not in SUPPORTED}:
+    if refused := {name: entry.type for name, entry in entries.items() if not type_of(name, entry.type)}:
         found = " and ".join(map(unsupported_name, dict.fromkeys(refused.values())))
         raise CheckpointError(
             f"{origin} has tensors of type {found:.200}, such as {next(iter(refused)):.100}, which this library does"

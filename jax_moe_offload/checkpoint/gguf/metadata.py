@@ -17,6 +17,8 @@ class GgufModel:
         self.blocks = self.integer("block_count", most=_MAX_BLOCKS)
         # The last blocks may be for multi-token prediction.
         self.layers = self.blocks - self.integer("nextn_predict_layers", 0, least=0, most=self.blocks - 1)
+        if architecture == "deepseek4" and f"blk.{self.layers}.nextn.eh_proj.weight" not in files.tensors:
+            self.layers = self.blocks  # ds4's files declare that block, and neither have nor count it.
         matches = {name: _IN_LAYER.fullmatch(name) for name in files.tensors}
         # Each tensor's name within its layer, or None if it is in none.
         self.kinds = {

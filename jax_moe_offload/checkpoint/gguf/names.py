@@ -6,7 +6,10 @@ _MIXES = {
     "input_mix_weight_up": "up",
     "block_inject_weight": "inject",
 }
+_GATES = "fn", "base", "scale"  # of streams that mix
+_COMPRESSOR = {"kv_proj": "kv", "gate_proj": "gate", "position_bias": "ape.weight", "kv_norm": "norm"}
 _OUTSIDE_LAYERS = {
+    **{f"model.hc_head.hc_{part}": f"output_hc_{part}.weight" for part in _GATES},
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
     "lm_head": "output",
@@ -49,6 +52,7 @@ _IN_LAYERS = {
     **{f"attn_hyper_connection.{ours}": f"hc_attn_{theirs}" for ours, theirs in _MIXES.items()},
     **{f"mlp_hyper_connection.{ours}": f"hc_ffn_{theirs}" for ours, theirs in _MIXES.items()},
     **{f"self_attn.indexer.{part}_layernorm": f"indexer.{part}_norm" for part in "qk"},
+    **{f"{half}_hc.{part}": f"hc_{half}_{part}.weight" for half in ("attn", "ffn") for part in _GATES},
     **{f"ple.{part}_proj": f"ple_{part}" for part in ("key", "value")},
     **{f"ple.{part}": f"ple_{part}" for part in ("conv1d", "norm_key", "norm_query", "norm_conv")},
 }
@@ -60,6 +64,20 @@ _MAMBA = {
 _POST_ATTENTION = {"post_attention_layernorm": "post_attention_norm"}
 _IN_FAMILIES = {
     **dict.fromkeys(("glm4_moe", "gpt_oss", "qwen3_5_moe", "qwen3_next"), _POST_ATTENTION),
+    "deepseek_v4": {
+        "self_attn.q_a_norm": "attn_q_a_norm",
+        "self_attn.kv_proj": "attn_kv",
+        "self_attn.kv_norm": "attn_kv_a_norm",
+        **{f"self_attn.o_{part}_proj": f"attn_output_{part}" for part in "ab"},
+        **{f"self_attn.compressor.{ours}": f"attn_compressor_{theirs}" for ours, theirs in _COMPRESSOR.items()},
+        **{
+            f"self_attn.compressor.indexer.{ours}": f"indexer_compressor_{theirs}"
+            for ours, theirs in _COMPRESSOR.items()
+        },
+        "self_attn.compressor.indexer.q_b_proj": "indexer.attn_q_b",
+        "self_attn.compressor.indexer.scorer.weights_proj": "indexer.proj",
+        "mlp.gate.tid2eid": "ffn_gate_tid2eid.weight",
+    },
     "gemma4": {
         **_POST_ATTENTION,
         "pre_feedforward_layernorm": "ffn_norm",

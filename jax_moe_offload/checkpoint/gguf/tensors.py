@@ -19,7 +19,7 @@ from jax_moe_offload.store.formats import Format, Formats
 
 _TABLE = "per_layer_token_embd.weight"
 _UNROTATED = 1e20  # A divisor of a RoPE frequency above this leaves its pair of columns as it is.
-_DTYPES = {"float32": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+_DTYPES = {dtype.name: dtype for dtype in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16, np.int32))}
 
 
 class GgufTensors:

@@ -1,6 +1,7 @@
 """An MLP on the device: a dense layer, or the expert that every token shares."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ class DenseMlp:
     width: int
     activation: str = "silu"  # see `ops.activate`
     down_name: str = "down_proj"  # under `name`
+    limit: float = math.inf  # on its gate, and on the magnitude of up
 
     @property
     def gate_up(self) -> Projection:
@@ -43,4 +45,4 @@ class DenseMlp:
         self, projected: jax.Array, dtype: np.dtype, runtime: Runtime, first: int = 0, scaled: bool = False
     ) -> jax.Array:
         """The input of down, from the columns of `gate_up` at `first`. For `scaled`, see `ops.activate`."""
-        return activate(projected, self.activation, first, self.width, scaled, dtype, runtime)
+        return activate(projected, self.activation, first, self.width, scaled, dtype, runtime, self.limit)

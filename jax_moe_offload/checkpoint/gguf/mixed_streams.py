@@ -1,0 +1,54 @@
+"""The metadata of the architectures whose residual streams mix, as their `config.json` had it."""
+
+from typing import Any
+
+from jax_moe_offload.checkpoint.gguf.metadata import GgufModel
+
+_STREAMS = r"hc_(attn|ffn)_(fn|base|scale)\.weight|ffn_(gate|up|down)_shexp\.weight|exp_probs_b\.bias"
+DEEPSEEK4_TENSORS = (
+    r"(attn_(q_a|q_a_norm|q_b|kv|kv_a_norm|output_[ab]|sinks)|(attn|indexer)_compressor_(ape|kv|gate|norm)"
+    rf"|indexer\.(attn_q_b|proj)|ffn_gate_tid2eid)\.weight|{_STREAMS}"
+)
+_ROOT_OF_SOFTPLUS = 4
+
+
+def deepseek4(model: GgufModel) -> dict[str, Any]:
+    model.metadata.require(model.key("expert_gating_func"), _ROOT_OF_SOFTPLUS)
+    model.metadata.require(model.key("attention.value_length"), model.head_size)
+    return _shared(model) | {
+        "head_dim": model.head_size,
+        "num_key_value_heads": model.integer("attention.head_count_kv", 1),
+        "qk_rope_head_dim": model.integer("rope.dimension_count"),
+        "sliding_window": model.integer("attention.sliding_window"),
+        "o_groups": model.integer("attention.output_group_count"),
+        "o_lora_rank": model.integer("attention.output_lora_rank"),
+        "compress_ratios": model.metadata.integers(model.key("attention.compress_ratios")),
+        "compress_rope_theta": model.number("attention.compress_rope_freq_base"),
+        "num_hash_layers": model.integer("hash_layer_count", least=0),
+    }
+
+
+def _shared(model: GgufModel) -> dict[str, Any]:
+    return {
+        "q_lora_rank": model.integer("attention.q_lora_rank"),
+        "index_n_heads": model.integer("attention.indexer.head_count"),
+        "index_head_dim": model.integer("attention.indexer.key_length"),
+        "index_topk": model.integer("attention.indexer.top_k"),
+        "hc_mult": model.integer("hyper_connection.count"),
+        "hc_sinkhorn_iters": model.integer("hyper_connection.sinkhorn_iterations"),
+        "hc_eps": model.number("hyper_connection.epsilon"),
+        "moe_intermediate_size": model.integer("expert_feed_forward_length"),
+        "n_shared_experts": model.integer("expert_shared_count"),
+        "routed_scaling_factor": model.number("expert_weights_scale", 1),
+        "norm_topk_prob": model.metadata.flag(model.key("expert_weights_norm")),
+        "swiglu_limit": _limit(model),
+    }
+
+
+def _limit(model: GgufModel) -> object:
+    """A file has one for each layer's routed experts, and may have another for its shared one."""
+    routed, shared = model.value("swiglu_clamp_exp"), model.value("swiglu_clamp_shexp")
+    limits = [own[: model.layers] if isinstance(own, list) else [own] for own in (routed, shared or routed)]
+    if not limits[0] or any(limit != limits[0][0] for own in limits for limit in own):
+        raise model.metadata.error(model.key("swiglu_clamp_exp"), "one limit for every layer, and for shared experts")
+    return limits[0][0]
