@@ -99,7 +99,11 @@ class Prompter:
         )
 
     def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """An effort that the template lacks becomes the nearest that it has."""
+        """An effort that the template lacks becomes the nearest that it has. It may be its only switch, too."""
+        source, reasons = self._template.source, variables.get("enable_thinking")
+        has_only_efforts = "reasoning_effort" in source and "enable_thinking" not in source
+        if has_only_efforts and reasons is not None and "none" in self._efforts:
+            variables = {"reasoning_effort": "high" if reasons else "none"} | variables
         if (effort := variables.get("reasoning_effort")) not in EFFORTS:
             return variables
         return variables | {"reasoning_effort": nearest_effort(effort, self._efforts)}

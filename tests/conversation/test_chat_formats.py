@@ -142,7 +142,7 @@ def test_whatever_a_grammar_allows_parses_to_what_was_asked(family, with_tokens)
     )
     pick["function"]["parameters"]["$defs"] = {"b": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}}
     tools = [pick, tool("pick_none")]
-    thought = written(prompter, assistant("END", "Hm")).partition("END")[0].partition("<|channel|>final")[0]
+    thought = re.split(r"END|<\|channel\|>final|<\|content_text\|>", written(prompter, assistant("END", "Hm")))[0]
     opening = prompter.encoder.encode(thought)
 
     def walk(**fields):

@@ -13,12 +13,16 @@ from support.llama_cpp_converter import llama_cpp_source
 
 from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.conversation.chat_formats import format_of
+from jax_moe_offload.conversation.chat_formats.scanner import read_whole
+from jax_moe_offload.conversation.chat_formats.turn import Expected, Turn
 from jax_moe_offload.conversation.efforts import EFFORTS, reasoning_variables
+from jax_moe_offload.conversation.markers import CUT
+from jax_moe_offload.conversation.messages import checked_tools
 from jax_moe_offload.conversation.prompter import Prompter
 from jax_moe_offload.conversation.responder import Responder
 from jax_moe_offload.engine.constraint import GrammarCompiler
 from jax_moe_offload.engine.sampling import Sampling
-from jax_moe_offload.generation import ContentDelta, ReasoningDelta
+from jax_moe_offload.generation import ArgumentsDelta, ContentDelta, ReasoningDelta
 
 # With whether each shows the reasoning of a turn that is under way.
 WITH_TOOLS = {
@@ -37,8 +41,13 @@ WITH_TOOLS = {
     "deepseek-ai-DeepSeek-V3.1": False,
     "google-gemma-4-31B-it": True,
     "ibm-granite-granite-3.3-2B-Instruct": False,
+    "ibm-granite-granite-4.0": False,
+    "mistralai-Ministral-3-14B-Reasoning-2512": True,  # Mistral Small 4's format
     "mistralai-Mistral-Nemo-Instruct-2407": False,  # Mixtral's, with tools
     "openai-gpt-oss-120b": True,
+    "poolside-Laguna-S-2.1": True,
+    "poolside-Laguna-XS-2.1": True,
+    "thinkingmachines-Inkling-2-Small": True,
 }
 ONLY_REASONING = (
     *("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "llama-cpp-deepseek-r1"),
@@ -81,11 +90,16 @@ def prompt_of(responder, messages, tools=TOOLS, variables=THINKING):
     return responder.prompter.tokenizer.decode(request_of(responder, messages, tools, variables).prompt)
 
 
-def parts_of(responder, request, answer):
-    """The reasoning and the content that a client is sent, if the model writes `answer`."""
+def events_of(responder, request, answer):
+    """What a client is sent, if the model writes `answer`."""
     text, parser = request.new_text(), request.new_parser()
     pieces = [(text.add(token), None) for token in responder.prompter.encoder.encode(answer)]
-    events = [event for piece in [*pieces, (text.finish(), True)] for event in parser.feed(*piece)[1]]
+    return [event for piece in [*pieces, (text.finish(), True)] for event in parser.feed(*piece)[1]]
+
+
+def parts_of(responder, request, answer):
+    """Its reasoning and its content."""
+    events = events_of(responder, request, answer)
     return tuple("".join(e.text for e in events if isinstance(e, kind)) for kind in (ReasoningDelta, ContentDelta))
 
 
@@ -144,6 +158,38 @@ def test_a_schema_holds_an_answer_from_where_it_was_begun(responders, name):
     assert json.loads('{"a":' + parts_of(responder, request, "7}")[1]) == {"a": 7}
     with pytest.raises(ValueError, match="allows no token"):
         constraint.accept(tokenizer.token_id("7"))
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_TOOLS if re.search("granite-4|Ministral|Laguna|Inkling", name)])
+def test_the_calls_that_a_template_writes_fit_the_grammar_and_are_read_back(responders, name):
+    responder = responders(name)
+    opening, whole = (
+        responder.prompter.render(responder.conversation(messages, TOOLS, THINKING)[0]).text.replace(CUT, "")
+        for messages in (OPENING, [*OPENING, CALLING, *RESULTS])
+    )
+    answer = whole.removeprefix(opening)
+    answer = re.match(r".*current.*?(</tool_call>|<\|end_message\|>|}(?=</s>))", answer, re.DOTALL)[0]
+    request = request_of(responder, OPENING, [{**TOOLS[0], "function": TOOLS[0]["function"] | {"strict": True}}])
+    constraint = GrammarCompiler(responder.prompter.tokenizer, 288).compile(*request.grammar, ())
+    for token in responder.prompter.encoder.encode(answer):
+        constraint.accept(token)
+    arguments = "".join(e.text for e in events_of(responder, request, answer) if isinstance(e, ArgumentsDelta))
+    assert arguments.replace(" ", "") == '{"account":"savings"}{"account":"current"}'
+
+
+def test_mimos_values_keep_their_newlines_and_its_calls_need_none_between_them():
+    """llama.cpp has no copy of its template, whose instructions show an example like this."""
+    chat_format = format_of("<function=f>\n<parameter=example_parameter_1>value_1</parameter>")
+    call = "<tool_call>\n<function=balance>\n<parameter=account>\n a\n</parameter>\n</function>\n</tool_call>"
+    turn = Turn(Expected(tools=checked_tools(TOOLS)))
+    read_whole(2 * call, lambda scanner: chat_format.read(scanner, turn))
+    assert [json.loads(call.arguments) for call in turn.calls] == 2 * [{"account": "\n a\n"}]
+
+
+def test_the_switch_for_reasoning_sets_an_effort_where_a_template_has_nothing_else(responders):
+    responder = responders("thinkingmachines-Inkling-2-Small")
+    prompts = (prompt_of(responder, OPENING, None, reasoning_variables(reasons=own)) for own in (False, True))
+    assert [re.search(r"effort level: ([\d.]+)", prompt)[1] for prompt in prompts] == ["0", "0.9"]
 
 
 def test_gpt_oss_is_given_only_the_efforts_that_it_knows(responders):

@@ -11,8 +11,8 @@ from support.chat_templates import FAMILIES, tool
 
 from jax_moe_offload.conversation.messages import checked_tools
 
-TAGGED = "qwen3.5", "minimax", "glm"
-REASONING = [name for name, family in FAMILIES.items() if family.reasons and name != "harmony"]
+TAGGED, IN_MESSAGES = ("qwen3.5", "minimax", "glm"), ("harmony", "inkling")
+REASONING = [name for name, family in FAMILIES.items() if family.reasons and name not in IN_MESSAGES]
 TAG = re.compile(r"<[^<>]+>|\[TOOL_CALLS\]")
 # These hold a name, or keep two messages apart, so without one the call may be lost.
 NEEDED = re.compile(r"<function=|<invoke |<parameter|</?think>|<\|channel>|<channel\|>")
@@ -87,7 +87,7 @@ def test_indented_tags_part_the_arguments(family):
     assert calls_in(family, answer) == TWO
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "harmony"])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in IN_MESSAGES])
 def test_a_call_without_its_opener_counts_unless_it_is_only_quoted(family):
     chat_format = prompter_of(family).format
     bare = re.sub("|".join(map(re.escape, chat_format.openers)), "", calling(family, GOT)).strip()

@@ -50,7 +50,8 @@ def written(prompter, turn):
     """What the template renders for the assistant's turn, beyond the prompt that asks for it."""
     prompt, whole = _question(prompter), render(prompter, [user("?"), turn]).text
     assert whole.startswith(prompt)
-    return whole[len(prompt) : whole.rindex("<|eot|>" if "<|eot|>" in whole else "<|start|>")]
+    end = next(end for end in ("<|eot|>", "<|content_model_end_sampling|>", "<|start|>") if end in whole)
+    return whole[len(prompt) : whole.rindex(end)]
 
 
 def as_model_writes(prompter, content="", reasoning="", calls=()):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tokenizers
 
 from jax_moe_offload.checkpoint import Tokenizer
-from jax_moe_offload.conversation.chat_formats import deepseek, gemma, harmony, kimi
+from jax_moe_offload.conversation.chat_formats import deepseek, gemma, harmony, inkling, kimi
 from support.checkpoints import update_json, write_byte_tokenizer
 
 
@@ -125,6 +125,26 @@ FAMILIES = {
         ),
         (*_TURNS, "[TOOL_CALLS]"),
         reasons=False,
+    ),
+    "mistral": Family(  # It has no key for the reasoning.
+        _template(
+            "{{ m.content if m.content is string }}"
+            "{% for c in calls %}[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}{% endfor %}",
+            start="{# [THINK][/THINK] #}{{ tools | tojson if tools }}",
+        ),
+        (*_TURNS, "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"),
+    ),
+    "inkling": Family(  # The model writes the start of its own first message.
+        "{{ tools | tojson if tools }}{% for m in messages %}{% if m.role != 'assistant' %}"
+        "<|message_user|>{{ m.role }}<|content_text|>{{ m.content }}<|end_message|>{% else %}"
+        "{% if m.reasoning_content %}<|message_model|><|content_thinking|>{{ m.reasoning_content }}<|end_message|>"
+        "{% endif %}{% if m.content or not m.tool_calls %}"
+        "<|message_model|><|content_text|>{{ m.content }}<|end_message|>"
+        "{% endif %}{% for c in m.get('tool_calls', []) | map(attribute='function') %}"
+        "<|message_model|>{{ c.name }}<|content_invoke_tool_json|>"
+        "{{ {'name': c.name, 'args': c.arguments} | tojson(separators=(',', ':')) }}<|end_message|>{% endfor %}"
+        "<|content_model_end_sampling|>{% endif %}{% endfor %}",
+        (*inkling.Inkling("").all_markers, "<|message_user|>"),
     ),
     "harmony": Family(  # It shows one call of a message.
         "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}"

@@ -25,6 +25,7 @@ class Format:
     continuers: tuple[str, ...] = ()  # Each begins a further call of the same run.
     markers: tuple[str, ...] = ()  # the others that a tokenizer may have as tokens
     stop_markers: tuple[str, ...] = ()  # They end the turn, whether or not the checkpoint lists them as stop ids.
+    argument_keys: tuple[str, ...] = ("arguments", "parameters")  # of a call in JSON
     text_is_content = False  # Without its special tokens, the rest of what the model writes would make no sense.
 
     def __init__(self, template_source: str) -> None:

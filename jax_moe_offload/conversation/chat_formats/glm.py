@@ -68,6 +68,15 @@ class Glm(Format):
         return call if only_one else f'{call} ("\\n"? {call})*'
 
 
+class Laguna(Glm):
+    stop_markers = ("</assistant>",)
+
+    @property
+    def _gap(self) -> str:
+        """Newlines part the tags in the templates of Laguna XS, and nothing does in that of S."""
+        return "\n" if END_KEY + "\\n" in self.source else ""
+
+
 def _read_key(scanner: Scanner, call: ArgumentWriter) -> Reading[str]:
     """Any one of the tags around it may be missing."""
     yield from scanner.accept(BEGIN_KEY)

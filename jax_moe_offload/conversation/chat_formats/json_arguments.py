@@ -12,9 +12,17 @@ _BLANKS = re.compile(r"[ \t\r]*")
 
 
 def read_arguments(
-    scanner: Scanner, call: ArgumentWriter, chat_format: Format, enclosing: str = "", raw_quote: str | None = None
+    scanner: Scanner,
+    call: ArgumentWriter,
+    chat_format: Format,
+    enclosing: str = "",
+    raw_quote: str | None = None,
+    followers: tuple[str, ...] = (),
 ) -> Reading[None]:
-    """Ends the call. `enclosing` is the bracket that closes whatever holds the arguments."""
+    """Ends the call. `enclosing` is the bracket that closes whatever holds the arguments.
+
+    `followers` may come right behind them, where a format has no closer.
+    """
     reader = ValueReader(scanner, raw_quote)
 
     def ending() -> Reading[bool]:
@@ -30,7 +38,7 @@ def read_arguments(
         return read_stored_arguments("null" if is_empty and call.has_required else (yield from reader.whole()), call)
     yield from _read_members(scanner, reader, call, ending)
     needs_tag = bool(raw_quote) and (reader.may_have_run_on or call.lacks_quotes)
-    if not (yield from scanner.ahead(_sees_end(scanner, chat_format, needs_tag))):
+    if not (yield from scanner.ahead(_sees_end(scanner, chat_format, needs_tag, followers))):
         raise Malformed
     if call.lacks_quotes and (yield from scanner.ahead(scanner.next_of("]"))):
         raise Malformed  # A second repair would be needed, so the brace is more likely part of that string.
@@ -64,10 +72,10 @@ def _read_members(
     return reader.entries("}", read_member)
 
 
-def _sees_end(scanner: Scanner, chat_format: Format, needs_tag: bool) -> Reading[bool]:
+def _sees_end(scanner: Scanner, chat_format: Format, needs_tag: bool, followers: tuple[str, ...]) -> Reading[bool]:
     """Other text right behind the last brace shows that the brace was within a string that has lost a quote."""
     if needs_tag:
         return (yield from scanner.ends_or_sees(*chat_format.openers, *chat_format.closers))
     yield from scanner.run(_BLANKS)
     signs = "\n", "}", "]", ",", *chat_format.openers, *chat_format.continuers, *chat_format.closers
-    return bool((yield from scanner.sees(*signs))) or scanner.exhausted
+    return bool((yield from scanner.sees(*signs, *followers))) or scanner.exhausted

@@ -15,8 +15,7 @@ from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar
 from jax_moe_offload.conversation.chat_formats.values import ValueReader
 from jax_moe_offload.conversation.schema.model import Schema
 
-_ARGUMENT_KEYS = "arguments", "parameters"
-_CALL_KEYS = "name", "id", "type", *_ARGUMENT_KEYS
+_CALL_KEYS = "name", "id", "type"  # beside that of the arguments
 
 
 class Qwen3(Format):
@@ -67,13 +66,17 @@ class Mixtral(_CallList):
     openers = ("[TOOL_CALLS]",)
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
-        """Its templates refuse an id that is not nine letters or digits."""
-        for message in messages:
-            for call in message.get("tool_calls", ()):
-                call["id"] = _short_id(call["id"])
-            if message["role"] == "tool":
-                message["tool_call_id"] = _short_id(message["tool_call_id"])
-        return messages
+        return with_short_ids(messages)
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates refuse an id that is not nine letters or digits."""
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["id"] = _short_id(call["id"])
+        if message["role"] == "tool":
+            message["tool_call_id"] = _short_id(message["tool_call_id"])
+    return messages
 
 
 def read_json_call(scanner: Scanner, turn: Turn, chat_format: Format) -> Reading[None]:
@@ -85,13 +88,13 @@ def read_json_call(scanner: Scanner, turn: Turn, chat_format: Format) -> Reading
     def read_entry(is_first: bool) -> Reading[None]:
         nonlocal call, early_arguments
         key = yield from reader.key()
-        if turn.is_guess and key not in _CALL_KEYS:
+        if turn.is_guess and key not in (*_CALL_KEYS, *chat_format.argument_keys):
             raise Malformed  # It may be any JSON, such as the definition of a tool.
-        if key in _ARGUMENT_KEYS and call is not None and turn.open_call is not None:
+        if key in chat_format.argument_keys and call is not None and turn.open_call is not None:
             yield from read_arguments(scanner, call, chat_format, enclosing="}")
             return
         value = yield from reader.whole()
-        if key in _ARGUMENT_KEYS:
+        if key in chat_format.argument_keys:
             early_arguments = value
         elif key == "name" and call is None and isinstance(name := parse_json(value), str):
             call = ArgumentWriter(turn, name, bare=False)

@@ -62,6 +62,16 @@ class QwenXml(Format):
         return f"{start} {calls} {grammar.literal(*self.closers)}"
 
 
+class MiMo(QwenXml):
+    """No newline pads a value, and none need part two calls."""
+
+    padding = ""
+
+    def calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
+        call = self._enclosed(grammar, call)
+        return call if only_one else f'{call} ("\\n"? {call})*'
+
+
 class MiniMax(QwenXml):
     """`<invoke name="f"><parameter name="k">v</parameter></invoke>` for each call, all in one `<minimax:tool_call>`."""
 
