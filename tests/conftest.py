@@ -65,7 +65,7 @@ def faults(device, monkeypatch):
     faults, real = native.core.Faults(), native.backend_for
     monkeypatch.setattr(native, "backend_for", lambda device: faults.wrap(real(device)))
     yield faults
-    faults.hold_copies = faults.hold_workers = False
+    faults.hold_copies = faults.hold_workers = faults.hold_reads = False
 
 
 @pytest.fixture

@@ -225,7 +225,8 @@ def _without_snapshots(fit: Fit) -> Fit:
 def _choice_note(asked: Plan, plan: Plan, ram: Limit) -> str:
     effect = "keeps in RAM only the experts without a slot"
     if plan.host == "disk":
-        effect = "reads experts from the disk as they are needed, and is much slower"
+        share = plan.pool.on_disk / plan.pool.experts
+        effect = f"leaves the coldest {share:.0%} of the experts on the disk, and waits for it when one is needed"
         effect += "; quantize may let them fit in RAM" if plan.expert_format == plan.dtype.name else ""
     return (
         f'host="all" needs {format_size(asked.ram_bytes)} of RAM, and {ram.subject};'

@@ -41,13 +41,14 @@ class Budget:
 
 @dataclasses.dataclass(frozen=True)
 class PoolPlan:
-    """Where a pool's memory goes while nothing else needs its arena. The first five fields count records."""
+    """Where a pool's memory goes while nothing else needs its arena. The first six fields count records."""
 
     experts: int
     slots: int
     upload_staging: int
     swap_staging: int
     host_records: int
+    on_disk: int  # the experts that have neither a slot nor room in RAM
     slot_bytes: int
     padding_bytes: int  # of `slot_bytes`
     staging_bytes: int
@@ -147,7 +148,8 @@ def plan_pool(
     slot_bytes, spare_bytes = arena.slot_and_spare_bytes(arena.classes)
     padding = slot_bytes - _filled_bytes(shape, arena)
     sizes = slot_bytes, padding, spare_bytes + uploads * record, host_bytes, record
-    return PoolPlan(experts, slots, uploads, spares, host_records, *sizes, arena)
+    on_disk = sum(max(0, own.experts - own.slots - ram.kept) for own, ram in zip(arena.classes, from_disk, strict=True))
+    return PoolPlan(experts, slots, uploads, spares, host_records, on_disk * (host == "disk"), *sizes, arena)
 
 
 def offloaded_records(arena: ArenaPlan) -> list[int]:

@@ -1,13 +1,14 @@
 """host="disk": the device, RAM and the disk hold different experts, and a miss to the disk is read in pieces."""
 
 import functools
+import threading
 
 import jax
 import numpy as np
 import pytest
 from support.packings import random_packed
 from support.probes import on_disk
-from support.reference import assert_same_bits, pool_of, random_layer
+from support.reference import assert_close, assert_same_bits, pool_of, random_layer
 
 import jax_moe_offload as jmo
 from jax_moe_offload.native import core
@@ -62,7 +63,11 @@ def test_ram_follows_the_policys_scores_and_no_bit_changes(device, tmp_path):
     memory = 52 * 3 * layer.gate[0].nbytes
     with pool_of([on_disk(tmp_path / "experts", layer)], slots=8, host="disk", host_memory=memory) as pool:
         apply, kept = jax.jit(functools.partial(jmo.apply_experts, pool, 0)), pool.cached().sum()
-        assert 16 <= kept <= 32 and not pool.cached()[0, hot].any() and pool.plan.host_bytes <= memory
+        assert (
+            16 <= kept == 96 - 8 - pool.plan.on_disk <= 32
+            and not pool.cached()[0, hot].any()
+            and pool.plan.host_bytes <= memory
+        )
         for ids, wanted in zip(steps, expected, strict=True):
             assert_same_bits(np.asarray(apply(x, ids, weights)), wanted)
             pool.step()
@@ -85,6 +90,31 @@ def test_ram_for_every_expert_without_a_slot_leaves_the_disk_alone(faults):
         pool.wait()
         assert (pool.cached() ^ pool.placement()).all() and pool.stats().swaps > 0
         assert pool.plan.host_records == 24 + pool.plan.swap_staging + pool.plan.upload_staging + core.FEWEST_PASSING
+
+
+@pytest.mark.parametrize("watchdog", [False, True])
+def test_a_slow_read_is_waited_for_and_one_past_the_limit_fails_by_name(faults, watchdog):
+    """The first takes longer than a kernel may wait on a card that drives a display."""
+    faults.watchdog, layer = watchdog, random_layer(np.random.default_rng(0), 64, 64, 64)
+    pool, (x, _, weights) = (
+        pool_of([layer], slots=2, host="disk", timeout=1),
+        layer.inputs(np.random.default_rng(1), 1, 2),
+    )
+
+    @jax.jit
+    def run(ids):  # Enough calls for a GPU to capture them.
+        return sum(jmo.apply_experts(pool, 0, x, ids + 2 * step, weights) for step in range(6))
+
+    ids = np.int32([[0, 1]])
+    run(ids).block_until_ready()
+    faults.hold_reads = True
+    threading.Timer(0.4, setattr, (faults, "hold_reads", False)).start()
+    assert_close(run(ids + 20), sum(layer(x, ids + 20 + 2 * step, weights) for step in range(6)))
+    faults.hold_reads = True
+    assert np.isnan(run(ids + 40)).all()
+    faults.hold_reads = False
+    with pytest.raises(jmo.PoolError, match="a read from disk did not finish in 1 s"):
+        pool.close()
 
 
 def test_records_of_each_size_share_the_ram_without_padding():
