@@ -26,6 +26,7 @@ from support.serving import (
     serving,
 )
 
+from jax_moe_offload.conversation.pictures import Picture
 from jax_moe_offload.server.exchange import frame
 from jax_moe_offload.server.page.markdown import blocks
 from jax_moe_offload.server.page.routes import FILES
@@ -280,6 +281,35 @@ def test_a_models_text_stays_text_on_a_phone(visit):
     expect(page.locator("#map")).to_be_hidden()
     button(page, "Experts and memory").tap()
     expect(page.locator("#map")).to_be_in_viewport()
+
+
+def test_images_are_pasted_shown_and_sent(visit, llm, monkeypatch):
+    paste = """(field, sizes) => Promise.all(sizes.map((size) => {
+      const canvas = new OffscreenCanvas(...size);
+      canvas.getContext("2d").fillRect(0, 0, 20, 20);
+      return canvas.convertToBlob();
+    })).then((blobs) => {
+      const clipboardData = new DataTransfer();
+      for (const blob of [...blobs, "text"]) clipboardData.items.add(new File([blob], "a.png", { type: "image/png" }));
+      field.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+    })"""
+    page = visit()
+    expect(button(page, "Send")).to_be_enabled()
+    page.locator("#message").evaluate(paste, [[30, 30]])
+    expect(page.get_by_role("alert")).to_have_text("This model cannot see images.")
+
+    monkeypatch.setattr(llm, "sees_images", True)  # The page believes it, and the model then refuses the request.
+    expect(button(page, "Add images")).to_be_visible()
+    page.locator("#message").evaluate(paste, [[30, 30], [40, 30], [4096, 2048]])
+    expect(page.get_by_role("alert")).to_contain_text("a.png is no image")
+    button(page, "Remove image 1").click()
+    *images, text = send(page, "Look")["messages"][0]["content"]
+    sizes = [Picture.of("image", image["image_url"]["url"]).size for image in images]
+    assert (sizes, text["text"]) == ([(40, 30), (2897, 1449)], "Look")
+    expect(page.locator("#attachments img")).to_have_count(0)
+    expect(page.get_by_role("alert")).to_contain_text("this model cannot see")
+    page.reload()
+    expect(page.get_by_role("img", name="Image 1")).to_have_js_property("naturalWidth", 40)
 
 
 def test_a_growing_text_looks_as_it_will_when_whole(visit):

@@ -39,7 +39,8 @@ export class Answering {
         conversation.dropped = message.dropped = dropped;
         return stream;
       } catch (error) {
-        if (error.code !== "context_length_exceeded" || dropped === most) throw error;
+        const isTooLong = error.code === "context_length_exceeded" || error.status === 413;
+        if (!isTooLong || dropped === most) throw error;
         dropped += 2 * Math.ceil((most - dropped) / 8);
       }
     }

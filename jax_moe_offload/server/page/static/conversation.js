@@ -13,7 +13,8 @@ export class Conversation {
   }
 
   get title() {
-    return this.path()[0]?.content.trim().slice(0, 100) ?? "";
+    const [first] = this.path();
+    return first ? first.content.trim().slice(0, 100) || "An image" : "";
   }
 
   // The messages that are shown.
@@ -33,8 +34,8 @@ export class Conversation {
     this.record.chosen[message.parent] = message.id;
   }
 
-  add(parent, role, content = "") {
-    const message = { id: newId(), parent, role, content, reasoning: "" };
+  add(parent, role, content = "", images = []) {
+    const message = { id: newId(), parent, role, content, reasoning: "", images };
     this.record.messages.push(message);
     this.record.changed = Date.now();
     this.choose(message);
@@ -42,11 +43,13 @@ export class Conversation {
   }
 }
 
+const imagePart = (url) => ({ type: "image_url", image_url: { url } });
+
 // In the form of chat completions, which the `chat` command's /load also reads.
 export function forModel(messages, system) {
-  const turns = messages.map(({ role, content, reasoning }) => ({
+  const turns = messages.map(({ role, content, reasoning, images }) => ({
     role,
-    content,
+    content: images?.length ? [...images.map(imagePart), { type: "text", text: content }] : content,
     reasoning_content: reasoning || undefined,
   }));
   return system ? [{ role: "system", content: system }, ...turns] : turns;

@@ -8,6 +8,7 @@ const ICONS = {
   download: "M12 4v11M7 11l5 5 5-5M5 20h14",
   edit: "M4 20l1-5L16 4l4 4L9 19zM14 6l4 4",
   grid: "M4 4h6v6H4zM14 4h6v6h-6zM4 14h6v6H4zM14 14h6v6h-6z",
+  image: "M4 5h16v14H4zM4 16l5-5 4 4 2-2 5 4M15 9h.01",
   left: "M14 6l-6 6 6 6",
   menu: "M4 6h16M4 12h16M4 18h10",
   plus: "M12 5v14M5 12h14",

@@ -4,6 +4,7 @@ import { Answering } from "./answering.js";
 import { Conversation, forModel } from "./conversation.js";
 import { byId, count, element, iconButton, makeTextField, setIcon, setText, showProgress } from "./dom.js";
 import { EnginePanel } from "./engine.js";
+import { Attachments } from "./images.js";
 import { enginePanel, uncoverChat } from "./panels.js";
 import { openSettings, settings } from "./settings.js";
 import * as storage from "./storage.js";
@@ -16,12 +17,12 @@ const conversations = new Map();
 let current = new Conversation();
 let server = null; // its last state, if it is ready
 
-const [engine, watcher] = [new EnginePanel(), new Watcher()];
+const [engine, watcher, attachments] = [new EnginePanel(), new Watcher(), new Attachments()];
 const field = byId("message");
 const fitField = makeTextField(field);
 const canAsk = () => Boolean(server) && !current.answering;
 const thread = new Thread({
-  edit: (message, text) => ask(message.parent, text),
+  edit: (message, text) => ask(message.parent, text, message.images),
   regenerate(message) {
     if (!canAsk()) return;
     current.add(message.parent, "assistant");
@@ -38,9 +39,9 @@ const thread = new Thread({
 });
 
 // Returns whether it could.
-function ask(parent, text) {
+function ask(parent, text, images) {
   if (!canAsk()) return false;
-  current.add(current.add(parent, "user", text).id, "assistant");
+  current.add(current.add(parent, "user", text, images).id, "assistant");
   answer();
   return true;
 }
@@ -135,6 +136,7 @@ function showState(state, error) {
   if (state) setText(byId("model"), state.model);
   byId("loading").hidden = !state?.loading;
   if (state?.loading) showProgress(byId("loading"), state.loading.stage, state.loading.done, state.loading.total);
+  if (server) attachments.sees = server.sees;
   engine.show(server);
   if (state && !wasReachable)
     show(); // Its Markdown could not be rendered.
@@ -164,9 +166,13 @@ function onKey(event) {
 
 for (const button of document.querySelectorAll("[data-icon]")) setIcon(button, button.dataset.icon);
 for (const example of byId("examples").children) example.onclick = () => ask("", example.textContent);
-byId("composer").onsubmit = (event) => {
+byId("composer").onsubmit = async (event) => {
   event.preventDefault();
-  if (field.value.trim() && ask(current.path().at(-1)?.id ?? "", field.value)) field.value = "";
+  await attachments.reading;
+  const isEmpty = !field.value.trim() && !attachments.urls.length;
+  if (isEmpty || !ask(current.path().at(-1)?.id ?? "", field.value, attachments.urls)) return;
+  field.value = "";
+  attachments.clear();
   fitField();
 };
 byId("stop").onclick = () => {

@@ -1,6 +1,7 @@
 // The messages of the open conversation.
 
 import { byId, copyButton, count, element, iconButton, makeTextField, newProgress, showProgress } from "./dom.js";
+import { thumbnail } from "./images.js";
 import { Markdown } from "./markdown.js";
 
 export class Thread {
@@ -81,6 +82,7 @@ function fill(parent, ...children) {
 class Question {
   element = element("article", { className: "user", ariaLabel: "You" });
   #form = null; // while it is edited
+  #images = null;
 
   constructor(actions) {
     this.actions = actions;
@@ -96,7 +98,10 @@ class Question {
       copyButton("Copy", () => message.content),
       iconButton("edit", "Edit", () => this.edit(), Boolean(conversation.answering)),
     );
-    fill(this.element, element("p", { className: "plain", dir: "auto" }, message.content), tools);
+    this.#images ??=
+      message.images?.length && element("div", { className: "images" }, ...message.images.map(thumbnail));
+    const text = message.content && element("p", { className: "plain", dir: "auto" }, message.content);
+    fill(this.element, this.#images, text, tools);
   }
 
   edit() {
@@ -113,7 +118,7 @@ class Question {
     };
     const onsubmit = (event) => {
       event.preventDefault();
-      if (text.value.trim() && this.actions.edit(this.message, text.value)) close();
+      if ((text.value.trim() || this.#images) && this.actions.edit(this.message, text.value)) close();
     };
     const buttons = element(
       "div",
@@ -123,7 +128,7 @@ class Question {
     );
     this.#form = element("form", { onsubmit }, text, buttons);
     this.#form.addEventListener("keydown", (event) => event.key === "Escape" && close());
-    fill(this.element, this.#form);
+    fill(this.element, this.#images, this.#form);
     makeTextField(text)();
     text.focus();
   }
