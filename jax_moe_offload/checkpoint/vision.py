@@ -35,6 +35,7 @@ def find_vision(checkpoint: Checkpoint, family: str, path: str | os.PathLike[str
     """`path` names an `mmproj`. Otherwise it looks in the checkpoint's own folder. It fetches no weight."""
     config, tensors = checkpoint.config, checkpoint.tensors
     files = tensors.files if isinstance(tensors, GgufTensors) else None
+    found: mmproj.Mmproj | None
     if path is not None:
         found = mmproj.open_mmproj(path, family, config.integer("hidden_size"))
     elif files is not None:

@@ -74,7 +74,7 @@ class ImageEncoder:
 
         xs = self._for_each("embed_patches", model.vision_weights["first"], blocks)
         places = replicate([block.places for block in blocks])
-        counts = replicate(list(np.arange(tokens * tower.merge**2, 0, -tower.block_patches, np.int32)))
+        counts = replicate(list(np.arange(tokens * tower.merge**2, 0, -tower.block_patches, dtype=np.int32)))
         for layer in model.vision_weights["layers"]:
             yield from self._run_layer(replicate(layer), xs, places, counts)
         return np.concatenate(self._for_each("merge_patches", model.vision_weights["last"], xs))[:tokens]

@@ -39,7 +39,8 @@ class Vision(NamedTuple):
                 arrays.append(weight.read(source, dtype))
                 progress("Loading the image encoder", len(arrays), len(weights))
         except CheckpointError as error:
-            return _do_without(error, self.was_named)
+            _do_without(error, self.was_named)
+            return None
         return jax.tree.unflatten(structure, arrays)
 
 
@@ -63,7 +64,8 @@ def with_vision(
             return decoder, None
         tower = GemmaTower.of(files, decoder.hidden) if kind is GemmaTower else _qwen_tower(files, decoder)
     except CheckpointError as error:
-        return decoder, _do_without(error, path is not None)
+        _do_without(error, path is not None)
+        return decoder, None
     return dataclasses.replace(decoder, vision=tower), Vision(tower, files.tensors, path is not None)
 
 

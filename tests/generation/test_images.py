@@ -6,9 +6,12 @@ import jax
 import numpy as np
 import pytest
 from support.checkpoints import update_json
-from support.seeing import FIRST_ID, Reference, asking, noise
+from support.seeing import FIRST_ID, Reference, asking, data_url, noise, part, saved
+from support.serving import BODIES, CHAT, COUNT, MESSAGES, RESPONSES, client_of, refusal, serving
 
+from jax_moe_offload.conversation.album import UNSEEN
 from jax_moe_offload.engine import image_encoder
+from jax_moe_offload.engine.compiler import Program
 from jax_moe_offload.engine.page_memory import PageMemory
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation import load
@@ -74,21 +77,108 @@ def test_the_kernels_read_images_alike_whatever_came_before(family, kv_dtype, tm
         assert_history_changes_nothing(llm, monkeypatch)
 
 
-def test_a_gguf_sees_with_its_mmproj(convert, tmp_path):
-    reference, prefixes = Reference("qwen3_5_moe", source := tmp_path / "source"), tmp_path / "prefixes"
-    gguf = convert(source, tmp_path / "model.gguf", "--no-mtp", pre="qwen35")
-    convert(source, tmp_path / "mmproj-F32.gguf", "--mmproj")
-    options = OPTIONS | {"device": jax.devices("cpu")[0], "dtype": "float32", "prefix_folder": prefixes}
-    with load(gguf, **options) as llm:
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe"])
+def test_a_published_encoder_stays_within_its_scratch_and_then_leaves(family, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16, "head_dim": 72}
+    sizes |= dict.fromkeys(("num_heads", "num_attention_heads", "num_key_value_heads"), 16)
+    Reference(family, tmp_path, sizes | {"position_embedding_size": 10240}, head_dim=64, global_head_dim=64)
+    used, call = [], Program.__call__
+
+    def in_use():
+        return jax.devices()[0].memory_stats()["bytes_in_use"]
+
+    def measured(program, *arguments):
+        results = jax.block_until_ready(call(program, *arguments))
+        if "patches" in (text := program.compiled.runtime_executable().hlo_modules()[0].name) or "attend" in text:
+            used.append(in_use() + program.compiled.memory_analysis().temp_size_in_bytes)
+        return results
+
+    with load(tmp_path, dtype="bfloat16", **OPTIONS | {"max_context": 4200}) as llm:
+        answer(llm, asking(WIDE))
+        before, slots = in_use(), llm.memory().experts
+        monkeypatch.setattr(Program, "__call__", measured)
+        answer(llm, asking(noise(2048, 2048)))
+        pages = llm.plan.cache_bytes + llm.pool.arenas[0].plan.piece_bytes
+        assert 2**26 < max(used) - before <= llm.plan.layout.encoder_scratch + pages
+        assert in_use() - before <= pages and llm.memory().experts == slots
+
+
+@pytest.fixture(scope="module")
+def qwen(convert, tmp_path_factory):
+    """A GGUF beside its mmproj: the reference, and a function that loads it."""
+    folder = tmp_path_factory.mktemp("qwen")
+    reference = Reference("qwen3_5_moe", source := folder / "source")
+    gguf = convert(source, folder / "model.gguf", "--no-mtp", pre="qwen35")
+    convert(source, folder / "mmproj-F32.gguf", "--mmproj")
+    options = OPTIONS | {"device": jax.devices("cpu")[0], "dtype": "float32", "prefix_folder": folder / "prefixes"}
+    return reference, lambda: load(gguf, **options)
+
+
+def test_a_gguf_sees_with_its_mmproj_and_saves_its_prefixes(qwen, tmp_path):
+    reference, load_qwen = qwen
+    WIDE.save(path := tmp_path / "wide.png")
+    with load_qwen() as llm:
         assert_as_transformers(llm, reference, "Look", LARGE, "?")
         chat = llm.chat(temperature=0, logprobs=20)
-        first = chat.send("What is it?", 6, images=[WIDE])
-        assert first.logprobs == answer(llm, asking(WIDE, "What is it?")).logprobs
-        assert chat.send("And?", 1).cached_tokens >= 64
+        first = chat.send("What is it?", 6, images=[path])
+        path.unlink()
+        assert chat.send("And?", 1).cached_tokens == 64
         assert llm.prompt_ids(chat.messages).count(FIRST_ID + 1) == 6 * 12
-    with load(gguf, **options) as llm:
+    with load_qwen() as llm:
+        llm.stop_ids = frozenset()
         other, again = (answer(llm, asking(image, "What is it?")) for image in (noise(330, 150, 3), WIDE))
         assert (other.cached_tokens, again.cached_tokens) == (0, 64) and again.logprobs == first.logprobs
+
+
+def in_each_protocol(url):
+    """Bodies by route, with the image in the user's message and in a tool's result."""
+    image, text, function = (
+        {"type": "image_url", "image_url": {"url": url}},
+        part("?"),
+        {"name": "f", "arguments": "{}"},
+    )
+    chat = [
+        {"role": "user", "content": [image, text]},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]},
+        {"role": "tool", "tool_call_id": "a", "content": [text, image]},
+    ]
+    image, text = {"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": "?"}
+    responses = [
+        {"role": "user", "content": [image, text]},
+        {"type": "function_call", "call_id": "a", **function},
+        {"type": "function_call_output", "call_id": "a", "output": [text, image]},
+    ]
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    image = {"type": "image", "source": source if url.startswith("data:") else {"type": "url", "url": url}}
+    messages = [
+        {"role": "user", "content": [image, part("?")]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [part("?"), image]}]},
+    ]
+    turns = {CHAT: {"messages": chat}, RESPONSES: {"input": responses}, MESSAGES: {"messages": messages}}
+    return {route: BODIES[route] | own | {"temperature": 0} for route, own in turns.items()}
+
+
+def test_every_protocol_takes_images_and_fetches_none(qwen):
+    with qwen[1]() as llm, serving(llm) as server, client_of(server.url) as http:
+        bodies = in_each_protocol(data_url(saved(TALL)))
+        expected = llm.respond(bodies[CHAT]["messages"], max_new_tokens=4, temperature=0)
+        found = {route: http.post(route, json=body).json() for route, body in bodies.items()}
+        assert found[CHAT]["choices"][0]["message"]["content"] == expected.content
+        # The others' prompts are the same, images and all, or they would not find its pages.
+        cached = found[RESPONSES]["usage"]["input_tokens_details"]["cached_tokens"]
+        assert cached == found[MESSAGES]["usage"]["cache_read_input_tokens"] == 192 < expected.prompt_tokens
+        counted = http.post(COUNT, json={"messages": bodies[MESSAGES]["messages"]}).json()
+        assert counted["input_tokens"] == expected.prompt_tokens
+
+        for url, cause in (
+            (f"{server.url}/page/icon.svg", "nothing is fetched"),
+            (data_url(saved(TALL)[:-200]), "damaged"),
+            (data_url(saved(noise(1000, 1000))[:5000]), "prompt is too long"),  # before it is decoded
+        ):
+            for route, body in in_each_protocol(url).items():
+                assert cause in refusal(http.post(route, json=body), 400)
 
 
 def setup_of(model, vision="auto"):
@@ -126,3 +216,5 @@ def test_a_checkpoint_that_has_lost_its_encoder_still_loads(tmp_path):
         llm = load(tmp_path, device=jax.devices("cpu")[0], **OPTIONS)
     with llm, pytest.raises(ValueError, match="this model cannot see"):
         llm.respond(asking(WIDE))
+    result = in_each_protocol("data:,")[CHAT]["messages"][1:]
+    assert UNSEEN in llm.tokenizer.decode(llm.prompt_ids([*asking("?"), *result]))

@@ -69,6 +69,8 @@ def test_a_step_is_one_chain_with_no_loop_and_no_python(family, quantize_dense, 
             return runtime.call("experts", inputs={"x": x, "ids": ids, "weights": weights}, results={"y": x})["y"]
 
         current = Pass(runtime, experts, True, token_ids, token_ids > 0, rows, pages, choices, token_ids)
+        if family in ("qwen3_5_moe", "qwen4_exp"):  # as after an image
+            current = dataclasses.replace(current, rope_offsets=rows[:, None, None] - 1)
         return decoder(weights, token_ids, cache, current)
 
     choices = ROWS, 1, len(decoder.sparse_mlps), decoder.sparse_mlps[0].routing.top_k

@@ -1,7 +1,6 @@
 """Tiny random models with image encoders, and what transformers makes of the same images."""
 
 import base64
-import copy
 import io
 import json
 
@@ -40,13 +39,16 @@ _SECTIONS = dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.
 
 
 class Reference:
-    """It saves a checkpoint in `folder`. `changes` are to its language model's config."""
+    """It saves a checkpoint in `folder`. `encoder` changes that config, and `changes` the language model's."""
 
-    def __init__(self, family, folder, **changes):
-        self.is_gemma = family == "gemma4"
-        if self.is_gemma:
+    def __init__(self, family, folder, encoder=None, **changes):
+        vision = (_GEMMA if family == "gemma4" else _QWEN) | (encoder or {})
+        if family == "gemma4":
             own = dict(sliding_window=80, use_bidirectional_attention="vision", pad_token_id=0, vocab_size=FIRST_ID + 3)
-            self.processor, kind = Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=140), GemmaTower
+            self.processor, kind = (
+                Gemma4ImageProcessorPil(patch_size=vision["patch_size"], max_soft_tokens=140),
+                GemmaTower,
+            )
         else:
             own = dict(head_dim=32, rope_parameters=_SECTIONS, indexer_head_dim=16)
             size, colours = {"shortest_edge": 2**16, "longest_edge": 2**22}, ([0.4, 0.5, 0.6], [0.3, 0.5, 0.7])
@@ -55,11 +57,10 @@ class Reference:
             )
             kind = QwenTower
         text = convertible.save(family, folder, **own | changes)
-        vision = _GEMMA if self.is_gemma else _QWEN | {"out_hidden_size": text.config.hidden_size}
         config = transformers.AutoConfig.for_model(
             family,
             text_config=text.config.to_dict(),
-            vision_config=copy.deepcopy(vision),
+            vision_config=vision | {"out_hidden_size": text.config.hidden_size},
             image_token_id=FIRST_ID + 1,
             tie_word_embeddings=text.config.tie_word_embeddings,
         )
