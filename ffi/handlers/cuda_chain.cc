@@ -8,6 +8,7 @@
 #include "cuda/compressed.h"
 #include "cuda/dense.h"
 #include "cuda/streams.h"
+#include "handlers/looped.h"
 #include "handlers/operations.h"
 
 namespace jmo {
@@ -394,6 +395,7 @@ const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
     {"compress", launch<decode_compress, launch_compress>},
     {"delta_chunk", launch<decode_delta_chunk, launch_delta_chunk>},
     {"delta_step", launch<decode_delta_step, launch_delta_step>},
+    {"depth_mix", launch<decode_depth_mix, launch_depth_mix>},
     {"grouped_linear",
      [](const Link& link, Queue queue) {
        const int32_t* const counts = link.early("counts");
@@ -413,7 +415,9 @@ const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
     {"ngram_step", launch<decode_ngram_step, launch_ngram_step>},
     {"qkv_to_cache", launch<decode_qkv_to_cache, launch_qkv_to_cache>},
     {"read_rows", launch<decode_read_rows, launch_read_rows>},
+    {"relative_heads", launch<decode_relative_heads, launch_relative_heads>},
     {"route", launch<decode_route, launch_top_k>},
+    {"short_convolution", launch<decode_short_convolution, launch_short_convolution>},
     {"take_rows", launch<decode_take_rows, launch_take_rows>},
     {"write_rows", launch<decode_write_rows, launch_write_rows>}};
 
