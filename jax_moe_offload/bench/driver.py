@@ -71,9 +71,9 @@ class Driver:
             loop.close()
             del loop.runner.state  # Callers keep their `Run`, and its rows would stay beside the next one's.
 
-    def in_turn(self, requests: list[Request]) -> Iterator[tuple[Sequence, float, int]]:
+    def in_turn(self, requests: list[Request], drafter: Drafter | None = None) -> Iterator[tuple[Sequence, float, int]]:
         """Each on the cache that the last left: its seconds to the first token, and its pages that were only in RAM."""
-        with self.start([]) as run:
+        with self.start([], drafter=drafter) as run:
             loop = run.loop
             for request in requests:
                 pages = loop.scheduler.cache.match(request.prompt).pages

@@ -25,16 +25,23 @@ class _Script(NamedTuple):
 
 
 class PlantedDrafter(Drafter):
-    """If the routing is forced, a draft that will be rejected gets that of another token.
+    """A draft layer runs in full before its drafts are replaced, and the drafter must find out their rate for itself.
 
-    Otherwise it would fetch the very experts that the next step needs.
+    If the routing is forced, a draft that will be rejected gets that of another token. Otherwise it would fetch the
+    very experts that the next step needs.
     """
 
     def __init__(
-        self, programs: Programs, acceptance: float, most: int | None = None, weighs: bool | None = None
+        self,
+        programs: Programs,
+        acceptance: float,
+        most: int | None = None,
+        weighs: bool | None = None,
+        runs_layer: bool = True,
     ) -> None:
         super().__init__(programs, most, weighs)
         self._acceptance, self._random = acceptance, np.random.default_rng(0)
+        self._runs_layer = runs_layer and programs.decoder.draft is not None
         self._scripts: dict[Request, _Script] = {}
         self._misrouted: set[Sequence] = set()
         self._on_device = functools.cache(lambda number: programs.model.pool.replicate(np.int32(number)))
@@ -54,9 +61,15 @@ class PlantedDrafter(Drafter):
             self._scripts[request] = jax.block_until_ready(programs.model.pool.replicate(script))
 
     def offer(self, sequence: Sequence, most: int) -> Offer:
+        if self._runs_layer:
+            return super().offer(sequence, most)
         return Offer([self._acceptance ** (1 + ahead) for ahead in range(most)])
 
+    def _lookup_chances(self, sequence: Sequence, most: int) -> list[float]:
+        return []
+
     def draft(self, runner: Runner, lineup: Lineup) -> None:
+        runner.draft(lineup)
         for sequence, count in zip(lineup.sequences, lineup.drafts, strict=True):
             if count or sequence in self._misrouted:
                 (self._misrouted.add if count else self._misrouted.remove)(sequence)

@@ -32,7 +32,8 @@ def random_pool(shape: ExpertShape, layers: int, **options: Any) -> ExpertPool:
 def shrink_cold(pool: ExpertPool, resident: float, profile: str | None) -> None:
     """Shrinks a pool whose policy first forgets the last run, in which it saw the very requests that are scored."""
     pool.wait()
-    pool.policy.reset(pool.layers, pool.shape.experts, None if profile is None else Profile.load(profile).scores)
+    scores = None if profile is None else Profile.load(profile).with_more_layers(pool.draft_layers).scores
+    pool.policy.reset(pool.layers, pool.shape.experts, scores)
     if isinstance(pool.policy, KnowsSizes):
         pool.policy.note_sizes(np.array(pool.plan.arena.layer_classes))
     pool.shrink(resident)

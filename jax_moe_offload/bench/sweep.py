@@ -1,5 +1,6 @@
 """Runs a whole model at each share resident, from high to low, loading and compiling it only once if it can."""
 
+import dataclasses
 import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -109,7 +110,7 @@ class Sweep:
                     if share is not None and share != group[0]:
                         shrink_cold(meter.model.pool, share, self._settings.pool_options.get("profile"))
                     measure(meter, share)
-            del meter
+            del meter, self._drafting
 
     def _load(self, share: Share, batches: list[list[Request]], note: Callable[..., None]) -> Meter:
         settings, start = self._settings, time.perf_counter()
@@ -135,7 +136,11 @@ class Sweep:
                 " batch and long rows apart, or make them smaller"
             ) from None
         model = setup.load(self._progress)
-        driver, loaded = Driver(model, setup.plan.layout), time.perf_counter()
+        driver = self._drafting = Driver(model, setup.plan.layout)
+        if model.decoder.draft is not None:  # The other rows, and the run without drafts, do not fill its cache.
+            plain = dataclasses.replace(model, decoder=model.decoder.without_draft(), draft_weights=None)
+            driver = Driver(plain, dataclasses.replace(setup.plan.layout, drafts=0))
+        loaded = time.perf_counter()
         seconds: dict[str, Any] = {"load_seconds": loaded - start}
         try:
             driver.compile(batches, self._progress)
@@ -158,7 +163,7 @@ class Sweep:
             "agent": (meter.agent(*requests) for requests in self._agent if first),
             "decode": (meter.decode(requests) for requests in [self._decode] if requests and share in self._shares),
             "drafts": (
-                measure_drafts(meter.driver, meter.driver, own)
+                measure_drafts(meter.driver, self._drafting, own)
                 for own in [self._drafted]
                 if own and share in self._shares
             ),

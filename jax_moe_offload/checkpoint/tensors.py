@@ -70,6 +70,10 @@ class Shards:
             return False
         return not self._index.is_fetched or self._head_differs
 
+    def may_have(self, name: str) -> bool:
+        """Whether a header has this tensor, without fetching a shard."""
+        return self._index.peek_header(name) is not None
+
     def check_tied(self) -> None:
         """Raises unless the embedding can serve as the head, now that the shards are there to be read."""
         if HEAD in self._index and EMBEDDING in self._index and self._head_differs:

@@ -80,7 +80,7 @@ def _token_ids(text: str) -> list[int]:
 
 
 def _record(llm: LLM, prompt_tokens: int) -> TraceRecorder:
-    recorder = TraceRecorder(*llm.pool.placement().shape)
+    recorder = TraceRecorder(llm.pool.layers - llm.pool.draft_layers, llm.pool.shape.experts)
     recorder.begin_request(prompt_tokens)
     llm.pool.observers.append(recorder)
     return recorder

@@ -12,6 +12,7 @@ from jax_moe_offload import native
 from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.cli import options, output
 from jax_moe_offload.engine.layout import parse_drafts
+from jax_moe_offload.loading.draft_layer import declared_draft_layer, find_draft_layer, fit_with_drafts
 from jax_moe_offload.loading.fitting import Fit, Planner
 from jax_moe_offload.loading.limits import budget_limit, device_limit, ram_limit, target_ram_limit
 from jax_moe_offload.loading.plan import NoRoomError, Plan, Spread
@@ -36,7 +37,8 @@ def define_flags(flags: FlagValues) -> None:
 def run(flags: FlagValues) -> None:
     options.claim_gpu_memory()
     json_path = flags.json and output.output_path("json", flags.json)
-    config, decoder, dtype = _architecture(options.model(flags), flags.revision, flags.dtype, flags.vision)
+    drafts = parse_drafts(flags.drafts)
+    config, decoder, dtype = _architecture(options.model(flags), flags.revision, flags.dtype, flags.vision, drafts != 0)
     adapters = {} if flags.adapter is None else read_adapters(flags.adapter, decoder, config)
     pool_options = options.pool_options(flags) | options.budget_options(flags)
     gpu_memory = pool_options.pop("gpu_memory", None)
@@ -58,13 +60,15 @@ def run(flags: FlagValues) -> None:
         adapters=AdapterSize.of(decoder, adapters, gpu),
         kv_dtype=flags.kv_dtype,
         prefix_memory=None if flags.prefix_memory is None else parse_size("prefix_memory", flags.prefix_memory),
-        drafts=parse_drafts(flags.drafts),
+        drafts=drafts,
     )
 
     def fit(planner: Planner) -> Fit:
         return planner.fit() if flags.ram is not None else _without_target(planner, gpu_memory is not None)
 
-    plan, _, notes = fit(planner)
+    planner, (plan, _, notes) = fit_with_drafts(planner, fit)
+    if planner.decoder.draft is not None:
+        notes.append("This counts the draft layer, which --drafts=0 leaves out")
     warn_past_training(decoder, plan.max_context)
     _print(plan)
     if plan.gpu and flags.kv_dtype is None:
@@ -99,17 +103,22 @@ def _int8_advice(plan: Plan, halved: Plan) -> list[str]:
     return [f"--kv_dtype=int8 would {gain}, and round a little more"]
 
 
-def _architecture(model: str, revision: str | None, dtype: str | None, vision: str) -> tuple[Config, Decoder, np.dtype]:
+def _architecture(
+    model: str, revision: str | None, dtype: str | None, vision: str, drafts: bool
+) -> tuple[Config, Decoder, np.dtype]:
     if (stand_in := find_stand_in(model)) is None:
         checkpoint = Checkpoint.open(model, revision)
         decoder, resolved = architecture(checkpoint, dtype)
-        return checkpoint.config, with_vision(decoder, checkpoint, vision)[0], resolved
+        decoder = with_vision(decoder, checkpoint, vision)[0]
+        return checkpoint.config, find_draft_layer(decoder, checkpoint)[0] if drafts else decoder, resolved
     if revision is not None:
         raise ValueError(f"--revision={revision} needs a model on the Hub, and {model} is not one; leave it out")
     config = Config(stand_in.config, model)
     decoder, named = build_decoder(config), parse_dtype(dtype) if dtype else config_dtype(config)
     if stand_in.mixture:
         decoder = decoder.with_formats(MixtureFormats(config, stand_in.mixture))
+    if drafts:
+        decoder = declared_draft_layer(decoder, config)
     return config, decoder, jnp.dtype("bfloat16") if named is None else named
 
 

@@ -1,6 +1,8 @@
 """What the programs of prefill compute; see `span.py`."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -71,14 +73,15 @@ def _gather(states: Any, rows: jax.Array, gpu: bool) -> Any:
     return jax.lax.fori_loop(0, jnp.where(rows.max() < 0, 0, len(rows)), copy, zeros)
 
 
-def _pass_of(
+def chunk_pass(
     runtime: Runtime,
-    exchange: Exchange,
     segments: jax.Array,
     token_ids: jax.Array,
-    choices: jax.Array,
     tables: jax.Array,
+    choices: Any = None,
+    exchange: Any = None,
 ) -> Pass:
+    """The last two are needed only where experts are."""
     rows, starts, counts = segments.T
     offsets, real = jnp.arange(PAGE_TOKENS, dtype=jnp.int32)[None], rows >= 0
     return Pass(
@@ -93,6 +96,23 @@ def _pass_of(
         token_ids=token_ids,
         continues=jnp.pad(real[1:] & (rows[1:] == rows[:-1]), (1, 0)),
     )
+
+
+def attend_segments(
+    attend: Callable[[LayerCache], tuple[Residual, LayerCache]], cache: LayerCache, segments: jax.Array, current: Pass
+) -> tuple[Residual, LayerCache, Any]:
+    """Gives `attend` a row of state for each segment, and keeps each sequence's last. Also returns them all."""
+    rows, starts, _ = segments.T
+    begins_here = ((rows[:, None] == rows[None]) & (starts[None] == 0)).any(axis=1)  # Its row holds another's state.
+    before = _gather(cache.rows, jnp.where(begins_here, -1, rows), current.runtime.gpu)
+    stream, (paged, after, _) = attend(LayerCache(cache.paged, before))
+    is_last = (rows >= 0) & ~jnp.pad(current.continues[1:], (0, 1))
+
+    def update(array: jax.Array, own: jax.Array) -> jax.Array:
+        places = jnp.where(is_last, rows, len(array) + jnp.arange(len(rows)))
+        return array.at[places].set(own, mode="drop", unique_indices=True)
+
+    return stream, cache._replace(paged=paged, rows=jax.tree.map(update, cache.rows, after)), after
 
 
 def chunk_keys(
@@ -111,7 +131,7 @@ def chunk_keys(
 ) -> PageArray:
     """`chunk_step` as far as that layer's keys and values. Each segment's go to its own page of `pages`."""
     current, stream, layer = (
-        _pass_of(runtime, exchange, segments, token_ids, choices, tables),
+        chunk_pass(runtime, segments, token_ids, tables, choices, exchange),
         Residual(x),
         decoder.layers[index],
     )
@@ -145,8 +165,8 @@ def chunk_step(
     It returns the residual stream, the next exchange, the cache, each segment's state after it, and any routed ids.
     After the last layer, whether each segment is finite takes the place of its state.
     """
-    (rows, starts, _), dtype = segments.T, exchange.values.dtype
-    current = _pass_of(runtime, exchange, segments, token_ids, choices, tables)
+    dtype = exchange.values.dtype
+    current = chunk_pass(runtime, segments, token_ids, tables, choices, exchange)
     current = dataclasses.replace(current, rope_offsets=rope_offsets, ahead=ahead)
     # A sparse MLP is traced whole on both sides of its experts, and XLA drops what each side does not use.
     stream = Residual(x)
@@ -154,17 +174,11 @@ def chunk_step(
         stream = decoder.layers[index - 1].at(pool_layers[0]).feed_forward(weights[0], stream, current)
     if index == len(decoder.layers):
         x = add(stream, dtype, runtime)
-        return x, exchange, None, (jnp.isfinite(x).all(axis=2) | ~current.mask).all(axis=1), []
+        return x, exchange, cache, (jnp.isfinite(x).all(axis=2) | ~current.mask).all(axis=1), []
 
     layer = decoder.layers[index].at(pool_layers[1])
-    begins_here = ((rows[:, None] == rows[None]) & (starts[None] == 0)).any(axis=1)  # Its row holds another's state.
-    before = _gather(cache.rows, jnp.where(begins_here, -1, rows), runtime.gpu)
-    stream, (paged, after, _) = layer.attend(weights[1], stream, LayerCache(cache.paged, before), current)
-    is_last = (rows >= 0) & ~jnp.pad(current.continues[1:], (0, 1))
-
-    def update(array: jax.Array, own: jax.Array) -> jax.Array:
-        places = jnp.where(is_last, rows, len(array) + jnp.arange(len(rows)))
-        return array.at[places].set(own, mode="drop", unique_indices=True)
+    attend = functools.partial(layer.attend, weights[1], stream, current=current)
+    stream, cache, after = attend_segments(attend, cache, segments, current)
 
     def record(_layer: Any, *operands: jax.Array) -> jax.Array:
         exchanges.append(Exchange(*operands))
@@ -176,5 +190,4 @@ def chunk_step(
         layer.feed_forward(weights[1], stream, dataclasses.replace(current, experts=record, routed_ids=routed_ids))
     else:
         stream = layer.feed_forward(weights[1], stream, current)
-    cache = cache._replace(paged=paged, rows=jax.tree.map(update, cache.rows, after))
     return add(stream, dtype, runtime), exchanges[-1], cache, after, routed_ids * routing

@@ -7,19 +7,18 @@ import numpy as np
 from jax_moe_offload.engine import sampler
 from jax_moe_offload.engine.compiler import Source
 from jax_moe_offload.engine.constraint import mask_bytes
+from jax_moe_offload.engine.draft_programs import follow_step
 from jax_moe_offload.engine.entries import Entries
 from jax_moe_offload.engine.served import Key, Served
 from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, Table, integers
 from jax_moe_offload.layers.custom_call import layer_call_by_handle
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.weights import Tree
-from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.drafts import MOST_DRAFTS
 
-GUESSED_TOKENS = (
-    64  # A guess starts up to half of them before the tokens that the host knows, and reaches past the drafts.
-)
+# A guess starts up to half of them before the last token that the host knows, and reaches past the drafts in flight.
+GUESSED_TOKENS = 64
 
 
 def _decode(served: Served, key: Key) -> Source:
@@ -32,10 +31,9 @@ def _decode(served: Served, key: Key) -> Source:
         cursors: Cursor,
         tables: Table,
     ) -> tuple[Tree, ...]:
-        entries = Entries.of(cursors, batch, key.size)
-        listed = dict(zip(map(id, jax.tree.leaves(weights)), served.listed, strict=True)) | served.tables
+        entries, decoder = Entries.of(cursors, batch, key.size), served.decoder
         current = Pass(
-            Runtime(served.binding.gpu, handle, listed),
+            served.runtime(weights, handle),
             layer_call_by_handle(served.binding, handle),
             decode=True,
             positions=entries.positions[:, None],
@@ -48,15 +46,19 @@ def _decode(served: Served, key: Key) -> Source:
             drafts=entries.drafts(cursors),
             rope_offsets=None if tables.rope_shift is None else tables.rope_shift[entries.own][:, None, None],
         )
-        logits, cache = served.decoder(weights, current.token_ids, cache, current)
+        x, after = decoder.through_layers(weights, current.token_ids, cache, current)
+        normed = decoder.final_norm(weights, x, current.runtime)
+        logits = decoder.head(weights, normed, current.runtime)
+        if decoder.draft is not None:
+            after.append(follow_step(decoder, weights, decoder.draft.hidden_state(x, normed), cache[-1], current))
         routed = [jnp.concatenate(current.routed_ids, axis=1)] if current.routed_ids else []
-        return cache, logits[:, 0], *routed
+        return after, logits[:, 0], *routed
 
     shapes = served.shapes
     by_row = shapes.cursors.for_model(), shapes.tables
     arguments = served.handle, shapes.cache, shapes.logits[key.size], shapes.batch, *by_row
     # The ids come in a new buffer at each step, for which a graph would have to be updated.
-    return Source(decode, arguments, donated=(1, 2), weights=served.model.weights, graph=not key.routing)
+    return Source(decode, arguments, donated=(1, 2), weights=served.weights, graph=not key.routing)
 
 
 def _guess(served: Served, key: Key) -> Source:

@@ -16,9 +16,15 @@ from jax_moe_offload.engine.programs import Key, Programs, step_keys
 from jax_moe_offload.engine.runner import Lineup, Outcome, Runner
 from jax_moe_offload.engine.sequence import Sequence
 from jax_moe_offload.engine.step_costs import Shape, StepCosts
+from jax_moe_offload.placement import TraceRecorder
 
 _HOPES = 0.35, 0.6, 0.8, 0.92, 0.97  # that a match of 2, 4, 8, 16 or 32 tokens foretells the next, until it is measured
-_HOPE_TRIALS, _LOOKUP_MEMORY = 4, 100
+_LAYER_HOPE = 0.75
+_HOPE_TRIALS = 4  # the weight of a hope
+_MATCH_MEMORY = 100  # trials
+# In steps, whether they draft or not. So a rate that stopped the drafts drifts back to its hope, and is tried again.
+_SEQUENCE_MEMORY, _LAYER_MEMORY = 200, 2000
+_COMPARED_DRAFTS = 3
 _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.03
 _LEAST_COMPILE_SECONDS = 1.0
@@ -56,10 +62,16 @@ class Drafter:
         self.costs = StepCosts()
         self._lookups: weakref.WeakKeyDictionary[Sequence, Lookup] = weakref.WeakKeyDictionary()
         self._match_rates = [_Rate() for _ in _HOPES]
+        self._layer_rate = _Rate()
+        self._own_rates: weakref.WeakKeyDictionary[Sequence, _Rate] = weakref.WeakKeyDictionary()
         self._forgone: collections.Counter[int] = collections.Counter()  # seconds, by the size that is not compiled
 
     def lineup(self, sequences: list[Sequence]) -> Lineup:
-        room = self._programs.layout.step_entries - len(sequences) if self._most else 0
+        # A trace has one token at a time.
+        may_draft = self._most and not any(
+            isinstance(own, TraceRecorder) for own in self._programs.model.pool.observers
+        )
+        room = self._programs.layout.step_entries - len(sequences) if may_draft else 0
         offers = [self.offer(own, min(self._most, room, own.room_for_drafts)) for own in sequences] if room else []
         ranked = [(chance, at) for at, offer in enumerate(offers) for chance in offer.chances]
         ranked = sorted(ranked, key=operator.itemgetter(0), reverse=True)[:room]
@@ -89,37 +101,51 @@ class Drafter:
         return taking(ready)
 
     def offer(self, sequence: Sequence, most: int) -> Offer:
+        offers = [Offer(self._lookup_chances(sequence, most)), Offer(self._layer_chances(sequence, most), True)]
+        chances, by_layer = max(offers, key=lambda offer: sum(offer.chances[:_COMPARED_DRAFTS]))
+        return Offer([chance for chance in chances if chance >= _LEAST_CHANCE or not self._weighs], by_layer)
+
+    def draft(self, runner: Runner, lineup: Lineup) -> None:
+        """Dispatches what puts the drafts in their rows."""
+        runner.draft(lineup)
+        if guessed := [own for own, count, by_layer in zip(*lineup, strict=True) if count and not by_layer]:
+            runner.guess([np.hstack([own.row, *self._lookups[own].guess(GUESSED_TOKENS)]) for own in guessed])
+
+    def observe(self, lineup: Lineup, outcomes: list[Outcome], seconds: float) -> None:
+        """A step is timed only if it ran as it was planned."""
+        if all(own.tokens and own.drafted == count for own, count in zip(outcomes, lineup.drafts, strict=True)):
+            self.costs.add(Shape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
+        for outcome, by_layer in zip(outcomes, lineup.by_layer, strict=True):
+            if outcome.tokens and (own := self._own_rates.get(outcome.sequence)) is not None:
+                # The drafts after a wrong one were never tried.
+                tried = (len(outcome.tokens) - 1, min(len(outcome.tokens), outcome.drafted)) if by_layer else (0, 0)
+                own.add(*tried, 1 - 1 / _SEQUENCE_MEMORY)
+                self._layer_rate.add(*tried, 1 - 1 / _LAYER_MEMORY)
+
+    def _layer_chances(self, sequence: Sequence, most: int) -> list[float]:
+        if self._programs.decoder.draft is None:
+            return []
+        rate = self._own_rates.setdefault(sequence, _Rate()).given(self._layer_rate.given(_LAYER_HOPE))
+        return [rate ** (1 + ahead) for ahead in range(most)]
+
+    def _lookup_chances(self, sequence: Sequence, most: int) -> list[float]:
         if sequence not in self._lookups:
             self._lookups[sequence] = Lookup(sequence.request.prompt, sequence.request.max_new_tokens)
         lookup = self._lookups[sequence]
         lookup.follow(sequence.token_ids, self._observe_match)
         if not lookup.length:
-            return Offer([])
+            return []
         unknown = sequence.dispatched - len(sequence.token_ids)  # The guess must be right about these too.
         rates = [rate.given(hope) for rate, hope in zip(self._match_rates, _HOPES, strict=True)]
         steps = (rates[_class_of(lookup.length + ahead)] for ahead in range(unknown + most))
-        chances = list(itertools.accumulate(steps, operator.mul))[unknown:]
-        return Offer([chance for chance in chances if chance >= _LEAST_CHANCE or not self._weighs])
-
-    def draft(self, runner: Runner, lineup: Lineup) -> None:
-        """Dispatches what puts the drafts in their rows."""
-        guessed = [own for own, count, by_layer in zip(*lineup, strict=True) if count and not by_layer]
-        if guessed:
-            runner.guess([np.hstack([own.row, *self._lookups[own].guess(GUESSED_TOKENS)]) for own in guessed])
-
-    def observe(self, lineup: Lineup, outcomes: list[Outcome], seconds: float) -> None:
-        """A step is timed only if it ran as it was planned."""
-        if self._weighs and all(
-            own.tokens and own.drafted == count for own, count in zip(outcomes, lineup.drafts, strict=True)
-        ):
-            self.costs.add(Shape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
+        return list(itertools.accumulate(steps, operator.mul))[unknown:]
 
     def _missing(self, lineup: Lineup) -> list[Key]:
         keys = step_keys([sequence.request for sequence in lineup.sequences], lineup.size)
-        return self._programs.missing([*keys, Key("guess")])
+        return self._programs.missing(keys + self._programs.draft_keys(max(sum(lineup.by_layer), 1)))
 
     def _observe_match(self, length: int, is_right: bool) -> None:
-        self._match_rates[_class_of(length)].add(is_right, 1, 1 - 1 / _LOOKUP_MEMORY)
+        self._match_rates[_class_of(length)].add(is_right, 1, 1 - 1 / _MATCH_MEMORY)
 
 
 def _class_of(length: int) -> int:

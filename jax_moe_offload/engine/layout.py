@@ -16,6 +16,7 @@ from jax_moe_offload.ops.drafts import MOST_DRAFTS
 from jax_moe_offload.ops.image_attention import pages_ahead
 from jax_moe_offload.ops.pages import PAGE_ALIGNMENT, PAGE_TOKENS, Directory, PageArray
 from jax_moe_offload.ops.sequences import Ring
+from jax_moe_offload.ops.short_convolution import InputRing
 
 DraftsOption = int | Literal["auto"]
 
@@ -154,8 +155,11 @@ def parse_drafts(drafts: object) -> DraftsOption:
 
 def _takes_drafts(cache: LayerCache) -> bool:
     """State in a row must be a ring, or commit late."""
-    states = jax.tree.leaves(cache.rows, is_leaf=lambda node: isinstance(node, PageArray | Ring))
-    return cache.pending is not None or all(isinstance(state, PageArray | Ring) for state in states)
+
+    def is_ring(node: Any) -> bool:
+        return isinstance(node, PageArray | Ring | InputRing)
+
+    return cache.pending is not None or all(map(is_ring, jax.tree.leaves(cache.rows, is_leaf=is_ring)))
 
 
 def _step_entries(rows: int, drafts: int) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jax_moe_offload.engine import decode_programs, image_programs, prefill_programs, row_programs
+from jax_moe_offload.engine import decode_programs, draft_programs, image_programs, prefill_programs, row_programs
 from jax_moe_offload.engine.compiler import Program, compile_all
-from jax_moe_offload.engine.layout import Layout
+from jax_moe_offload.engine.layout import Layout, decode_size
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.engine.served import Key, Served
 from jax_moe_offload.models import Model, Progress
@@ -17,7 +17,8 @@ from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 
-_SOURCES = decode_programs.SOURCES | image_programs.SOURCES | prefill_programs.SOURCES | row_programs.SOURCES
+_MODULES = decode_programs, draft_programs, image_programs, prefill_programs, row_programs
+_SOURCES = {name: source for module in _MODULES for name, source in module.SOURCES.items()}
 
 
 def sampling_keys(requests: Collection[Request], size: int) -> list[Key]:
@@ -58,7 +59,7 @@ class Programs(Served):
     def serve(self, model: Model) -> None:
         """Keeps the programs for a model that they `can_serve`. None of them may be running."""
         self._take(model)
-        leaves = jax.tree.leaves(model.weights)
+        leaves = jax.tree.leaves(self.weights)
         self._compiled = {key: program.with_weights(leaves) for key, program in self._compiled.items()}
 
     def clock(self) -> float:
@@ -89,9 +90,15 @@ class Programs(Served):
             *self.prefill_keys(layout.span_sizes),
             *(Key("head", size) for size in (1, PAGE_TOKENS)),
             *map(Key, ("score", "set_batch", "restore_row")),
-            *[Key("guess")] * bool(layout.drafts),
+            *(key for size in layout.decode_sizes[:-1] for key in self.draft_keys(size)),
             *self.image_keys(),
         ]
+
+    def draft_keys(self, sequences: int) -> list[Key]:
+        """Those that put the drafts of so many sequences in their rows."""
+        return [Key("guess"), *[Key("draft", decode_size(sequences))] * bool(self.decoder.draft)] * bool(
+            self.layout.drafts
+        )
 
     def image_keys(self) -> list[Key]:
         if (tower := self.decoder.vision) is None or self.model.vision_weights is None:
@@ -101,11 +108,12 @@ class Programs(Served):
         return [*ahead, *map(Key, image_programs.SOURCES)]
 
     def prefill_keys(self, span_sizes: Iterable[int], routing: bool = False) -> list[Key]:
-        kinds = sorted(set(self.kinds))
+        kinds, cache = sorted(set(self.kinds)), self.shapes.cache
         return [
             *(self.chunk_key(kind, routing) for kind in kinds),
+            *[Key("follow_chunk")] * bool(self.decoder.draft),
             *(Key("experts", size) for size in span_sizes),
-            *(Key("read_segment", layer=kind) for kind in kinds[:-1] if self.shapes.cache[kind].rows is not None),
+            *(Key("read_segment", layer=kind) for kind in kinds if kind < len(cache) and cache[kind].rows is not None),
             *map(Key, ("allocate", "start_row", "set_table", "set_addresses", "embed")),
         ]
 

@@ -8,10 +8,10 @@ import numpy as np
 from jax_moe_offload.engine.image_chunks import looks_ahead
 from jax_moe_offload.engine.image_encoder import ImageEncoder
 from jax_moe_offload.engine.images import before_cut_image
-from jax_moe_offload.engine.layout import Layout
+from jax_moe_offload.engine.layout import Layout, decode_size
 from jax_moe_offload.engine.page_memory import PageMemory
 from jax_moe_offload.engine.prefix_cache import Match
-from jax_moe_offload.engine.programs import Key, Programs, sampling_keys
+from jax_moe_offload.engine.programs import Key, Programs, sampling_keys, step_keys
 from jax_moe_offload.engine.runner import Runner
 from jax_moe_offload.engine.sampler import RESULT_COLUMNS
 from jax_moe_offload.engine.scheduler import SHORTER, Scheduler
@@ -23,6 +23,7 @@ from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.pool.stepper import Stepper
 
 MOST_SNAPSHOTS = 4  # of one prompt in one span: three of its own choice, and one for the span
+_USUAL_ENTRIES = 4  # of a step with a draft layer's drafts
 _SHORT_CHUNKS = 2  # A prompt of more waits for the next large span, and so for no further trip of the experts.
 
 
@@ -52,6 +53,9 @@ def keys_for(request: Request, programs: Programs) -> list[Key]:
     if request.readout:
         return [*keys, Key("head", PAGE_TOKENS), *[Key("score")] * (request.readout == "score")]
     keys += [Key("head", 1), Key("set_batch"), *sampling_keys([request], 1)] * (request.max_new_tokens > 0)
+    if programs.decoder.draft is not None and request.max_new_tokens > _USUAL_ENTRIES:  # It will surely draft.
+        size = decode_size(min(_USUAL_ENTRIES, 1 + layout.drafts))
+        keys = step_keys([request], size) + programs.draft_keys(1) + keys
     return [Key("decode", 1, routing=request.routing)] * (request.max_new_tokens > 1) + keys
 
 

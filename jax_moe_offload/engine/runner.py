@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.engine.constraint import mask_bytes
+from jax_moe_offload.engine.draft_programs import without_drafts
 from jax_moe_offload.engine.entries import ABSENT
 from jax_moe_offload.engine.image_chunks import ImageChunks
 from jax_moe_offload.engine.images import rope_shift
@@ -38,11 +39,17 @@ class Lineup(NamedTuple):
         bounds = itertools.pairwise(itertools.accumulate((1 + count for count in self.drafts), initial=0))
         return zip(self.sequences, itertools.starmap(slice, bounds), strict=True)
 
-    def batch(self) -> list[tuple[int, int]]:
-        """Each entry's row, which is -1 for padding, and its offset."""
+    @property
+    def from_layer(self) -> list[tuple[int, int]]:
+        """The row of each sequence whose drafts come from the draft layer, and their count."""
+        return [(sequence.row, count) for sequence, count, by_layer in zip(*self, strict=True) if by_layer]
+
+    def batch(self) -> list[tuple[int, int, int, int]]:
+        """Each entry's row, which is -1 for padding, and its offset. Beside them, `from_layer`."""
         own = zip(self.sequences, self.drafts, strict=True)
         entries = [(sequence.row, offset) for sequence, count in own for offset in range(1 + count)]
-        return entries + [(-1, 0)] * (DECODE_ROWS - len(entries))
+        entries += [(-1, 0)] * (DECODE_ROWS - len(entries))
+        return [entry + other for entry, other in itertools.zip_longest(entries, self.from_layer, fillvalue=(-1, 0))]
 
 
 class Outcome(NamedTuple):
@@ -83,7 +90,7 @@ class Runner:
         layers = [0, *(layer.pool_layer for layer in self.model.decoder.layers), 0]
         numbers = list(itertools.pairwise(layers)), list(range(self.layout.chunk // PAGE_TOKENS))
         self.pool_layers, self._places = self.model.pool.replicate(jax.tree.map(np.int32, numbers))
-        self._batch: list[tuple[int, int]] = []
+        self._batch: list[tuple[int, int, int, int]] = []
         self._guesses: tuple[bytes, jax.Array | None] = b"", None
         self._own_choices = self._chunk_choices([])
         self.images = ImageChunks(programs)
@@ -143,6 +150,17 @@ class Runner:
         cursors = self.state.cursors
         drafts = self.programs[Key("guess")](cursors.drafts, cursors.token, cursors.position, self._guesses[1])
         self.state = self.state._replace(cursors=cursors._replace(drafts=drafts))
+
+    def draft(self, lineup: Lineup) -> None:
+        """Dispatches the passes of the draft layer."""
+        if not (counts := [count for _, count in lineup.from_layer]):
+            return
+        self._set_batch(lineup)
+        program, state = self.programs[Key("draft", decode_size(len(counts)))], self.state
+        drafts, by_row = state.cursors.drafts, (without_drafts(state.cursors), state.settings, state.tables.pages)
+        for _ in range(max(counts)):
+            state.cache[-1], drafts = program(self.programs.handle, state.cache[-1], drafts, state.batch, *by_row)
+        self.state = state._replace(cursors=state.cursors._replace(drafts=drafts))
 
     def decode(self, lineup: Lineup) -> jax.Array | None:
         """Dispatches the model, for `verify` to follow. Returns the routed ids, if a request wants them."""

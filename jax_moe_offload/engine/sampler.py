@@ -94,6 +94,12 @@ def sample(logits: jax.Array, settings: RowSampling, counts: jax.Array, position
     return _if_finite(logits, _draw(scaled, kept, settings, position))
 
 
+def draft(logits: jax.Array, settings: RowSampling, position: jax.Array) -> jax.Array:
+    """A draft layer's guess at `sample`. With the same noise, the two agree far more often than its likeliest would."""
+    noise = jax.random.gumbel(_key(settings, position), logits.shape, jnp.float32)
+    return jnp.argmax(logits + settings.bias + settings.temperature * noise).astype(jnp.int32)
+
+
 def _sample_by_shortlist(logits: jax.Array, settings: RowSampling, counts: jax.Array, position: jax.Array) -> jax.Array:
     """The same token as `sample`."""
     is_plain = (settings.repetition_penalty == 1) & (settings.frequency_penalty == 0) & (settings.presence_penalty == 0)
@@ -164,12 +170,16 @@ def _draw(
     scaled: jax.Array, kept: jax.Array, settings: RowSampling, position: jax.Array, ids: jax.Array | None = None
 ) -> jax.Array:
     """The kept token that is highest with Gumbel noise. The arrays are of `ids`, or else of the whole vocabulary."""
-    key = jax.random.fold_in(jax.random.wrap_key_data(settings.seed, impl="threefry2x32"), position)
+    key = _key(settings, position)
     noise = jax.random.gumbel(key, scaled.shape, jnp.float32) if ids is None else _gumbel(key, ids)
     scores = jnp.where(kept, scaled + jnp.where(settings.temperature == 0, 0, noise), -jnp.inf)
     if ids is None:
         return jnp.argmax(scores).astype(jnp.int32)
     return jnp.where(scores == scores.max(), ids, ids.max()).min()
+
+
+def _key(settings: RowSampling, position: jax.Array) -> jax.Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(settings.seed, impl="threefry2x32"), position)
 
 
 def _gumbel(key: jax.Array, ids: jax.Array) -> jax.Array:

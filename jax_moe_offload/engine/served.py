@@ -11,6 +11,7 @@ from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.engine.state import integers, state_shapes
 from jax_moe_offload.models import Model
 from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.image_attention import pages_ahead
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 
@@ -44,17 +45,23 @@ class Served:
     @property
     def ends(self) -> Tree:
         """The weights before and after the layers."""
-        return {name: weights for name, weights in self.model.weights.items() if name != "layers"}
+        return {name: weights for name, weights in self.weights.items() if name != "layers"}
+
+    def runtime(self, weights: Tree, handle: jax.Array) -> Runtime:
+        """For a program that is traced on all of `self.weights`. Its kernels find them by address."""
+        listed = dict(zip(map(id, jax.tree.leaves(weights)), self._listed, strict=True))
+        return Runtime(self.binding.gpu, handle, listed | self._tables)
 
     def _take(self, model: Model) -> None:
         # A CUDA graph has the addresses of the weights that its kernels read. XLA records it again when an argument
         # moves, and a handle's address is never used twice.
         self.model, self.handle = model, self.binding.new_handle()
+        self.weights = model.weights | ({} if model.draft_weights is None else {"draft": model.draft_weights})
         steps = range(len(self.decoder.layers) + 1)
         self.chunk_weights = [chunk_weights(self.decoder, model.weights, index) for index in steps]
-        self.listed = self.binding.list_weights(jax.tree.leaves(model.weights))
+        self._listed = self.binding.list_weights(jax.tree.leaves(self.weights))
         nodes = jax.tree.leaves(model.weights, is_leaf=lambda node: isinstance(node, NgramTable))
-        self.tables = self.binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
+        self._tables = self.binding.list_tables([node for node in nodes if isinstance(node, NgramTable)])
 
 
 def one_row(tree: Any) -> Any:

@@ -161,12 +161,12 @@ class Span:
         return _Chunk(segments, described, on_device, choices, *images), exchange
 
     def _run_layer(self, layer: int) -> None:
-        """One past the last layer only adds that layer's experts."""
+        """One past the last layer adds that layer's experts, and fills any draft layer's cache."""
         runner, programs, state, exchanges = self._runner, self._programs, self._runner.state, self._exchanges
         program, is_last = programs[programs.chunk_key(layer, self._routing)], layer == self._layers
         weights, keys = programs.chunk_weights[layer], dict[int, Any]()
         for index, chunk in enumerate(self._chunks):
-            cache = None if is_last else state.cache[layer]
+            cache = state.cache[layer] if layer < len(state.cache) else None
             own, inputs = program, (*self._inputs(chunk, layer), chunk.rope_offsets)
             if chunk.lasts is not None and layer in programs.window_layers:
                 own = programs[Key("chunk_ahead", layer=programs.kinds[layer])]
@@ -176,7 +176,10 @@ class Span:
             )
             if is_last:
                 chunk.finite = after
-                continue
+                if programs.decoder.draft is None:
+                    continue
+                inputs = cache, chunk.x, chunk.described, chunk.token_ids, state.tables.pages
+                cache, after = programs[Key("follow_chunk")](programs.ends, programs.handle, *inputs)
             state.cache[layer] = cache
             chunk.routed_ids += routed_ids
             for place, (sequence, _, end) in enumerate(chunk.segments if self._snapshots else ()):

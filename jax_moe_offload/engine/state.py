@@ -59,13 +59,13 @@ class State(NamedTuple):
     cursors: Cursor
     settings: RowSampling
     tables: Table
-    batch: Any  # int32 [DECODE_ROWS, 2]: see `Lineup.batch`
+    batch: Any  # int32 [DECODE_ROWS, 4]: see `Lineup.batch`
     logits: dict[int, Any]  # float32 [size, vocabulary], for each size of decode step
     results: list[Any]  # int32 [DECODE_ROWS, RESULT_COLUMNS]: the steps in flight take turns in these; see `report`
 
 
 def choices_shape(decoder: Decoder, tokens: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((tokens, len(decoder.sparse_mlps), decoder.sparse_mlps[0].routing.top_k), np.int32)
+    return jax.ShapeDtypeStruct((tokens, len(decoder.pool_layers), decoder.sparse_mlps[0].routing.top_k), np.int32)
 
 
 def integers(*shape: int) -> jax.ShapeDtypeStruct:
@@ -81,5 +81,5 @@ def state_shapes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> State:
     logits = {size: jax.ShapeDtypeStruct((size, decoder.vocabulary), np.float32) for size in layout.decode_sizes}
     results = [integers(DECODE_ROWS, RESULT_COLUMNS)] * (STEPS_AHEAD + 1)
     return State(
-        decoder.cache(layout.cache_size, dtype), cursors, settings, tables, integers(DECODE_ROWS, 2), logits, results
+        decoder.cache(layout.cache_size, dtype), cursors, settings, tables, integers(DECODE_ROWS, 4), logits, results
     )

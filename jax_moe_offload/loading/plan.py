@@ -190,12 +190,12 @@ def make_plan(
     """
     max_context = check_count("max_context", max_context, 1, MOST_CONTEXT)
     max_batch = None if max_batch is None else check_count("max_batch", max_batch, 1, MOST_SEQUENCES)
-    weights = jax.tree.leaves(decoder.weights())
+    weights = jax.tree.leaves((decoder.weights(), decoder.draft_weights()))
     dense = sum(weight.nbytes(dtype) for weight in weights)
     packed = (format for weight in weights if isinstance(weight, TiledWeight) for format in weight.formats if format)
     dense_format = "+".join(dict.fromkeys(map(str, packed))) or dtype.name
 
-    shape, layers = decoder.expert_shape(dtype, quantize).share(0, spread.shards), len(decoder.sparse_mlps)
+    shape, layers = decoder.expert_shape(dtype, quantize).share(0, spread.shards), len(decoder.pooled_mlps)
     given = {name: value for name, value in pool_options.items() if name in ("expert_memory", "slots", "resident")}
     hosting = {name: value for name, value in pool_options.items() if name in ("host", "host_memory")}
     if "host_memory" in hosting:

@@ -15,6 +15,7 @@ from jax_moe_offload.checkpoint.gguf import GgufTensors
 from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.engine.disk_cache import use_disk_cache
 from jax_moe_offload.engine.layout import parse_drafts
+from jax_moe_offload.loading.draft_layer import find_draft_layer, fit_with_drafts, without_damaged_draft_layer
 from jax_moe_offload.loading.fitting import Planner
 from jax_moe_offload.loading.limits import device_limit, ram_limit
 from jax_moe_offload.loading.plan import Plan, Spread
@@ -78,6 +79,8 @@ class Setup:
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, revision)
         decoder, resolved = architecture(checkpoint, dtype)
         decoder, encoder = with_vision(dataclasses.replace(decoder, quantize_dense=quantize_dense), checkpoint, vision)
+        if drafts:
+            decoder, checkpoint = find_draft_layer(decoder, checkpoint)
         options.setdefault("activations", default_activations(checkpoint, quantize_dense))
         arguments = decoder, resolved, max_context, max_batch, quantize, options
         in_files = isinstance(checkpoint.tensors, Shards | GgufTensors)
@@ -85,23 +88,25 @@ class Setup:
         gpu = is_gpu(pool.device)
         sizes = AdapterSize.of(decoder, adapters, gpu)
         cache: dict[str, Any] = {"kv_dtype": kv_dtype, "prefix_memory": prefix_memory, "drafts": drafts}
-        fit = Planner(
-            *arguments, gpu, limit, ram_limit, in_files, spread=Spread.of(pool), adapters=sizes, **cache
-        ).fit()
+        planner = Planner(*arguments, gpu, limit, ram_limit, in_files, spread=Spread.of(pool), adapters=sizes, **cache)
+        planner, fit = fit_with_drafts(planner, Planner.fit)
         fit.warn(stacklevel=3)
-        return cls(checkpoint, decoder, quantize, fit.plan, fit.pool_options, adapters, encoder)
+        return cls(checkpoint, planner.decoder, quantize, fit.plan, fit.pool_options, adapters, encoder)
 
     def load(self, progress: Progress) -> Model:
         use_disk_cache()
         plan, arena = self.plan, self.plan.pool.arena
         vision_weights = self.vision and self.vision.read(plan.dtype, progress)
-        pool = ExpertPool(**self.pool_options, layers=len(self.decoder.sparse_mlps))
+        decoder = without_damaged_draft_layer(self.decoder, self.checkpoint.tensors)
+        pool = ExpertPool(**self.pool_options, layers=len(decoder.pooled_mlps))
         pool.tenant = arena.tenant
+        if decoder.draft is not None:
+            pool.expect_draft_layer()
         try:
             with contextlib.ExitStack() as stack:
                 for device in pool.devices:
                     stack.enter_context(reserving(device, plan.state_bytes, plan.device_bytes, arena.piece_bytes))
-                model = Model.load(self.decoder, self.checkpoint.tensors, plan.dtype, pool, progress, self.quantize)
+                model = Model.load(decoder, self.checkpoint.tensors, plan.dtype, pool, progress, self.quantize)
                 model = dataclasses.replace(model, vision_weights=vision_weights)
                 return with_adapters(model, self.adapters) if self.adapters else model
         except BaseException:

@@ -16,6 +16,7 @@ from jax_moe_offload.models.blocks.interface import CacheSize, LayerCache, Pass
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.sinkhorn_connection import SinkhornConnection
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
+from jax_moe_offload.models.draft_layer import DraftLayer
 from jax_moe_offload.models.layer import HALVES, Layer
 from jax_moe_offload.models.vision.tower import Tower
 from jax_moe_offload.models.weights import MatrixWeight, TiledWeight, Tree, Weight
@@ -44,7 +45,7 @@ class Decoder:
     tied: bool  # the head is the embedding
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
-    expert_formats: tuple[Formats | None, ...] = ()  # of each sparse MLP, if the checkpoint packs any
+    expert_formats: tuple[Formats | None, ...] = ()  # of each of `pooled_mlps`, if the checkpoint packs any
     dense_formats: FormatSource | None = dataclasses.field(default=None, compare=False)
     quantize_dense: str | None = None
     trained_context: int | None = None  # the most positions that the model was made for, with any RoPE scaling
@@ -52,6 +53,7 @@ class Decoder:
     logit_cap: float | None = None  # Logits approach it by a tanh.
     vision: Tower | None = None  # its image encoder, if it is to see
     padding_rows: int = 0  # that the embedding and the head have after the vocabulary's
+    draft: DraftLayer | None = None  # if it is to draft with one. Its experts are the pool's last layer.
 
     @property
     def residual_width(self) -> int:
@@ -59,9 +61,14 @@ class Decoder:
 
     @property
     def sparse_mlps(self) -> list[SparseMlp]:
-        """The blocks whose experts go into the pool, in the pool's order."""
+        """The layers' blocks whose experts go into the pool, in the pool's order."""
         own = (layer.mlp for layer in self.layers if "mlp" not in dict(layer.borrowed))
         return [mlp for mlp in own if isinstance(mlp, SparseMlp)]
+
+    @property
+    def pooled_mlps(self) -> list[SparseMlp]:
+        """With the draft layer's."""
+        return self.sparse_mlps + ([] if self.draft is None else [self.draft.mlp])
 
     @property
     def pool_layers(self) -> tuple[int, ...]:
@@ -81,9 +88,17 @@ class Decoder:
 
     def with_formats(self, source: FormatSource | None) -> Self:
         """The same architecture, with its matrices packed as `source` says."""
-        sizes = ((mlp.name, mlp.experts, mlp.hidden, mlp.width) for mlp in self.sparse_mlps)
+        sizes = ((mlp.name, mlp.experts, mlp.hidden, mlp.width) for mlp in self.pooled_mlps)
         formats = tuple(source.expert_formats(*size) for size in sizes) if source else ()
         return dataclasses.replace(self, expert_formats=formats if any(formats) else (), dense_formats=source)
+
+    def with_draft(self, draft: DraftLayer, source: FormatSource | None) -> Self:
+        draft = dataclasses.replace(draft, layer=draft.layer.at(len(self.sparse_mlps)))
+        return dataclasses.replace(self, draft=draft).with_formats(source)
+
+    def without_draft(self) -> Self:
+        formats = self.expert_formats[: len(self.sparse_mlps)]
+        return dataclasses.replace(self, draft=None, expert_formats=formats if any(formats) else ())
 
     def expert_shape(self, dtype: np.dtype, quantize: str | None = None) -> ExpertShape:
         """What the pool will hold once `Model.load` has filled it."""
@@ -106,17 +121,22 @@ class Decoder:
             weights["head"] = MatrixWeight.named(HEAD, rows, self.hidden)
         return jax.tree.map(self._packed, weights)
 
+    def draft_weights(self) -> Tree:
+        """They stand apart from `weights`, since no module trains them."""
+        return self.draft and jax.tree.map(self._packed, self.draft.weights())
+
     def _packed(self, weight: Weight) -> Weight:
         return weight.packed(self.dense_formats, self.quantize_dense) if isinstance(weight, MatrixWeight) else weight
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> list[LayerCache]:
-        """The shapes of what the layers remember of earlier tokens."""
-        return [layer.cache(size, dtype) for layer in self.layers]
+        """The shapes of what the layers remember of earlier tokens. A draft layer's comes last."""
+        return [layer.cache(size, dtype) for layer in (*self.layers, self.draft) if layer is not None]
 
     def scratch_bytes(self, tokens: int, max_context: int, dtype: np.dtype) -> int:
         """An upper bound on the temporaries of half a layer."""
         mixer = max(layer.mixer_scratch_bytes(tokens, max_context) for layer in self.layers)
         mlp = max(mlp.scratch_bytes(tokens, dtype) for mlp in {layer.mlp for layer in self.layers} if mlp)
+        mixer += 0 if self.draft is None else 4 * 4 * tokens * self.draft.width
         further_streams = 5 * 4 * tokens * (self.residual_width - self.hidden)
         return max(mixer + 4 * 4 * tokens * self.residual_width, mlp + further_streams + 3 * 4 * tokens * self.hidden)
 
@@ -135,6 +155,13 @@ class Decoder:
         self, weights: Tree, token_ids: jax.Array, cache: list[LayerCache], current: Pass
     ) -> tuple[jax.Array, list[LayerCache]]:
         """From token ids `[batch, tokens]` to logits `[batch, tokens, vocabulary]` and the new cache."""
+        x, cache = self.through_layers(weights, token_ids, cache, current)
+        return self.logits(weights, x, current.runtime), cache
+
+    def through_layers(
+        self, weights: Tree, token_ids: jax.Array, cache: list[LayerCache], current: Pass
+    ) -> tuple[Residual, list[LayerCache]]:
+        """The same as far as the last layer's output."""
         x, new_cache = Residual(self.embed(weights, token_ids, current.runtime)), []
         pool_layers, of_pool = self.pool_layers, current.experts
 
@@ -148,7 +175,7 @@ class Decoder:
             x, layer_cache = layer.attend(layer_weights, x, cache[index], current)
             x = layer.feed_forward(layer_weights, x, current)
             new_cache.append(layer_cache)
-        return self.logits(weights, x, current.runtime), new_cache
+        return x, new_cache
 
     def embed(self, weights: Tree, token_ids: jax.Array, runtime: Runtime) -> jax.Array:
         return take_rows(weights["embedding"], token_ids, runtime, self.embedding_scale, self.streams)

@@ -36,6 +36,7 @@ class Model:
     adapter_bands: Mapping[str, tuple[Band, ...]] = dataclasses.field(default_factory=dict)
     merged: frozenset[str] = frozenset()
     vision_weights: Tree = None  # Those of `decoder.vision`, in RAM. They visit the device only for an image.
+    draft_weights: Tree = None  # Those of `decoder.draft`.
 
     @property
     def adapter_bytes(self) -> int:
@@ -54,12 +55,12 @@ class Model:
     ) -> Self:
         """Fills an empty pool, with experts packed as `quantize` says. Every tensor is checked before any is read."""
         shape = decoder.expert_shape(dtype, quantize)
-        dense, structure = jax.tree.flatten(decoder.weights())
+        dense, structure = jax.tree.flatten((decoder.weights(), decoder.draft_weights()))
         for weight in dense:
             weight.check(source)
         if decoder.tied and isinstance(source, Shards):
             source.check_tied()
-        experts = [mlp.expert_tensors(source) for mlp in decoder.sparse_mlps]
+        experts = [mlp.expert_tensors(source) for mlp in decoder.pooled_mlps]
 
         # Dense weights go first, so that their host copies are gone before the store fills the RAM.
         arrays: list[Matrix | NgramTable] = []
@@ -80,7 +81,8 @@ class Model:
             pool.start()
             arrays = [_guarded(array, pool) if isinstance(array, NgramTable) else array for array in arrays]
         progress("Loading experts", len(experts), len(experts))
-        return cls(decoder, dtype, jax.tree.unflatten(structure, arrays), pool)
+        weights, draft_weights = jax.tree.unflatten(structure, arrays)
+        return cls(decoder, dtype, weights, pool, draft_weights=draft_weights)
 
 
 def _guarded(table: NgramTable, pool: ExpertPool) -> NgramTable:

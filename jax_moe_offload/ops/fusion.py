@@ -17,6 +17,7 @@ _VIEWS = "reshape", "squeeze", "broadcast_in_dim", "slice"  # Those that keep th
 
 def fuse(jaxpr: Jaxpr) -> Jaxpr:
     """Other equations move ahead of a chain, unless they read its results. Then they end it."""
+    jaxpr = _without_unread(jaxpr)
     readers = [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
     last_read = {id(variable): index for index, variables in enumerate(readers) for variable in variables}
     equations, run = [], _Run()
@@ -27,6 +28,16 @@ def fuse(jaxpr: Jaxpr) -> Jaxpr:
         if not run.take(equation):
             equations.append(equation)
     return jaxpr.replace(eqns=[*equations, *run.finish(last_read, len(jaxpr.eqns))])
+
+
+def _without_unread(jaxpr: Jaxpr) -> Jaxpr:
+    """XLA could not drop a link of a chain."""
+    read, kept = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not read.isdisjoint(map(id, equation.outvars)):
+            read.update(map(id, equation.invars))
+            kept.append(equation)
+    return jaxpr.replace(eqns=kept[::-1])
 
 
 class _Run:

@@ -50,6 +50,11 @@ class Profile:
                 f"{shape.format(*model)}; save a profile from this model, or start without one"
             )
 
+    def with_more_layers(self, count: int) -> "Profile":
+        """Their experts get the mean score."""
+        scores = np.pad(self.scores, ((0, count), (0, 0)), constant_values=self.scores.mean())
+        return dataclasses.replace(self, scores=scores)
+
     def save(self, path: PathLike) -> None:
         """Writes JSON with one line for each layer. If that fails, an earlier file at `path` stays whole."""
         layers, experts = self.scores.shape

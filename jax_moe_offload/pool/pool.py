@@ -95,6 +95,7 @@ class ExpertPool:
         self.observers: list[Callable[[Usage], None]] = []  # Each is handed all the routing that the policy sees.
         self._budget = Budget.of(expert_memory, slots, resident)
         self.tenant: Tenant = NO_TENANT  # `load` sets it before the first layer.
+        self.draft_layers = 0  # see `expect_draft_layer`
         self._profile = None if profile is None else Profile.load(profile)
         self._lock = threading.RLock()
         self._prompts = Prompts(self._lock)
@@ -334,12 +335,17 @@ class ExpertPool:
                 return shard.expert_weights(layer, expert)
         raise ValueError(f"expert {expert} is on a device of another process; ask for it there")
 
+    def expect_draft_layer(self) -> None:
+        """Call it before the first layer. Profiles then leave the last out, and so serve with drafts and without."""
+        self.draft_layers = 1
+        self._profile = self._profile and self._profile.with_more_layers(1)
+
     def save_profile(self, path: str | os.PathLike[str]) -> None:
         """Saves what the policy has learnt of this process's experts, for `profile=`."""
         with self._lock:
             self.wait()
             scores = np.sum([shard.scores() for shard in self._shards], axis=0)
-            Profile(scores, self.shape.hidden, self.shape.width).save(path)
+            Profile(scores[: self.layers - self.draft_layers], self.shape.hidden, self.shape.width).save(path)
 
     def check(self) -> None:
         """Raises `PoolError` if the pool is closed, or if a call has failed and so returned NaN."""

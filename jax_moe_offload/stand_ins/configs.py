@@ -3,7 +3,7 @@
 from typing import Any
 
 CONFIGS: dict[str, dict[str, Any]] = {
-    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe", "max_position_embeddings": 262144},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe", "mtp_num_hidden_layers": 1, "max_position_embeddings": 262144},
     "qwen3-30b-a3b": dict(
         model_type="qwen3_moe", num_hidden_layers=48, head_dim=128, norm_topk_prob=True, max_position_embeddings=40960
     ),
@@ -42,7 +42,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         final_logit_softcapping=30.0,
         max_position_embeddings=262144,
     ),
-    "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "num_nextn_predict_layers": 1},
     "minimax-m2": {"model_type": "minimax_m2", "rotary_dim": 64},
     "nemotron-3-nano-30b-a3b": dict(
         model_type="nemotron_h",
@@ -57,7 +57,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         routed_scaling_factor=2.5,
         max_position_embeddings=262144,
     ),
-    "qwen3-next-80b-a3b": {"model_type": "qwen3_next", "max_position_embeddings": 262144},
+    "qwen3-next-80b-a3b": {"model_type": "qwen3_next", "mtp_num_hidden_layers": 1, "max_position_embeddings": 262144},
     "qwen3.8-flash-next": dict(
         model_type="qwen4_exp",
         hidden_size=2560,
@@ -74,6 +74,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         indexer_budget=2048,
         indexer_compress_ratio=4,
         ple_layer_ids=[2],
+        mtp_num_hidden_layers=1,
         eos_token_id=248044,
         max_position_embeddings=262144,
     ),

@@ -15,6 +15,16 @@ from jax_moe_offload.checkpoint.interleaved import find_interleaved
 Change = Callable[[np.ndarray], np.ndarray]
 
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(\.weight|\.bias|)", re.DOTALL)
+# llama.cpp stores Qwen's draft layer as DeepSeek does: as one more layer, with these names.
+_QWEN_DRAFT = {
+    "mtp.layers.0.": "",
+    "mtp.pre_fc_norm_embedding.": "enorm.",
+    "mtp.pre_fc_norm_hidden.": "hnorm.",
+    "mtp.fc.": "eh_proj.",
+    "mtp.norm.": "shared_head.norm.",
+    "mtp.hyper_connection_mixer.": "hyper_connection_mixer.",
+}
+_DRAFT_HALVES = "mtp.fc_embedding.weight", "mtp.fc_hidden.weight"  # of its columns
 _QKV = ("attn_q", "attn_k", "attn_v")
 _WITH_MAMBA = {"granitemoehybrid": "mamba_n_groups", "nemotron_h": "n_groups"}  # with their keys for its groups
 _WITH_DELTA_NETS = ("qwen3_5_moe", "qwen3_next", "qwen4_exp")
@@ -44,11 +54,22 @@ class Conversion:
 
     def layer_prefix(self, name: str) -> str | None:
         """Such as `blk.3.`, for `model.layers.3` or any name under it."""
-        layer, _, _ = _split(f"{name}.")
+        layer, _, _ = _split(self._as_layer(f"{name}."))
         return None if layer is None else f"blk.{layer}."
 
     def find(self, name: str, shape: tuple[int, ...]) -> Stored | None:
         """None for a name that the converter does not know."""
+        if name in _DRAFT_HALVES and shape and (whole := self.find("mtp.fc.weight", (shape[0], 2 * shape[1]))):
+            return dataclasses.replace(whole, values=lambda array: np.hsplit(array, 2)[_DRAFT_HALVES.index(name)])
+        return self._find(self._as_layer(name), shape)
+
+    def _as_layer(self, name: str) -> str:
+        for ours, theirs in _QWEN_DRAFT.items():
+            if name.startswith(ours):
+                return f"model.layers.{self._config.integer('num_hidden_layers')}.{theirs}{name.removeprefix(ours)}"
+        return name
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> Stored | None:
         prefix, (_, module, suffix) = self.layer_prefix(name), _split(name)
         if (kind := stored_module(self._family, module, prefix is not None)) is None:
             return None
@@ -139,7 +160,7 @@ class Conversion:
         """Norms but the delta net's have their 1 added. After Qwen3-Next, value heads go by repeat, then key head."""
         keys = "linear_num_key_heads", "linear_num_value_heads", "linear_value_head_dim"
         key_heads, heads, size = map(self._config.integer, keys)
-        if "_norm" in kind and kind != "ssm_norm":
+        if "norm" in kind and kind != "ssm_norm":
             return dataclasses.replace(stored, values=lambda array: array - 1)
         if self._family == "qwen3_next":
             return stored

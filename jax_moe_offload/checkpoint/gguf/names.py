@@ -55,6 +55,9 @@ _IN_LAYERS = {
     **{f"{half}_hc.{part}": f"hc_{half}_{part}.weight" for half in ("attn", "ffn") for part in _GATES},
     **{f"ple.{part}_proj": f"ple_{part}" for part in ("key", "value")},
     **{f"ple.{part}": f"ple_{part}" for part in ("conv1d", "norm_key", "norm_query", "norm_conv")},
+    **{part: f"nextn.{part}" for part in ("enorm", "hnorm", "eh_proj")},
+    "shared_head.norm": "nextn.shared_head_norm",
+    **{f"hyper_connection_mixer.{ours}": f"nextn.hc_head_{theirs}" for ours, theirs in _MIXES.items()},
 }
 _MAMBA = {
     **{part: _IN_LAYERS[f"linear_attn.{part}"] for part in ("conv1d", "A_log", "dt_bias", "norm", "out_proj")},

@@ -1,4 +1,7 @@
-"""One module per family, named after its `model_type`, with its `DEFAULTS` and `build(config) -> Decoder`."""
+"""One module per family, named after its `model_type`, with its `DEFAULTS` and `build(config) -> Decoder`.
+
+One whose checkpoints may have a layer for multi-token prediction also has `draft_layer(config) -> DraftLayer`.
+"""
 
 import dataclasses
 import importlib
@@ -10,6 +13,7 @@ from jax_moe_offload.checkpoint.formats import PackedSource
 from jax_moe_offload.checkpoint.quantization import declared_formats
 from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.draft_layer import DraftLayer
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 _ALIASES = {
@@ -36,6 +40,11 @@ def with_family_defaults(config: Config) -> Config:
 def build_decoder(config: Config) -> Decoder:
     decoder = _family(config).build(with_family_defaults(config))
     return decoder.with_formats(declared_formats(config))
+
+
+def build_draft_layer(config: Config) -> DraftLayer | None:
+    build = getattr(_family(config), "draft_layer", None)
+    return build and build(with_family_defaults(config))
 
 
 def checkpoint_decoder(checkpoint: Checkpoint) -> Decoder:

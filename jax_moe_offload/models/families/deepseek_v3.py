@@ -1,8 +1,9 @@
 """DeepSeek-V3, R1 and Kimi-K2: latent attention, and experts chosen by sigmoids and groups."""
 
 from jax_moe_offload.checkpoint import Config
-from jax_moe_offload.models import assembly
+from jax_moe_offload.models import assembly, draft_assembly
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.draft_layer import DraftLayer
 
 DEFAULTS = {
     "vocab_size": 129280,
@@ -33,3 +34,10 @@ def build(config: Config) -> Decoder:
         return assembly.latent_attention(config, layer), assembly.deepseek_mlp(config, index, layer)
 
     return assembly.decoder(config, blocks)
+
+
+def draft_layer(config: Config) -> DraftLayer:
+    def blocks(layer: str) -> assembly.Blocks:
+        return assembly.latent_attention(config, layer), assembly.sigmoid_mlp(config, layer)
+
+    return draft_assembly.deepseek(config, blocks)

@@ -1,8 +1,10 @@
 """GLM-4.5: DeepSeek's experts under grouped-query attention, with RoPE on half of each head."""
 
 from jax_moe_offload.checkpoint import Config
-from jax_moe_offload.models import assembly
+from jax_moe_offload.models import assembly, draft_assembly
+from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.draft_layer import DraftLayer
 
 DEFAULTS = {
     "vocab_size": 151552,
@@ -26,10 +28,18 @@ DEFAULTS = {
 
 
 def build(config: Config) -> Decoder:
-    bias, qk_norm = config.flag("attention_bias"), "head" if config.flag("use_qk_norm") else None
-
     def blocks(index: int, layer: str) -> assembly.Blocks:
-        attention = assembly.attention(config, layer, qkv_bias=bias, qk_norm=qk_norm, partial_rope=True)
-        return attention, assembly.deepseek_mlp(config, index, layer)
+        return _attention(config, layer), assembly.deepseek_mlp(config, index, layer)
 
     return assembly.decoder(config, blocks)
+
+
+def draft_layer(config: Config) -> DraftLayer:
+    return draft_assembly.deepseek(
+        config, lambda layer: (_attention(config, layer), assembly.sigmoid_mlp(config, layer))
+    )
+
+
+def _attention(config: Config, layer: str) -> Attention:
+    bias, qk_norm = config.flag("attention_bias"), "head" if config.flag("use_qk_norm") else None
+    return assembly.attention(config, layer, qkv_bias=bias, qk_norm=qk_norm, partial_rope=True)

@@ -3,6 +3,7 @@
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.families import deepseek_v3
 
 DEFAULTS = {
     "vocab_size": 154880,
@@ -26,6 +27,8 @@ DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 202752,
 }
+
+draft_layer = deepseek_v3.draft_layer
 
 
 def build(config: Config) -> Decoder:

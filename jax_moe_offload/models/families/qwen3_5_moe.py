@@ -1,8 +1,9 @@
 """Qwen3.5 MoE, for text: gated delta nets with gated attention at every fourth layer, and norms that scale by 1 + w."""
 
 from jax_moe_offload.checkpoint import Config
-from jax_moe_offload.models import assembly
+from jax_moe_offload.models import assembly, draft_assembly
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.draft_layer import DraftLayer
 
 # Qwen3.5-35B-A3B
 DEFAULTS = {
@@ -38,3 +39,12 @@ def build(config: Config) -> Decoder:
         return mixer, assembly.gated_shared_mlp(config, layer, routing)
 
     return assembly.decoder(config, blocks, norm_offset=1)
+
+
+def draft_layer(config: Config) -> DraftLayer:
+    routing = assembly.routing(config, renormalize=config.flag("norm_topk_prob", True))
+
+    def blocks(layer: str) -> assembly.Blocks:
+        return assembly.gated_attention(config, layer), assembly.gated_shared_mlp(config, layer, routing)
+
+    return draft_assembly.qwen(config, blocks)

@@ -13,6 +13,8 @@ DEFAULTS = qwen3_5_moe.DEFAULTS | {
     "num_experts_per_tok": 10,
 }
 
+draft_layer = qwen3_5_moe.draft_layer
+
 
 def build(config: Config) -> Decoder:
     linear = assembly.linear_layers(config)

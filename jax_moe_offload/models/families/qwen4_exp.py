@@ -4,8 +4,13 @@ from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly
 from jax_moe_offload.models.blocks.hyper_connection import HyperConnection
 from jax_moe_offload.models.blocks.indexed_attention import IndexedAttention
+from jax_moe_offload.models.blocks.interface import Mixer
 from jax_moe_offload.models.blocks.ngrams import Ngrams
+from jax_moe_offload.models.blocks.norm import RmsNorm
+from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.draft_assembly import QWEN_LAYER
+from jax_moe_offload.models.draft_layer import DraftLayer
 from jax_moe_offload.models.families import qwen3_5_moe
 from jax_moe_offload.models.layer import Layer
 from jax_moe_offload.ops.hyper_connection import Streams
@@ -33,22 +38,36 @@ def build(config: Config) -> Decoder:
     gate, with_ngrams = config.choice("output_gate_type", ("silu", "sigmoid"), "silu"), config.integers("ple_layer_ids")
     if not all(1 <= number <= len(linear) for number in with_ngrams):
         raise config.error("ple_layer_ids", f"a list of layers from 1 to {len(linear)}")
-    routing = assembly.routing(config, renormalize=config.flag("norm_topk_prob", True))
-    sizes = config.integer("hc_count"), config.integer("hidden_size"), config.integer("hc_lowrank")
-
-    def connection(name: str, injects: bool = True) -> HyperConnection:
-        return HyperConnection(name, Streams(*sizes, injects), config.number("rms_norm_eps"))
 
     def layer(index: int, name: str) -> Layer:
-        return Layer(
-            connection(f"{name}.attn_hyper_connection"),
-            assembly.delta_net(config, name, gate) if linear[index] else _attention(config, name),
-            connection(f"{name}.mlp_hyper_connection"),
-            assembly.gated_shared_mlp(config, name, routing),
-            _ngrams(config, name) if index + 1 in with_ngrams else None,
-        )
+        mixer = assembly.delta_net(config, name, gate) if linear[index] else _attention(config, name)
+        return _layer(config, name, mixer, _ngrams(config, name) if index + 1 in with_ngrams else None)
 
-    return assembly.stack(config, layer, connection("model.hyper_connection_mixer", False), streams=sizes[0])
+    last = _connection(config, "model.hyper_connection_mixer", injects=False)
+    return assembly.stack(config, layer, last, streams=config.integer("hc_count"))
+
+
+def draft_layer(config: Config) -> DraftLayer:
+    hidden, streams, epsilon = config.integer("hidden_size"), config.integer("hc_count"), config.number("rms_norm_eps")
+    return DraftLayer(
+        RmsNorm("mtp.pre_fc_norm_embedding", hidden, epsilon, offset=1),
+        RmsNorm("mtp.pre_fc_norm_hidden", streams * hidden, epsilon, offset=1),
+        tuple(Projection(hidden, {f"mtp.fc_{part}": hidden}) for part in ("embedding", "hidden")),
+        _layer(config, QWEN_LAYER, _attention(config, QWEN_LAYER)),
+        _connection(config, "mtp.hyper_connection_mixer", injects=False),
+        streams,
+    )
+
+
+def _layer(config: Config, name: str, mixer: Mixer, ngrams: Ngrams | None = None) -> Layer:
+    routing = assembly.routing(config, renormalize=config.flag("norm_topk_prob", True))
+    before_mixer, before_mlp = (_connection(config, f"{name}.{half}_hyper_connection") for half in ("attn", "mlp"))
+    return Layer(before_mixer, mixer, before_mlp, assembly.gated_shared_mlp(config, name, routing), ngrams)
+
+
+def _connection(config: Config, name: str, injects: bool = True) -> HyperConnection:
+    sizes = config.integer("hc_count"), config.integer("hidden_size"), config.integer("hc_lowrank")
+    return HyperConnection(name, Streams(*sizes, injects), config.number("rms_norm_eps"))
 
 
 def _attention(config: Config, layer: str) -> IndexedAttention:

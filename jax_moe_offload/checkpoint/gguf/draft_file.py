@@ -1,0 +1,70 @@
+"""A GGUF's draft layer: its last block, or that of an `mtp-*.gguf` beside it."""
+
+import difflib
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from jax_moe_offload.checkpoint.gguf.files import Files
+from jax_moe_offload.checkpoint.gguf.locate import Location
+from jax_moe_offload.checkpoint.gguf.metadata import GgufModel
+
+_SHARED_SIZES = "embedding_length", "expert_count", "expert_feed_forward_length"
+
+
+def has_draft_block(files: Files) -> bool:
+    return f"{_block(files)}nextn.enorm.weight" in files.tensors
+
+
+def with_draft_file(model: Files) -> Files:
+    """Of several that fit, it takes the one whose name is most like the model's. It reads only headers."""
+    if has_draft_block(model):
+        return model
+    folder, own = model.location.folder, PurePosixPath(model.location.parts[0])
+
+    def likeness(path: PurePosixPath) -> float:
+        return difflib.SequenceMatcher(None, path.name.lower(), own.name.lower()).ratio()
+
+    paths = (path for path in map(PurePosixPath, folder.files()) if path.name.lower().startswith("mtp-"))
+    for path in sorted(sorted(path for path in paths if path.suffix == ".gguf"), key=likeness, reverse=True):
+        draft = Files(Location(folder, (str(path),)))
+        if _sizes(draft) == _sizes(model) and has_draft_block(draft):
+            return _WithDraftFile(model, draft)
+    return model
+
+
+class _WithDraftFile(Files):
+    """The draft's own copies of the embedding and the head are left out."""
+
+    def __init__(self, model: Files, draft: Files) -> None:
+        self.origin, self.metadata, self._location = model.origin, model.metadata, model.location
+        self._both, self._block = (model, draft), _block(model)
+        self.tensors = model.tensors | {
+            name: own for name, own in draft.tensors.items() if name.startswith(self._block)
+        }
+
+    def view(self, name: str) -> np.ndarray:
+        return self._both[name.startswith(self._block)].view(name)
+
+    def read(self, name: str) -> np.ndarray:
+        return self._both[name.startswith(self._block)].read(name)
+
+    def check_unchanged(self) -> None:
+        for files in self._both:
+            files.check_unchanged()
+
+    def versions(self) -> list[tuple[int, ...] | None]:
+        return [version for files in self._both for version in files.versions()]
+
+
+def _model(files: Files) -> GgufModel:
+    return GgufModel(files, files.metadata.text("general.architecture") or "")
+
+
+def _block(files: Files) -> str:
+    return f"blk.{_model(files).layers}."
+
+
+def _sizes(files: Files) -> tuple[object, ...]:
+    model = _model(files)
+    return model.key(""), model.layers, *map(model.value, _SHARED_SIZES)

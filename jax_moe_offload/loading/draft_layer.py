@@ -1,0 +1,86 @@
+"""Gives a model its draft layer, if its family and its files have one. A fault in it keeps no model from loading."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+
+import jax
+
+from jax_moe_offload.checkpoint import Checkpoint, Config, TensorSource
+from jax_moe_offload.checkpoint.formats import PackedSource
+from jax_moe_offload.checkpoint.gguf import GgufTensors
+from jax_moe_offload.checkpoint.gguf.draft_file import has_draft_block, with_draft_file
+from jax_moe_offload.checkpoint.tensors import Shards
+from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.loading.fitting import Fit, Planner
+from jax_moe_offload.loading.plan import NoRoomError
+from jax_moe_offload.models import Decoder
+from jax_moe_offload.models.families import build_draft_layer, family_name
+
+_COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers"
+
+
+def find_draft_layer(decoder: Decoder, checkpoint: Checkpoint) -> tuple[Decoder, Checkpoint]:
+    """The checkpoint gains the tensors of any `mtp-*.gguf` beside it. Only configs and headers are read."""
+    config, tensors = checkpoint.config, checkpoint.tensors
+    try:
+        if (layer := build_draft_layer(config)) is None:
+            return decoder, checkpoint
+        if isinstance(tensors, GgufTensors):
+            tensors = GgufTensors(with_draft_file(tensors.files), config)
+            is_there = has_draft_block(tensors.files)
+        elif isinstance(tensors, Shards):  # People strip it. Qwen3-Next's config does not count it.
+            may_be_there = _is_declared(config) or family_name(config) == "qwen3_next"
+            is_there = may_be_there and tensors.may_have(layer.embedding_norm.weights().name)
+        else:
+            is_there = _is_declared(config)
+        if not is_there:
+            return decoder, checkpoint
+        formats = tensors if isinstance(tensors, PackedSource) else None
+        return decoder.with_draft(layer, formats), dataclasses.replace(checkpoint, tensors=tensors)
+    except CheckpointError as error:
+        _warn(error)
+        return decoder, checkpoint
+
+
+def declared_draft_layer(decoder: Decoder, config: Config) -> Decoder:
+    """For a model that has no files."""
+    layer = build_draft_layer(config) if _is_declared(config) else None
+    return decoder if layer is None else decoder.with_draft(layer, decoder.dense_formats)
+
+
+def fit_with_drafts(planner: Planner, fit_of: Callable[[Planner], Fit]) -> tuple[Planner, Fit]:
+    """With "auto", the draft layer is left out if it would not fit, or if anything else would be given up for it."""
+    if planner.decoder.draft is None or planner.drafts != "auto":
+        return planner, fit_of(planner)
+    plain = dataclasses.replace(planner, decoder=planner.decoder.without_draft())
+    try:
+        fit = fit_of(planner)
+    except NoRoomError:
+        return plain, fit_of(plain)
+    if fit.notes and ((other := fit_of(plain)).plan.host, len(other.notes)) != (fit.plan.host, len(fit.notes)):
+        return plain, other
+    return planner, fit
+
+
+def without_damaged_draft_layer(decoder: Decoder, source: TensorSource) -> Decoder:
+    """It fetches the files, and reads none of the tensors."""
+    if decoder.draft is None:
+        return decoder
+    try:
+        for weight in jax.tree.leaves(decoder.draft_weights()):
+            weight.check(source)
+        decoder.draft.mlp.expert_tensors(source)
+    except CheckpointError as error:
+        _warn(error)
+        return decoder.without_draft()
+    return decoder
+
+
+def _is_declared(config: Config) -> bool:
+    return any(config.integer(key, 0, least=0) for key in _COUNTS)
+
+
+def _warn(error: CheckpointError) -> None:
+    message = f"the draft layer will not be used: {error}. With drafts=0 it is not looked for"
+    warnings.warn(message, RuntimeWarning, stacklevel=5)
