@@ -11,6 +11,7 @@ from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.conversation.album import IMAGE_ID, MARK
 
 CUT = "\udbff"  # The text on each side is tokenized on its own. No valid text holds a lone surrogate.
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"  # around the token in DeepSeek-V4's tags
 
 
 class PromptEncoder:
@@ -20,7 +21,7 @@ class PromptEncoder:
         added = {text: token for text, token in tokenizer.added_tokens().items() if len(text) > 1}
         special = [text for text, token in added.items() if token in tokenizer.special_ids]
         # Other added tokens are ordinary vocabulary, such as runs of spaces.
-        tags = [text for text in added if text[0] in "<[" and text[-1] in ">]"]
+        tags = [text for text in added if text[0] in "<[" + _BAR and text[-1] in ">]" + _BAR]
         self._special, self._control = (re.compile(f"(?=({_any_of(texts)}))") for texts in (special, special + tags))
         self._newline = tokenizer.encode("\n", add_special_tokens=False)
 

@@ -230,6 +230,12 @@ def test_results_find_their_calls_by_id_or_else_by_order(family, labels):
         render(prompter_of(family), [*messages, result("E", 5)])
 
 
+def test_dsml_says_which_values_are_strings_where_the_schema_does_not():
+    prompter, calls = prompter_of("dsml"), [("put", {"a": "1", "b": 1, "c": "[true]", "d": [True]})]
+    put = tool("put", a={}, b={}, c={"type": ["array", "string"]}, d={"type": ["array", "string"]})
+    assert Held(prompter, [put], required=True).follow(written(prompter, assistant(calls=calls)))[2] == calls
+
+
 def test_gemma_is_shown_what_it_said_before_a_call_and_its_turn_ends_before_the_users():
     messages = [user("?"), assistant("Sure", "Hm", GOT), result("!")]
     assert "thought\nHm\n\nSure\n<channel|><|tool_call>" in render(prompter_of("gemma"), messages).text

@@ -39,6 +39,7 @@ WITH_TOOLS = {
     "Qwen3-Coder": False,
     "Qwen3.5-4B": True,
     "deepseek-ai-DeepSeek-V3.1": False,
+    "deepseek-ai-DeepSeek-V4-Flash-0731": True,
     "google-gemma-4-31B-it": True,
     "ibm-granite-granite-3.3-2B-Instruct": False,
     "ibm-granite-granite-4.0": False,
@@ -160,7 +161,7 @@ def test_a_schema_holds_an_answer_from_where_it_was_begun(responders, name):
         constraint.accept(tokenizer.token_id("7"))
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_TOOLS if re.search("granite-4|Ministral|Laguna|Inkling", name)])
+@pytest.mark.parametrize("name", [name for name in WITH_TOOLS if re.search("V4|granite-4|Minis|Laguna|Inkling", name)])
 def test_the_calls_that_a_template_writes_fit_the_grammar_and_are_read_back(responders, name):
     responder = responders(name)
     opening, whole = (
@@ -168,7 +169,7 @@ def test_the_calls_that_a_template_writes_fit_the_grammar_and_are_read_back(resp
         for messages in (OPENING, [*OPENING, CALLING, *RESULTS])
     )
     answer = whole.removeprefix(opening)
-    answer = re.match(r".*current.*?(</tool_call>|<\|end_message\|>|}(?=</s>))", answer, re.DOTALL)[0]
+    answer = re.match(r".*current.*?(</tool_call>|tool_calls>|<\|end_message\|>|}(?=</s>))", answer, re.DOTALL)[0]
     request = request_of(responder, OPENING, [{**TOOLS[0], "function": TOOLS[0]["function"] | {"strict": True}}])
     constraint = GrammarCompiler(responder.prompter.tokenizer, 288).compile(*request.grammar, ())
     for token in responder.prompter.encoder.encode(answer):

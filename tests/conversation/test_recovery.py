@@ -11,11 +11,11 @@ from support.chat_templates import FAMILIES, tool
 
 from jax_moe_offload.conversation.messages import checked_tools
 
-TAGGED, IN_MESSAGES = ("qwen3.5", "minimax", "glm"), ("harmony", "inkling")
+TAGGED, IN_MESSAGES = ("qwen3.5", "minimax", "dsml", "glm"), ("harmony", "inkling")
 REASONING = [name for name, family in FAMILIES.items() if family.reasons and name not in IN_MESSAGES]
 TAG = re.compile(r"<[^<>]+>|\[TOOL_CALLS\]")
 # These hold a name, or keep two messages apart, so without one the call may be lost.
-NEEDED = re.compile(r"<function=|<invoke |<parameter|</?think>|<\|channel>|<channel\|>")
+NEEDED = re.compile(r"<function=|<(.DSML.)?(invoke |parameter)|</?think>|<\|channel>|<channel\|>")
 
 WORDS = st.lists(st.sampled_from(["oats", "12", " ", "a\nb", ", ", '"q"', "{x}", "é", "a < b"]), max_size=4)
 TEXTS = WORDS.map(lambda words: "".join(words).strip())
@@ -42,7 +42,7 @@ def calling(family, calls):
 
 
 def after_reasoning(family, text):
-    return "</think>" + text if family in ("qwen3.5", "minimax", "deepseek") else text
+    return "</think>" + text if family in ("qwen3.5", "minimax", "deepseek", "dsml") else text
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -163,7 +163,7 @@ NAMES = {"type": "array", "items": {"type": "string"}}
 LEFT_OUT = object()
 
 
-@pytest.mark.parametrize("family", TAGGED)
+@pytest.mark.parametrize("family", [name for name in TAGGED if name != "dsml"])
 @pytest.mark.parametrize(
     ("schema", "text", "meant"),
     [

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tokenizers
 
 from jax_moe_offload.checkpoint import Tokenizer
-from jax_moe_offload.conversation.chat_formats import deepseek, gemma, harmony, inkling, kimi
+from jax_moe_offload.conversation.chat_formats import deepseek, dsml, gemma, harmony, inkling, kimi
 from support.checkpoints import update_json, write_byte_tokenizer
 
 
@@ -73,6 +73,17 @@ FAMILIES = {
         ),
         _TURNS,
         (*_THINK, deepseek.BEGIN_CALLS, deepseek.BEGIN, deepseek.SEPARATOR, deepseek.END, deepseek.END_CALLS),
+    ),
+    "dsml": Family(
+        _template(
+            "<think>{{ m.reasoning_content if recent }}</think>{{ m.content }}{% if calls %}\n\n<@tool_calls>\n"
+            '{% for c in calls %}<@invoke name="{{ c.name }}">\n{% for k, v in c.arguments.items() %}'
+            '<@parameter name="{{ k }}" string="{{ (v is string) | tojson }}">{{ v if v is string else v | tojson }}'
+            "</@parameter>\n{% else %}\n{% endfor %}</@invoke>\n{% endfor %}</@tool_calls>{% endif %}",
+            "<think>",
+        ).replace("@", dsml.TOKEN),
+        _TURNS,
+        (*_THINK, dsml.TOKEN),
     ),
     "kimi": Family(  # It shows ids, and no names.
         _template(

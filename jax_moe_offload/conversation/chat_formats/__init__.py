@@ -2,6 +2,7 @@
 
 from jax_moe_offload.conversation.chat_formats.base import Format
 from jax_moe_offload.conversation.chat_formats.deepseek import SEPARATOR, DeepSeek
+from jax_moe_offload.conversation.chat_formats.dsml import TOKEN, Dsml
 from jax_moe_offload.conversation.chat_formats.gemma import Gemma
 from jax_moe_offload.conversation.chat_formats.glm import Glm, Laguna
 from jax_moe_offload.conversation.chat_formats.harmony import CHANNEL, Harmony
@@ -17,6 +18,7 @@ _SIGNATURES: list[tuple[tuple[str, ...], type[Format]]] = [
     (Gemma.openers, Gemma),
     (Kimi.openers[:1], Kimi),
     (MiniMax.openers, MiniMax),
+    ((TOKEN, "tool_calls>"), Dsml),
     ((CALL,), Inkling),
     (("<arg_key>", *Laguna.stop_markers), Laguna),
     (("<arg_key>",), Glm),

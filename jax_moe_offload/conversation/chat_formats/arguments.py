@@ -65,10 +65,13 @@ class ArgumentWriter:
         """The value has no closing tag. If the key that seemed to end it comes again, that was part of it."""
         self._may_repeat = False
 
-    def start_value(self, key: str) -> None:
+    def start_value(self, key: str, is_string: bool = False) -> None:
+        """The format may say that a bare value `is_string`, which counts if the schema takes any string."""
         self._key, self._value, self._streams = key, io.StringIO(), False
         self._schema = _schema_for(self._objects, key)
-        if self._bare and all(option.type == "string" and option.values is None for option in self._schema.options):
+        options = self._schema.options
+        is_string &= len(self._objects) < 2 and any(option.is_any_string for option in options)
+        if is_string or (self._bare and all(option.type == "string" and option.values is None for option in options)):
             self._start_streaming('"')
 
     def write(self, text: str) -> None:

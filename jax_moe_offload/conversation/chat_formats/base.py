@@ -157,11 +157,8 @@ class Format:
         options = [] if content is None else [JsonGrammar(grammar).value(content)]
         if expected.tools:
             call = grammar.either(self.call_grammar(grammar, name, expected.schema_of(name)) for name in expected.tools)
-            calls = self.calls_grammar(grammar, call, expected.one_call)
-            if expected.allows_any_content:
-                # The lexer never goes back, so only an opener that is a token can follow text. Any may come first.
-                calls = f"{grammar.literal(grammar.text_without(self.openers))}? ({calls})?"
-            options.append(calls)
+            calls = self.text_and_calls_grammar if expected.allows_any_content else self.calls_grammar
+            options.append(calls(grammar, call, expected.one_call))
         return self._behind_reasoning(grammar, expected, grammar.either(options))
 
     def _behind_reasoning(self, grammar: Grammar, expected: Expected, answer: str) -> str:
@@ -187,6 +184,11 @@ class Format:
 
     def calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
         return call if only_one else f'{call} ("\\n" {call})*'
+
+    def text_and_calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
+        """The lexer never goes back, so only an opener that is a token can follow text. Any may come first."""
+        text = grammar.literal(grammar.text_without(self.openers))
+        return f"{text}? ({self.calls_grammar(grammar, call, only_one)})?"
 
     # The prompt
 

@@ -11,7 +11,6 @@ from jax_moe_offload.conversation.chat_formats.scanner import NAME, Malformed, R
 from jax_moe_offload.conversation.chat_formats.turn import Turn
 from jax_moe_offload.conversation.schema.model import Schema
 
-_PARAMETER, _END_PARAMETER = "<parameter", "</parameter>"
 _LABEL = re.compile(r"(?:\s+name)?\s*=(.+)")
 _AROUND_LABEL = " \t\r\"'\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}"
 
@@ -20,7 +19,7 @@ class QwenXml(Format):
     """`<tool_call><function=f><parameter=k>v</parameter></function></tool_call>`, with a newline after each part."""
 
     openers, closers, continuers = ("<tool_call>",), ("</tool_call>",), ("<function",)
-    end_function = "</function>"
+    parameter, end_parameter, end_function = "<parameter", "</parameter>", "</function>"
     label = "=", ""  # around a name or a key
     padding = "\n"  # on each side of a value
 
@@ -32,9 +31,9 @@ class QwenXml(Format):
         call = ArgumentWriter(turn, name, bare=True)
         while True:
             is_on_own_line = "\n" in (yield from scanner.space())
-            if not (yield from scanner.accept(_PARAMETER)):
+            if not (yield from scanner.accept(self.parameter)):
                 break
-            call.start_value((yield from _read_key(scanner, call)))
+            call.start_value(*(yield from self.read_key(scanner, call)))
             yield from _Parameter(self, scanner, call, is_on_own_line).read()
             call.end_value()
         if not (yield from scanner.accept(self.end_function)):
@@ -43,11 +42,24 @@ class QwenXml(Format):
                 raise Malformed
         call.end_call()
 
+    def read_key(self, scanner: Scanner, call: ArgumentWriter) -> Reading[tuple[str, bool]]:
+        """The rest of a parameter's opening tag: its key, and whether it calls the value a string."""
+        label, is_string = self.split_label((yield from _read_label(scanner)))
+        spellings = label, label.removeprefix('"').removesuffix('"')
+        return next(filter(call.declares, spellings), label.strip(_AROUND_LABEL)), is_string
+
+    def split_label(self, label: str) -> tuple[str, bool]:
+        return label, False
+
     def call_grammar(self, grammar: Grammar, name: str, arguments: Schema) -> str:
         before, after = self.label
         start = grammar.literal(*self.continuers, before, name, after, ">\n")
         tags = TagGrammar(
-            grammar, (_PARAMETER, before), (after, ">", self.padding), f"{_END_PARAMETER}\n", padding=self.padding
+            grammar,
+            (self.parameter, before),
+            (after, ">", self.padding),
+            f"{self.end_parameter}\n",
+            padding=self.padding,
         )
         end = grammar.literal(self.end_function, "\n")
         return f"{start} {tags.arguments(arguments)} {end}"
@@ -95,14 +107,14 @@ class _Parameter:
         tags, scanner, value = self._tags, self._scanner, self._value
         if tags.padding and (line_break := (yield from scanner.accept(tags.padding, "\r\n"))):
             value.start_on_new_line(line_break)
-        signs = _END_PARAMETER, _PARAMETER, tags.end_function, *tags.continuers, *tags.closers
+        signs = tags.end_parameter, tags.parameter, tags.end_function, *tags.continuers, *tags.closers
         ends_at = self._ends_exactly_at if self._call.is_exact else self._ends_at
         while sign := (yield from scanner.up_to(signs, value.write)):
             place = scanner.place
             if not (yield from scanner.ahead(ends_at(sign))):
                 yield from scanner.accept(sign)
                 value.write(scanner.since(place))
-            elif (yield from scanner.accept(_END_PARAMETER)):
+            elif (yield from scanner.accept(tags.end_parameter)):
                 return value.end(lines=len(tags.padding), indented=not self._call.is_exact)
             else:
                 self._call.note_repair()
@@ -113,12 +125,12 @@ class _Parameter:
         """No grammar can make a string end, so its closing tag may be missing. A tag that starts a line shows that."""
         tags, scanner = self._tags, self._scanner
         yield from scanner.accept(sign)
-        if sign == _END_PARAMETER:
+        if sign == tags.end_parameter:
             return bool((yield from scanner.accept("\n")))
         if not self._value.is_at_line_start:
             return False
-        if sign == _PARAMETER:
-            key = yield from _read_key(scanner, self._call)
+        if sign == tags.parameter:
+            key = yield from self._read_key()
             return self._call.declares(key) and self._call.awaits(key)
         self._quotes_call |= sign in tags.continuers
         if sign != tags.end_function or self._quotes_call:
@@ -134,9 +146,9 @@ class _Parameter:
                 self._open_functions, self._quotes_call = self._open_functions + 1, True
         elif self._open_functions:
             self._open_functions -= sign == tags.end_function
-        elif sign == _END_PARAMETER:
+        elif sign == tags.end_parameter:
             return (yield from self._is_closer())
-        elif sign == _PARAMETER:
+        elif sign == tags.parameter:
             return (yield from self._is_next_parameter())
         elif not self._quotes_call:
             later = (*tags.closers, *tags.continuers) if sign == tags.end_function else ()
@@ -149,8 +161,8 @@ class _Parameter:
         if self._call.is_held_by_grammar and gap.startswith("\n"):
             return True
         self._open_parameters -= is_paired
-        if (yield from scanner.accept(_PARAMETER)):
-            if key := (yield from scanner.attempt(_read_key(scanner, self._call))):
+        if (yield from scanner.accept(tags.parameter)):
+            if key := (yield from scanner.attempt(self._read_key())):
                 return not is_paired or self._call.awaits(key)
         elif (yield from scanner.ends_or_sees(tags.end_function, *tags.continuers, *tags.closers, *tags.openers)):
             return True
@@ -159,13 +171,16 @@ class _Parameter:
         return False
 
     def _is_next_parameter(self) -> Reading[bool]:
-        key = yield from _read_key(self._scanner, self._call)
+        key = yield from self._read_key()
         if self._call.awaits(key):
             if not (self._is_on_own_line and self._value.is_within_sentence):
                 return True
             self._call.doubt(key)
         self._open_parameters += 1
         return False
+
+    def _read_key(self) -> Reading[str]:
+        return (yield from self._tags.read_key(self._scanner, self._call))[0]
 
 
 def _read_label(scanner: Scanner) -> Reading[str]:
@@ -174,9 +189,3 @@ def _read_label(scanner: Scanner) -> Reading[str]:
     if not found or not ((yield from scanner.accept(">")) or (yield from scanner.sees("\n"))):
         raise Malformed
     return found[1]
-
-
-def _read_key(scanner: Scanner, call: ArgumentWriter) -> Reading[str]:
-    label = yield from _read_label(scanner)
-    spellings = label, label.removeprefix('"').removesuffix('"')
-    return next(filter(call.declares, spellings), label.strip(_AROUND_LABEL))
