@@ -25,14 +25,16 @@ def answer(llm, messages):
     return llm.respond(messages, max_new_tokens=6, temperature=0, logprobs=20)
 
 
-def assert_as_transformers(llm, reference, *pieces, tolerance=2e-4):
+def errors(llm, reference, *pieces):
+    """Of an answer's likeliest log-probabilities, against transformers."""
     llm.stop_ids = frozenset()
     prompt, found = llm.prompt_ids(asking(*pieces)), answer(llm, asking(*pieces))
     images = [piece for piece in pieces if not isinstance(piece, str)]
     expected = reference.logprobs(prompt + found.token_ids[:-1], images)[len(prompt) - 1 :]
     assert len(prompt) == llm.count_tokens(asking(*pieces)) and len(found.logprobs) == 6
-    for own, row in zip(found.logprobs, expected, strict=True):
-        np.testing.assert_allclose(list(own.top.values()), row[list(own.top)], atol=tolerance)
+    return np.abs(
+        [list(own.top.values()) - row[list(own.top)] for own, row in zip(found.logprobs, expected, strict=True)]
+    )
 
 
 def assert_history_changes_nothing(llm, monkeypatch):
@@ -61,7 +63,8 @@ def assert_history_changes_nothing(llm, monkeypatch):
 def test_images_are_read_as_by_transformers_whatever_came_before(family, device, tmp_path, monkeypatch):
     reference = Reference(family, tmp_path)
     with load(tmp_path, device=device, **OPTIONS) as llm:
-        assert_as_transformers(llm, reference, "Look", WIDE, TALL, "and" * 30, LARGE, "<|image|><|image_pad|>")
+        pieces = "Look", WIDE, TALL, "and" * 30, LARGE, "<|image|><|image_pad|>"
+        assert errors(llm, reference, *pieces).max() < 2e-4
         assert_history_changes_nothing(llm, monkeypatch)
 
 
@@ -73,7 +76,8 @@ def test_the_kernels_read_images_alike_whatever_came_before(family, kv_dtype, tm
     sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "indexer_budget": 400}
     reference = Reference(family, tmp_path, **sizes)
     with load(tmp_path, dtype="float16", kv_dtype=kv_dtype, **OPTIONS) as llm:
-        assert_as_transformers(llm, reference, "Look", WIDE, TALL, "?", tolerance=0.15 if kv_dtype else 0.03)
+        # Rounding changes an expert of a few tokens. If Gemma's tokens did not look ahead, the median would be 0.14.
+        assert np.median(errors(llm, reference, "Look", WIDE, TALL, "?")) < 0.03
         assert_history_changes_nothing(llm, monkeypatch)
 
 
@@ -119,7 +123,7 @@ def test_a_gguf_sees_with_its_mmproj_and_saves_its_prefixes(qwen, tmp_path):
     reference, load_qwen = qwen
     WIDE.save(path := tmp_path / "wide.png")
     with load_qwen() as llm:
-        assert_as_transformers(llm, reference, "Look", LARGE, "?")
+        assert errors(llm, reference, "Look", LARGE, "?").max() < 2e-4
         chat = llm.chat(temperature=0, logprobs=20)
         first = chat.send("What is it?", 6, images=[path])
         path.unlink()

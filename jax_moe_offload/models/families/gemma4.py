@@ -1,4 +1,4 @@
-"""Gemma 4 with experts, for text: a dense MLP beside them, norms on both sides of a block, and two kinds of head."""
+"""Gemma 4 with experts: a dense MLP beside them, norms on both sides of a block, and two kinds of head."""
 
 import numpy as np
 

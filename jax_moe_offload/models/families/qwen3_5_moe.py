@@ -1,4 +1,4 @@
-"""Qwen3.5 MoE, for text: gated delta nets with gated attention at every fourth layer, and norms that scale by 1 + w."""
+"""Qwen3.5 MoE: gated delta nets with gated attention at every fourth layer, and norms that scale by 1 + w."""
 
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly, draft_assembly

@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next, for text: Qwen3.5's blocks on several residual streams, with sparse attention and n-grams."""
+"""Qwen3.8-Flash-Next: Qwen3.5's blocks on several residual streams, with sparse attention and n-grams."""
 
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly
