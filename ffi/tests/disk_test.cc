@@ -99,15 +99,23 @@ TEST(a_record_that_left_the_map_is_not_reused_while_an_older_call_runs) {
   }
 }
 
+// Only a GPU's hosted call ends its loans before their copies, so this plays that part.
 TEST(a_record_is_not_reused_while_it_is_uploaded) {
-  Rig rig({.resident = 0, .misses = Misses::kUpload, .host = Host::kDisk});
+  Rig rig;
+  const auto backend = rig.pool->runtime().backend();
+  const Layers layers{rig.shape, std::vector(kLayers, rig.model.kind), {{rig.model.kind.record_bytes()}}};
+  const auto store = make_disk_store(*backend, layers, {.host = Host::kDisk});
+  for (int e = 0; e < kAllExperts; ++e) store->add(e, rig.model.in_file(e));
+  store->seal(std::vector{RecordCache::kFewestPassing}, std::vector{0});
+  std::vector<char> slot(rig.model.kind.record_bytes());
+  const std::unique_ptr<Stream> stream = backend->new_stream();
+  Traffic traffic;
   rig.faults->hold_copies = true;
-  auto hosted = std::async(std::launch::async, [&] { return rig.run(Handler::kHosted, Batch(rig.shape, {4})); });
-  CHECK(poll_until(kTimeLimit, [&] { return rig.pool->stats()["copies"] == 1; }));
-  std::this_thread::sleep_for(kAWhile);  // for its loan to end
-  for (int id = 0; id < kExperts; ++id) rig.model.check(rig.run(Handler::kCaptured, of_second_layer(rig, {id})));
+  store->borrow(0, kOnDisk, true)->upload(slot.data(), *stream, traffic, kTimeLimit);
+  for (int e = 1; e < kAllExperts; ++e) store->borrow(e, kOnDisk, true)->record();
   rig.faults->hold_copies = false;
-  rig.model.check(hosted.get());
+  stream->record()->wait(kTimeLimit, "an upload");
+  CHECK(slot == rig.model.record(0));
 }
 
 // Swaps and a hosted call take all the records that they may, and their copies never end.
