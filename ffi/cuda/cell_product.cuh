@@ -7,6 +7,8 @@
 namespace jmo {
 
 constexpr int kPassTokens = 8;  // the columns of mma's second operand
+constexpr int kHeldTokens = 4;  // that a warp multiplies at once, from its registers
+constexpr int kCellChunks = kCellColumns / kChunkColumns;
 
 // mma's integer sums. They start from a float's bits and are read back as one, since the conversion instruction is
 // slow.
@@ -61,26 +63,39 @@ struct QuantizedColumns {
   }
 };
 
-// An Int8Cell as mma wants it. Its size puts neighbouring tokens in different banks of shared memory.
-struct alignas(16) QuantizedCell {
-  static constexpr int kBlocks = kCellColumns / kBlockColumns;
+// A cell's columns of up to kHeldTokens tokens in int8. In each chunk, a token's two blocks are neighbouring columns of
+// mma's second operand. So the sums of token t come to quarter t, which keeps what it needs of that token.
+struct QuantizedTokens {
+  struct Chunk {
+    uint2 codes;
+    float scales[2], sums[2], first_half_sums[2];  // for each block; the sums are of its codes
+  } chunks[kCellChunks];
 
-  uint2 codes[kBlocks][4];  // for each quarter, a quad of each half of the block
-  float scales[kBlocks];
-  float sums[kBlocks], first_half_sums[kBlocks];  // of the codes
-
-  __device__ __forceinline__ void fill(const QuantizedColumns& own) {
-    codes[row_pair()][quarter()] = own.codes;
-    if (quarter() == 0) scales[row_pair()] = own.scale;
-    if (row_pair()) return;
-    reinterpret_cast<float2*>(sums)[quarter()] = {own.sums.value(0), own.sums.value(1)};
-    reinterpret_cast<float2*>(first_half_sums)[quarter()] = {own.sums.value(2), own.sums.value(3)};
-  }
-
-  template <int kStep>
-  __device__ __forceinline__ float sum(int step) const {
-    if constexpr (kStep == kBlockColumns) return sums[step];
-    return step % 2 ? sums[step / 2] - first_half_sums[step / 2] : first_half_sums[step / 2];
+  // The whole warp calls it. What lies past the last token or the last column is dropped, so any values will do.
+  template <class Tokens>
+  __device__ __forceinline__ void read(const Tokens& x, int first_token, int first_column, int columns) {
+    const char* const row = x.row(min(first_token + int(row_pair()) / 2, x.count - 1));
+    float values[kCellChunks][8];
+    const auto read_as = [&](DType dtype) __attribute__((always_inline)) {
+#pragma unroll
+      for (int chunk = 0; chunk < kCellChunks; ++chunk) {
+        const int start = min(first_column + chunk * kChunkColumns, columns - kChunkColumns);
+        read_quads(dtype, row, x.place(start) + own_column() % kChunkColumns, values[chunk]);
+      }
+    };
+    // A branch for each chunk would keep the loads apart.
+    x.dtype == DType::kFloat32    ? read_as(DType::kFloat32)
+    : x.dtype == DType::kBFloat16 ? read_as(DType::kBFloat16)
+                                  : read_as(DType::kFloat16);
+#pragma unroll
+    for (int chunk = 0; chunk < kCellChunks; ++chunk) {
+      const QuantizedColumns own(values[chunk]);
+      const auto scale = [&](int block) { return __shfl_sync(~0u, own.scale, 4 * (2 * quarter() + block)); };
+      chunks[chunk] = {own.codes,
+                       {scale(0), scale(1)},
+                       {own.sums.value(0), own.sums.value(1)},
+                       {own.sums.value(2), own.sums.value(3)}};
+    }
   }
 };
 
@@ -94,79 +109,73 @@ struct Products {
   }
 };
 
-// Each token is a column of mma's second operand, so a thread gets the sums of two rows for two tokens.
+// A thread gets the product of its two rows with token quarter().
 template <Code kCode, int kStep>
-__device__ __forceinline__ void multiply_integers(const WarpCell& cell, const QuantizedCell* x, int tokens,
-                                                  Products products) {
-  constexpr int kOwn = 2, kHalves = kBlockColumns / kStep, kChunkSteps = kChunkColumns / kStep;
+__device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const QuantizedTokens& x) {
+  constexpr int kHalves = kBlockColumns / kStep;
   const auto fma = [](float a, float b, float c) { return fmaf(a, b, c); };
-  const auto token = [&](int index) -> const QuantizedCell& { return x[min(index, tokens - 1)]; };
-  const bool has_minimums = cell.format.has_minimums();
-  const float zero = cell.format.zero;
-  float2 product[kOwn] = {}, sum[kOwn] = {};
+  float2 product{};
+  float sum[2] = {};
 #pragma unroll
-  for (int step = 0; step < kCellColumns / kStep; ++step) {
-    const int block = step / kHalves, chunk = step / kChunkSteps;
-    const auto quads = [&](int half) { return cell.values<kCode>(chunk, block % 2 * 8 | half * 4 | quarter()); };
-    const uint2 codes = token(row_pair()).codes[block][quarter()];
-    BiasedSums dots;
-    if constexpr (kHalves == 1) {
-      mma_bytes(dots.bits, quads(0), quads(1), codes.x, codes.y);
-    } else {
-      mma_bytes(dots.bits, quads(step % 2), step % 2 ? codes.y : codes.x);
+  for (int chunk = 0; chunk < kCellChunks; ++chunk) {
+    const QuantizedTokens::Chunk& own = x.chunks[chunk];
+#pragma unroll
+    for (int step = 0; step < 2 * kHalves; ++step) {
+      const int block = step / kHalves, group = (chunk * kChunkColumns + step * kStep) >> cell.format.group_shift;
+      const auto quads = [&](int half) { return cell.values<kCode>(chunk, block * 8 | half * 4 | quarter()); };
+      BiasedSums dots;  // Those with the other block of x mean nothing.
+      if constexpr (kHalves == 1) {
+        mma_bytes(dots.bits, quads(0), quads(1), own.codes.x, own.codes.y);
+      } else {
+        mma_bytes(dots.bits, quads(step % 2), step % 2 ? own.codes.y : own.codes.x);
+      }
+      const float whole = own.sums[block], first_half = own.first_half_sums[block], x_scale = own.scales[block];
+      const float x_sum = kHalves == 1 ? whole : step % 2 ? whole - first_half : first_half;
+      Several<float, 2> scale, minimum{};
+      cell.read_scales<2>(group, group + 1, 1, 2 * row_pair(), scale.at, minimum.at);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float dot = dots.value(2 * row + block, fmaf(cell.format.zero, x_sum, BiasedSums::kBias));
+        sum[row] = cell.format.has_minimums()
+                       ? add_step<true>(sum[row], dot, scale.at[row], minimum.at[row], x_scale, x_sum, fma)
+                       : add_step<false>(sum[row], dot, scale.at[row], 0.f, x_scale, x_sum, fma);
+      }
     }
-    const float2 scale = cell.at(cell.scales, step * kStep);
-    const float2 minimum = has_minimums ? cell.at(cell.minimums, step * kStep) : float2{};
-#pragma unroll
-    for (int t = 0; t < kOwn; ++t) {
-      const QuantizedCell& own = token(2 * quarter() + t);
-      const float x_scale = own.scales[block], x_sum = own.sum<kStep>(step);
-      const auto add = [&](float before, int index, float s, float m) {
-        const float dot = dots.value(index, fmaf(zero, x_sum, BiasedSums::kBias));
-        return has_minimums ? add_step<true>(before, dot, s, m, x_scale, x_sum, fma)
-                            : add_step<false>(before, dot, s, m, x_scale, x_sum, fma);
-      };
-      sum[t] = {add(sum[t].x, t, scale.x, minimum.x), add(sum[t].y, 2 + t, scale.y, minimum.y)};
-      // Past a short cell's end lie other bytes. Their sums are dropped, since a branch would keep the loads apart.
-      if ((step + 1) % kChunkSteps == 0 && chunk * kChunkColumns < cell.columns) product[t] = sum[t];
-    }
+    // Past a short cell's end lie other bytes. Their sums are dropped, since a branch would keep the loads apart.
+    if (chunk * kChunkColumns < cell.columns) product = {sum[0], sum[1]};
   }
-#pragma unroll
-  for (int t = 0; t < kOwn; ++t) {
-    if (2 * quarter() + t < tokens) products.write(2 * quarter() + t, product[t]);
-  }
+  return product;
 }
 
+// With up to kHeldTokens tokens, from number `done` on.
 template <Code kCode, class Tokens>
-__device__ __forceinline__ void multiply_floats(const WarpCell& cell, int first, const Tokens& x, Products products) {
-  constexpr int kAtOnce = 4;
-  x.prefetch(0, first, cell.columns);
-  for (int done = 0; done < x.count; done += kAtOnce) {
-    float sum[kAtOnce][2] = {};
+__device__ __forceinline__ void multiply_floats(const WarpCell& cell, int first, const Tokens& x, int done,
+                                                Products products) {
+  x.prefetch(done, first, cell.columns);
+  float sum[kHeldTokens][2] = {};
 #pragma unroll 1
-    for (unsigned column = 4 * quarter(); column < cell.columns; column += 32) {
-      const int at = x.place(first + column);
-      float weight[2][2][4], value[8];
-      x.read(done, at, value);
-      cell.weights<kCode>(column, weight[0]);
-      cell.weights<kCode>(column + 16, weight[1]);
+  for (unsigned column = 4 * quarter(); column < cell.columns; column += 32) {
+    const int at = x.place(first + column);
+    float weight[2][2][4], value[8];
+    x.read(done, at, value);
+    cell.weights<kCode>(column, weight[0]);
+    cell.weights<kCode>(column + 16, weight[1]);
 #pragma unroll
-      for (int t = 0; t < kAtOnce; ++t) {
-        if (t && done + t >= x.count) break;
-        if (t) x.read(done + t, at, value);
-#pragma unroll
-        for (int i = 0; i < 16; ++i) sum[t][i % 2] = fmaf(weight[i / 8][i % 2][i / 2 % 4], value[i / 2], sum[t][i % 2]);
-      }
-    }
-#pragma unroll
-    for (int t = 0; t < kAtOnce; ++t) {
+    for (int t = 0; t < kHeldTokens; ++t) {
       if (t && done + t >= x.count) break;
-      for (float& own : sum[t]) {
-        own += __shfl_xor_sync(~0u, own, 1);
-        own += __shfl_xor_sync(~0u, own, 2);
-      }
-      if (quarter() == 0) products.write(done + t, {sum[t][0], sum[t][1]});
+      if (t) x.read(done + t, at, value);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) sum[t][i % 2] = fmaf(weight[i / 8][i % 2][i / 2 % 4], value[i / 2], sum[t][i % 2]);
     }
+  }
+#pragma unroll
+  for (int t = 0; t < kHeldTokens; ++t) {
+    if (t && done + t >= x.count) break;
+    for (float& own : sum[t]) {
+      own += __shfl_xor_sync(~0u, own, 1);
+      own += __shfl_xor_sync(~0u, own, 2);
+    }
+    if (quarter() == 0) products.write(done + t, {sum[t][0], sum[t][1]});
   }
 }
 

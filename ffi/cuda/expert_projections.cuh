@@ -59,6 +59,12 @@ struct Projection {
     return kIsDown ? float2{of(kDown)} : float2{of(kGate), of(kUp)};
   }
 
+  // The row of hidden or of x for an entry of the sorted order.
+  __device__ __forceinline__ const char* input(int at) const {
+    const size_t index = kIsDown ? at : batch.order[at] / batch.top_k;
+    return static_cast<const char*>(kIsDown ? batch.hidden : batch.x) + index * division.columns * sizeof(float);
+  }
+
   // The row of y or of hidden for an entry of the sorted order.
   __device__ __forceinline__ float* output(int at) const {
     if (kIsDown) return batch.y + size_t(batch.order[at]) * batch.shape.padded_hidden();
@@ -91,15 +97,12 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   const Stack stack = own.stack();
 #pragma unroll 1
   for (int at = own.task.first, end = at + own.task.count;; __syncthreads()) {
-    const auto row = [&](int t) {
-      const size_t index = kIsDown ? at + t : batch.order[at + t] / batch.top_k;
-      return static_cast<const char*>(kIsDown ? batch.hidden : batch.x) + index * division.columns * sizeof(float);
-    };
+    const auto row = [&](int t) { return own.input(at + t); };
     const auto place = [](int column) { return column; };
     const Tokens<decltype(row), decltype(place)> x{min(division.tokens, end - at), DType::kFloat32, row, place};
-    stack.start_loading();
-    if (kIsDown) await_previous();
-    stack.multiply(x, batch.shape.int8_activations);
+    stack.multiply(x, false, [] {
+      if (kIsDown) await_previous();
+    });
     if (!own.is_up) {
       stack.each_result(x.count, [&](int tile, int token, int row) {
         row += tile * kTileRows;
@@ -110,6 +113,7 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   }
 }
 
+// In a decode step few tokens meet one expert, so it takes them in turn.
 template <bool kIsDown>
 __global__ void __launch_bounds__(32 * kProductWarps, 2)
     project_one(const __grid_constant__ Batch batch, const __grid_constant__ Division division) {
@@ -118,21 +122,19 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   const Projection<kIsDown> own{batch, division};
   if (!own.start()) return await_previous();
   const Stack stack = own.stack();
-  const int first = own.task.first;
   const bool writes = threadIdx.y == 0 && !own.is_up && int(lane()) < stack.tiles * kTileRows;
   const float2 biases = writes ? own.biases(lane()) : float2{};
-  float* to = own.output(first);
-  multiply_token(stack, false, [&](int span, float (&value)[8]) {
-    const float* const x = kIsDown ? static_cast<const float*>(batch.hidden) + first * division.columns
-                                   : static_cast<const float*>(batch.x);
-    kIsDown ? await_previous() : release_next();  // So that down's loads come after gate's.
-    read_quads(DType::kFloat32, x, column_in_span(span, stack.columns), value);
-  });
-  if (!writes) return;
 #pragma unroll 1
-  for (int done = 1;; to = own.output(first + done++)) {  // A token may name an expert more than once.
-    own.write(stack, 0, lane(), biases, to);
-    if (done == own.task.count) return;
+  for (int at = own.task.first;; __syncthreads()) {
+    float* const to = own.output(at);
+    const auto read = [&](int span, float (&value)[8]) {
+      const char* const x = own.input(at);
+      kIsDown ? await_previous() : release_next();  // So that down's loads come after gate's.
+      read_quads(DType::kFloat32, x, column_in_span(span, stack.columns), value);
+    };
+    multiply_token(stack, false, read, at != own.task.first);
+    if (writes) own.write(stack, 0, lane(), biases, to);
+    if (++at == own.task.first + own.task.count) return;
   }
 }
 

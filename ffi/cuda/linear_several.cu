@@ -11,15 +11,15 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   const int block = blockIdx.x >> grid.pass_shift, at = (blockIdx.x - (block << grid.pass_shift)) * division.tokens;
   if (at >= linear.tokens) return;
   const BandStack stack = stack_of(linear, grid, block);
-  stack.start_loading();
   const int first_column = grid.first_column(block), stride = grid.groups * division.columns;
   const auto row = [&](int t) {
     return static_cast<const char*>(linear.x) + (size_t(at + t) * stride + first_column) * size_of(linear.x_dtype);
   };
   const auto place = [&](int column) { return linear.column_of_x(column); };
   const Tokens<decltype(row), decltype(place)> x{min(division.tokens, linear.tokens - at), linear.x_dtype, row, place};
-  if (!linear.independent) await_previous();
-  stack.multiply(x, linear.int8_activations && is_integer(stack.format.code));
+  stack.multiply(x, blockIdx.x < grid.early_blocks, [&] {
+    if (!linear.independent) await_previous();
+  });
   stack.each_result(x.count, [&](int tile, int token, int row) {
     const int within = tile * kTileRows + row, r = stack.top + within;
     const float sum = stack.total(stack.format.code, threadIdx.z, tile, token, row);

@@ -12,13 +12,14 @@ namespace jmo {
 
 constexpr int kProductWarps = 16;  // at most
 
-// How a block divides its warps and its shared memory. That holds each warp's own part, the cells' products, and x.
+// How a block divides its warps and its shared memory. That holds each warp's own part, the cells' products, and any
+// codebooks.
 struct Division {
   int columns;  // of x. A matrix may have fewer.
   int tokens;   // in one pass
   int warps, stacks, depth_shift, cells;
-  int numbers_bytes, stored_bytes, warp_bytes, products_offset, x_offset, shared_bytes;
-  // One token stays in registers. In the place of x, each of `codebooks` stacks then has so much room for a codebook.
+  int numbers_bytes, stored_bytes, warp_bytes, products_offset, codebooks_offset, shared_bytes;
+  // For one token, each of `codebooks` stacks has so much room for a codebook.
   int codebooks, codebook_bytes;
 
   // The block has a multiple of `together` stacks of up to `depth` tiles. Only so many neighbours may differ in format.
@@ -34,12 +35,7 @@ struct Division {
   }
 
   __device__ __forceinline__ uint32_t* codebook(int stack) const {
-    return reinterpret_cast<uint32_t*>(shared_memory() + x_offset + (stack & (codebooks - 1)) * codebook_bytes);
-  }
-
-  // [tokens]
-  __device__ __forceinline__ QuantizedCell* quantized(int cell) const {
-    return reinterpret_cast<QuantizedCell*>(shared_memory() + x_offset) + cell * tokens;
+    return reinterpret_cast<uint32_t*>(shared_memory() + codebooks_offset + (stack & (codebooks - 1)) * codebook_bytes);
   }
 };
 
@@ -52,22 +48,24 @@ struct Stack {
   int columns, first_tile;
   int tiles;  // none past the matrix's end
 
-  // A decode step waits for this product, so a warp's first cells are on their way before x is there.
-  __device__ __forceinline__ void start_loading() const {
-    if (tiles <= 0) return;
-    with_format(format, int8_activations, [&](auto known) __attribute__((always_inline)) {
-      start_cells(known.format(), unknown(threadIdx.y));
-      known.prefetch();
-    });
-  }
-
-  // The whole block calls it, after start_loading(). `quantizes` must hold if any stack meets x in int8.
-  template <class Tokens>
-  __device__ __forceinline__ void multiply(const Tokens& x, bool quantizes) const {
-    if (quantizes) quantize(x);
-    if (tiles > 0) {
-      with_format(format, int8_activations,
-                  [&](auto known) __attribute__((always_inline)) { multiply_cells(known, x); });
+  // The whole block calls it. A warp calls `await_x()` once its first cells are on their way; see pace_copies for
+  // `paced`. It finds its format's code for that already, so the instruction cache has the way when x is there.
+  template <class Tokens, class Await>
+  __device__ __forceinline__ void multiply(const Tokens& x, bool paced, Await await_x) const {
+    const int shift = cell_shift(format.code);
+#pragma unroll 1
+    for (int number = threadIdx.y; tiles > 0 && number << shift < columns; number += division.warps) {
+#pragma unroll 1
+      for (int done = -kHeldTokens; done < x.count; done += kHeldTokens) {
+        QuantizedTokens held;
+        if (done == 0) await_x();
+        if (done >= 0 && int8_activations && is_integer(format.code)) held.read(x, done, number << shift, columns);
+        with_format(format, int8_activations, [&](auto known) __attribute__((always_inline)) {
+          if (done >= 0) return multiply_cells(known, unknown(number), x, done, held);
+          start_cells(known.format(), unknown(number), paced && number < division.warps);
+          known.prefetch();
+        });
+      }
     }
     __syncthreads();
   }
@@ -126,51 +124,28 @@ struct Stack {
   }
 
  private:
-  template <class Tokens>
-  __device__ __forceinline__ void quantize(const Tokens& x) const {
-#pragma unroll 1
-    for (int cell = threadIdx.y; cell * kCellColumns < columns; cell += division.warps) {
-      const int first = cell * kCellColumns, own_columns = min(kCellColumns, columns - first);
-      x.prefetch(division.stacks, first, own_columns);
-#pragma unroll 1
-      for (int token = threadIdx.z; token < x.count; token += division.stacks) {
-        float value[8];  // Past a short cell's end they are dropped, so any will do.
-        x.read(token, x.place(first + (own_column() < own_columns ? own_column() : 0)), value);
-        division.quantized(cell)[token].fill(QuantizedColumns(value));
-      }
-    }
-    __syncthreads();
-  }
-
   template <class Known, class Tokens>
-  __device__ __forceinline__ void multiply_cells(Known known, const Tokens& x) const {
-    const int columns = unknown(this->columns), shift = cell_shift(known.format().code);
+  __device__ __forceinline__ void multiply_cells(Known known, int number, const Tokens& x, int done,
+                                                 const QuantizedTokens& held) const {
+    const int shift = cell_shift(known.format().code);
+    await_copies_of_warp();
 #pragma unroll 1
-    for (int number = unknown(threadIdx.y); number << shift < columns; number += division.warps) {
-      if (number >= division.warps) start_cells(known.format(), number);
-      await_copies_of_warp();
-#pragma unroll 1
-      for (int t = 0; t < tiles; ++t) {
-        WarpCell cell{{known.format(), min(1 << shift, columns - (number << shift)), stored(t)}};
-        cell.open(reinterpret_cast<float*>(own_memory()));
-        float* const products = division.products(threadIdx.z, t) + number * kTileRows;
-        multiply_cell(known, cell, number, x, {reinterpret_cast<float2*>(products), division.cells * kTileRows / 2});
-        __syncwarp();
-      }
+    for (int t = 0; t < tiles; ++t) {
+      WarpCell cell{{known.format(), min(1 << shift, unknown(columns) - (number << shift)), stored(t)}};
+      float* const first = division.products(threadIdx.z, t) + number * kTileRows;
+      const Products products{reinterpret_cast<float2*>(first), division.cells * kTileRows / 2};
+      if constexpr (!Known::kInt8) cell.open(reinterpret_cast<float*>(own_memory()));
+      known.with_constants([&](auto code, auto... step) __attribute__((always_inline)) {
+        constexpr Code kCode = decltype(code)::value;
+        if constexpr (Known::kInt8) {
+          const float2 product = multiply_integers<kCode, decltype(step)::value...>(cell, held);
+          if (done + int(quarter()) < x.count) products.write(done + quarter(), product);
+        } else {
+          multiply_floats<kCode>(cell, number << shift, x, done, products);
+        }
+      });
+      __syncwarp();
     }
-  }
-
-  template <class Known, class Tokens>
-  __device__ __forceinline__ void multiply_cell(Known known, const WarpCell& cell, int number, const Tokens& x,
-                                                Products products) const {
-    known.with_constants([&](auto code, auto... step) __attribute__((always_inline)) {
-      constexpr Code kCode = decltype(code)::value;
-      if constexpr (Known::kInt8) {
-        multiply_integers<kCode, decltype(step)::value...>(cell, division.quantized(number), x.count, products);
-      } else {
-        multiply_floats<kCode>(cell, number << cell_shift(kCode), x, products);
-      }
-    });
   }
 };
 

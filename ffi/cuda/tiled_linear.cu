@@ -46,8 +46,13 @@ void launch_tiled_linear(Linear linear, const LowRank& adapter, AddNorm norm, Qu
     grid.y[matrix.count] = beside->y + beside->matrix.top[b];
     matrix.add(beside->matrix.band[b]);
   }
-  CellSizes cells;
-  for (int b = 0; b < matrix.count; ++b) cells.include(matrix.band[b].format);
+  CellSizes cells, of_floats;
+  for (int b = 0; b < matrix.count; ++b) {
+    const Format format = matrix.band[b].format;
+    cells.include(format);
+    if (!linear.int8_activations || !is_integer(format.code)) of_floats.include(format);
+  }
+  cells.scales = of_floats.scales;  // Products in int8 read a cell's scales where they lie.
   const int depth = matrix.rows() > profile.scaled(kRowsThatFillAnH100) ? 2 : 1;
   Division& division = grid.division = Division::of(matrix.columns(), linear.tokens, 1, depth, cells);
   // A block's stacks share x, so they must be in one group.
