@@ -2,8 +2,8 @@
 // token's bits do not depend on its place in the chunk. cuBLAS does not promise that, and cannot skip empty segments.
 //
 // A block takes two segments. Each of its warps decodes 16 rows into registers, as the tall operand of the products.
-#include "cuda/cells.cuh"
 #include "cuda/chunk.h"
+#include "cuda/common_formats.cuh"
 #include "cuda/warpgroup.cuh"
 #include "workers/pages.h"
 
@@ -16,11 +16,19 @@ constexpr int kPanelWords = kPageTokens * kWords, kStageWords = kBlockSegments *
 constexpr int kXBytes = kStages * kStageWords * sizeof(uint4);
 constexpr int kFewWarps = 4, kMostWarps = 8, kPlainCellColumns = 2 * kChunkColumns;
 
+constexpr int kNumbersBytes = 2 * kMostGroups * kTileRows * sizeof(float);
+
+// What a band's warps would otherwise work out from its format, for every cell.
+struct BandSizes {
+  int tile_bytes, cell_columns;
+  int cell_bytes[2], code_bytes[2];  // of a whole cell, and of a tile's last
+};
+
 struct Grid {
   const int32_t* counts;
+  int groups, warp_bytes;
   int first_block[kMostBands + 1];  // A band has blocks of its own.
-  CellSizes cells;
-  int groups;
+  BandSizes sizes[kMostBands];
 };
 
 // See `describe_panel`. It also keeps ldmatrix free of conflicts.
@@ -36,7 +44,7 @@ class PlainReader {
  public:
   static constexpr int kColumns = kPlainCellColumns;
 
-  __device__ __forceinline__ PlainReader(const Matrix& matrix, int top, char* memory, CellSizes)
+  __device__ __forceinline__ PlainReader(const Matrix& matrix, const BandSizes&, int top, char* memory)
       : row_(matrix.row(min(top + int(lane()) / 2, matrix.rows - 1))),
         columns_(matrix.columns),
         panels_(reinterpret_cast<uint4*>(memory)) {}
@@ -73,33 +81,63 @@ class PlainReader {
   uint4* const panels_;
 };
 
+// A lone warp runs at a third of a multiprocessor's rate, so every instruction here counts. A cell's scales and
+// minimums therefore go to one layout, whatever its format: a pair for each row and 16 columns.
 template <DType kType>
 class TileReader {
  public:
-  __device__ __forceinline__ TileReader(const Matrix& matrix, int top, char* memory, CellSizes sizes)
-      : tile_(matrix.tile(min(top, matrix.rows - 1) / kTileRows)), memory_(memory), stored_bytes_(sizes.stored) {}
+  __device__ __forceinline__ TileReader(const Matrix& matrix, const BandSizes& sizes, int top, char* memory)
+      : matrix_(matrix),
+        sizes_(sizes),
+        next_(matrix.start + size_t(min(top, matrix.rows - 1) / kTileRows) * sizes.tile_bytes),
+        numbers_(reinterpret_cast<float*>(memory)),
+        stored_(memory + kNumbersBytes) {
+    prefetch_cell(0, 1);
+  }
 
   __device__ __forceinline__ bool starts_cell(int column) const { return within(column) == 0; }
 
-  __device__ __forceinline__ void start(int column) const {
-    start_copy(tile_.cell(column), stored_bytes_, memory_);
-    const int each = tile_.cell_columns();
-    prefetch(tile_, column + (column ? 2 : 1) * each, min(column + 3 * each, tile_.columns));
+  __device__ __forceinline__ void start(int column) {
+    const bool last = column + sizes_.cell_columns >= matrix_.columns;
+    const int own = 16 * lane(), bytes = sizes_.cell_bytes[last], codes = sizes_.code_bytes[last];
+    const int moved = swizzled(unknown(matrix_.format).code, own) - own;
+#pragma unroll 3
+    for (int at = own; at < bytes; at += 16 * 32) copy_async(stored_ + at + (at < codes ? moved : 0), next_ + at, true);
+    prefetch_cell(column, 2);
+    next_ += bytes;
   }
 
-  __device__ __forceinline__ void open(int column) {
-    cell_ = {{tile_.format, min(tile_.cell_columns(), tile_.columns - column), memory_}};
-    cell_.open(reinterpret_cast<float*>(memory_ + stored_bytes_));
+  // A thread takes half the rows, for 16 columns.
+  __device__ __forceinline__ void open(int column) const {
+    const int columns = min(sizes_.cell_columns, matrix_.columns - column);
+    const unsigned own = unknown(lane());
+    Several<float, 8> scales{}, minimums{};
+    with_format(matrix_.format, true, [&](auto known) __attribute__((always_inline)) {
+      const Cell cell{known.format(), unknown(columns), stored_};
+      const int group = min(int(own) / 2 * kRunColumns, columns - 1) >> cell.format.group_shift;
+      if (cell.groups()) cell.read_scales<8>(group, group + 1, 1, own % 2 * 8, scales.at, minimums.at);
+    });
+    auto* const planes = reinterpret_cast<Several<float, 8>*>(numbers_);
+    planes[own] = scales, planes[32 + own] = minimums;
+    __syncwarp();
   }
 
   __device__ __forceinline__ void read(int column, ChunkWeights& to) const {
-    with_code(unknown(tile_.format).code, [&](auto code) {
-      const unsigned first = (within(column) & -kChunkColumns) | 2 * (unknown(lane()) % 4);
+    const Format given = unknown(matrix_.format);
+    with_code(given.code, [&](auto code) {
+      constexpr Code kCode = decltype(code)::value;
+      // But for a codebook's, a cell's chunks are alike. Counting from this one makes the offsets constants.
+      const unsigned chunk = unsigned(within(column)) / kChunkColumns, skipped = has_codebook(kCode) ? 0 : chunk;
+      const float* const scales = numbers_ + skipped * kSteps * kTileRows;
+      const Format format(kCode, true, given.zero, 4, Number::kFloat32, Number::kFloat32);
+      const WarpCell cell{
+          {format, 0, stored_ + skipped * chunk_bytes(kCode)}, scales, scales + kMostGroups * kTileRows};
+      const unsigned first = (chunk - skipped) * kChunkColumns | 2 * (unknown(lane()) % 4);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         float low[2][2], high[2][2];
-        cell_.weights<decltype(code)::value>(first | 16 * step, low);
-        cell_.weights<decltype(code)::value>(first | 16 * step | 8, high);
+        cell.weights<kCode>(first | 16 * step, low);
+        cell.weights<kCode>(first | 16 * step | 8, high);
         to[step] = {pack<kType>(low[0][0], low[0][1]), pack<kType>(low[1][0], low[1][1]),
                     pack<kType>(high[0][0], high[0][1]), pack<kType>(high[1][0], high[1][1])};
       }
@@ -107,12 +145,21 @@ class TileReader {
   }
 
  private:
-  __device__ __forceinline__ int within(int column) const { return column & (tile_.cell_columns() - 1); }
+  __device__ __forceinline__ int within(int column) const { return column & (sizes_.cell_columns - 1); }
 
-  const Tile tile_;
-  char* const memory_;
-  const int stored_bytes_;
-  WarpCell cell_;
+  // Starts the cell that is so many `ahead` of the next one towards the L2 cache.
+  __device__ __forceinline__ void prefetch_cell(int column, int ahead) const {
+    if (column + ahead * sizes_.cell_columns >= matrix_.columns) return;
+#pragma unroll 1
+    for (int at = 128 * lane(); at < sizes_.cell_bytes[0]; at += 128 * 32)
+      prefetch_to_l2(next_ + ahead * sizes_.cell_bytes[0] + at);
+  }
+
+  const Matrix& matrix_;
+  const BandSizes& sizes_;
+  const char* next_;  // the cell that is copied next
+  float* const numbers_;
+  char* const stored_;
 };
 
 using Sums = float[kTokens / 8][4];
@@ -181,20 +228,25 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
   const Matrix& matrix = linear.matrix.band[band];
   const int warp = threadIdx.x / 32,
             top = ((blockIdx.y - grid.first_block[band]) * (blockDim.x / 32) + warp) * kTileRows;
-  char* const own = reinterpret_cast<char*>(stages) + kXBytes + warp * (grid.cells.stored + grid.cells.scales);
-  Reader<kType> reader(matrix, top, own, grid.cells);
+  Reader<kType> reader(matrix, grid.sizes[band], top,
+                       reinterpret_cast<char*>(stages) + kXBytes + warp * grid.warp_bytes);
 
-  // Padding loads as zeros.
-  const int word = threadIdx.x % kWords, stride = grid.groups * columns / 8;
+  // Four warps copy a segment. Padding loads as zeros.
+  constexpr int kAtOnce = 32 * kFewWarps / kWords;
+  const int own_token = threadIdx.x / kWords % kAtOnce, word = threadIdx.x % kWords, stride = grid.groups * columns / 8;
   const int first_word = blockIdx.y / (gridDim.y / grid.groups) * columns / 8 + word;
-  const uint4* const x = static_cast<const uint4*>(linear.x) + size_t(first_token) * stride + first_word;
+  const uint4* const x = static_cast<const uint4*>(linear.x) + size_t(first_token + own_token) * stride + first_word;
   const auto start_x = [&](int chunk) {
-    uint4* const stage = stages + chunk % kStages * kStageWords;
-#pragma unroll 2
-    for (int token = threadIdx.x / kWords; token < tokens && chunk * kChunkColumns < columns;
-         token += blockDim.x / kWords) {
-      const bool real = token < kPageTokens ? token < counts[0] : token - kPageTokens < counts[1];
-      copy_async(in_panel(stage, token, word), x + token * stride + chunk * kWords, real);
+    uint4* const to = in_panel(stages + chunk % kStages * kStageWords, own_token, word);
+#pragma unroll
+    for (int segment = 0; segment < kBlockSegments; ++segment) {
+      const bool is_own = blockDim.x == 32 * kFewWarps || warp / kFewWarps == segment;
+      if (!is_own || segment * kPageTokens >= tokens || chunk * kChunkColumns >= columns) continue;
+#pragma unroll
+      for (int within = 0; within < kPageTokens; within += kAtOnce) {
+        const int token = segment * kPageTokens + within;
+        copy_async(to + token * kWords, x + (token * stride + chunk * kWords), within + own_token < counts[segment]);
+      }
     }
     commit_copies();
   };
@@ -234,9 +286,15 @@ void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queu
     throw Error("a chunk's product takes whole segments in 16 bits");
   if (groups > 1 && (matrix.count > 1 || matrix.rows() % (groups * kMostWarps * kTileRows)))
     throw Error("a chunk's product takes no ", groups, " groups in ", matrix.rows(), " rows");
-  Grid grid{.counts = counts, .cells = {.stored = tiled ? 0 : kTileRows * kPlainCellColumns * 2}, .groups = groups};
-  for (int b = 0; tiled && b < matrix.count; ++b) grid.cells.include(matrix.band[b].format);
-  const auto shared_bytes = [&](int warps) { return kXBytes + warps * (grid.cells.stored + grid.cells.scales); };
+  Grid grid{.counts = counts, .groups = groups, .warp_bytes = tiled ? 0 : kTileRows * kPlainCellColumns * 2};
+  for (int b = 0; tiled && b < matrix.count; ++b) {
+    const Tile tile = matrix.band[b].tile(0);
+    const Cell whole{tile.format, tile.cell_columns()}, last = tile.cell((tile.columns - 1) & -tile.cell_columns());
+    grid.sizes[b] = {
+        tile.bytes(), whole.columns, {whole.bytes(), last.bytes()}, {whole.scales_offset(), last.scales_offset()}};
+    grid.warp_bytes = std::max(grid.warp_bytes, kNumbersBytes + whole.bytes());
+  }
+  const auto shared_bytes = [&](int warps) { return kXBytes + warps * grid.warp_bytes; };
   const bool is_tall = matrix.rows() >= device_profile().scaled(kRowsThatFillAnH100);
   const int warps = is_tall && shared_bytes(kMostWarps) <= kSharedBytesOfAnyCard ? kMostWarps : kFewWarps;
   for (int b = 0, rows = warps * kTileRows; b < matrix.count; ++b)
