@@ -16,6 +16,7 @@ class PageMemory:
         self._runner, self._layout, self._pool = runner, runner.layout, runner.model.pool
         self._arenas = self._pool.arenas
         self._numbers: frozenset[int] = frozenset()
+        self._told: list[dict[int, int]] = [{} for _ in self._arenas]  # the addresses that each device has
         self.scratch = 0
         self._pool.rearrange((), 0)
 
@@ -37,9 +38,14 @@ class PageMemory:
         if (numbers := frozenset(numbers)) != self._numbers:
             if any(arena.plan.page_pieces(len(numbers)) < arena.page_pieces for arena in self._arenas):
                 self._runner.drain()  # Pages are about to move, and a step past the end of an answer may still run.
-            self._numbers, before = numbers, [dict(arena.pages) for arena in self._arenas]
+            self._numbers = numbers
             self._pool.rearrange(numbers)
-            if not all(arena.pages.items() <= known.items() for arena, known in zip(self._arenas, before, strict=True)):
+            if not all(
+                arena.pages.items() <= told.items() for arena, told in zip(self._arenas, self._told, strict=True)
+            ):
+                self._told = [
+                    dict(enumerate(arena.homes()[: self._layout.pages])) | arena.pages for arena in self._arenas
+                ]
                 self._runner.set_addresses(self._addresses())
 
     def read(self, numbers: Sequence[int]) -> list[np.ndarray]:
@@ -92,8 +98,8 @@ class PageMemory:
     def _addresses(self) -> jax.Array:
         """uint32 [pages, 2]. It counts as the same on every device, which nothing checks."""
         tables = np.zeros((len(self._arenas), self._layout.pages), np.uint64)
-        for table, arena in zip(tables, self._arenas, strict=True):
-            table[list(arena.pages)] = list(arena.pages.values())
+        for table, told in zip(tables, self._told, strict=True):
+            table[list(told)] = list(told.values())
         words = tables.view(np.uint32).reshape(*tables.shape, 2)
         parts = list(map(jax.device_put, words, self._pool.devices))
         return jax.make_array_from_single_device_arrays(words.shape[1:], self._pool.sharding, parts)

@@ -5,6 +5,7 @@ A page that a running sequence needs is *pinned* on the device. One that a waiti
 """
 
 import dataclasses
+import heapq
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Protocol
@@ -50,7 +51,7 @@ class Residence:
         self._on_device: dict[int, Page] = {}
         self._in_ram: dict[Page, None] = {}
         self._idle: dict[Page, None] = {}  # The oldest first, and so every page before its parent.
-        self._numbers = list(reversed(range(most_on_device)))  # the free ones
+        self._numbers = list(range(most_on_device))  # A heap of the free ones, since the lowest have homes in an arena.
 
     @property
     def on_device(self) -> int:
@@ -91,7 +92,7 @@ class Residence:
         while absent:  # More than one round only if RAM is full of held pages, which then trade places one by one.
             self._make_room(len(absent))
             arriving, absent = absent[: self.room - self.on_device], absent[self.room - self.on_device :]
-            numbers = [self._numbers.pop() for _ in arriving]
+            numbers = [heapq.heappop(self._numbers) for _ in arriving]
             for number, page in zip(numbers, arriving, strict=True):
                 page.number, self._on_device[number] = number, page
             self._device.place(self._on_device.keys())
@@ -173,7 +174,7 @@ class Residence:
     def _leave_device(self, page: Page) -> None:
         if page.number is not None:
             del self._on_device[page.number]
-            self._numbers.append(page.number)
+            heapq.heappush(self._numbers, page.number)
             page.number = None
 
     def _forget(self, page: Page) -> None:

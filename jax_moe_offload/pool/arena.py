@@ -61,6 +61,10 @@ class Arena:
         """What is left to XLA now."""
         return max(self.plan.tenant.idle_scratch, self.scratch, *self.loans)
 
+    def is_divided_for(self, page_pieces: int) -> bool:
+        """Whether the pieces were last counted beside so many of pages, and what XLA is to have now."""
+        return bool(self.classes) and (page_pieces, self.free_bytes) == (self.page_pieces, self._lent)
+
     def most_scratch(self, keeps_fewest: bool) -> int:
         """The longest stretch that XLA could get, beside the pages."""
         if self.plan.size is None:
@@ -76,8 +80,9 @@ class Arena:
         self._ask_allocator()
         if free <= plan.tenant.idle_scratch:
             self._most_pieces = sys.maxsize
-        elif (stretches := self._stretches())[-1] < free:
-            self._most_pieces = max((count for count, stretch in enumerate(stretches) if stretch >= free), default=0)
+        elif self._free_stretch < free:
+            enough = (count for count, stretch in enumerate(self._stretches()) if stretch >= free)
+            self._most_pieces = max(enough, default=0)
         pieces, self._lent = min((self._size - free) // plan.piece_bytes, self._most_pieces), free
         return plan.classes_in(max(pieces - page_pieces, self._fewest_pieces(keeps_fewest)))
 
@@ -114,9 +119,15 @@ class Arena:
         self.pages = {number: address for number, address in self.pages.items() if number in numbers}
 
     def place_pages(self, numbers: Collection[int]) -> None:
-        """Gives an address to those that lack one. What they hold is undefined."""
-        new = [number for number in numbers if number not in self.pages]
+        """Gives an address to those that lack one, their `homes` where those are free. What they hold is undefined."""
+        new, homes, taken = set(numbers) - self.pages.keys(), self.homes(), set(self.pages.values())
+        self.pages |= {number: homes[number] for number in new if number < len(homes) and homes[number] not in taken}
+        new -= self.pages.keys()
         self.pages |= zip(new, self._free_places(self.page_pieces, len(new)), strict=True)
+
+    def homes(self) -> list[int]:
+        """The address that each page usually gets, by its number. The device can be told before there is a page."""
+        return [place for piece in self.pieces[: self.page_pieces] for place in self._places(piece)]
 
     def copy_pages(
         self, targets_and_sources: Sequence[tuple[int, int]], direction: core.Direction, keeping: Any = None
@@ -165,13 +176,20 @@ class Arena:
         if not lends and (memory := device_memory.device_memory(self._device)):
             self._memory, self._most_bytes = memory, len(self.pieces) * self.plan.piece_bytes + memory.free
 
+    @property
+    def _is_scattered(self) -> bool:
+        """Without preallocation, the free memory may be in two regions, and in another than the last piece."""
+        return self._memory is not None and self._memory.regions > 0
+
+    @property
+    def _free_stretch(self) -> int:
+        """The longest that XLA has beside all the pieces."""
+        return (self._size - len(self.pieces) * self.plan.piece_bytes) // (2 if self._is_scattered else 1)
+
     def _stretches(self) -> list[int]:
         """For each number of pieces that are kept, up to all, the longest stretch that XLA then has."""
-        size, memory = self.plan.piece_bytes, self._memory
-        free = self._size - len(self.pieces) * size
-        # Without preallocation, the free memory may be in two regions, and in another than the last piece.
-        scattered = memory is not None and memory.regions > 0
-        stretches, run = [free // 2 if scattered else free], 0 if scattered else free
+        size, memory, stretches = self.plan.piece_bytes, self._memory, [self._free_stretch]
+        run = 0 if self._is_scattered else stretches[0]
         for index, piece in reversed(list(enumerate(self.pieces))):
             after = self.pieces[index + 1 : index + 2]
             if memory is not None and memory.splits and after and after[0].address != piece.address + size:

@@ -96,25 +96,28 @@ class Shard:
 
     def rearrange(self, pages: Collection[int] | None = None) -> None:
         """Gives the experts what these pages, or the present ones, and the arena's `scratch` leave."""
-        arena, manager = self.arena, self.started
-        if pages is not None:
-            arena.keep_pages(pages)
-        page_pieces = arena.plan.page_pieces(len(arena.pages if pages is None else pages))
+        arena = self.arena
         if pages is None:  # Only the engine knows when its pages may move.
-            page_pieces = max(page_pieces, arena.page_pieces)
+            return self._divide(max(arena.plan.page_pieces(len(arena.pages)), arena.page_pieces))
+        arena.keep_pages(pages)
+        if not arena.is_divided_for(page_pieces := arena.plan.page_pieces(len(pages))):
+            self._divide(page_pieces)
+        arena.place_pages(pages)
+
+    def _divide(self, page_pieces: int) -> None:
+        arena, manager = self.arena, self.started
         classes = arena.classes_beside(page_pieces, keeps_fewest=self.spec.options.host == "offloaded")
-        if (classes, page_pieces) != (arena.classes, arena.page_pieces):
-            slots = [own.slots for own in classes]
-            if any(own.slots < own.experts for own in classes):
-                arena.add_staging(max(self.plan.upload_staging, 2), self.plan.record_bytes)
-            manager.evict_to(slots)
-            with numa.keeping_to(self.spec.cores):
-                arena.divide(classes, page_pieces)
-            self.loader.owner.pool.reserve([own.spares for own in classes])
-            manager.has_spares = [own.spares > 0 for own in classes]
-            manager.fill_to(slots)
-        if pages is not None:
-            arena.place_pages(pages)
+        if (classes, page_pieces) == (arena.classes, arena.page_pieces):
+            return
+        slots = [own.slots for own in classes]
+        if any(own.slots < own.experts for own in classes):
+            arena.add_staging(max(self.plan.upload_staging, 2), self.plan.record_bytes)
+        manager.evict_to(slots)
+        with numa.keeping_to(self.spec.cores):
+            arena.divide(classes, page_pieces)
+        self.loader.owner.pool.reserve([own.spares for own in classes])
+        manager.has_spares = [own.spares > 0 for own in classes]
+        manager.fill_to(slots)
 
     @property
     def started(self) -> Manager:

@@ -1,0 +1,30 @@
+"""Which layers share a program while a GPU reads a single chunk.
+
+The host takes longer to dispatch a program than the GPU takes to run a layer on a few tokens. So a *stretch* of
+layers, with their experts, is one program. Only stretches that repeat are worth compiling.
+"""
+
+import collections
+from collections.abc import Sequence
+
+MOST_LAYERS = 6
+MOST_STATE_BYTES = 128 << 20  # A stretch returns each segment's state in all its layers.
+
+
+def find_stretches(kinds: Sequence[int], state_bytes: int) -> dict[int, range]:
+    """By its first layer, the first stretch with the same `kinds` of layers. `state_bytes` are a chunk's in one layer."""
+    most = min(MOST_LAYERS, MOST_STATE_BYTES // max(state_bytes, 1))
+    return max((_of_length(kinds, length) for length in range(2, most + 1)), key=_gain, default={})
+
+
+def _of_length(kinds: Sequence[int], length: int) -> dict[int, range]:
+    """The first layer has no experts before it, so it is never like another."""
+    alike = collections.defaultdict(list)
+    for first in range(1, len(kinds) - length + 1, length):
+        alike[tuple(kinds[first : first + length])].append(first)
+    return {first: range(own[0], own[0] + length) for own in alike.values() if len(own) > 1 for first in own}
+
+
+def _gain(stretches: dict[int, range]) -> int:
+    """The programs that a prompt is spared, less the layers that are compiled for that."""
+    return sum(2 * len(own) - 1 for own in stretches.values()) - sum(map(len, set(stretches.values())))
