@@ -2,6 +2,16 @@
 #include "cuda/tiled_experts.cuh"
 
 namespace jmo {
+namespace {
+
+template <bool kIsDown>
+auto launcher(int tokens) {
+  return tokens == 1              ? launch_projection<kIsDown, Meeting::kOneToken>
+         : tokens <= kExactTokens ? launch_projection<kIsDown, Meeting::kInTurn>
+                                  : launch_projection<kIsDown, Meeting::kAtOnce>;
+}
+
+}  // namespace
 
 void launch_tiled_experts(const Batch& batch, int tasks, int tokens, Queue queue) {
   constexpr int kDepth = 2;
@@ -13,9 +23,7 @@ void launch_tiled_experts(const Batch& batch, int tasks, int tokens, Queue queue
     const Division division = Division::of(part == kDown ? width : hidden, at_once, together, kDepth, batch.cells);
     const int block_tiles = division.stacks * division.depth();
     const dim3 blocks((tiles + block_tiles - 1) / block_tiles, tasks);
-    const auto for_one = part == kDown ? launch_projection<true, true> : launch_projection<false, true>;
-    const auto for_several = part == kDown ? launch_projection<true, false> : launch_projection<false, false>;
-    (at_once == 1 ? for_one : for_several)(batch, division, blocks, queue);
+    (part == kDown ? launcher<true>(tokens) : launcher<false>(tokens))(batch, division, blocks, queue);
     queue = queue.overlapping();
   }
 }

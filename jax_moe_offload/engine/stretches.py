@@ -12,7 +12,7 @@ MOST_STATE_BYTES = 128 << 20  # A stretch returns each segment's state in all it
 
 
 def find_stretches(kinds: Sequence[int], state_bytes: int) -> dict[int, range]:
-    """By its first layer, the first stretch with the same `kinds` of layers. `state_bytes` are a chunk's in one layer."""
+    """By each one's first layer, the first stretch of the same `kinds`. A chunk has `state_bytes` in a layer."""
     most = min(MOST_LAYERS, MOST_STATE_BYTES // max(state_bytes, 1))
     return max((_of_length(kinds, length) for length in range(2, most + 1)), key=_gain, default={})
 

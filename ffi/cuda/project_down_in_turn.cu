@@ -1,0 +1,4 @@
+// Down, for one token.
+#include "cuda/expert_projections.cuh"
+
+template void jmo::launch_projection<true, Meeting::kInTurn>(const Batch&, const Division&, dim3, Queue);

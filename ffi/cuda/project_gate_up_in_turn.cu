@@ -1,0 +1,4 @@
+// Gate and up, for one token.
+#include "cuda/expert_projections.cuh"
+
+template void jmo::launch_projection<false, Meeting::kInTurn>(const Batch&, const Division&, dim3, Queue);
