@@ -16,6 +16,7 @@ from jax_moe_offload.engine.compiler import Source
 from jax_moe_offload.engine.served import Key, Served
 from jax_moe_offload.engine.state import choices_shape, integers
 from jax_moe_offload.layers.custom_call import layer_call_by_handle
+from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.image_attention import Ahead
@@ -46,6 +47,35 @@ def _inputs(served: Served) -> tuple[Any, ...]:
     choices = integers(segments, *choices_shape(served.decoder, PAGE_TOKENS).shape)
     by_segment = integers(segments, 3), integers(segments, PAGE_TOKENS), choices
     return *by_segment, served.shapes.tables.pages, (integers(), integers())
+
+
+def _stretch(served: Served, key: Key) -> Source:
+    """What `_chunk` and `_experts` do for several layers of a span of one chunk; see `stretches.py`."""
+
+    def stretch(handle: jax.Array, x: jax.Array, exchange: Exchange, caches: Any, by_layer: Any, inputs: Any) -> Any:
+        states = []
+        for index, (layer, (weights, pool_layers, number)) in enumerate(zip(layers, by_layer, strict=True)):
+            # XLA must neither fuse across layers nor share work between them, or it could round in other ways.
+            x, exchange, (*usual, rope_offsets) = jax.lax.optimization_barrier((x, exchange, inputs))
+            state = x, exchange, caches[index]
+            found = _chunk(served, Key("chunk", layer=layer)).function(
+                weights, handle, *state, *usual, pool_layers, rope_offsets
+            )
+            x, exchange, caches[index], after, _ = jax.lax.optimization_barrier(found)
+            states.append(after)
+            if number is not None:
+                (exchange,) = experts(handle, [exchange], number)
+        return x, exchange, caches, states
+
+    layers, experts = (
+        range(key.layer, key.layer + key.size),
+        _experts(served, Key("experts", served.layout.chunk)).function,
+    )
+    *usual, pool_layers = _inputs(served)
+    is_sparse = [isinstance(layer.mlp, SparseMlp) for layer in served.decoder.layers]
+    by_layer = [(served.chunk_weights[at], pool_layers, integers() if is_sparse[at] else None) for at in layers]
+    state = served.stream, served.exchange, [served.shapes.cache[at] for at in layers]
+    return Source(stretch, (served.handle, *state, by_layer, (*usual, served.rope_offsets)), donated=(1, 2, 3))
 
 
 def _chunk_ahead(served: Served, key: Key) -> Source:
@@ -104,6 +134,7 @@ def _score(served: Served, key: Key) -> Source:
 SOURCES = {
     "embed": _embed,
     "chunk": _chunk,
+    "stretch": _stretch,
     "chunk_ahead": _chunk_ahead,
     "chunk_keys": _chunk_keys,
     "experts": _experts,

@@ -8,9 +8,10 @@ import jax
 
 from jax_moe_offload.engine import decode_programs, draft_programs, image_programs, prefill_programs, row_programs
 from jax_moe_offload.engine.compiler import Program, compile_all
-from jax_moe_offload.engine.layout import Layout, decode_size
+from jax_moe_offload.engine.layout import Layout, decode_size, nbytes
 from jax_moe_offload.engine.sequence import Request
 from jax_moe_offload.engine.served import Key, Served
+from jax_moe_offload.engine.stretches import find_stretches
 from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
@@ -43,6 +44,8 @@ class Programs(Served):
         self._compiled: dict[Key, Program] = {}
         self.seconds_for_a_step = 0.0  # roughly, to compile one more size of it
         self.kinds = self._kinds()
+        state_bytes = self.segments * max(map(nbytes, self.snapshot_shapes))
+        self.stretches = find_stretches(self.kinds[:-1], state_bytes) if self.binding.gpu else {}
         self.sparse_layers = {at for at, layer in enumerate(self.decoder.layers) if isinstance(layer.mlp, SparseMlp)}
         mixers = enumerate(layer.mixer for layer in self.decoder.layers)
         self.window_layers = {at for at, mixer in mixers if isinstance(mixer, Attention) and mixer.softmax.window}
@@ -109,11 +112,18 @@ class Programs(Served):
 
     def prefill_keys(self, span_sizes: Iterable[int], routing: bool = False) -> list[Key]:
         kinds, cache = sorted(set(self.kinds)), self.shapes.cache
+        stretches = [] if routing else self.stretches.values()
         return [
+            *(Key("stretch", len(own), own.start) for own in stretches),
             *(self.chunk_key(kind, routing) for kind in kinds),
+            *(
+                Key("read_segment", len(own), own.start)
+                for own in stretches
+                if any(cache[at].rows is not None for at in own)
+            ),
             *[Key("follow_chunk")] * bool(self.decoder.draft),
             *(Key("experts", size) for size in span_sizes),
-            *(Key("read_segment", layer=kind) for kind in kinds if kind < len(cache) and cache[kind].rows is not None),
+            *(Key("read_segment", 1, kind) for kind in kinds if kind < len(cache) and cache[kind].rows is not None),
             *map(Key, ("allocate", "start_row", "set_table", "set_addresses", "embed")),
         ]
 

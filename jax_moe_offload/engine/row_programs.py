@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_moe_offload.engine.compiler import Source
 from jax_moe_offload.engine.layout import directories
+from jax_moe_offload.engine.parcel import parcel_shape, unpack
 from jax_moe_offload.engine.served import Key, Served, one_row
-from jax_moe_offload.engine.state import Table, integers
+from jax_moe_offload.engine.state import integers
 from jax_moe_offload.models.blocks.row_state import rows_of
 from jax_moe_offload.models.weights import Tree
 
@@ -23,13 +24,21 @@ def _allocate(served: Served, key: Key) -> Source:
 
 
 def _start_row(served: Served, key: Key) -> Source:
-    by_row = served.shapes.cursors, served.shapes.settings
-    return Source(_set_row, (by_row, integers(), one_row(by_row)), donated=(0,))
+    return _from_parcel((served.shapes.cursors, served.shapes.settings))
 
 
 def _set_table(served: Served, key: Key) -> Source:
-    tables: Table = served.shapes.tables
-    return Source(_set_row, (tables, integers(), one_row(tables)), donated=(0,))
+    return _from_parcel(served.shapes.tables)
+
+
+def _from_parcel(by_row: Any) -> Source:
+    """Sets one row of these arrays, from a parcel of its number and its values."""
+
+    def set_row(arrays: Any, parcel: jax.Array) -> Any:
+        return _set_row(arrays, *unpack(parcel, contents))
+
+    contents = integers(), one_row(by_row)
+    return Source(set_row, (by_row, parcel_shape(contents)), donated=(0,))
 
 
 def _restore_row(served: Served, key: Key) -> Source:
@@ -41,7 +50,8 @@ def _read_segment(served: Served, key: Key) -> Source:
     def read_segment(states: Tree, place: jax.Array) -> Tree:
         return jax.tree.map(lambda array: array[place], states)
 
-    return Source(read_segment, (rows_of(served.snapshot_shapes[key.layer], served.segments), integers()), to_host=True)
+    shapes = served.snapshot_shapes[key.layer : key.layer + key.size]
+    return Source(read_segment, (rows_of(shapes, served.segments), integers()), to_host=True)
 
 
 def _set_addresses(served: Served, key: Key) -> Source:

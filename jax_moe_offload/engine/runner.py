@@ -14,6 +14,7 @@ from jax_moe_offload.engine.entries import ABSENT
 from jax_moe_offload.engine.image_chunks import ImageChunks
 from jax_moe_offload.engine.images import rope_shift
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, decode_size
+from jax_moe_offload.engine.parcel import pack
 from jax_moe_offload.engine.prefix_cache import Match
 from jax_moe_offload.engine.programs import Key, Programs
 from jax_moe_offload.engine.sampler import NO_TOKEN, RowSampling, read_report
@@ -100,7 +101,7 @@ class Runner:
         programs, state, row = self.programs, self.state, np.int32(sequence.row)
         request, vocabulary = sequence.request, self.model.decoder.vocabulary
         values = Cursor.of(request, vocabulary), RowSampling.of(request, vocabulary)
-        cursors, settings = programs[Key("start_row")]((state.cursors, state.settings), row, values)
+        cursors, settings = programs[Key("start_row")]((state.cursors, state.settings), pack((row, values)))
         self.state = state._replace(cursors=cursors, settings=settings)
         if match.snapshot is not None:
             snapshot = jax.device_put(match.snapshot, programs.handle.sharding.with_memory_kind("device"))
@@ -123,7 +124,7 @@ class Runner:
         table = Table(pages, np.roll(self._choices(sequence.request.choices, start, CHOICE_TOKENS), start, axis=0))
         if self.state.tables.rope_shift is not None:
             table = table._replace(rope_shift=np.int32(rope_shift(sequence.request.images)))
-        tables = self.programs[Key("set_table")](self.state.tables, np.int32(sequence.row), table)
+        tables = self.programs[Key("set_table")](self.state.tables, pack((np.int32(sequence.row), table)))
         self.state = self.state._replace(tables=tables)
 
     def _choices(self, forced: np.ndarray | None, start: int, tokens: int) -> np.ndarray:
@@ -209,11 +210,15 @@ class Runner:
                 own[: len(masks)] = masks
         return self.programs[Key("mask", len(logits))](logits, bits)
 
-    def read_segment(self, layer: int, states: Any, place: int) -> Any:
-        """Starts to copy one layer's part of a snapshot to RAM, from the states after a chunk's segments."""
-        if states is None:
-            return None
-        return self.programs[Key("read_segment", layer=self.programs.kinds[layer])](states, self._places[place])
+    def read_segment(self, first: int, states: list[Any], place: int) -> list[Any]:
+        """Starts to copy a snapshot's part of some layers to RAM, from their states after a chunk's segments.
+
+        The layers are one, or a stretch.
+        """
+        if not jax.tree.leaves(states):
+            return states
+        alike = self.programs.kinds[first] if len(states) == 1 else self.programs.stretches[first].start
+        return self.programs[Key("read_segment", len(states), alike)](states, self._places[place])
 
     def drain(self) -> None:
         jax.block_until_ready(self.state)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jax_moe_offload.engine import stretches
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.models.adapters import AdapterSize
 from jax_moe_offload.models.blocks.attention import Attention
@@ -34,7 +35,10 @@ class Scratch(NamedTuple):
     def for_chunk(self) -> int:
         """The temporaries of one program."""
         states = _STATE_COPIES * self.chunk // PAGE_TOKENS * self.layer_row_bytes
-        layer = self._layer(self.chunk) + states + 2 * self.decoder.decoded_bytes(self.dtype) * self.gpu
+        of_stretch = min(stretches.MOST_STATE_BYTES, stretches.MOST_LAYERS * states // _STATE_COPIES)
+        layer = (
+            self._layer(self.chunk) + states + max(of_stretch, 2 * self.decoder.decoded_bytes(self.dtype)) * self.gpu
+        )
         return max(layer, _READOUT_COPIES * 4 * PAGE_TOKENS * self.decoder.vocabulary)
 
     def for_spans(self, sizes: list[int]) -> tuple[int, ...]:

@@ -72,6 +72,7 @@ class Span:
         self._snapshots: dict[tuple[Sequence, int], list[Any]] = {
             (sequence, end): [] for sequence, _, end in segments if end in sequence.snapshot_points
         }
+        self._in_stretches = size == runner.layout.chunk and not self._routing and self._chunks[0].lasts is None
         self._readouts = [index for index, segment in enumerate(segments) if segment.sequence.request.readout]
 
     @property
@@ -96,11 +97,14 @@ class Span:
         """Takes a turn: some layers, or some segments of a readout. Only a turn that others wait for is waited for."""
         deadline, waits = time.perf_counter() + TURN_SECONDS, not is_gpu(self._runner.model.pool.device)
         while not self.done:
-            if self._step <= self._layers:
+            if self._in_stretches and self._step in self._programs.stretches:
+                self._step += self._run_stretch(self._step)
+            elif self._step <= self._layers:
                 self._run_layer(self._step)
+                self._step += 1
             else:
                 self._read_out(self._readouts[self._step - self._layers - 1])
-            self._step += 1
+                self._step += 1
             if waits or (shares_device and len(self._chunks) > 1):
                 self._chunks[-1].x.block_until_ready()
             if time.perf_counter() > deadline:
@@ -162,7 +166,7 @@ class Span:
 
     def _run_layer(self, layer: int) -> None:
         """One past the last layer adds that layer's experts, and fills any draft layer's cache."""
-        runner, programs, state, exchanges = self._runner, self._programs, self._runner.state, self._exchanges
+        programs, state, exchanges = self._programs, self._runner.state, self._exchanges
         program, is_last = programs[programs.chunk_key(layer, self._routing)], layer == self._layers
         weights, keys = programs.chunk_weights[layer], dict[int, Any]()
         for index, chunk in enumerate(self._chunks):
@@ -182,12 +186,32 @@ class Span:
                 cache, after = programs[Key("follow_chunk")](programs.ends, programs.handle, *inputs)
             state.cache[layer] = cache
             chunk.routed_ids += routed_ids
-            for place, (sequence, _, end) in enumerate(chunk.segments if self._snapshots else ()):
-                if (sequence, end) in self._snapshots:
-                    self._snapshots[sequence, end].append(runner.read_segment(layer, after, place))
-        if layer in programs.sparse_layers:
-            number = self._pool_layers[runner.model.decoder.layers[layer].pool_layer]
+            self._take_snapshots(chunk, layer, [after])
+        if (number := self._number(layer)) is not None:
             exchanges[:] = programs[Key("experts", self.size)](programs.handle, exchanges, number)
+
+    def _run_stretch(self, first: int) -> int:
+        """Returns how many layers it has."""
+        runner, programs, cache, (chunk,) = self._runner, self._programs, self._runner.state.cache, self._chunks
+        alike = programs.stretches[first]
+        end, inputs = first + len(alike), (*self._inputs(chunk, first)[:-1], chunk.rope_offsets)
+        by_layer = [(programs.chunk_weights[at], runner.pool_layers[at], self._number(at)) for at in range(first, end)]
+        chunk.x, self._exchanges[0], cache[first:end], states = programs[Key("stretch", len(alike), alike.start)](
+            programs.handle, chunk.x, self._exchanges[0], cache[first:end], by_layer, inputs
+        )
+        self._take_snapshots(chunk, first, states)
+        return len(alike)
+
+    def _take_snapshots(self, chunk: _Chunk, first_layer: int, states: list[Any]) -> None:
+        for place, (sequence, _, end) in enumerate(chunk.segments if self._snapshots else ()):
+            if (sequence, end) in self._snapshots:
+                self._snapshots[sequence, end] += self._runner.read_segment(first_layer, states, place)
+
+    def _number(self, layer: int) -> jax.Array | None:
+        """The operand by which the pool knows this span and this layer, if it has experts."""
+        if layer not in self._programs.sparse_layers:
+            return None
+        return self._pool_layers[self._runner.model.decoder.layers[layer].pool_layer]
 
     def _inputs(self, chunk: _Chunk, layer: int) -> tuple[Any, ...]:
         runner = self._runner
