@@ -5,7 +5,7 @@ import statistics
 from typing import NamedTuple
 
 _FEWEST, _MOST = 3, 7  # timings of a shape, whose median is its cost
-_STALE_STEPS = 256
+_STALE_STEPS = 512
 # What one more draft is hoped to add, as a share of a plain step. Being low, it makes a wider step worth a try.
 _DRAFT_SHARE = 0.12
 
@@ -43,6 +43,8 @@ class StepCosts:
                 last, gap = costs[-1], drafts + 1 - len(costs)
                 costs += [last + (seconds - last) * step / gap for step in range(1, gap + 1)]
         step = plain * _DRAFT_SHARE * (1 + by_layer) / sequences**0.5
+        if len(costs) > 1:
+            step = min(step, max(costs[-1] - plain, 0) / (len(costs) - 1))
         return costs + [costs[-1] + step * further for further in range(1, most + 2 - len(costs))]
 
     def _is_fresh(self, shape: Shape) -> bool:

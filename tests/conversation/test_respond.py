@@ -21,6 +21,7 @@ from prompt_toolkit.output import DummyOutput
 from rich.console import Console
 from support.chat_templates import assistant, result, tool, user, write_family
 from support.checkpoints import small_model
+from support.drafting import drafting_by, side_by_side
 from support.prefixes import whole_pages
 from support.probes import wait_for
 
@@ -29,6 +30,7 @@ from jax_moe_offload.bench.compiling import compilations
 from jax_moe_offload.cli import main, output, reading
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.engine import layout
+from jax_moe_offload.engine.drafter import Drafter
 from jax_moe_offload.engine.programs import Key
 from jax_moe_offload.generation import ArgumentsDelta, ReasoningDelta, ToolCallStart
 
@@ -154,6 +156,18 @@ def test_a_mask_holds_its_own_request_and_changes_no_other(models, device, monke
     with compilations() as seen:
         assert llm.generate("Held", 9, json_schema={"const": [True]}).text.replace(" ", "").startswith("[")
     assert not seen and Key("mask", 1) in llm._engine._programs().every_key()
+
+
+def test_drafts_change_no_token_under_a_grammar(llm):
+    schema = {"type": "array", "items": {"enum": ["abcd", 12345]}, "minItems": 8, "maxItems": 8}
+    request = dict(prompt="Held", max_new_tokens=200, temperature=1, seed=2, logprobs=2, json_schema=schema)
+    (expected,) = side_by_side(llm, [request])
+    for acceptance in (1, 0.5):
+        (found,) = side_by_side(llm, [request], [expected], acceptance, most=1)
+        assert (found.logprobs, found.finish_reason) == (expected.logprobs, "stop") and found.accepted_tokens > 9
+    with drafting_by(llm, Drafter(llm._engine._programs(), most=1, weighs=False)):  # The items are looked up.
+        found = llm.generate(**request)
+    assert found.logprobs == expected.logprobs and 5 < found.accepted_tokens <= found.drafted_tokens
 
 
 def test_a_grammar_that_cannot_go_on_fails_only_its_own_request(llm):

@@ -1,70 +1,97 @@
-"""Drafts change no token and no log-probability, whether they are right, wrong or mixed."""
+"""Where drafts come from, and how many are taken. test_histories.py holds their bits, for every kind of layer."""
 
-import dataclasses
+import types
 
-import jax
 import numpy as np
 import pytest
-from support.checkpoints import SMALL_CONFIGS
+from support.drafting import assert_drafts_change_nothing, side_by_side
 from support.histories import WIDE
 
-from jax_moe_offload.bench.driver import Driver
-from jax_moe_offload.bench.planted import PlantedDrafter
+from jax_moe_offload import load
 from jax_moe_offload.bench.weights import random_checkpoint
-from jax_moe_offload.engine.sampling import Sampling
-from jax_moe_offload.engine.sequence import Request
-from jax_moe_offload.loading.setup import Setup
-
-PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.7, "repetition_penalty": 1.3}
-
-
-def answers(driver, requests, drafter=None):
-    with driver.start(requests, in_step=False, drafter=drafter) as run:
-        run.finish()
-    return [[token.logprobs for token in tokens] for tokens in run.tokens], run.sequences
+from jax_moe_offload.engine.drafter import Drafter
+from jax_moe_offload.engine.layout import parse_drafts
+from jax_moe_offload.engine.lookup import Lookup
+from jax_moe_offload.engine.runner import Outcome
+from jax_moe_offload.engine.sequence import Request, Sequence
 
 
-def assert_drafts_change_nothing(driver, seed, lengths, tokens):
-    """Each prompt ends shortly before a page, a ring's turn or a table's end, which a step must then cross."""
-    rng, vocabulary = np.random.default_rng(seed), driver.programs.decoder.vocabulary
-    samplings = Sampling(1.0, seed=seed, logprobs=2, **PENALTIES), Sampling(0.7, top_k=20, seed=1, logprobs=0)
-    prompts = (rng.integers(vocabulary, size=length, dtype=np.int32) for length in lengths)
-    requests = [Request(prompt, tokens, own, reuse=False) for prompt, own in zip(prompts, samplings, strict=True)]
-    whole = [answers(driver, [request])[0][0] for request in requests]
-    ids = [[own.token_id for own in answer] for answer in whole]
-    stop = max(ids[1].index(token) for token in ids[1][: tokens - 5])
-    requests[1] = dataclasses.replace(requests[1], stop_ids=frozenset({ids[1][stop]}))
-    for acceptance in (1, 0, 0.7):
-        drafter = PlantedDrafter(driver.programs, acceptance, weighs=False)
-        drafter.expect(dict(zip(requests, ids, strict=True)))
-        found, sequences = answers(driver, requests, drafter)
-        assert found == [whole[0], whole[1][: stop + 1]]
-        drafted, accepted = (
-            sum(getattr(own, f"{name}_tokens") for own in sequences) for name in ("drafted", "accepted")
-        )
-        assert drafted > tokens // 2 and (accepted > tokens // 2 if acceptance else accepted == 0)
+def test_a_lookup_follows_the_longest_match_and_finds_another_when_that_ends():
+    lookup, seen = Lookup(np.array([1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2], np.int32), 9), []
+
+    def guess(answer):
+        lookup.follow(answer, lambda *observed: seen.append(observed))
+        first, tokens = lookup.guess(16)
+        return lookup.length and tokens[11 + len(answer) - first :][:4].tolist()
+
+    assert guess([3]) == [4, 5, 9, 2] and guess([3, 4]) == [5, 9, 2, 3]
+    assert not guess([3, 4, 8]) and seen == [(3, True), (4, False)]
+    assert guess([3, 4, 8, 4, 8]) == [4, 8, 4, 8]
 
 
-@pytest.mark.batch_invariance
-@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe_lite", "qwen4_exp", "nemotron_h"])
-def test_on_the_cpu(family):
-    """Windows; latents; the indexer, the delta net and n-grams; Mamba."""
-    checkpoint = random_checkpoint({"model_type": family, **SMALL_CONFIGS[family]}, None)
-    options = {"resident": 0.5, "device": jax.devices("cpu")[0]}
-    setup = Setup.of(checkpoint, None, "float32", 320, None, 2, options)
-    model = setup.load(lambda *_: None)
-    with model.pool:
-        driver = Driver(model, dataclasses.replace(setup.plan.layout, rows=2))
-        assert_drafts_change_nothing(driver, len(family), (245, 50), 30)
+class Machine:
+    """Stands for the programs and the device. A step takes 1 ms, and `slope` ms more for each draft."""
+
+    def __init__(self, has_layer, slope, compiled=True):
+        self.layout = types.SimpleNamespace(drafts=7, weighs_drafts=True, step_entries=16)
+        self.decoder = types.SimpleNamespace(draft=has_layer or None)
+        self.model = types.SimpleNamespace(pool=types.SimpleNamespace(observers=[]))
+        self.slope, self.compiled, self.seconds_for_a_step, self.drafter = slope, compiled, 0, Drafter(self)
+
+    def draft_keys(self, sequences):
+        return []
+
+    def missing(self, keys):
+        return [] if self.compiled else keys
+
+    def compile(self, keys, progress):
+        self.compiled = True
+
+    def speed(self, acceptance, tokens=1500, text=None):
+        """Over that of plain steps. With a `text`, the answer copies it."""
+        rng, seconds = np.random.default_rng(0), 0
+        text = rng.integers(2**30, size=2 * tokens + 16) if text is None else np.tile(text, 3)
+        sequence = Sequence(Request(text[:tokens].astype(np.int32), tokens + 9), table_end=2**30)
+        while len(sequence.token_ids) < tokens:
+            lineup = self.drafter.lineup([sequence])
+            (drafts,) = lineup.drafts
+            accepted = int(np.cumprod(rng.random(drafts) < acceptance).sum())
+            sequence.token_ids += text[tokens + sequence.dispatched :][: 1 + accepted].tolist()
+            sequence.dispatched, step = len(sequence.token_ids), (1 + self.slope * drafts) / 1000
+            self.drafter.observe(lineup, [Outcome(sequence, [(0, None)] * (1 + accepted), drafts, None)], step)
+            seconds += step
+        return len(sequence.token_ids) / seconds / 1000
+
+
+@pytest.mark.parametrize(("acceptance", "slope"), [(0.8, 0.25), (0.95, 0.1), (0.6, 0.3), (0, 0.25), (0.8, 1.0)])
+def test_auto_comes_near_the_best_fixed_number_of_drafts_which_may_be_none(acceptance, slope):
+    best = max(sum(acceptance**ahead for ahead in range(1 + most)) / (1 + slope * most) for most in range(8))
+    assert Machine(True, slope).speed(acceptance) > best * (0.93 if best > 1 else 0.98)
+
+
+def test_a_lookup_costs_nothing_until_text_repeats_and_compiles_once_that_has_cost_a_second():
+    machine, text = Machine(False, 0.1, compiled=False), np.arange(900)
+    assert machine.speed(0) == pytest.approx(1) and not machine.compiled
+    assert machine.speed(1, 900, text) == pytest.approx(1) and not machine.compiled
+    assert machine.speed(1, 900, text) > 1.5 and machine.speed(1, 900, text) > 4
+
+
+@pytest.mark.parametrize("wrong", ["all", "8", 8, -1, True, 1.0, None])
+def test_a_wrong_number_of_drafts_is_refused(wrong):
+    with pytest.raises((ValueError, TypeError), match="drafts"):
+        parse_drafts(wrong)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("family", WIDE)
-def test_on_a_gpu(family, packed):
-    checkpoint = random_checkpoint({"model_type": family, "vocab_size": 8192, **WIDE[family]}, "int4")
-    packings = {"quantize_dense": "int8", "kv_dtype": "int8"} if packed else {}
-    setup = Setup.of(checkpoint, None, None, 4096, "int4", 2, {"resident": 0.5}, **packings)
-    model = setup.load(lambda *_: None)
-    with model.pool:
-        assert_drafts_change_nothing(Driver(model, setup.plan.layout), len(family), (2530, 100), 100)
+def test_a_draft_layer_changes_no_bit_of_a_model_that_is_loaded_without_drafts(family):
+    config = {"model_type": family, "vocab_size": 8192, "num_mtp_layers": 1, **WIDE[family]}
+    options = {"resident": 0.5, "max_context": 4096, "quantize": "int4", "quantize_dense": "int8"}
+    request = dict(prompt=np.arange(700), max_new_tokens=40, temperature=1.0, seed=0, logprobs=2)
+    with load(random_checkpoint(config, "int4"), drafts=0, **options) as llm:
+        expected = llm.generate(**request)
+    with load(random_checkpoint(config, "int4"), drafts=3, **options) as llm:
+        assert llm.generate(**request).logprobs == expected.logprobs
+        (found,) = side_by_side(llm, [request], [expected], 0.7)
+        assert found.logprobs == expected.logprobs and found.accepted_tokens > 10
+        assert_drafts_change_nothing(llm, len(family), (2530, 100), 100)
