@@ -144,8 +144,11 @@ void HostedCalls::run(const Call& call) {
   const std::shared_ptr<Event> combined = compute->record();
   places.extend_to(combined);
   if (std::lock_guard lock(sharing_mutex_); of_misses.cpu_experts) combined_ = combined;
-  if (prompt && call.tokens >= view_.shape.experts) read_ahead(layer + 1);
-  if (room) run_ahead(*room, layer + 1), prompt->broken = false;
+  if (prompt && layer + 1 < int(prompt->layer_operands.size())) {
+    if (call.tokens >= view_.shape.experts) read_ahead(layer + 1);
+    if (room) run_ahead(*room, layer + 1);
+  }
+  if (room) prompt->broken = false;
 
   if (call.dy) return;  // A gradient is not usage.
   if (routing) collect(), uploader_.note_usage(layer, counts);
@@ -221,7 +224,7 @@ void HostedCalls::run_on_cpu(const Underway& own, std::span<const Miss> misses,
 
 // By rising id, which is the order in which the layer's call will take them.
 void HostedCalls::read_ahead(int layer) {
-  if (layer == view_.layers) return;
+  if (layer >= view_.layers) return;
   const int first = layer * view_.shape.experts;
   const Ledger::Reader places(ledger_, first, view_.shape.experts);
   std::vector<int> on_disk;

@@ -29,12 +29,6 @@ void rank(Rig& rig, const std::vector<int>& experts) {
   rig.pool->rank(scores);
 }
 
-Batch of_second_layer(Rig& rig, const std::vector<int32_t>& ids) {
-  Batch batch(rig.shape, ids);
-  batch.layer = 1;
-  return batch;
-}
-
 TEST(a_call_on_slots_and_ram_does_not_wait_for_the_disk) {
   Rig rig(tiers(Misses::kUpload));
   rig.faults->hold_reads = true;

@@ -1,7 +1,6 @@
 """`ExpertPool`: the experts of any number of layers, wherever they live."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import operator
@@ -24,13 +23,12 @@ from jax_moe_offload.native.lifetime import is_ready
 from jax_moe_offload.placement import Policy, Profile, TraceRecorder, Usage, make_policy
 from jax_moe_offload.pool import topology
 from jax_moe_offload.pool.arena import Arena
-from jax_moe_offload.pool.binding import Binding, bind_group
+from jax_moe_offload.pool.binding import Binding
 from jax_moe_offload.pool.budget import NO_TENANT, Budget, PoolPlan
 from jax_moe_offload.pool.options import Options
-from jax_moe_offload.pool.peers import Peers
 from jax_moe_offload.pool.pieces import Tenant
 from jax_moe_offload.pool.prompts import Prompts
-from jax_moe_offload.pool.shard import Shard
+from jax_moe_offload.pool.shard_set import ShardSet
 from jax_moe_offload.pool.stats import Stats
 from jax_moe_offload.sizes import format_size, parse_size
 from jax_moe_offload.store import Activation, Arrays, ExpertShape, LayerArrays, Matrices
@@ -93,18 +91,16 @@ class ExpertPool:
         )
         self.policy = make_policy(policy)
         self.observers: list[Callable[[Usage], None]] = []  # Each is handed all the routing that the policy sees.
-        self._budget = Budget.of(expert_memory, slots, resident)
+        budget = Budget.of(expert_memory, slots, resident)
         self.tenant: Tenant = NO_TENANT  # `load` sets it before the first layer.
         self.draft_layers = 0  # see `expect_draft_layer`
-        self._profile = None if profile is None else Profile.load(profile)
+        self._shards = ShardSet(
+            self.options, mesh, self.axis, budget, None if profile is None else Profile.load(profile)
+        )
         self._lock = threading.RLock()
         self._prompts = Prompts(self._lock)
         self._process = os.getpid()
-        self._shape: ExpertShape | None = None
-        self._shards: list[Shard] = []  # one for each device, once the shape is known
         self._added_in = _EAGER  # the trace in which the layers were added
-        self._group_id = 0
-        self._peers: Peers | None = None
         self._binding: Binding | None = None  # once it has started
         self._final_stats: Stats | None = None
 
@@ -114,9 +110,9 @@ class ExpertPool:
             raise TypeError(f"shape={shape!r} does not describe experts; give a jax_moe_offload.pool.ExpertShape")
         with self._lock, jax.core.eval_context():
             self.check()
-            if self._shape is not None:
+            if self._shards.shape is not None:
                 raise ValueError("this pool already knows its experts' shape; call expect once, before add_layer")
-            self._open_shards(shape)
+            self._shards.open(shape, self.tenant, self.policy)
 
     def add_layer(
         self,
@@ -159,25 +155,13 @@ class ExpertPool:
                     "transformation, and build the model with MoE(pool, layer, ...)"
                 )
             self._added_in = trace
-            with contextlib.ExitStack() as undo:
-                if self._shape is None:
-                    self._open_shards(arrays.shape)
-                    undo.callback(self._drop_shards)
-                assert self._shape is not None
-                layer, shape = self.layers, self._shape.with_layer(self.layers, arrays.shape)
-                self._check_profile(shape, layer + 1, complete=False)
-                for shard in self._shards:
-                    shard.add_layer(arrays)
-                    undo.callback(shard.loader.remove_last_layer)
-                undo.pop_all()
-            self._shape = shape
-            return layer
+            return self._shards.add_layer(arrays, self.tenant, self.policy)
 
     @property
     def shape(self) -> ExpertShape:
-        if self._shape is None or not self.layers:
+        if self._shards.shape is None or not self.layers:
             raise ValueError("this pool has no layers yet; call add_layer first")
-        return self._shape
+        return self._shards.shape
 
     @property
     def devices(self) -> list[jax.Device]:
@@ -186,7 +170,7 @@ class ExpertPool:
 
     @property
     def layers(self) -> int:
-        return self._shards[-1].loader.layers if self._shards else 0
+        return self._shards.layers
 
     @property
     def plan(self) -> PoolPlan:
@@ -212,17 +196,18 @@ class ExpertPool:
 
     def step_until(self, result: jax.Array) -> None:
         """Waits for a step's result, and raises if a call failed. Meanwhile it steps, so that swaps land sooner."""
+        peers = self._shards.peers
         # Without a GPU, the cores are better left to the step, unless it may be waiting for a process that has died.
-        while (native.is_gpu(self.device) or self._peers) and not is_ready(result):
+        while (native.is_gpu(self.device) or peers) and not is_ready(result):
             self.step()
             time.sleep(POLL_SECONDS)
         try:
             result.block_until_ready()
-            if self._peers and any(np.isnan(part.data).any() for part in result.addressable_shards):
-                self._peers.await_failure()
+            if peers and any(np.isnan(part.data).any() for part in result.addressable_shards):
+                peers.await_failure()
         except jax.errors.JaxRuntimeError:
-            if self._peers:
-                self._peers.await_failure(silence=True)
+            if peers:
+                peers.await_failure(silence=True)
             raise
         finally:
             self.check()  # If XLA reports the failure too, the pool names its cause.
@@ -292,7 +277,9 @@ class ExpertPool:
         `room_bytes` come from XLA on each device, for the next layer's to cross PCIe into.
         """
         is_long = real_tokens >= self.shape.experts
-        return self._prompts.reading(self._started(), self.replicate, room_bytes if is_long else 0)
+        return self._prompts.reading(
+            self._started(), self.layers - self.draft_layers, self.replicate, room_bytes if is_long else 0
+        )
 
     def placement(self) -> np.ndarray:
         """Which experts have a slot on a device of this process, as bool [layers, experts]."""
@@ -338,7 +325,7 @@ class ExpertPool:
     def expect_draft_layer(self) -> None:
         """Call it before the first layer. Profiles then leave the last out, and so serve with drafts and without."""
         self.draft_layers = 1
-        self._profile = self._profile and self._profile.with_more_layers(1)
+        self._shards.profile = self._shards.profile and self._shards.profile.with_more_layers(1)
 
     def save_profile(self, path: str | os.PathLike[str]) -> None:
         """Saves what the policy has learnt of this process's experts, for `profile=`."""
@@ -351,15 +338,7 @@ class ExpertPool:
         """Raises `PoolError` if the pool is closed, or if a call has failed and so returned NaN."""
         if self._final_stats is not None:
             raise PoolError("this pool is closed; build a new one")
-        for shard in self._shards:
-            try:
-                shard.loader.owner.pool.check()
-            except PoolError as error:
-                if self.mesh is None or (self._peers and self._peers.failure):
-                    raise
-                if self._peers:
-                    self._peers.exchange()
-                raise PoolError(f"{error} (on {shard.spec.options.device})") from None
+        self._shards.check()
 
     def close(self) -> None:
         """Lets the calls already dispatched finish, and frees everything. Raises `PoolError` if any call failed."""
@@ -373,17 +352,15 @@ class ExpertPool:
                 stats = self.stats()
             finally:
                 self._final_stats = stats
-                if self._peers:
-                    self._peers.close()
-                for shard in self._shards:
-                    shard.close()
+                self._shards.close()
 
     def binding(self) -> Binding:
         """For the layer calls. Starts the pool."""
         self.check()
         if self._binding is None:
             with self._lock, jax.core.eval_context():
-                self._binding = self._binding or self._start_shards()
+                observer = functools.partial(_notify, self.observers, self.mesh is not None and self.mesh.size > 1)
+                self._binding = self._binding or self._shards.start(self.shape, observer)
         return self._binding
 
     @property
@@ -420,56 +397,7 @@ class ExpertPool:
     def __repr__(self) -> str:
         return f"ExpertPool({self.layers} layers on {self.mesh or self.device}, host={self.options.host!r})"
 
-    def _open_shards(self, shape: ExpertShape) -> None:
-        """All at once, so that the RAM is checked for every device before any reads a weight."""
-        self._check_profile(shape, 1, complete=False)
-        if self.mesh is not None and not self._group_id:
-            self._group_id = topology.new_group_id(self.mesh)
-            if self.mesh.is_multi_process:
-                self._peers = Peers(self._group_id, self.device.process_index, self.options.timeout, self)
-        scores, shards = self._profile.scores if self._profile else None, list[Shard]()
-        with contextlib.ExitStack() as undo:
-            for spec in topology.shard_specs(self.options, self.mesh, self.axis):
-                policy = copy.deepcopy(self.policy) if shards else self.policy
-                shards.append(Shard(spec, shape, self._budget, self.tenant, policy, scores))
-                undo.callback(shards[-1].close)
-            undo.pop_all()
-        self._shape, self._shards = shape, shards
-        if self._peers:
-            self._peers.watch([shard.loader.owner for shard in shards])
-
-    def _drop_shards(self) -> None:
-        """Undoes `_open_shards`, so that a first layer that failed does not decide what later ones must be like."""
-        shards, self._shards, self._shape = self._shards, [], None
-        if self._peers:
-            self._peers.watch([])  # It would take a closed pool for a failed one.
-        for shard in shards:
-            shard.close()
-
-    def _check_profile(self, shape: ExpertShape, layers: int, complete: bool) -> None:
-        """Until the pool is complete, later layers may still bring it up to the profile's size."""
-        if (profile := self._profile) is None:
-            return
-        experts, width = shape.experts, shape.width
-        if not complete:
-            layers = max(layers, self.options.layers or 0, len(profile.scores))
-            experts, width = max(experts, profile.scores.shape[1]), max(width, profile.width)
-        profile.check(layers, experts, shape.hidden, width)
-
-    def _start_shards(self) -> Binding:
-        self._check_profile(self.shape, self.layers, complete=True)
-        observer = functools.partial(_notify, self.observers, self.mesh is not None and self.mesh.size > 1)
-        for shard in self._shards:
-            if shard.manager is None:
-                shard.start(self.shape.experts, observer)
-        if self._peers:
-            self._peers.started = True
-        if self.mesh is None or self.axis is None:
-            return self._shards[0].binding
-        members = {shard.binding: shard.spec.position for shard in self._shards}
-        return bind_group(self._group_id, self.mesh, self.axis, self.shape, members)
-
-    def _started(self) -> list[Shard]:
+    def _started(self) -> ShardSet:
         self.binding()
         return self._shards
 

@@ -5,7 +5,7 @@ its own for the layers' numbers, and the native code knows the span and the laye
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -35,11 +35,11 @@ class Prompts:
 
     @contextlib.contextmanager
     def reading(
-        self, shards: Sequence[Shard], replicate: Callable[[Any], Any], room_bytes: int
+        self, shards: Iterable[Shard], layers: int, replicate: Callable[[Any], Any], room_bytes: int
     ) -> Iterator[list[jax.Array]]:
         with contextlib.ExitStack() as undo:
             with self._lock:
-                operands = self._idle.pop() if self._idle else LayerOperands(shards[0].loader.layers, replicate)
+                operands = self._idle.pop() if self._idle else LayerOperands(layers, replicate)
                 undo.callback(self._idle.append, operands)
                 for shard in shards:
                     room = shard.arena.allocate(_room_pieces(shard, room_bytes), shard.arena.plan.piece_bytes)
