@@ -9,7 +9,7 @@ _DEEPSEEK_V4 = (
     (r"^(layers|norm)\.", r"model.\1."),
     (r"^head\.", "lm_head."),
     (r"^(model\.)?hc_head(_|\.hc_)", "model.hc_head.hc_"),
-    (r"\.(w\w+)\.scale$", r".\1.weight_scale"),
+    (r"\.(w\w+|[eh]_proj)\.scale$", r".\1.weight_scale"),
     (r"\.attn\.", ".self_attn."),
     (r"\.ffn\.", ".mlp."),
     (r"\.attn_norm\.", ".input_layernorm."),

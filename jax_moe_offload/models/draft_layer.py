@@ -87,4 +87,6 @@ class DraftLayer:
         if not terms:
             return stream
         gates = jnp.ones((*hidden.shape[:-1], self.streams), jnp.float32)
-        return dataclasses.replace(stream, terms=(terms[0][..., 0, :],), gates=gates)
+        stream = dataclasses.replace(stream, terms=(terms[0][..., 0, :],), gates=gates)
+        # A Sinkhorn connection's kernel adds terms only as it mixes the streams.
+        return Residual(stream.total()) if isinstance(self.norm, SinkhornConnection) else stream

@@ -33,20 +33,21 @@ DEFAULTS: dict[str, Any] = {
 def decoder(config: Config, blocks: Callable[[int, str], assembly.Blocks], head: str | None = None) -> Decoder:
     """As `assembly.decoder`. `head` is the prefix of the gates by which the head reads the streams, if it has any."""
     config.choice("hidden_act", ("silu",), "silu")
-    streams, hidden = config.integer("hc_mult", most=64), config.integer("hidden_size")
+    last, streams = connection(config, head, "model.norm"), config.integer("hc_mult", most=64)
+    return assembly.stack(config, lambda index, name: layer(config, name, blocks(index, name)), last, streams=streams)
 
-    def connection(prefix: str | None, norm: str, rounds: int) -> SinkhornConnection:
-        mixing = Mixing(streams, hidden, config.number("hc_eps"), rounds)
-        return SinkhornConnection(prefix, mixing, RmsNorm(norm, hidden, config.number("rms_norm_eps")))
 
-    def layer(index: int, name: str) -> Layer:
-        (mixer, mlp), rounds = blocks(index, name), config.integer("hc_sinkhorn_iters", most=1024)
-        before_mixer = connection(f"{name}.attn_hc.", f"{name}.input_layernorm", rounds)
-        return Layer(
-            before_mixer, mixer, connection(f"{name}.ffn_hc.", f"{name}.post_attention_layernorm", rounds), mlp
-        )
+def layer(config: Config, name: str, blocks: assembly.Blocks) -> Layer:
+    rounds = config.integer("hc_sinkhorn_iters", most=1024)
+    before_mixer = connection(config, f"{name}.attn_hc.", f"{name}.input_layernorm", rounds)
+    before_mlp = connection(config, f"{name}.ffn_hc.", f"{name}.post_attention_layernorm", rounds)
+    return Layer(before_mixer, blocks[0], before_mlp, blocks[1])
 
-    return assembly.stack(config, layer, connection(head, "model.norm", 0), streams=streams)
+
+def connection(config: Config, prefix: str | None, norm: str, rounds: int = 0) -> SinkhornConnection:
+    hidden = config.integer("hidden_size")
+    mixing = Mixing(config.integer("hc_mult", most=64), hidden, config.number("hc_eps"), rounds)
+    return SinkhornConnection(prefix, mixing, RmsNorm(norm, hidden, config.number("rms_norm_eps")))
 
 
 def clamped(config: Config, mlp: DenseMlp) -> DenseMlp:

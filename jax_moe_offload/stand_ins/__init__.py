@@ -11,6 +11,7 @@ from jax_moe_offload.stand_ins.published import MIXTURES
 __all__ = ["CONFIGS", "NAMES", "Mixture", "MixtureFormats", "StandIn", "find_stand_in"]
 
 NAMES = (*CONFIGS, *MIXTURES)
+_NO_DRAFT_LAYER = {"mtp_num_hidden_layers": 0, "num_nextn_predict_layers": 0}  # No mixture has its types.
 
 
 class StandIn(NamedTuple):
@@ -29,7 +30,7 @@ def find_stand_in(model: str) -> StandIn | None:
     mixture = next((mixture for known, mixture in MIXTURES.items() if known.lower() == model.lower()), None)
     if tagged and mixture is None:
         raise ValueError(f"{model} is not a built-in mixture of types; give {name}, or one of {', '.join(MIXTURES)}")
-    return StandIn(CONFIGS[name], mixture)
+    return StandIn(CONFIGS[name] | (_NO_DRAFT_LAYER if mixture else {}), mixture)
 
 
 def _has_weights(folder: Path) -> bool:

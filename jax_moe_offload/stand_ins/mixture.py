@@ -22,9 +22,7 @@ class Mixture:
         if kind.startswith("blk."):
             _, layer, kind = kind.split(".", 2)
         types = self.types.get(kind, self.default)
-        return (
-            types if isinstance(types, str) else types.get(int(layer), types[max(types)])
-        )  # A draft layer is like the last.
+        return types if isinstance(types, str) else types[int(layer)]
 
 
 class MixtureFormats:

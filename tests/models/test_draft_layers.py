@@ -1,16 +1,15 @@
 """A checkpoint's draft layer against transformers' own. A wrong one changes no token, so only its logits show it."""
 
-import functools
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from support.checkpoints import VOCABULARY, relative_error, update_json
 from support.convertible import save
+from support.drafting import draft_layer_outputs
 from transformers.modeling_layers import MtpModel
 
 from jax_moe_offload import load
@@ -19,11 +18,7 @@ from jax_moe_offload.bench.planted import PlantedDrafter
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.engine import sampler
 from jax_moe_offload.engine.sequence import Request
-from jax_moe_offload.layers.experts import apply_experts
 from jax_moe_offload.loading.setup import Setup
-from jax_moe_offload.models.blocks.interface import LayerCache, Pass
-from jax_moe_offload.native.runtime import Runtime
-from jax_moe_offload.ops.route import OWN_CHOICE
 
 FAMILIES = "qwen3_5_moe", "qwen3_next", "qwen4_exp", "glm4_moe", "glm4_moe_lite", "deepseek_v3"
 
@@ -90,24 +85,10 @@ def test_its_logits_from_safetensors_and_its_tensors_from_a_gguf(family, convert
     reference, draft = save_with_draft_layer(family, tmp_path)
     ids = np.random.default_rng(0).integers(VOCABULARY, size=40)
     hidden, setup = hidden_before(reference, ids), setup_of(tmp_path, device=jax.devices("cpu")[0])
-    model = setup.load(lambda *_: None)
-    decoder, layer, runtime = model.decoder, model.decoder.draft, Runtime.differentiable()
-
-    @jax.jit
-    def logits(weights, own, ids, hidden):
-        where = jnp.arange(ids.size)[None], jnp.ones(ids.shape, bool), None, None
-        choices = jnp.full((*ids.shape, model.pool.layers, 1), OWN_CHOICE)
-        current = Pass(runtime, functools.partial(apply_experts, model.pool), False, *where, choices)
-        x = layer.stream(own, decoder.embed(weights, ids, runtime), hidden, runtime)
-        x, _ = layer.layer.attend(own["layer"], x, LayerCache(), current)
-        x = layer.layer.feed_forward(own["layer"], x, current)
-        normed = layer.norm(own["norm"], x, runtime)
-        return decoder.head(weights, normed, runtime)[0], layer.hidden_state(x, normed)[0]
-
-    with model.pool:
-        found = logits(model.weights, model.draft_weights, ids[None], hidden.numpy()[None])
-        for actual, expected in zip(found, reference_draft(draft, ids, hidden), strict=True):
-            assert relative_error(np.asarray(actual), np.asarray(expected)) < 1e-4
+    decoder, layer = setup.decoder, setup.decoder.draft
+    found, model = draft_layer_outputs(setup, ids, hidden.numpy())
+    for actual, expected in zip(found, reference_draft(draft, ids, hidden), strict=True):
+        assert relative_error(actual, np.asarray(expected)) < 1e-4
     without = setup_of(tmp_path, drafts=0).plan
     assert setup.plan.pool.experts == without.pool.experts + layer.mlp.experts
     assert setup.plan.dense_bytes == without.dense_bytes + sum(a.nbytes for a in jax.tree.leaves(model.draft_weights))

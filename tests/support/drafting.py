@@ -1,13 +1,40 @@
 """Drafts that are right, wrong and mixed, none of which may change a token or a log-probability."""
 
 import contextlib
+import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.bench.planted import PlantedDrafter
 from jax_moe_offload.engine.drafter import Drafter
+from jax_moe_offload.layers.experts import apply_experts
+from jax_moe_offload.models.blocks.interface import LayerCache, Pass
+from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.route import OWN_CHOICE
 
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.7, "repetition_penalty": 1.3}
+
+
+def draft_layer_outputs(setup, ids, hidden):
+    """Its logits and hidden states over a whole sequence, from those before each token. Also returns the model."""
+    model = setup.load(lambda *_: None)
+    decoder, layer, runtime = model.decoder, model.decoder.draft, Runtime.differentiable()
+
+    @jax.jit
+    def outputs(weights, own, ids, hidden):
+        where = jnp.arange(ids.size)[None], jnp.ones(ids.shape, bool), None, None
+        choices = jnp.full((*ids.shape, model.pool.layers, 1), OWN_CHOICE)
+        current = Pass(runtime, functools.partial(apply_experts, model.pool), False, *where, choices)
+        x = layer.stream(own, decoder.embed(weights, ids, runtime), hidden, runtime)
+        x, _ = layer.layer.attend(own["layer"], x, LayerCache(), current)
+        x = layer.layer.feed_forward(own["layer"], x, current)
+        normed = layer.norm(own["norm"], x, runtime)
+        return decoder.head(weights, normed, runtime)[0], layer.hidden_state(x, normed)[0]
+
+    with model.pool:
+        return jax.device_get(outputs(model.weights, model.draft_weights, ids[None], hidden[None])), model
 
 
 @contextlib.contextmanager

@@ -34,20 +34,20 @@ def with_draft_file(model: Files) -> Files:
 
 
 class _WithDraftFile(Files):
-    """The draft's own copies of the embedding and the head are left out."""
+    """Of the draft's tensors outside its block, only DeepSeek-V4's gates are its own. They get names inside it."""
 
     def __init__(self, model: Files, draft: Files) -> None:
         self.origin, self.metadata, self._location = model.origin, model.metadata, model.location
-        self._both, self._block = (model, draft), _block(model)
-        self.tensors = model.tensors | {
-            name: own for name, own in draft.tensors.items() if name.startswith(self._block)
-        }
+        self._both, block = (model, draft), _block(model)
+        self._in_draft = {name: name for name in draft.tensors if name.startswith(block)}
+        self._in_draft |= {f"{block}nextn.{name}": name for name in draft.tensors if name.startswith("output_hc_")}
+        self.tensors = model.tensors | {name: draft.tensors[stored] for name, stored in self._in_draft.items()}
 
     def view(self, name: str) -> np.ndarray:
-        return self._both[name.startswith(self._block)].view(name)
+        return self._both[name in self._in_draft].view(self._in_draft.get(name, name))
 
     def read(self, name: str) -> np.ndarray:
-        return self._both[name.startswith(self._block)].read(name)
+        return self._both[name in self._in_draft].read(self._in_draft.get(name, name))
 
     def check_unchanged(self) -> None:
         for files in self._both:

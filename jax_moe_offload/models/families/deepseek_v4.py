@@ -3,14 +3,17 @@
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly, mixed_streams
 from jax_moe_offload.models.blocks.compressed_attention import CompressedAttention
+from jax_moe_offload.models.blocks.norm import RmsNorm
+from jax_moe_offload.models.blocks.projection import Projection
 from jax_moe_offload.models.blocks.rope import rope_from_config
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.draft_layer import DraftLayer
 from jax_moe_offload.models.weights import ExpertTable
 from jax_moe_offload.ops.best_groups import Choice
 from jax_moe_offload.ops.compress import Pool
 from jax_moe_offload.ops.key_lists import Groups
 from jax_moe_offload.ops.rope import Rope
-from jax_moe_offload.ops.router import SCORINGS
+from jax_moe_offload.ops.router import SCORINGS, Routing
 
 # DeepSeek-V4-Flash
 DEFAULTS = mixed_streams.DEFAULTS | {
@@ -34,6 +37,7 @@ DEFAULTS = mixed_streams.DEFAULTS | {
 _FIXED = {"num_key_value_heads": 1, "n_shared_experts": 1, "norm_topk_prob": True, "mlp_bias": False}
 _WINDOW, _SPARSE, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _KINDS = {0: _WINDOW, 4: _SPARSE, 128: _HEAVY}  # by the published ratios
+_DRAFT = "mtp.0"
 
 
 def build(config: Config) -> Decoder:
@@ -41,9 +45,8 @@ def build(config: Config) -> Decoder:
         config.require(key, value)
     kinds, hashed = _attention_kinds(config), config.integer("num_hash_layers", least=0)
     usual = ["hash_moe" if index < hashed else "moe" for index in range(len(kinds))]
-    routers, scoring = config.choices("mlp_layer_types", ("hash_moe", "moe"), usual), "sqrtsoftplus"
-    scale, experts = config.number("routed_scaling_factor"), config.integer("num_experts")
-    routing = assembly.routing(config, scoring=config.choice("scoring_func", tuple(SCORINGS), scoring), scale=scale)
+    routers = config.choices("mlp_layer_types", ("hash_moe", "moe"), usual)
+    routing, experts = _routing(config), config.integer("num_experts")
 
     def blocks(index: int, layer: str) -> assembly.Blocks:
         table = (f"{layer}.mlp.gate.tid2eid", (config.integer("vocab_size"), routing.top_k))
@@ -57,6 +60,26 @@ def build(config: Config) -> Decoder:
         )
 
     return mixed_streams.decoder(config, blocks, head="model.hc_head.hc_")
+
+
+def draft_layer(config: Config) -> DraftLayer:
+    """It attends to a window alone."""
+    hidden, bias = config.integer("hidden_size"), assembly.choice_bias(config, f"{_DRAFT}.mlp.gate")
+    mlp = mixed_streams.clamped_experts(config, _DRAFT, _routing(config), choice_bias=bias)
+    embedding_norm, hidden_norm = (RmsNorm(f"{_DRAFT}.{x}norm", hidden, config.number("rms_norm_eps")) for x in "eh")
+    return DraftLayer(
+        embedding_norm,
+        hidden_norm,
+        tuple(Projection(hidden, {f"{_DRAFT}.{x}_proj": hidden}) for x in "eh"),
+        mixed_streams.layer(config, _DRAFT, (_attention(config, _DRAFT, _WINDOW), mlp)),
+        mixed_streams.connection(config, f"{_DRAFT}.hc_head_", f"{_DRAFT}.norm"),
+        config.integer("hc_mult"),
+    )
+
+
+def _routing(config: Config) -> Routing:
+    scoring = config.choice("scoring_func", tuple(SCORINGS), "sqrtsoftplus")
+    return assembly.routing(config, scoring=scoring, scale=config.number("routed_scaling_factor"))
 
 
 def _attention_kinds(config: Config) -> list[str]:
