@@ -35,6 +35,11 @@ struct DeltaChunk {
   float* convolved;        // [tokens, channels]: queries, keys and values, and then what was read in the values' place
   Terms* terms;            // [runs, heads]
   void* output;            // not written beyond a segment's real tokens
+  // If they are not null, `projected` lacks them: [tokens, heads * 128], with a time step for each row of a memory.
+  const float *gates = nullptr, *steps = nullptr;
+  float lower_bound = 0;  // See log_decay_of in recurrence.cuh.
+  // Scratch, with `steps`: [runs, heads, kRun + 1, kSize]. The keys as they are at a run's end, and its whole decays.
+  float* decayed = nullptr;
 
   JMO_SHARED int channels() const { return (2 * key_heads + heads) * kSize; }
   JMO_SHARED int value_channel(int head) const { return (2 * key_heads + head) * kSize; }

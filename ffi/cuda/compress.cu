@@ -7,6 +7,19 @@ namespace {
 
 constexpr int kMostSize = 512, kAtOnce = 8;
 
+// A layer norm of each, over the block's columns.
+__device__ __forceinline__ void normalize(float (&values)[kAtOnce], float scale, float shift, float epsilon) {
+  float sums[kAtOnce];
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) sums[i] = values[i];
+  block_sums(sums);
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) values[i] -= sums[i] / blockDim.x, sums[i] = values[i] * values[i];
+  block_sums(sums);
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) values[i] = fmaf(values[i] * rsqrtf(sums[i] / blockDim.x + epsilon), scale, shift);
+}
+
 __global__ void __launch_bounds__(kMostSize) compress(const __grid_constant__ Compress a) {
   release_next();
   const int token = blockIdx.x, column = threadIdx.x, size = blockDim.x, stride = 2 * a.width;
@@ -18,6 +31,7 @@ __global__ void __launch_bounds__(kMostSize) compress(const __grid_constant__ Co
   char* const entry =
       slot < 0 ? nullptr : a.pages.page(slot / a.pages.rows) + a.pages.offset_of(0, slot % a.pages.rows);
   const float scale = read_as_float(a.pages.dtype, a.norm, column);
+  const float shift = a.norm_bias ? read_as_float(a.pages.dtype, a.norm_bias, column) : 0;
   const float2 turn =
       turned < 0 ? float2{} : reinterpret_cast<const float2*>(a.turns)[(token * a.rotated + turned) / 2];
   float* const ring = a.recent + size_t(row) * a.capacity * stride;
@@ -37,6 +51,7 @@ __global__ void __launch_bounds__(kMostSize) compress(const __grid_constant__ Co
       const float* const from = back <= in_step ? own - back * stride : ring + (position - back) % a.capacity * stride;
       values[i] = from[at], gates[i] = from[a.width + at] + a.position_bias[member % a.group * a.width + at];
     }
+    if (a.norm_bias) normalize(values, scale, shift, a.epsilon);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) next = fmaxf(next, gates[i]);
     const float kept = expf(peak - next);
@@ -48,7 +63,7 @@ __global__ void __launch_bounds__(kMostSize) compress(const __grid_constant__ Co
     }
   }
   float x = sum / total;
-  x *= rsqrtf(block_sum(x * x, column / 32, size / 32) / size + a.epsilon) * scale;
+  if (!a.norm_bias) x *= rsqrtf(block_sum(x * x, column / 32, size / 32) / size + a.epsilon) * scale;
   const float other = __shfl_xor_sync(~0u, x, 1);
   write_rounded(a.pages.dtype, entry, column, turned < 0 ? x : x * turn.x + (column % 2 ? other : -other) * turn.y);
 }

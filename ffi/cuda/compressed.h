@@ -27,13 +27,13 @@ void launch_heads_to_cache(const HeadsToCache& heads, Queue queue);
 struct Compress {
   int tokens, group, width, capacity, rotated;
   float epsilon;
-  const float* projected;      // [tokens, 2 * width]: the values, and then the gates
-  const int32_t* rows;         // of the ring; negative for padding. A sequence's tokens are neighbours.
-  const int32_t* positions;    // [tokens]
-  const int32_t* slots;        // of the entry, or negative for a token that ends no group
-  const float* turns;          // as in HeadsToCache
-  const float* position_bias;  // [group, width]
-  const void* norm;
+  const float* projected;        // [tokens, 2 * width]: the values, and then the gates
+  const int32_t* rows;           // of the ring; negative for padding. A sequence's tokens are neighbours.
+  const int32_t* positions;      // [tokens]
+  const int32_t* slots;          // of the entry, or negative for a token that ends no group
+  const float* turns;            // as in HeadsToCache, or null
+  const float* position_bias;    // [group, width]
+  const void *norm, *norm_bias;  // With a bias, it is a layer norm of each token's values, and entries have none.
   Pages pages;
   float* recent;  // [rows, capacity, 2 * width]
 };

@@ -2,6 +2,9 @@
 //
 // The first kernel does all that needs no memory, for every run at once. The second goes from run to run on the tensor
 // cores, and the third norms and gates what it read.
+//
+// Where each key column has its own decay, the first kernel puts the decays into the queries and keys, and the terms
+// have none.
 #include "cuda/chunk.h"
 #include "cuda/quads.cuh"
 #include "cuda/recurrence.cuh"
@@ -62,9 +65,11 @@ __device__ __forceinline__ void write_terms(const DeltaChunk& d, int run, int he
                                             const Square& query_key, Square& lower) {
   const int s = lane() % kRun;
   const bool real = s < real_tokens(d, run), writes = lane() < kRun;
-  const float* const scalars = d.projected + size_t(run * kRun + s) * d.stride + d.channels() + d.heads * kSize + head;
+  const float* const scalars =
+      d.projected + size_t(run * kRun + s) * d.stride + d.channels() + (d.gates ? 0 : d.heads * kSize) + head;
   const float beta = real ? sigmoid(scalars[0]) : 0;
-  float log_decay = real ? -expf(d.log_rate[head]) * softplus(scalars[d.heads] + d.step_bias[head]) : 0;
+  float log_decay =
+      real && !d.steps ? log_decay_of(scalars[d.heads] + d.step_bias[head], expf(d.log_rate[head]), 0) : 0;
 #pragma unroll
   for (int distance = 1; distance < kRun; distance *= 2) {
     const float earlier = __shfl_up_sync(~0u, log_decay, distance, kRun);
@@ -93,10 +98,41 @@ __device__ __forceinline__ void write_terms(const DeltaChunk& d, int run, int he
   }
 }
 
+using Vectors = float[kRun][kSize + 4];
+
+// The logarithm of one column's decay since the run's start, after each token.
+__device__ __forceinline__ void add_up_decays(const DeltaChunk& d, int run, int head, int column, Vectors& elapsed) {
+  const float rate = expf(d.log_rate[head]), bias = d.step_bias[head * kSize + column];
+  const float* const steps = d.steps + (size_t(run) * kRun * d.heads + head) * kSize + column;
+  const int real = real_tokens(d, run);
+  float sum = 0;
+#pragma unroll
+  for (int t = 0; t < kRun; ++t) {
+    if (t < real) sum += log_decay_of(steps[t * d.heads * kSize] + bias, rate, d.lower_bound);
+    elapsed[t][column] = sum;
+  }
+}
+
+// A thread takes one column of the queries or of the keys.
+__device__ __forceinline__ void write_decayed(const DeltaChunk& d, int run, int head, const Vectors (&vectors)[3]) {
+  const Vectors& elapsed = vectors[2];
+  const int is_key = threadIdx.x / kSize, column = threadIdx.x % kSize;
+  float* const convolved = d.convolved + size_t(run) * kRun * d.channels() + (is_key * d.heads + head) * kSize + column;
+  float* const decayed = d.decayed + (size_t(run) * d.heads + head) * (kRun + 1) * kSize + column;
+  const float whole = elapsed[kRun - 1][column];
+#pragma unroll
+  for (int t = 0; t < kRun; ++t) {
+    convolved[t * d.channels()] = vectors[is_key][t][column] * expf(elapsed[t][column]);
+    if (is_key) decayed[t * kSize] = vectors[1][t][column] * expf(whole - elapsed[t][column]);
+  }
+  if (!is_key) decayed[kRun * kSize] = expf(whole);
+}
+
 // A block takes one run of one key head, and the value heads that share it.
+template <bool kByColumn>
 __global__ void __launch_bounds__(kPrepareThreads) prepare_runs(const __grid_constant__ DeltaChunk d) {
   static_assert(kPrepareThreads == 2 * kSize);
-  __shared__ __align__(16) float vectors[2][kRun][kSize + 4];  // queries and keys
+  __shared__ __align__(16) Vectors vectors[2 + kByColumn];  // queries, keys, and the logarithms of the decays
   __shared__ Square key_key, query_key, lower[kPrepareThreads / 32];
   const int key_head = blockIdx.x, run = blockIdx.y, sharing = d.heads / d.key_heads, first_head = key_head * sharing;
   if (real_tokens(d, run) <= 0) return;
@@ -118,6 +154,9 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare_runs(const __grid_con
       }
     }
   }
+  if constexpr (kByColumn) {
+    if (threadIdx.x >= kSize) add_up_decays(d, run, key_head, threadIdx.x - kSize, vectors[2]);
+  }
   __syncthreads();
 
   const auto quads = [&](int is_key, int token) { return reinterpret_cast<float4*>(vectors[is_key][token]); };
@@ -128,6 +167,7 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare_runs(const __grid_con
     const int is_key = i / kRun, token = i % kRun;
     float4& own = quads(is_key, token)[lane()];
     own = scaled(rsqrtf(warp_sum(dot(own, own, 0)) + kL2Epsilon) * (is_key ? 1 : rsqrtf(kSize)), own);
+    if constexpr (kByColumn) continue;
     reinterpret_cast<float4*>(convolved + token * d.channels() + (is_key * d.key_heads + key_head) * kSize)[lane()] =
         own;
   }
@@ -137,9 +177,15 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare_runs(const __grid_con
   float with_key = 0, with_query = 0;
 #pragma unroll 8
   for (int i = 0; i < kSize / 4; ++i) {
-    with_key = dot(quads(1, t)[i], quads(1, s)[i], with_key);
-    with_query = dot(quads(0, t)[i], quads(1, s)[i], with_query);
+    float4 key = quads(1, s)[i];
+    if constexpr (kByColumn) {
+      const float4 until = quads(2, t)[i], since = quads(2, min(s, t))[i];
+      key = {key.x * __expf(until.x - since.x), key.y * __expf(until.y - since.y), key.z * __expf(until.z - since.z),
+             key.w * __expf(until.w - since.w)};
+    }
+    with_key = dot(quads(1, t)[i], key, with_key), with_query = dot(quads(0, t)[i], key, with_query);
   }
+  if constexpr (kByColumn) write_decayed(d, run, key_head, vectors);
   key_key[t][s] = with_key, query_key[t][s] = with_query;
   __syncthreads();
   for (int warp = threadIdx.x / 32, own = warp; own < sharing; own += kPrepareThreads / 32)
@@ -175,9 +221,10 @@ using Memory = float[kSize / 8][4];
 // The same columns of a run's tokens: [8 tokens][as mma's sums].
 using RunValues = float[kRun / 8][4];
 
-// `top` is the first of the warp's columns within the stage's.
-template <bool kInFloat32>
-__device__ __forceinline__ void advance(const Stage& stage, int top, Memory& memory, RunValues& read) {
+// `top` is the first of the warp's columns within the stage's. A stage has no room for the run's `decayed`.
+template <bool kInFloat32, bool kByColumn>
+__device__ __forceinline__ void advance(const Stage& stage, const float* decayed, int top, Memory& memory,
+                                        RunValues& read) {
   const int g = lane() / 4, pair = lane() % 4 * 2;
   const Terms& terms = stage.terms;
   const auto token = [&](int i) { return i / 4 * 8 + pair + i % 2; };
@@ -200,16 +247,17 @@ __device__ __forceinline__ void advance(const Stage& stage, int top, Memory& mem
 #pragma unroll
   for (int i = 0; i < 8; ++i) corrections[i / 4][i % 4] *= terms.until_end[token(i)];
 #pragma unroll
-  for (int i = 0; i < kSize / 2; ++i) memory[i / 4][i % 4] *= terms.since_start[kRun - 1];
+  for (int i = 0; i < kSize / 2; ++i)
+    memory[i / 4][i % 4] *= kByColumn ? decayed[kRun * kSize + token(i)] : terms.since_start[kRun - 1];
+  const auto key = [&](int t, int column) { return kByColumn ? decayed[t * kSize + column] : stage.key[t][column]; };
 #pragma unroll
   for (int i = 0; i < 2 * kSize / 8; ++i) {
     const int half = i / (kSize / 8), part = i % (kSize / 8), first = 8 * half + pair;
-    add_product<kInFloat32>(memory[part], corrections[half],
-                            {stage.key[first][8 * part + g], stage.key[first + 1][8 * part + g]});
+    add_product<kInFloat32>(memory[part], corrections[half], {key(first, 8 * part + g), key(first + 1, 8 * part + g)});
   }
 }
 
-template <bool kInFloat32>
+template <bool kInFloat32, bool kByColumn>
 __global__ void __launch_bounds__(32 * kScanWarps) scan_runs(const __grid_constant__ DeltaChunk d) {
   __shared__ Stage stages[2];
   const int head = blockIdx.y, key_head = head / (d.heads / d.key_heads), runs = d.segments * kSegmentRuns;
@@ -256,7 +304,8 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_runs(const __grid_consta
     }
     await_earlier_copies();
     RunValues read = {};
-    advance<kInFloat32>(stages[turn % 2], top, memory, read);
+    const float* const decayed = d.decayed + (size_t(run) * d.heads + head) * (kRun + 1) * kSize;
+    advance<kInFloat32, kByColumn>(stages[turn % 2], decayed, top, memory, read);
     float* const values = d.convolved + size_t(run) * kRun * d.channels() + d.value_channel(head);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[place(i, d.channels())] = read[i / 4][i % 4];
@@ -273,13 +322,15 @@ __global__ void __launch_bounds__(32 * kGateWarps) gate_reads(const __grid_const
   const size_t token = blockIdx.y;
   if (head >= d.heads || token % kPageTokens >= d.counts[token / kPageTokens]) return;
   auto read = load<Several<float, 4>>(d.convolved + token * d.channels() + d.value_channel(0) + column);
+  const float* const gates =
+      d.gates ? d.gates + token * d.heads * kSize : d.projected + token * d.stride + d.channels();
   float squares = 0;
 #pragma unroll
   for (const float value : read.at) squares = fmaf(value, value, squares);
   const float scale = rsqrtf(warp_sum(squares) / kSize + d.epsilon);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float gate = d.projected[token * d.stride + d.channels() + column + i];
+    const float gate = gates[column + i];
     read.at[i] *= scale * read_as_float(d.dtype, d.norm, 4 * lane() + i) * (d.sigmoid_gate ? 1 : gate) * sigmoid(gate);
   }
   write_quad(d.dtype, d.output, token * d.heads * kSize + column, read.at);
@@ -290,9 +341,15 @@ __global__ void __launch_bounds__(32 * kGateWarps) gate_reads(const __grid_const
 void launch_delta_chunk(const DeltaChunk& d, Queue queue) {
   check_taps(d.taps);
   const int tokens = d.segments * kPageTokens;
-  Launch{dim3(d.key_heads, tokens / kRun), kPrepareThreads, queue.stream}(prepare_runs, d);
-  Launch{dim3(kSize / kScanColumns, d.heads), 32 * kScanWarps, queue.stream}(
-      d.dtype == DType::kFloat32 ? scan_runs<true> : scan_runs<false>, d);
+  if (d.steps && d.key_heads != d.heads) throw Error("a delta net with a decay for each column takes no shared keys");
+  Launch{dim3(d.key_heads, tokens / kRun), kPrepareThreads, queue.stream}(
+      d.steps ? prepare_runs<true> : prepare_runs<false>, d);
+  const Launch scan{dim3(kSize / kScanColumns, d.heads), 32 * kScanWarps, queue.stream};
+  if (d.dtype == DType::kFloat32) {
+    scan(d.steps ? scan_runs<true, true> : scan_runs<true, false>, d);
+  } else {
+    scan(d.steps ? scan_runs<false, true> : scan_runs<false, false>, d);
+  }
   Launch{dim3((d.heads + kGateWarps - 1) / kGateWarps, tokens), 32 * kGateWarps, queue.stream}(gate_reads, d);
 }
 

@@ -87,6 +87,9 @@ struct DeltaStep {
   float *window, *memory;  // updated in place
   void* output;
   Drafts drafts;
+  // If they are not null, `projected` lacks them: [tokens, heads * 128], with a time step for each row of a memory.
+  const float *gates = nullptr, *steps = nullptr;
+  float lower_bound = 0;  // See log_decay_of in recurrence.cuh.
 };
 void launch_delta_step(const DeltaStep& step, Queue queue);
 

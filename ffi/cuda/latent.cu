@@ -79,10 +79,11 @@ template <DType kType, bool kInt8, int kRank>
 __device__ __forceinline__ void turn(const LatentToCache& a, int token, int head) {
   const LatentMatrix& matrix = a.matrix;
   const bool is_key = head == matrix.heads;
-  const int entry_size = kRank + 2 * a.pairs, slot = a.slots[token], pair = min(int(lane()), a.pairs - 1);
+  const int entry_size = kRank + 2 * a.pairs, slot = a.slots[token],
+            pair = min(int(lane()), a.pairs - 1);  // -1 without RoPE
   char* const page = is_key && slot >= 0 ? a.pages.page(slot / kPageTokens) : nullptr;
   float sine, cosine;
-  sincosf(float(a.positions[token]) * a.frequencies[pair], &sine, &cosine);
+  sincosf(float(a.positions[token]) * (a.pairs ? a.frequencies[pair] : 0), &sine, &cosine);
   const float magnitude = is_key ? a.magnitude : a.magnitude * gain_of_query(a, token);
   constexpr int kParts = kRank / kWarpColumns;
   const auto column_of = [](int part) { return part * kWarpColumns + 8 * int(lane()); };
@@ -90,7 +91,7 @@ __device__ __forceinline__ void turn(const LatentToCache& a, int token, int head
 #pragma unroll
   for (int part = 0; part < kParts; ++part) scales[part] = Eight::read(kType, a.norm.scale, column_of(part));
   await_previous();
-  if (is_key && slot < 0) return;
+  if (is_key ? slot < 0 : !a.pairs) return;
 
   const size_t row = size_t(token) * matrix.heads + head, start = (is_key ? slot % kPageTokens : row) * entry_size;
   const float* const latent = a.latents + size_t(token) * entry_size;
@@ -192,7 +193,7 @@ void with_sizes(const LatentMatrix& matrix, int block, Body body) {
 }  // namespace
 
 void launch_latent_to_cache(const LatentToCache& a, Queue queue) {
-  if (a.matrix.plain_size > kMostPlainSize || a.pairs > 32 || a.pairs % (a.pages.block ? 32 : 4) ||
+  if (a.matrix.plain_size > kMostPlainSize || a.pairs > 32 || (a.pages.block ? a.pairs != 32 : a.pairs % 4) ||
       size_of(a.matrix.dtype) != 2) {
     throw Error("latent attention's kernel takes no keys of ", a.matrix.plain_size, " and ", 2 * a.pairs, " columns");
   }

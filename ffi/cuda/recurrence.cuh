@@ -13,6 +13,11 @@ __device__ __forceinline__ float4 plus(float s, float4 a, float4 b) {
   return {fmaf(s, a.x, b.x), fmaf(s, a.y, b.y), fmaf(s, a.z, b.z), fmaf(s, a.w, b.w)};
 }
 
+// Of a delta net.
+__device__ __forceinline__ float log_decay_of(float time_step, float rate, float lower_bound) {
+  return lower_bound ? lower_bound * sigmoid(rate * time_step) : -rate * softplus(time_step);
+}
+
 constexpr int kMostTaps = 4;
 
 inline void check_taps(int taps) {

@@ -109,7 +109,7 @@ LatentToCache decode_latent_to_cache(const Link& link) {
   const Array latents = link.input("latents"), frequencies = link.early("frequencies");
   return {.matrix = decode_latent_matrix(link),
           .tokens = latents.rows(),
-          .pairs = frequencies.extent(0),
+          .pairs = frequencies.given() ? frequencies.extent(0) : 0,
           .interleaved = link.flag("interleaved"),
           .magnitude = link.number("magnitude"),
           .norm = decode_norm(link, "norm"),
@@ -219,7 +219,7 @@ Compress decode_compress(const Link& link) {
           .group = position_bias.extent(0),
           .width = position_bias.extent(1),
           .capacity = recent.extent(1),
-          .rotated = turns.extent(-1),
+          .rotated = turns.given() ? turns.extent(-1) : 0,
           .epsilon = link.number("epsilon"),
           .projected = projected,
           .rows = link.early("rows"),
@@ -228,6 +228,7 @@ Compress decode_compress(const Link& link) {
           .turns = turns,
           .position_bias = position_bias,
           .norm = link.weight("norm"),
+          .norm_bias = link.weight("norm_bias"),
           .pages = decode_written_pages(link, "pages"),
           .recent = recent};
 }
@@ -321,7 +322,10 @@ DeltaStep decode_delta_step(const Link& link) {
           .window = window,
           .memory = memory,
           .output = output,
-          .drafts = decode_drafts(link)};
+          .drafts = decode_drafts(link),
+          .gates = link.input("gates"),
+          .steps = link.input("steps"),
+          .lower_bound = link.number("lower_bound")};
 }
 
 MambaStep decode_mamba_step(const Link& link) {
@@ -377,7 +381,11 @@ DeltaChunk decode_delta_chunk(const Link& link) {
           .memory = memory,
           .convolved = link.result("convolved"),
           .terms = terms,
-          .output = output};
+          .output = output,
+          .gates = link.input("gates"),
+          .steps = link.input("steps"),
+          .lower_bound = link.number("lower_bound"),
+          .decayed = link.result("decayed")};
 }
 
 template <auto kDecode, auto kLaunch>

@@ -160,7 +160,7 @@ TEST(shared_heads_and_their_pooled_entries) {
   launch_compress(
       {kTokens, 4, 2 * kSize, kCapacity, kRotated, 1e-6f, a.floats(kTokens * 4 * kSize), a.integers({1, 1, -1}),
        a.integers({26, 27, 0}), a.integers({-1, 63, -1}), turns, a.floats(4 * 2 * kSize), a.of(kType, kSize),
-       make_pages(a, 1, kSize, kType, 0, 16), a.floats(2 * kCapacity * 4 * kSize)},
+       a.of(kType, kSize), make_pages(a, 1, kSize, kType, 0, 16), a.floats(2 * kCapacity * 4 * kSize)},
       a.stream);
   a.finish();
 }

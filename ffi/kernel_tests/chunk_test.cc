@@ -44,6 +44,9 @@ TEST(delta_net_of_a_chunk) {
     d.terms =
         reinterpret_cast<DeltaChunk::Terms*>(a.floats(kTokens / d.kRun * d.heads * sizeof(DeltaChunk::Terms) / 4));
     launch_delta_chunk(d, a.stream);
+    d.heads = d.key_heads, d.lower_bound = -5, d.gates = d.steps = a.floats(kTokens * kSize);
+    d.step_bias = a.floats(kSize), d.decayed = a.floats(kTokens / d.kRun * (d.kRun + 1) * kSize);
+    launch_delta_chunk(d, a.stream);
   }
   a.finish();
 }

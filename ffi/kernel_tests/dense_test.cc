@@ -88,7 +88,8 @@ TEST(recurrences) {
   const int32_t* const rows = a.integers({1, 1, 1, -1});
   for (const DType dtype : kFloatTypes) {
     constexpr int kChannels = (2 + kHeads) * kSize, kStride = kChannels + kHeads * (kSize + 2);
-    for (const int batch : {1, kEntries}) {
+    for (const auto& [batch, by_column] : {std::pair{1, false}, {kEntries, false}, {1, true}, {kEntries, true}}) {
+      const float* const apart = by_column ? a.floats(batch * kHeads * kSize) : nullptr;
       launch_delta_step({.batch = batch,
                          .key_heads = 1,
                          .heads = kHeads,
@@ -101,11 +102,13 @@ TEST(recurrences) {
                          .convolution = a.of(dtype, kChannels * kTaps),
                          .norm = a.of(dtype, kSize),
                          .log_rate = a.floats(kHeads),
-                         .step_bias = a.floats(kHeads),
+                         .step_bias = a.floats(by_column ? kHeads * kSize : kHeads),
                          .window = a.floats(kStates * (kTaps - 1) * 3 * kHeads * kSize),
                          .memory = a.floats(kStates * kHeads * kSize * kSize),
                          .output = a.of(dtype, batch * kHeads * kSize),
-                         .drafts = two_drafts(a, kHeads * (4 * kSize + 4))},
+                         .drafts = two_drafts(a, kHeads * ((4 + by_column) * kSize + 4)),
+                         .gates = apart,
+                         .steps = apart},
                         a.stream);
     }
     MambaStep m{.batch = kEntries, .heads = 4, .head_size = 12, .groups = 2, .state_size = 100, .taps = kTaps};

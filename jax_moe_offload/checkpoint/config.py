@@ -16,7 +16,7 @@ _SPELLINGS = {
     "dtype": ("torch_dtype",),
     "rope_type": ("type",),
 }
-_MULTIMODAL = ("gemma4", "kimi_k25", "mistral3", "qwen3_5_moe", "qwen4_exp", "qwen4_moe")
+_MULTIMODAL = ("gemma4", "glm5_next", "kimi_k25", "mistral3", "qwen3_5_moe", "qwen4_exp", "qwen4_moe")
 # What transformers reads at the top of a multimodal config. The text model's other keys mean nothing there.
 _OUTER_KEYS = ("model_type", "dtype", "torch_dtype", "quantization_config", "transformers_weights")
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax_moe_offload.checkpoint.config import Config
 
 _PARTS = {"qkv": ("qkvz", [0, 1, 2]), "z": ("qkvz", [3]), "b": ("ba", [0]), "a": ("ba", [1])}
+_CONVOLUTIONS = [f"{part}_conv1d.weight" for part in "qkv"]
 
 
 class Interleaved(NamedTuple):
@@ -25,6 +26,15 @@ def find_interleaved(config: Config | None, name: str) -> Interleaved | None:
         return None
     find = {"qwen3_next": _in_delta_net, "granitemoehybrid": _in_shared_mlp}.get(str(config.value("model_type")))
     return find(config, name) if find else None
+
+
+def find_joined_convolution(name: str, shape: tuple[int, ...]) -> Interleaved | None:
+    """GLM-5.3's three are published apart, and transformers may save them as one."""
+    block, _, part = name.rpartition(".self_attn.")
+    if part not in _CONVOLUTIONS:
+        return None
+    rows = np.arange(shape[0]) + shape[0] * _CONVOLUTIONS.index(part)
+    return Interleaved(f"{block}.self_attn.conv1d.weight", len(_CONVOLUTIONS) * shape[0], rows)
 
 
 def _in_shared_mlp(config: Config, name: str) -> Interleaved | None:

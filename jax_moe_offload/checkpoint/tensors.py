@@ -9,7 +9,7 @@ from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.experts import ExpertLayouts, ExpertTensors
 from jax_moe_offload.checkpoint.folder import Folder
 from jax_moe_offload.checkpoint.index import Index
-from jax_moe_offload.checkpoint.interleaved import find_interleaved
+from jax_moe_offload.checkpoint.interleaved import Interleaved, find_interleaved, find_joined_convolution
 from jax_moe_offload.checkpoint.matrices import Fetch, Headers, StoredMatrix, check_as_planned, find_scheme, has_matrix
 from jax_moe_offload.checkpoint.ngram_table import NgramTable, read_ngram_table
 from jax_moe_offload.checkpoint.safetensors import DTYPES, FLOATS
@@ -103,14 +103,14 @@ class Shards:
         """Groups of scattered columns are refused, so every matrix is in order."""
 
     def check(self, name: str, shape: tuple[int, ...]) -> np.dtype:
-        if fused := find_interleaved(self._config, name):
+        if fused := self._fused(name, shape):
             return self.check(fused.name, (fused.length, *shape[1:]))
         if self._packed(name, shape, self._index.view):
             return np.dtype(np.float32)
         return self._index.view(self._stored_name(name, self._index.header), shape, _dtypes(name)).dtype
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if fused := find_interleaved(self._config, name):
+        if fused := self._fused(name, shape):
             return self.read(fused.name, (fused.length, *shape[1:]))[fused.rows]
         if packed := self._packed(name, shape, self._index.read):
             return dequantize(packed, (shape[0], shape[1]))
@@ -130,6 +130,10 @@ class Shards:
     @functools.cached_property
     def _head_differs(self) -> bool:
         return not self._index.are_equal(EMBEDDING, HEAD)
+
+    def _fused(self, name: str, shape: tuple[int, ...]) -> Interleaved | None:
+        joined = find_joined_convolution(name, shape)
+        return joined if joined and joined.name in self._index else find_interleaved(self._config, name)
 
     def _peek(self, name: str) -> str | None:
         try:

@@ -10,6 +10,7 @@ from jax_moe_offload.models.variables import Site
 from jax_moe_offload.models.weights import Tree
 
 ALL_LINEAR = "all-linear"
+_NO_LAYER = "_compress_gate.weight"  # GLM-5.3's is a bare matrix, for which PEFT could load no adapter.
 
 
 def choose_layers(targets: str | Iterable[str] | None, sites: list[Site], described: Tree, naming: Naming) -> set[str]:
@@ -18,6 +19,7 @@ def choose_layers(targets: str | Iterable[str] | None, sites: list[Site], descri
         name: naming.of_module(name, shape[0]).name.removesuffix(".weight")
         for site in sites
         for name, shape in site.matrix.parts
+        if not name.endswith(_NO_LAYER)
     }
     if targets is None:
         mixers = jax.tree.leaves([layer.get("mixer") for layer in described["layers"]])

@@ -22,6 +22,7 @@ _MOST_GPU_SIZE = 512
 class PoolWeights(NamedTuple):
     position_bias: jax.Array  # float32 [group, width]: added to the gates, by a token's place in its group
     norm: jax.Array  # [size]
+    norm_bias: jax.Array | None = None
 
 
 class Pooled(NamedTuple):
@@ -33,11 +34,14 @@ class Pooled(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """An entry has an RMS norm, and then the RoPE of its group's first position."""
+    """An entry has an RMS norm, and then the RoPE of its group's first position.
+
+    Without `rope` it has neither, and each token's values have a layer norm instead.
+    """
 
     groups: Groups
     size: int
-    rope: Rope
+    rope: Rope | None
     epsilon: float
     # An entry also pools the group before. A token has two sets of columns: first for the next group, then for its own.
     overlaps: bool = False
@@ -65,19 +69,26 @@ class Pool:
         """From groups' tokens `[..., span, 2 * width]` and their last positions `[...]` to float32 `[..., size]`."""
         group, size = self.groups.size, self.size
 
-        def pool(members: jax.Array, turns: jax.Array, exists: jax.Array) -> jax.Array:
+        def pool(members: jax.Array, exists: jax.Array, *turns: jax.Array) -> jax.Array:
             values, gates = jnp.split(members.reshape(len(members), -1, group, 2 * self.width), 2, axis=-1)
             values, gates = (
                 jnp.concatenate([own[:, half, :, half * size :][..., :size] for half in range(own.shape[1])], axis=1)
                 for own in (values, gates + weights.position_bias[None, None])
             )
+            if weights.norm_bias is not None:
+                centred = values - values.mean(axis=-1, keepdims=True)
+                values = norm.reference(centred, weights.norm, self.epsilon) + weights.norm_bias[None, None]
             exists = exists[..., None] > 0
             pooled = (jnp.where(exists, values, 0) * jax.nn.softmax(jnp.where(exists, gates, -jnp.inf), axis=1)).sum(1)
-            return turn_last(norm.reference(pooled, weights.norm, self.epsilon)[:, None], turns)[:, 0]
+            return (
+                turn_last(norm.reference(pooled, weights.norm, self.epsilon)[:, None], *turns)[:, 0]
+                if turns
+                else pooled
+            )
 
         exists = lasts[..., None] >= jnp.arange(self.span)[None, None, ::-1]
-        flat = members.reshape(*lasts.shape, -1)
-        return on_tokens(pool, flat, turns_at(self.rope, lasts + 1 - group), exists.astype(jnp.float32))
+        turns = [turns_at(self.rope, lasts + 1 - group)] if self.rope else []
+        return on_tokens(pool, members.reshape(*lasts.shape, -1), exists.astype(jnp.float32), *turns)
 
 
 def reference(
@@ -155,7 +166,7 @@ def compress(
             "rows": rows,
             "positions": positions,
             "slots": jnp.where(where.mask & ((positions + 1) % group == 0), slots, np.int32(-1)),
-            "turns": turns_at(pool.rope, positions + 1 - group),
+            "turns": pool.rope and turns_at(pool.rope, positions + 1 - group),
         },
         weights=weights._asdict(),
         state={"pages": operand(cache.pages), "recent": cache.recent.values},

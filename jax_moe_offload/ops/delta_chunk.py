@@ -8,6 +8,7 @@ Axes: n block, h head, t and s tokens of a block, k key column, v value column.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -20,12 +21,15 @@ from jax_moe_offload.ops.delta_step import supports
 from jax_moe_offload.ops.sequences import BLOCK, along_segments, decays, from_start, in_blocks, slide
 
 _KERNEL_TERMS = 34  # for each token and head: `DeltaChunk::Terms` in ffi/cuda/chunk.h
+_KERNEL_RUN = 16
+_HEADS_AT_ONCE = 8  # for which the reference holds a block's decays from every token to every other, in every column
 
 
 def reference_scratch_bytes(heads: DeltaHeads) -> int:
     """For one block."""
     rows = BLOCK * (5 * heads.key_size + 5 * heads.value_size + 4 * BLOCK)
-    return 4 * heads.value_heads * (rows + 2 * heads.key_size * heads.value_size)
+    by_column = heads.by_column * 3 * min(heads.value_heads, _HEADS_AT_ONCE) * BLOCK * BLOCK * heads.key_size
+    return 4 * (heads.value_heads * (rows + 2 * heads.key_size * heads.value_size) + by_column)
 
 
 def reference(
@@ -35,11 +39,13 @@ def reference(
     einsum = functools.partial(jnp.einsum, precision=precision)
     query, key, value, beta, log_decay = (in_blocks(term, mask) for term in inputs.for_value_heads())
 
-    since_start, until_end, between = decays(
-        log_decay, None if positions is None else in_blocks(positions[:, None], mask)
-    )
-    overlap = beta[..., None] * between * einsum("nhtk,nhsk->nhts", key, key)
-    solve = _unit_lower_inverse(overlap, precision) * beta[..., None, :]
+    positions = None if positions is None else in_blocks(positions[:, None], mask)
+    if log_decay.shape == key.shape:
+        since_start, until_end, with_keys, with_queries = _by_column(query, key, log_decay, positions)
+    else:
+        since_start, until_end, between = decays(log_decay, positions)
+        with_keys, with_queries = (between * einsum("nhtk,nhsk->nhts", own, key) for own in (key, query))
+    solve = _unit_lower_inverse(beta[..., None] * with_keys, precision) * beta[..., None, :]
     targets = einsum("nhts,nhsv->nhtv", solve, value)
     probes = einsum("nhts,nhsk->nhtk", solve, key * since_start)
 
@@ -48,10 +54,10 @@ def reference(
         correction = target - einsum("htk,hkv->htv", probe, memory)
         return memory * decay + einsum("htk,htv->hkv", keys, correction), (memory, correction)
 
-    blocks = targets, probes, key * until_end, since_start[..., -1:, :]
+    blocks = targets, probes, key * until_end, since_start[..., -1, :, None]
     memory, (starts, corrections) = jax.lax.scan(advance, memory, blocks)
     read = einsum("nhtk,nhkv->nhtv", query * since_start, starts)
-    read += einsum("nhts,nhsv->nhtv", between * einsum("nhtk,nhsk->nhts", query, key), corrections)
+    read += einsum("nhts,nhsv->nhtv", with_queries, corrections)
     return memory, read.swapaxes(1, 2).reshape(-1, *inputs.value.shape[1:])[: len(mask)]
 
 
@@ -63,10 +69,12 @@ def delta_chunk(
     continues: jax.Array,
     mask: jax.Array,
     runtime: Runtime,
+    apart: tuple[jax.Array, ...] = (),
 ) -> tuple[jax.Array, DeltaState]:
-    """From float32 `[segments, tokens, sum(heads.widths)]` to the output projection's input and each one's state."""
+    """From float32 `[segments, tokens, ...]`, as in `delta_step`, to the output projection's input and each state."""
     if supports(runtime, heads):
-        return _in_kernel(heads, weights, projected, states, continues, mask, runtime)
+        return _in_kernel(heads, weights, (projected, *apart), states, continues, mask, runtime)
+    projected = heads.joined(projected, *apart)
 
     def scan(memory: jax.Array, own: DeltaInputs, mask: jax.Array) -> tuple[jax.Array, ...]:
         return reference(own, memory, mask, precision_for(weights.norm.dtype))[::-1]
@@ -84,15 +92,15 @@ def delta_chunk(
 def _in_kernel(
     heads: DeltaHeads,
     weights: DeltaWeights,
-    projected: jax.Array,
+    projected: tuple[jax.Array, ...],
     states: DeltaState,
     continues: jax.Array,
     mask: jax.Array,
     runtime: Runtime,
 ) -> tuple[jax.Array, DeltaState]:
+    decayed = mask.size // _KERNEL_RUN, heads.value_heads, _KERNEL_RUN + 1, heads.key_size
     found = runtime.call(
         "delta_chunk",
-        inputs={"projected": projected},
         early={"counts": mask.sum(axis=1, dtype=jnp.int32), "continues": continues.astype(jnp.int32)},
         weights=weights._asdict(),
         state=states._asdict(),
@@ -100,10 +108,9 @@ def _in_kernel(
             "output": jax.ShapeDtypeStruct((*mask.shape, heads.value_heads * heads.value_size), weights.norm.dtype),
             "convolved": jax.ShapeDtypeStruct((mask.size, heads.channels), jnp.float32),
             "terms": jax.ShapeDtypeStruct((mask.size, heads.value_heads, _KERNEL_TERMS), jnp.float32),
+            "decayed": jax.ShapeDtypeStruct(decayed, jnp.float32) if heads.by_column else None,
         },
-        key_heads=heads.key_heads,
-        epsilon=heads.epsilon,
-        sigmoid_gate=heads.gate == "sigmoid",
+        **heads.for_kernels(*projected),
     )
     return found["output"], DeltaState(found["window"], found["memory"])
 
@@ -125,6 +132,26 @@ def delta_sequences(
     sizes = (heads.taps - 1, heads.channels), (heads.value_heads, heads.key_size, heads.value_size)
     shapes = tuple(jax.ShapeDtypeStruct(size, jnp.float32) for size in sizes)
     return from_start(scan, shapes, mask, projected, *([] if positions is None else [positions]))
+
+
+def _by_column(query: jax.Array, key: jax.Array, log_decay: jax.Array, positions: Any) -> Any:
+    """The decays since a block's start and until its end, and how much keys and queries overlap earlier keys.
+
+    Each column's decay between two tokens is one exponential. As a quotient of two it could overflow.
+    """
+
+    @jax.checkpoint
+    def of_head(own: Any) -> Any:
+        query, key, log_decay, positions = jax.tree.map(jnp.transpose, own)
+        since_start, until_end, between = decays(log_decay, positions)
+        overlaps = ((later[:, :, None] * between * key[:, None, :]).sum(axis=0) for later in (key, query))
+        return since_start[..., 0].T, until_end[..., 0].T, *overlaps
+
+    blocks, heads = key.shape[:2]
+    positions = None if positions is None else positions.repeat(heads, axis=1)[..., None]
+    flat = jax.tree.map(lambda term: term.reshape(-1, *term.shape[2:]), (query, key, log_decay, positions))
+    found = jax.lax.map(of_head, flat, batch_size=math.gcd(heads, _HEADS_AT_ONCE))
+    return (term.reshape(blocks, heads, *term.shape[1:]) for term in found)
 
 
 def _unit_lower_inverse(matrices: jax.Array, precision: str) -> jax.Array:

@@ -7,7 +7,7 @@ key, and reads it with the token's query:
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class DeltaWeights(NamedTuple):
     convolution: jax.Array  # [channels, 1, taps]
     norm: jax.Array  # [value_size]
     log_rate: jax.Array  # float32 [value_heads]
-    step_bias: jax.Array  # float32 [value_heads]
+    step_bias: jax.Array  # float32 [value_heads], or one for each of their key columns
 
 
 class DeltaState(NamedTuple):
@@ -39,7 +39,7 @@ class DeltaInputs(NamedTuple):
     key: jax.Array
     value: jax.Array  # for each value head
     beta: jax.Array
-    log_decay: jax.Array
+    log_decay: jax.Array  # perhaps with a last axis of key columns
 
     def for_value_heads(self) -> "DeltaInputs":
         shared = self.value.shape[1] // self.key.shape[1]
@@ -57,6 +57,9 @@ class DeltaHeads:
     taps: int  # of the convolution
     epsilon: float
     gate: str = "silu"  # or "sigmoid": of what multiplies the output
+    # Each row of S has a time step of its own. Those and the output's gates then come from projections apart.
+    by_column: bool = False
+    lower_bound: float = 0.0  # Unless it is zero, a log-decay is this times a sigmoid.
 
     @property
     def channels(self) -> int:
@@ -66,7 +69,25 @@ class DeltaHeads:
     @property
     def widths(self) -> tuple[int, int, int, int]:
         """The projection's columns for the convolution, the output's gates, the betas and the time steps."""
-        return self.channels, self.value_heads * self.value_size, self.value_heads, self.value_heads
+        steps = self.value_heads * (self.key_size if self.by_column else 1)
+        return self.channels, self.value_heads * self.value_size, self.value_heads, steps
+
+    def joined(self, projected: jax.Array, *apart: jax.Array) -> jax.Array:
+        """Exactly the columns of `widths`. `projected` may have further ones, and lacks any that are `apart`."""
+        if not self.by_column:
+            return projected[..., : sum(self.widths)]
+        channels, betas, _ = jnp.split(projected, [self.channels, self.channels + self.value_heads], axis=-1)
+        return jnp.concatenate([channels, apart[0], betas, apart[1]], axis=-1)
+
+    def for_kernels(self, projected: jax.Array, *apart: jax.Array) -> dict[str, Any]:
+        gates, steps = apart or (None, None)
+        return {
+            "inputs": {"projected": projected, "gates": gates, "steps": steps},
+            "key_heads": self.key_heads,
+            "epsilon": float(self.epsilon),
+            "sigmoid_gate": self.gate == "sigmoid",
+            "lower_bound": float(self.lower_bound),
+        }
 
     @property
     def window_columns(self) -> int:
@@ -97,17 +118,22 @@ class DeltaHeads:
         query_key = query_key.reshape(tokens, -1, self.key_size)
         query_key *= jax.lax.rsqrt((query_key * query_key).sum(axis=-1, keepdims=True) + _L2_EPSILON)
         query, key = jnp.split(query_key, 2, axis=1)
-        beta, step = jnp.split(projected[:, -2 * self.value_heads :], 2, axis=-1)
+        beta, step = jnp.split(projected[:, sum(self.widths[:2]) :], [self.value_heads], axis=-1)
+        step, rate = step + weights.step_bias[None], jnp.exp(weights.log_rate)[None]
+        if self.by_column:
+            step, rate = step.reshape(tokens, self.value_heads, -1), rate[..., None]
         return DeltaInputs(
             query=query * self.key_size**-0.5,
             key=key,
             value=value.reshape(tokens, self.value_heads, self.value_size),
             beta=jax.nn.sigmoid(beta),
-            log_decay=-jnp.exp(weights.log_rate)[None] * jax.nn.softplus(step + weights.step_bias[None]),
+            log_decay=self.lower_bound * jax.nn.sigmoid(rate * step)
+            if self.lower_bound
+            else -rate * jax.nn.softplus(step),
         )
 
     def output(self, weights: DeltaWeights, read: jax.Array, projected: jax.Array) -> jax.Array:
         """From what the queries read to `[tokens, value_heads * value_size]` in the model's dtype."""
-        gates = getattr(jax.nn, self.gate)(projected[:, self.channels : -2 * self.value_heads])
+        gates = getattr(jax.nn, self.gate)(projected[:, self.channels : sum(self.widths[:2])])
         normed = norm.reference(read, weights.norm, self.epsilon)
         return (normed.reshape(gates.shape) * gates).astype(weights.norm.dtype)

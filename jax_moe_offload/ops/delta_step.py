@@ -13,7 +13,7 @@ from jax_moe_offload.ops.fallback import report_fallback
 
 def pending_columns(heads: DeltaHeads) -> int:
     """The reference keeps a draft's row of `projected`. The kernel keeps each head's inputs, correction and decay."""
-    return heads.window_columns + heads.value_heads * (heads.value_size + 4)
+    return heads.window_columns + heads.value_heads * (heads.value_size + 4 + heads.by_column * heads.key_size)
 
 
 def reference(
@@ -29,7 +29,7 @@ def reference(
         history = jnp.concatenate([heads.from_window(states.window[row]), own[:, : heads.channels]])
         query, key, value, beta, log_decay = (term[0] for term in heads.inputs(weights, history, own).for_value_heads())
         # Both sums read the old memory, so that they share a kernel and the update can be made in place.
-        decayed = states.memory[row] * jnp.exp(log_decay)[:, None, None]
+        decayed = states.memory[row] * jnp.exp(log_decay).reshape(heads.value_heads, -1, 1)
         recalled, read = ((decayed * vector[..., None]).sum(axis=-2) for vector in (key, query))
         correction = (value - recalled) * beta[:, None]
         read += (query * key).sum(axis=-1, keepdims=True) * correction
@@ -53,26 +53,24 @@ def delta_step(
     runtime: Runtime,
     drafts: Drafts | None = None,
     pending: Any = None,
+    apart: tuple[jax.Array, ...] = (),
 ) -> tuple[jax.Array, DeltaState, Any]:
     """From float32 `[batch, sum(heads.widths)]` to the output projection's input, the new states and `pending`.
 
-    `projected` may have further columns, which are skipped.
+    `projected` may have further columns, which are skipped. For `apart`, see `DeltaHeads.joined`.
     `rows` `[batch]` gives each entry's row of `states`. One of -1 is padding: it changes no state, and gives zeros.
     """
     if not supports(runtime, heads):
         sizes = f"heads of {heads.key_size} by {heads.value_size} and {heads.taps} taps"
         report_fallback(runtime, f"a delta net with {sizes}")
-        return reference(heads, weights, projected[:, : sum(heads.widths)], states, rows, drafts, pending)
+        return reference(heads, weights, heads.joined(projected, *apart), states, rows, drafts, pending)
     output = jax.ShapeDtypeStruct((len(rows), heads.value_heads * heads.value_size), weights.norm.dtype)
     found = runtime.call(
         "delta_step",
-        inputs={"projected": projected},
         early={"rows": rows, "drafts": drafts and drafts.table},
         weights=weights._asdict(),
         state={**states._asdict(), "pending": pending},
         results={"output": output},
-        epsilon=float(heads.epsilon),
-        key_heads=heads.key_heads,
-        sigmoid_gate=heads.gate == "sigmoid",
+        **heads.for_kernels(projected, *apart),
     )
     return found["output"], DeltaState(found["window"], found["memory"]), found.get("pending")

@@ -85,7 +85,7 @@ def values_reference(
 
 def supports(runtime: Runtime, heads: LatentHeads, matrix: jax.Array, tokens: int) -> bool:
     """For a prompt, cuBLAS is the quicker."""
-    has_sizes = heads.rank in (256, 512) and heads.rotated_size == 64 and heads.plain_size <= 256
+    has_sizes = heads.rank in (256, 512) and heads.rotated_size in (0, 64) and heads.plain_size <= 256
     return runtime.gpu and tokens <= DECODE_ROWS and has_sizes and matrix.dtype != jnp.float32
 
 
@@ -102,10 +102,11 @@ def latent_to_cache(
     """Takes both projections, `[batch, tokens, ...]`. Returns the pages, and queries as wide as their entries."""
     if not supports(runtime, heads, matrix, where.positions.size):
         return to_cache_reference(heads, matrix, norm, queries, latents, pages, where, runtime)
+    frequencies = heads.rope.as_array() if heads.rotated_size else None
     found = runtime.call(
         "latent_to_cache",
         inputs={"queries": queries, "latents": latents},
-        early={"positions": where.positions, "slots": where.slots(), "frequencies": heads.rope.as_array()},
+        early={"positions": where.positions, "slots": where.slots(), "frequencies": frequencies},
         weights={"matrix": matrix, "norm": norm.scale},
         state={"pages": operand(pages)},
         results={"absorbed": jax.ShapeDtypeStruct((*latents.shape[:2], heads.count, latents.shape[2]), matrix.dtype)},

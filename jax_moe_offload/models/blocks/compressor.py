@@ -19,11 +19,10 @@ class Compressor:
     hidden: int
     pool: Pool
     sensitive: bool = False  # An indexer's decides what a token can see at all.
+    _LAYERS = "kv_proj", "gate_proj"
 
     def weights(self) -> Tree:
-        bias = Weight.named(f"{self.name}.position_bias", self.pool.groups.size, self.pool.width, float32=True)
-        norm = Weight.named(f"{self.name}.kv_norm.weight", self.pool.size)
-        return {"inputs": self._in.weights(), "pool": PoolWeights(bias, norm)}
+        return {"inputs": self._in.weights(), "pool": self._pool_weights}
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> Pooled:
         recent = jax.ShapeDtypeStruct((size.rows, self.pool.capacity, 2 * self.pool.width), np.float32)
@@ -35,8 +34,13 @@ class Compressor:
         return compress(self.pool, weights["pool"], projected, cache, *own)
 
     @property
+    def _pool_weights(self) -> PoolWeights:
+        bias = Weight.named(f"{self.name}.position_bias", self.pool.groups.size, self.pool.width, float32=True)
+        return PoolWeights._make([bias, Weight.named(f"{self.name}.kv_norm.weight", self.pool.size), None])
+
+    @property
     def _in(self) -> Projection:
-        outputs = {f"{self.name}.{part}_proj": self.pool.width for part in ("kv", "gate")}
+        outputs = {f"{self.name}.{layer}": self.pool.width for layer in self._LAYERS}
         return Projection(self.hidden, outputs, sensitive=tuple(outputs) if self.sensitive else ())
 
 

@@ -31,15 +31,7 @@ class DeltaNet:
             )
 
     def weights(self) -> Tree:
-        heads = DeltaWeights._make(
-            [
-                Weight.named(f"{self.name}.conv1d.weight", self.heads.channels, 1, self.heads.taps),
-                Weight.named(f"{self.name}.norm.weight", self.heads.value_size),
-                Weight.named(f"{self.name}.A_log", self.heads.value_heads, float32=True),
-                Weight.named(f"{self.name}.dt_bias", self.heads.value_heads, float32=True),
-            ]
-        )
-        return {"inputs": self._in.weights(), "heads": heads, "out": self._out.weights()}
+        return {"inputs": self._in.weights(), "heads": self._head_weights, "out": self._out.weights()}
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
         heads = self.heads
@@ -48,23 +40,38 @@ class DeltaNet:
         return LayerCache(rows=states, pending=pending_shape(size.rows, size.drafts, pending_columns(heads)))
 
     def scratch_bytes(self, tokens: int, max_context: int) -> int:
-        return 5 * 4 * tokens * self._in.width + reference_scratch_bytes(self.heads)
+        return 5 * 4 * tokens * sum(self.heads.widths) + reference_scratch_bytes(self.heads)
 
     def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
         runtime, pending = current.runtime, cache.pending
-        projected = self._in.padded(weights["inputs"], x, runtime).reshape(x.size // self.hidden, -1)
+        by_token = x.shape[:1] if current.decode else x.shape[:2]
+        projected, *apart = (own.reshape(*by_token, -1) for own in self._project(weights, x, current))
         if current.decode:
-            step = cache.rows, current.rows, runtime, current.drafts, pending
+            step = cache.rows, current.rows, runtime, current.drafts, pending, tuple(apart)
             output, states, pending = delta_step(self.heads, weights["heads"], projected, *step)
         elif cache.rows is None:
-            sequences = projected.reshape(*x.shape[:2], -1)[..., : self._in.width]
+            sequences = self.heads.joined(projected, *apart)
             output = delta_sequences(self.heads, weights["heads"], sequences, current.mask, current.document_positions)
             states = None
         else:
-            segments = projected.reshape(*x.shape[:2], -1)[..., : self._in.width]
             own = cache.rows, current.continues, current.mask
-            output, states = delta_chunk(self.heads, weights["heads"], segments, *own, runtime)
+            output, states = delta_chunk(self.heads, weights["heads"], projected, *own, runtime, tuple(apart))
         return self._out(weights["out"], output, runtime).reshape(x.shape), LayerCache(rows=states, pending=pending)
+
+    def _project(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
+        """What `DeltaHeads.joined` takes."""
+        return (self._in.padded(weights["inputs"], x, current.runtime),)
+
+    @property
+    def _head_weights(self) -> DeltaWeights:
+        return DeltaWeights._make(
+            [
+                Weight.named(f"{self.name}.conv1d.weight", self.heads.channels, 1, self.heads.taps),
+                Weight.named(f"{self.name}.norm.weight", self.heads.value_size),
+                Weight.named(f"{self.name}.A_log", self.heads.value_heads, float32=True),
+                Weight.named(f"{self.name}.dt_bias", self.heads.value_heads, float32=True),
+            ]
+        )
 
     @property
     def _in(self) -> Projection:

@@ -1,6 +1,7 @@
 """DeepSeek's multi-head latent attention."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,9 @@ from jax_moe_offload.models.weights import Tree, Weight
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.attention import Softmax, attention
 from jax_moe_offload.ops.latent import LatentHeads, latent_to_cache, latent_values
-from jax_moe_offload.ops.pages import block_of
+from jax_moe_offload.ops.pages import Pages, PageTable, block_of
 
-_NORM_EPSILON = 1e-6  # whatever the decoder's other norms have
+Attend = Callable[[jax.Array, Pages, PageTable], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class LatentAttention:
     query_rank: int | None  # of the queries' own bottleneck, if they have one
     scale: float
     bias: bool = False
+    epsilon: float = 1e-6  # DeepSeek's, whatever the decoder's other norms have
 
     def weights(self) -> Tree:
         blocks: dict[str, Projection | RmsNorm]
@@ -47,19 +49,29 @@ class LatentAttention:
         return own + self._softmax.scratch_bytes(tokens, heads.count)
 
     def __call__(self, weights: Tree, x: jax.Array, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
+        def attend(queries: jax.Array, pages: Pages, where: PageTable) -> jax.Array:
+            return attention(self._softmax, queries, pages, where, dtype=jnp.float32, runtime=current.runtime)
+
+        return self._around(attend, weights, x, None, cache, current)
+
+    def _around(
+        self, attend: Attend, weights: Tree, x: jax.Array, inner: jax.Array | None, cache: LayerCache, current: Pass
+    ) -> tuple[jax.Array, LayerCache]:
+        """All but the softmax. `inner` is the result of `_query_input`, if the caller has it already."""
         runtime, expand, norm = current.runtime, weights["expand"], self._latent_norm.with_scale(weights["latent_norm"])
         pages, where = self._kv.open(cache, current)
-        latents, queries = self._latent(weights["latent"], x, runtime), self._queries(weights, x, runtime)
+        latents = self._latent(weights["latent"], x, runtime)
+        inner = self._query_input(weights, x, runtime) if inner is None else inner
+        queries = self._query(weights["query"], inner, runtime)
         pages, queries = latent_to_cache(self.heads, expand, norm, queries, latents, pages, where, runtime)
-        attended = attention(self._softmax, queries, pages, where, dtype=jnp.float32, runtime=runtime)
-        values = latent_values(self.heads, expand, attended, block_of(pages), runtime)
+        values = latent_values(self.heads, expand, attend(queries, pages, where), block_of(pages), runtime)
         return self._out(weights["out"], values, runtime), self._kv.close(cache, pages)
 
-    def _queries(self, weights: Tree, x: jax.Array, runtime: Runtime) -> jax.Array:
-        if self.query_rank is not None:
-            down, norm = self._bottleneck(self.query_rank)
-            x = norm(weights["query_norm"], down(weights["query_down"], x, runtime), runtime)
-        return self._query(weights["query"], x, runtime)
+    def _query_input(self, weights: Tree, x: jax.Array, runtime: Runtime) -> jax.Array:
+        if self.query_rank is None:
+            return x
+        down, norm = self._bottleneck(self.query_rank)
+        return norm(weights["query_norm"], down(weights["query_down"], x, runtime), runtime)
 
     @property
     def _kv(self) -> KvCache:
@@ -71,7 +83,7 @@ class LatentAttention:
 
     def _bottleneck(self, rank: int) -> tuple[Projection, RmsNorm]:
         down = Projection(self.hidden, {f"{self.name}.q_a_proj": rank}, self.bias)
-        return down, RmsNorm(f"{self.name}.q_a_layernorm", rank, _NORM_EPSILON)
+        return down, RmsNorm(f"{self.name}.q_a_layernorm", rank, self.epsilon)
 
     @property
     def _query(self) -> Projection:
@@ -85,7 +97,7 @@ class LatentAttention:
 
     @property
     def _latent_norm(self) -> RmsNorm:
-        return RmsNorm(f"{self.name}.kv_a_layernorm", self.heads.rank, _NORM_EPSILON)
+        return RmsNorm(f"{self.name}.kv_a_layernorm", self.heads.rank, self.epsilon)
 
     @property
     def _expand(self) -> Weight:
