@@ -241,7 +241,9 @@ class Loader:
         scores = 0 if self.scores is None else self.scores[:, : self.shape.experts]
         for index, count in enumerate(counts):
             members = size_classes == index
-            chosen |= members & initial_placement(*chosen.shape, count, np.where(members, scores, -np.inf))
+            chosen |= members & initial_placement(
+                len(chosen), self.shape.experts, count, np.where(members, scores, -np.inf)
+            )
         return chosen
 
     def _resident(self) -> np.ndarray:
