@@ -206,8 +206,11 @@ class Meter:
         return self.model.pool.shape.mean_record_bytes(self.model.pool.layers)
 
     def _dense_bytes_read(self) -> int:
-        """A step reads every dense weight, but only one row of an embedding that is not also the head."""
-        read = [
-            weights for name, weights in self.model.weights.items() if name != "embedding" or self.model.decoder.tied
-        ]
+        """A step reads every dense weight, but only one row of an embedding that is not also the head.
+
+        It reads a looped layer's in every pass.
+        """
+        decoder, weights = self.model.decoder, dict(self.model.weights)
+        weights["layers"] = [decoder.layer_weights(weights["layers"], index) for index in range(len(decoder.layers))]
+        read = [tree for name, tree in weights.items() if name != "embedding" or decoder.tied]
         return sum(array.nbytes for array in jax.tree.leaves(read))

@@ -16,7 +16,7 @@ _SPELLINGS = {
     "dtype": ("torch_dtype",),
     "rope_type": ("type",),
 }
-_MULTIMODAL = ("gemma4", "glm5_next", "kimi_k25", "mistral3", "qwen3_5_moe", "qwen4_exp", "qwen4_moe")
+_MULTIMODAL = ("gemma4", "glm5_next", "inkling2_loop", "kimi_k25", "mistral3", "qwen3_5_moe", "qwen4_exp", "qwen4_moe")
 # What transformers reads at the top of a multimodal config. The text model's other keys mean nothing there.
 _OUTER_KEYS = ("model_type", "dtype", "torch_dtype", "quantization_config", "transformers_weights")
 
@@ -159,9 +159,14 @@ class Config:
         return list(self._values)
 
     def quantization(self) -> "Config":
-        """`quantization_config`, or what ModelOpt wrote beside the config if that names no method."""
-        settings = self.part("quantization_config")
-        return settings if "quant_method" in settings else self._side_quantization or settings
+        """`quantization_config`, or what ModelOpt wrote beside the config if that names no method.
+
+        Inkling's file beside the config comes first, since only that tells its layers' formats apart.
+        """
+        settings, side = self.part("quantization_config"), self._side_quantization
+        if side and "parameter_groups" in side:
+            return side
+        return settings if "quant_method" in settings else side or settings
 
     def error(self, key: str, expected: str) -> CheckpointError:
         """The error for a key whose value is not `expected`."""
@@ -215,5 +220,8 @@ def _read_side_quantization(folder: Folder) -> Config | None:
     """A file without a `quant_algo` is about the KV cache alone."""
     match folder.read_optional_json(QUANTIZATION_CONFIG):
         case {"quantization": {"quant_algo": str()} as settings} | ({"quant_algo": str()} as settings):
+            return Config(settings, str(folder.path / QUANTIZATION_CONFIG))
+        case {"model": {"parameter_groups": groups}}:
+            settings = {"quant_method": "inkling2", "parameter_groups": groups}
             return Config(settings, str(folder.path / QUANTIZATION_CONFIG))
     return None

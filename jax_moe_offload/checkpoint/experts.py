@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_moe_offload.checkpoint.alternating import GATE_UP, AlternatingExperts
 from jax_moe_offload.checkpoint.index import Index
 from jax_moe_offload.checkpoint.matrices import (
     Headers,
@@ -76,6 +77,8 @@ class ExpertLayouts:
         """The first expert stands for them all."""
         if self.quantization is None:
             return None
+        if headers(self.prefix + GATE_UP):
+            return self._alternating.formats(headers)
         if stacked := self._stacked(headers):
             headers = stacked.header
         if parts := self._separate_parts(headers):
@@ -102,6 +105,8 @@ class ExpertLayouts:
         """Names tell the layout. Shapes cannot, since H = I hides a transpose."""
         if self.quantization and self.quantization.method == "mxfp4":
             return self._mxfp4()
+        if self.prefix + GATE_UP in self.index:
+            return self._alternating_tensors()
         index = self._stacked(self.index.header) or self.index
         if parts := self._separate_parts(index.header):
             gate = self._separate(index, parts[0], self._shapes[0]) if self.gated else None
@@ -125,6 +130,17 @@ class ExpertLayouts:
     @property
     def _shapes(self) -> list[tuple[int, int]]:
         return [(self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)]
+
+    @property
+    def _alternating(self) -> AlternatingExperts:
+        return AlternatingExperts(self.index, self.prefix, self.experts, self.hidden, self.width)
+
+    def _alternating_tensors(self) -> ExpertTensors:
+        if self.quantization is None and self._alternating.formats(self.index.header):
+            raise CheckpointError(
+                f"{self.prefix}{GATE_UP} is quantised, but nothing says so; add the model's hf_quant_config.json"
+            )
+        return ExpertTensors(*self._alternating.read())
 
     def _separate_parts(self, headers: Headers) -> tuple[str, str, str] | None:
         """The names of gate, up and down, if each expert has tensors of its own."""

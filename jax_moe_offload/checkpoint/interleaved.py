@@ -1,8 +1,10 @@
 """Matrices that a checkpoint fuses, and that models ask for apart.
 
 Qwen3-Next has its delta net's projections key head by key head, and Granite 4 its shared MLP's gate and then its up.
+Inkling has all its looped layers' queries for messages in two.
 """
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,9 @@ class Interleaved(NamedTuple):
 def find_interleaved(config: Config | None, name: str) -> Interleaved | None:
     if config is None:
         return None
-    find = {"qwen3_next": _in_delta_net, "granitemoehybrid": _in_shared_mlp}.get(str(config.value("model_type")))
+    finders = {"qwen3_next": _in_delta_net, "granitemoehybrid": _in_shared_mlp}
+    finders |= dict.fromkeys(("inkling2_loop", "inkling2_loop_text"), _in_message_queries)
+    find = finders.get(str(config.value("model_type")))
     return find(config, name) if find else None
 
 
@@ -35,6 +39,21 @@ def find_joined_convolution(name: str, shape: tuple[int, ...]) -> Interleaved | 
         return None
     rows = np.arange(shape[0]) + shape[0] * _CONVOLUTIONS.index(part)
     return Interleaved(f"{block}.self_attn.conv1d.weight", len(_CONVOLUTIONS) * shape[0], rows)
+
+
+def looped_layers(config: Config) -> range:
+    """Inkling's. Its published config has a section for them, and transformers writes keys of its own."""
+    own = config.part("loop_config")
+    start = own.integer("core_start", config.integer("loop_layer_index_start", 6))
+    return range(start, own.integer("core_end", config.integer("loop_layer_index_end", 18)))
+
+
+def _in_message_queries(config: Config, name: str) -> Interleaved | None:
+    if not (found := re.fullmatch(r"model\.layers\.(\d+)\.(q|k|v|mlp)_message_query", name)):
+        return None
+    layers, tensor = looped_layers(config), "kv_queries" if found[2] in "kv" else "queries"
+    row = 2 * layers.index(int(found[1])) + (found[2] in ("v", "mlp"))
+    return Interleaved(f"model.middle_cycle_cross_pass_{tensor}", 2 * len(layers), np.array([row]))
 
 
 def _in_shared_mlp(config: Config, name: str) -> Interleaved | None:

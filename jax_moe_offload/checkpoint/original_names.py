@@ -28,9 +28,44 @@ _DEEPSEEK_V4 = (
     ),
     *_STREAMS,
 )
+_INKLING = (
+    (r"^model\.llm\.unembed\.", "lm_head."),
+    (r"^model\.llm\.", "model."),
+    (r"^model\.embed\.", "model.embed_tokens."),
+    (r"^model\.embed_norm\.", "model.embed_tokens.embed_norm."),
+    (r"attn_res\.attn_queries\.(\d{1,9})$", lambda found: f"layers.{int(found[1]) + 1}.attention_input.query"),
+    (r"attn_res\.mlp_queries\.(\d+)$", r"layers.\1.mlp_input.query"),
+    (r"attn_res\.output_query$", "final_input.query"),
+    (r"\.controllers\.attn\.", ".controllers.q."),
+    (r"\.controllers\.(\w+)\.down_weight$", r".\1_message_gate.down_proj.weight"),
+    (r"\.controllers\.(\w+)\.gain_weight$", r".\1_message_gate.message_gate_proj.weight"),
+    (r"\.controllers\.(\w+)\.forget_weight$", r".\1_message_gate.forget_gate_proj.weight"),
+    (r"\.attn\.", ".self_attn."),
+    (r"\.w(q|k|v|o)_(du|dv|ud)\.", r".\1_proj.linear."),
+    (r"\.wr_du\.", ".relative_position_bias.linear."),
+    (r"\.rel_logits_proj\.", ".relative_position_bias."),
+    (r"\.rel_l2_clip\.", ".relative_position_bias.norm."),
+    (r"\.q_l2_clip\.", ".q_proj.norm."),
+    (r"\.gate_attn\.", ".o_proj.gate_proj."),
+    (r"\.attn_sink_proj\.", ".sink_proj."),
+    (r"sconv\.weight$", "sconv.conv1d.weight"),
+    (r"\.static_w$", ".static_weight"),
+    (r"\.weight_proj$", ".weight_proj.weight"),
+    (r"\.(k|v)_sconv\.", r".\1_proj.sconv."),
+    (r"\.attn_sconv\.", ".post_attention_convolution."),
+    (r"\.mlp_sconv\.", ".post_mlp_convolution."),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"_input_norm\.", "_input_layernorm."),
+    (r"\.mlp_norm\.", ".post_attention_layernorm."),
+    (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
+)
 _RULES = {
     family: [(re.compile(pattern), replacement) for pattern, replacement in rules]
-    for family, rules in {"deepseek_v4": _DEEPSEEK_V4}.items()
+    for family, rules in {
+        "deepseek_v4": _DEEPSEEK_V4,
+        "inkling2_loop": _INKLING,
+        "inkling2_loop_text": _INKLING,
+    }.items()
 }
 
 

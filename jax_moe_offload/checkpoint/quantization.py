@@ -20,6 +20,7 @@ from jax_moe_offload.store.formats import FLOATS, GROUPS
 
 FP8_BLOCK, NVFP4_GROUP, MXFP4_GROUP = 128, 16, 32
 
+MXFP8 = Scheme("fp8_groups", 32, "bfloat16")  # Its scales are powers of two.
 _FP8_ROWS = Scheme("fp8_groups", scale_dtype="float32")
 _FP8_EXPERTS = {"fp8": None, "fp4": Scheme("mxfp4")}  # None: as the dense matrices are
 # DeepSeek-V4 keeps these in floats, and its config does not say so.
@@ -86,6 +87,19 @@ def _modelopt(settings: Config, dtype: str) -> Quantization:
     for module in layers.names():
         modules[scheme(layers.part(module))].append(module)
     return Quantization("modelopt", rules + [(paths(names), found) for found, names in modules.items()])
+
+
+def _inkling(settings: Config, dtype: str) -> Quantization:
+    """Its file lists tensors in groups. Only experts are quantised."""
+    groups, rules = settings.value("parameter_groups") or [], _Rules()
+    if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
+        raise settings.error("parameter_groups", "a list of objects")
+    schemes = {"cast": None, "nvfp4_nearest": Scheme("nvfp4"), "mxfp8_nearest": MXFP8}
+    for group in (settings.with_values(group) for group in groups):
+        if scheme := schemes[group.choice("weight_transform", tuple(schemes), "cast")]:
+            experts = (name.removeprefix("model.llm.").rpartition(".")[0] for name in group.texts("tensors"))
+            rules.append((paths([name for name in experts if name.endswith(".experts")]), scheme))
+    return Quantization("inkling2", rules)
 
 
 def _awq(settings: Config, dtype: str) -> Quantization:
@@ -216,6 +230,7 @@ _METHODS: dict[str, Callable[[Config, str], Quantization]] = {
     "mxfp4": _mxfp4,
     "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
+    "inkling2": _inkling,
     "awq": _awq,
     "gptq": _gptq,
 }

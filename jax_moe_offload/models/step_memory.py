@@ -15,6 +15,7 @@ from jax_moe_offload.models.blocks.delta_net import DeltaNet
 from jax_moe_offload.models.blocks.indexed_attention import IndexedAttention
 from jax_moe_offload.models.blocks.latent_attention import LatentAttention
 from jax_moe_offload.models.blocks.mamba import Mamba
+from jax_moe_offload.models.blocks.relative_attention import RelativeAttention
 from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.decoder import Decoder
 from jax_moe_offload.models.layer import Layer
@@ -76,7 +77,7 @@ def _columns(decoder: Decoder, layer: Layer) -> int:
 def _passing_bytes(decoder: Decoder, layer: Layer, dtype: np.dtype, batch: int, tokens: int) -> int:
     """A layer's matrices as floats, and the temporaries of its mixer's loop or of its experts."""
     match layer.mixer:
-        case Attention(heads=heads) | LatentAttention(heads=heads):
+        case Attention(heads=heads) | LatentAttention(heads=heads) | RelativeAttention(heads=heads):
             loop = _SCORES * _FLOAT * batch * min(tokens, BLOCK_QUERIES) * heads.count * tokens
         case IndexedAttention() | CompressedAttention():
             loop = _STRETCHES * batch * layer.mixer_scratch_bytes(min(tokens, BLOCK_QUERIES), tokens)

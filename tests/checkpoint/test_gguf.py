@@ -60,6 +60,7 @@ OTHER_SETTINGS = {
     "deepseek_v2": dict(topk_method="greedy", n_group=1, topk_group=1),
     "gemma4": dict(attention_k_eq_v=False, final_logit_softcapping=None),
     "nemotron_h": dict(use_conv_bias=False, tie_word_embeddings=False, moe_latent_size=24),
+    "inkling2_loop": dict(tie_word_embeddings=False),
     "laguna": dict(gating="per-element"),
     "qwen4_exp": dict(ple_layer_ids=[]),
     "glm4_moe": dict(use_qk_norm=False, n_group=1, topk_group=1, first_k_dense_replace=2),
@@ -137,9 +138,9 @@ def test_fused_split_and_tied_files_with_other_settings(family, convert, tmp_pat
     first, *others = sorted(tmp_path.glob("*.gguf"))
     names = {tensor.name for part in others for tensor in gguf.GGUFReader(part).tensors}
     assert any(name.endswith("attn_qkv.weight") for name in names) == (
-        family not in (*LATENT, "gemma4", "laguna", "mistral4")
+        family not in (*LATENT, "gemma4", "inkling2_loop", "laguna", "mistral4")
     )
-    assert ("blk.0.ffn_gate_up_exps.weight" in names) == (family in ("qwen3_5_moe", "gemma4"))
+    assert ("blk.0.ffn_gate_up_exps.weight" in names) == (family in ("qwen3_5_moe", "gemma4", "inkling2_loop"))
     assert_same_model(Checkpoint.open(others[-1] if len(family) % 2 else first), Checkpoint.open(tmp_path))
 
 

@@ -43,8 +43,9 @@ def test_every_family_has_small_configs():
     ],
 )
 def test_float32_matches_transformers(family, other, device, tmp_path):
-    reference = lively_model(family, tie_word_embeddings=other, **OTHER_SETTINGS[family] if other else {})
-    reference.save_pretrained(tmp_path, **{"save_original_format": False, "max_shard_size": "100KB"} if other else {})
+    converted = other and family != "inkling2_loop"  # which is never tied, and is read only as it was published
+    reference = lively_model(family, tie_word_embeddings=converted, **OTHER_SETTINGS[family] if other else {})
+    reference.save_pretrained(tmp_path, save_original_format=not converted, max_shard_size="100KB" if other else "1GB")
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == other
     expected = reference_tokens(reference, PROMPT, 24)
     assert len(set(expected)) > 8, "a model that repeats itself would hide a broken cache"

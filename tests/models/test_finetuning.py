@@ -1,6 +1,7 @@
 """`llm.module()`: its outputs and gradients against transformers', and adapters from training to generation."""
 
 import gc
+import itertools
 import re
 import weakref
 
@@ -41,7 +42,7 @@ def outputs_and_gradients(model, ids=IDS):
     return jax.device_get((outputs, nnx.merge(graph, gradients, others).tensors()))
 
 
-@pytest.mark.parametrize("family", families("deepseek_v4"))
+@pytest.mark.parametrize("family", families("deepseek_v4", "inkling2_loop"))
 def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "STRETCH", 128)  # so that gradients pass from one stretch to the one before
     reference = small_model(family)
@@ -49,14 +50,15 @@ def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monk
     with jmo.load(tmp_path / "weights", resident=0.25, max_context=128, device=device) as llm:
         found, gradients = outputs_and_gradients(llm.module(remat=FAMILIES.index(family) % 2 == 1))
         stats = llm.pool.stats()
-        assert stats.hits + stats.misses == MASK.sum() * llm.pool.layers * 3, "padding and remat count for nothing"
+        layers = len(llm._decoder.pool_layers)
+        assert stats.hits + stats.misses == MASK.sum() * layers * 3, "padding and remat count for nothing"
 
     for row, real in enumerate(MASK):
         ids = torch.tensor(IDS[row, real])
         expected = reference(ids[None], output_hidden_states=True, use_cache=False)
         torch.nn.functional.cross_entropy(expected.logits[0, :-1], ids[1:], reduction="sum").backward()
         pairs = zip((found.logits, *found.hidden_states), (expected.logits, *expected.hidden_states), strict=True)
-        for ours, theirs in pairs:
+        for ours, theirs in itertools.islice(pairs, 1 if family == "inkling2_loop" else None):  # Ours has every slot.
             assert relative_error(ours[row, real], theirs[0].flatten(1).detach().numpy()) < 1e-4
 
     # Saved as weights, transformers' gradients get the checkpoint's names. What is frozen stays itself on both sides.
@@ -68,7 +70,8 @@ def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monk
     dense = (
         tensor for name, tensor in reference.state_dict().items() if not re.search(r"\.experts\.|ple_embedding", name)
     )
-    assert sum(gradient.size for gradient in gradients.values()) == sum(
+    padding = (reference.config.vocab_size - found.logits.shape[-1]) * reference.config.hidden_size  # of a saved head
+    assert sum(gradient.size for gradient in gradients.values()) == padding + sum(
         {t.data_ptr(): t.numel() for t in dense}.values()
     )
     noise = 1e-6 * max(abs(gradient).max() for gradient in expected.values())  # A key's bias has no true gradient.

@@ -207,6 +207,36 @@ SMALL_CONFIGS = {
         residual_multiplier=0.7,
         logits_scaling=1.6,
     ),
+    "inkling2_loop": dict(
+        hidden_size=48,
+        unpadded_vocab_size=VOCABULARY,
+        vocab_size=VOCABULARY + 8,
+        num_hidden_layers=2,
+        layer_types=["hybrid", "hybrid_sliding"],
+        n_layers_per_attn_res_block=1,
+        loop_config=dict(core_start=1, core_end=2, num_passes=2, gate_rank=8, is_varloop=False),
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=12,
+        swa_num_attention_heads=3,
+        swa_num_key_value_heads=1,
+        swa_head_dim=16,
+        sliding_window_size=9,
+        d_rel=3,
+        rel_extent=20,
+        log_scaling_n_floor=30,
+        log_scaling_alpha=0.5,
+        qk_l2_clip_threshold=3.0,
+        rel_l2_clip_threshold=1.5,
+        moe_intermediate_size=20,
+        n_routed_experts=7,
+        num_experts_per_tok=3,
+        route_scale=1.7,
+        mlp_gate_softcap=1.5,
+        mlp_up_softcap=2.5,
+        final_logit_softcapping=4.0,
+        rms_norm_eps=1e-2,
+    ),
     "laguna": dict(
         _QWEN,
         head_dim=16,
@@ -273,6 +303,13 @@ OTHER_SETTINGS = {
     "granitemoehybrid": dict(
         position_embedding_type="rope", attention_bias=True, mamba_conv_bias=False, mamba_proj_bias=True
     ),
+    "inkling2_loop": dict(
+        num_hidden_layers=8,
+        layer_types=["hybrid_sliding", "hybrid"] * 4,
+        n_layers_per_attn_res_block=2,
+        loop_config=dict(core_start=2, core_end=6, num_passes=3, gate_rank=8, is_varloop=False),
+        conv_kernel_size=3,
+    ),
     "laguna": dict(gating="per-element", mlp_layer_types=["sparse", "dense"]),
     "mimo_v2_flash": dict(
         attention_value_scale=None, attention_bias=True, sliding_window_size=12, routed_scaling_factor=1.7
@@ -296,7 +333,7 @@ OTHER_SETTINGS = {
 
 
 # CI has no time for these in every suite that compiles a model. `JMO_TEST_EVERY_FAMILY=1` puts them back.
-_SPARED = {"deepseek_v4", "granitemoehybrid", "laguna", "mimo_v2_flash", "mistral4"}
+_SPARED = {"deepseek_v4", "granitemoehybrid", "inkling2_loop", "laguna", "mimo_v2_flash", "mistral4"}
 
 
 def families(*wanted):
@@ -306,7 +343,7 @@ def families(*wanted):
 
 
 def reference_config(family, **values):
-    suffix = "_text" if family in ("gemma4", "qwen3_5_moe", "qwen4_exp", "qwen4_moe") else ""
+    suffix = "_text" if family in ("gemma4", "inkling2_loop", "qwen3_5_moe", "qwen4_exp", "qwen4_moe") else ""
     return transformers.AutoConfig.for_model(family + suffix, **copy.deepcopy(values))
 
 
@@ -323,8 +360,10 @@ def random_model(family, config):
     for name, tensor in [*model.named_parameters(), *buffers]:
         if name.endswith("A_log"):  # Some heads forget within a few tokens, and some remember across blocks.
             tensor.data.copy_(torch.linspace(-5, 1, len(tensor)))
-        elif name.endswith(("sinks", "dt_bias", ".D")):
+        elif name.endswith(("sinks", "dt_bias", ".D", ".norm.scale")):
             tensor.data.normal_(generator=generator)
+        elif name.endswith("_input.query"):  # Sharper ones amplify float32's rounding past 1e-4, in transformers too.
+            tensor.data.normal_(0.0, 0.2, generator=generator)
         elif family == "gpt_oss" and name.endswith("gate_up_proj"):  # large enough to be clamped
             tensor.data.normal_(0.0, 4 * config.hidden_size**-0.5, generator=generator)
         elif family == "gpt_oss" and name.endswith("down_proj"):

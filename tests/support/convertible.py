@@ -16,6 +16,7 @@ CONVERTIBLE = {
     "gemma4": dict(vocab_size=VOCABULARY + 1 + len(SPECIAL)),
     "glm4_moe": dict(num_nextn_predict_layers=1),
     "granitemoehybrid": dict(hidden_size=96, mamba_n_heads=6),
+    "inkling2_loop": dict(unpadded_vocab_size=VOCABULARY + 1 + len(SPECIAL), eos_token_id=VOCABULARY + 1),
     "mixtral": dict(sliding_window=None),
     "nemotron_h": dict(mamba_num_heads=4),
     "olmoe": dict(clip_qkv=None, rms_norm_eps=1e-5),

@@ -13,6 +13,17 @@ WIDE = {
     "qwen4_exp": {"num_hidden_layers": 4, "num_experts": 32, "ple_layer_ids": [2], "eos_token_id": 0},
     "nemotron_h": {"hybrid_override_pattern": "ME*E", "n_routed_experts": 16},
     "deepseek_v4": {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "num_experts": 16},
+    "mimo_v2_flash": {"num_hidden_layers": 2, "n_routed_experts": 16},
+    "mistral4": {"num_hidden_layers": 2, "n_routed_experts": 16, "original_max_position_embeddings": 1000},
+    "inkling2_loop": {
+        "num_hidden_layers": 2,
+        "num_experts": 16,
+        "unpadded_vocab_size": 8000,
+        "local_layer_ids": [0],
+        "n_layers_per_attn_res_block": 1,
+        "loop_config": {"core_start": 1, "core_end": 2, "num_passes": 2},
+        "log_scaling_n_floor": 1000,
+    },
 }
 
 

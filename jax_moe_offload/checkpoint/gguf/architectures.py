@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax_moe_offload.checkpoint.config import Config
 from jax_moe_offload.checkpoint.folder import damaged
-from jax_moe_offload.checkpoint.gguf import mixed_streams
+from jax_moe_offload.checkpoint.gguf import inkling, mixed_streams
 from jax_moe_offload.checkpoint.gguf.files import Files
 from jax_moe_offload.checkpoint.gguf.metadata import GgufModel
 from jax_moe_offload.checkpoint.gguf.published import expert_groups
@@ -381,6 +381,7 @@ ARCHITECTURES = {
         "granitemoehybrid", _granite_hybrid, rf"{_BIASES}|{_MAMBA}|ffn_(gate|up|down)_shexp\.weight"
     ),
     "granitemoe": _Architecture("granitemoe", _granite, _BIASES),
+    "inkling2_loop": _Architecture("inkling2_loop", inkling.values, inkling.TENSORS, inkling.OUTSIDE, _PATTERN),
     "laguna": _Architecture("laguna", _laguna, rf"attn_(q|k|v|gate)\.weight|{_QK_NORMS}|{_DEEPSEEK_MLP}"),
     "llama": _Architecture("mixtral", _mixtral, _QKV),
     "mimo2": _Architecture(

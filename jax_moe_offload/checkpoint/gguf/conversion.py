@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 import numpy as np
 
 from jax_moe_offload.checkpoint.config import Config
+from jax_moe_offload.checkpoint.gguf import inkling
 from jax_moe_offload.checkpoint.gguf.names import stored_module
 from jax_moe_offload.checkpoint.interleaved import find_interleaved
 
@@ -70,6 +71,8 @@ class Conversion:
         return name
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Stored | None:
+        if self._family == "inkling2_loop" and (fields := inkling.find(name, shape)):
+            return Stored(**fields)
         prefix, (_, module, suffix) = self.layer_prefix(name), _split(name)
         if (kind := stored_module(self._family, module, prefix is not None)) is None:
             return None

@@ -25,6 +25,7 @@ PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(),
     "gpt-4o": PreTokenizer((word_patterns.GPT_4O_WORDS,), ignore_merges=True),
     "joyai-llm": PreTokenizer(word_patterns.DEEPSEEK_V3_SPLITS),  # DeepSeek-V4's
+    "inkling2": PreTokenizer((word_patterns.GPT_4O_WORDS,), ignore_merges=True),
     "kimi-k2": PreTokenizer((word_patterns.KIMI_WORDS,), ranked=True),
     "laguna": PreTokenizer((r"[^\n]+|\n+", word_patterns.qwen_words(r"\p{L}"))),
     "minimax-m2": PreTokenizer((word_patterns.GPT_4O_WORDS,), nfc=True),

@@ -37,11 +37,11 @@ class RelativeAttention:
             )
 
     def weights(self) -> Tree:
-        heads, name = self.heads, f"{self.layer}.attn"
+        heads, name = self.heads, f"{self.layer}.self_attn"
         relative = RelativeWeights(
-            Weight.named(f"{name}.q_l2_clip.scale", heads.count, heads.size),
-            Weight.named(f"{name}.rel_l2_clip.scale", heads.count, heads.relative_size),
-            Weight.named(f"{name}.rel_logits_proj.proj", heads.relative_size, heads.reach),
+            Weight.named(f"{name}.q_proj.norm.scale", heads.count, heads.size),
+            Weight.named(f"{name}.relative_position_bias.norm.scale", heads.count, heads.relative_size),
+            Weight.named(f"{name}.relative_position_bias.proj", heads.relative_size, heads.reach),
         )
         projections = {key: projection.weights() for key, projection in self._projections.items()}
         kernels = {key: convolution.weights() for key, convolution in self._convolutions.items()}
@@ -102,23 +102,24 @@ class RelativeAttention:
         heads = self.heads
         sizes = ShortConvolution(heads.kv_heads * heads.size, self.taps, 0 if self.window else heads.kv_heads)
         return {
-            "keys": Convolution(f"{self.layer}.attn.k_sconv", sizes),
-            "values": Convolution(f"{self.layer}.attn.v_sconv", sizes),
-            "out": Convolution(f"{self.layer}.attn_sconv", ShortConvolution(self.hidden, self.taps)),
+            "keys": Convolution(f"{self.layer}.self_attn.k_proj.sconv", sizes),
+            "values": Convolution(f"{self.layer}.self_attn.v_proj.sconv", sizes),
+            "out": Convolution(f"{self.layer}.post_attention_convolution", ShortConvolution(self.hidden, self.taps)),
         }
 
     @property
     def _projections(self) -> dict[str, Projection]:
-        heads, name = self.heads, f"{self.layer}.attn"
+        heads, name = self.heads, f"{self.layer}.self_attn"
 
         def convolved(letter: str) -> Projection:
-            taps = {} if self.window else {f"{name}.{letter}_sconv.weight_proj": heads.kv_heads * self.taps}
-            return Projection(self.hidden, {f"{name}.w{letter}_dv": heads.kv_heads * heads.size} | taps)
+            taps = {} if self.window else {f"{name}.{letter}_proj.sconv.weight_proj": heads.kv_heads * self.taps}
+            return Projection(self.hidden, {f"{name}.{letter}_proj.linear": heads.kv_heads * heads.size} | taps)
 
-        own = (f"{name}.{part}" for part in ("wq_du", "gate_attn", "wr_du", "attn_sink_proj"))
+        parts = "q_proj.linear", "o_proj.gate_proj", "relative_position_bias.linear", "sink_proj"
+        own = (f"{name}.{part}" for part in parts)
         return {
             "queries": Projection(self.hidden, dict(zip(own, heads.widths, strict=True))),
             "keys": convolved("k"),
             "values": convolved("v"),
-            "out": Projection(heads.count * heads.size, {f"{name}.wo_ud": self.hidden}),
+            "out": Projection(heads.count * heads.size, {f"{name}.o_proj.linear": self.hidden}),
         }

@@ -16,7 +16,7 @@ class Convolution:
     sizes: ShortConvolution
 
     def weights(self) -> Weight:
-        tensor = "static_w" if self.sizes.heads else "weight"
+        tensor = "static_weight" if self.sizes.heads else "conv1d.weight"
         return Weight.named(f"{self.name}.{tensor}", *self.sizes.kernel_shape, float32=True)
 
     def cache(self, size: CacheSize) -> InputRing:
