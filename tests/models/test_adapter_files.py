@@ -28,6 +28,7 @@ WEIGHTS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"
 def with_peft(model, folder, without=(), **options):
     """Saves a random adapter on every linear layer that both sides take, and returns the adapted model."""
     without = "lm_head", "kv_b_proj", "mixer.out_proj", "mamba.out_proj", *without
+    without += ("sconv.weight_proj",)  # PEFT cannot load what it saved for Inkling's.
     linear = (name for name, module in model.named_modules() if type(module) is torch.nn.Linear)
     targets = [name for name in linear if not name.endswith(without) and "_message_gate." not in name]
     torch.manual_seed(0)
