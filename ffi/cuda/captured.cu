@@ -181,6 +181,9 @@ void launch_captured(const View& view, const Call& call) {
     Launch{dim3(roles.first_to_prefetch + prefetch.blocks_each * call.choices()), kPlanThreads, queue}(
         begin_call<decltype(router)>, view, call, prologue, plan, static_cast<float*>(scratch.x), roles, prefetch);
   });
+  const auto end = view.takes_over() ? end_call<true> : end_call<false>;
+  const bool starts_early = traits_of_kernel(reinterpret_cast<const void*>(end), false).starts_early;
+  if (prologue.fork && !starts_early) prologue.fork->mark();
   const Batch batch{shape,     view.cells,     call.top_k, plan->task,           plan->order,
                     scratch.x, scratch.hidden, scratch.y,  plan->upload_distance};
   launch_exact(batch, call.choices(), call.tokens, queue.overlapping());
@@ -190,9 +193,8 @@ void launch_captured(const View& view, const Call& call) {
     Launch{1, 1, last}(await_or_close_gate, view, plan);
     launch_wait_at_gate(view.gate, queue.stream);
   }
-  const auto end = view.takes_over() ? end_call<true> : end_call<false>;
   dim3 grid = combine_grid(shape, call);
-  grid.y += !starts_early(attributes_of(end));
+  grid.y += !starts_early;
   const ExpertRows rows{static_cast<float*>(scratch.x), static_cast<float*>(scratch.hidden), scratch.y};
   Launch{grid, kCombineThreads, last}(end, view, call, plan, rows);
 }

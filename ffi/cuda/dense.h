@@ -3,6 +3,7 @@
 
 #include "cuda/device.h"
 #include "cuda/drafts.h"
+#include "cuda/fork.h"
 #include "cuda/low_rank.h"
 #include "workers/dense.h"
 
@@ -71,6 +72,7 @@ void launch_top_k(const TopK& top, Queue queue);
 struct Prologue {
   Activate activate;
   TopK routing;
+  Fork* fork = nullptr;  // For the host: if given, the next operation needs only that kernel.
 };
 
 // Keys and values have 128 columns, and the convolution has two to four taps.

@@ -70,12 +70,6 @@ constexpr bool kStartsEarly = true;  // in device code
 constexpr bool kStartsEarly = false;
 #endif
 
-template <class... Parameters>
-KernelTraits attributes_of(void (*kernel)(Parameters...)) {
-  return traits_of_kernel(reinterpret_cast<const void*>(kernel), false);
-}
-inline bool starts_early(KernelTraits traits) { return traits.starts_early; }
-
 __device__ __forceinline__ void await_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

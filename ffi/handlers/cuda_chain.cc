@@ -463,6 +463,7 @@ void launch_chain(const Chain& chain, cudaStream_t stream) {
   if (const auto blanks = chain.blanks(); !blanks.empty()) launch_blank(blanks.data(), blanks.size(), stream);
   Queue queue(stream);
   Deferred deferred;
+  Fork fork(stream);
   for (int index = 0, links = chain.links(); index < links; ++index) {
     const Link link(chain, index);
     if (link.flag("deferred")) {
@@ -470,9 +471,10 @@ void launch_chain(const Chain& chain, cudaStream_t stream) {
       continue;
     }
     if (link.operation() == "experts") {
+      if (index + 1 < links && Link(chain, index + 1).flag("independent")) deferred.of_experts.fork = &fork;
       run_experts(link, true, stream, queue.early, &deferred.of_experts);
     } else if (link.operation() == "linear") {
-      deferred.launch_with(decode_linear(link), decode_adapter(link), queue);
+      fork.run(queue, [&](Queue own) { deferred.launch_with(decode_linear(link), decode_adapter(link), own); });
     } else {
       link.find_in(kOperations)(link, queue);
     }
