@@ -10,9 +10,10 @@ from support.seeing import FIRST_ID, Reference, asking, data_url, noise, part, s
 from support.serving import BODIES, CHAT, COUNT, MESSAGES, RESPONSES, client_of, refusal, serving
 
 from jax_moe_offload.conversation.album import UNSEEN
-from jax_moe_offload.engine import image_encoder
+from jax_moe_offload.engine import image_encoder, image_programs
 from jax_moe_offload.engine.compiler import Program
 from jax_moe_offload.engine.page_memory import PageMemory
+from jax_moe_offload.engine.programs import Key
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation import load
 from jax_moe_offload.loading.setup import Setup
@@ -94,7 +95,7 @@ def test_a_published_encoder_stays_within_its_scratch_and_then_leaves(family, tm
 
     def measured(program, *arguments):
         results = jax.block_until_ready(call(program, *arguments))
-        if "patches" in (text := program.compiled.runtime_executable().hlo_modules()[0].name) or "attend" in text:
+        if any(program is llm._engine._programs()[Key(name)] for name in image_programs.SOURCES if "patches" in name):
             used.append(in_use() + program.compiled.memory_analysis().temp_size_in_bytes)
         return results
 
