@@ -4,6 +4,7 @@ A command is a module of this package with `define_flags(flags)`, `run(flags)`, 
 help. It reports a user's mistake by raising `ValueError`.
 """
 
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -21,8 +22,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     Without `argv` the process is the command's own: it takes the process's arguments, and Ctrl-C ends the process.
     """
     handler = interrupts.Handler(_INTERRUPTED) if argv is None else None
+    if handler:
+        gc.disable()  # Imports make many objects and no garbage.
     from jax_moe_offload.cli import dispatch  # JAX takes a second to import, so Ctrl-C is taken over first.
 
+    if handler:
+        gc.freeze()
+        gc.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model writes characters that a terminal's encoding may lack.
     try:

@@ -26,6 +26,8 @@ def define_flags(flags: FlagValues) -> None:
     string("served_model_name", None, "The model's name for clients. By default, from --model.", flag_values=flags)
     saving = "Keep what the policy learns in this file, and start from it if it exists."
     string("save_profile", None, saving, flag_values=flags)
+    warming = "Compile every program before serving. By default, most are compiled while no request runs."
+    absl_flags.DEFINE_bool("warm_up", False, warming, flag_values=flags)
     options.define_conversation_flags(flags)
     options.define_load_flags(flags)
 
@@ -68,7 +70,7 @@ def run(flags: FlagValues) -> None:
         files = {"revision": flags.revision, "chat_template": flags.chat_template}
         with load(model, progress=progress, **files, **load_options) as llm:
             with bars:
-                llm.warm_up()
+                llm.warm_up(wait=flags.warm_up)
             loading = False
             _on_sigterm(server.stop)
             server.offer(llm)

@@ -4,6 +4,7 @@ Clients touch only queues and flags. So they take no lock that Ctrl-C could leav
 """
 
 import atexit
+import collections
 import contextlib
 import os
 import queue
@@ -15,12 +16,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.engine.loop import Loop
 from jax_moe_offload.engine.prefix_folder import PrefixFolder
 from jax_moe_offload.engine.programs import Key, Programs, step_keys
 from jax_moe_offload.engine.reader import keys_for, rehearsal
+from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.sequence import Event, Finished, ProgressEvent, Request, Sequence, Token
 from jax_moe_offload.errors import PoolError
 from jax_moe_offload.interrupts import exiting_if_interrupted
@@ -29,6 +32,7 @@ from jax_moe_offload.pool.stepper import Stepper
 
 _CLOSED = "this model is closed; load it again"
 _LOOK_SECONDS = 0.5  # between a waiting client's looks at whether it can still be served
+_IDLE_SECONDS = 1.0  # before it compiles ahead of need, so that a client which has just been answered finds it free
 
 
 class Activity(NamedTuple):
@@ -61,12 +65,19 @@ class Engine:
     def model(self) -> Model:
         return self._open_programs().model
 
-    def warm_up(self) -> None:
-        self._compile(self._programs().every_key())
+    def warm_up(self, wait: bool = True) -> None:
+        """Unless it is to `wait`, it compiles only what a plain request takes alone, and the rest while idle."""
+        programs = self._programs()
+        prompt = np.zeros(programs.layout.span, np.int32)
+        plain = (key for heat in (0, 1) for key in keys_for(Request(prompt, 2, Sampling(heat)), programs))
+        self._compile(programs.every_key() if wait else plain)
         if (sequence := rehearsal(self._programs())) is not None:
             self.submit(sequence)
             while not isinstance(self.next_event(sequence.events), Finished):
                 pass
+        if rest := programs.missing(programs.every_key()):
+            self._worker.for_later.extend(reversed(rest))
+            self._worker.inbox.put(None)  # wakes it
 
     def prepare(self, request: Request) -> None:
         """Compiles what the request takes if it runs alone and finds no prefix."""
@@ -151,6 +162,7 @@ class _Worker(threading.Thread):
         self.inbox: queue.SimpleQueue[Sequence | _Compilation | None] = queue.SimpleQueue()
         self.programs: Programs | None = programs
         self.loop: Loop | None = None  # made for the first request, and again after a failure
+        self.for_later: collections.deque[Key] = collections.deque()  # to compile while idle
         self.stopping, self.stop_reason = False, _CLOSED
         self.process, self._folder = os.getpid(), folder
         _workers.add(self)
@@ -179,7 +191,7 @@ class _Worker(threading.Thread):
 
     def _turn(self, programs: Programs, stepper: Stepper) -> None:
         busy = self.loop is not None and (self.loop.has_chores or self.loop.scheduler.sequences())
-        message = self.inbox.get() if not busy or not self.inbox.empty() else None
+        message = (self.inbox.get() if not self.inbox.empty() else None) if busy else self._await_message(programs)
         try:
             if isinstance(message, _Compilation):
                 programs.compile(message.keys, lambda *fields: self._report(message, ProgressEvent(*fields)))
@@ -195,6 +207,17 @@ class _Worker(threading.Thread):
                 message.events.put(error)
             elif self.loop is not None:
                 self._end_loop(error)
+
+    def _await_message(self, programs: Programs) -> Sequence | _Compilation | None:
+        """Meanwhile it compiles one program at a time, so that a request waits for one at most."""
+        seconds = _IDLE_SECONDS
+        while self.for_later:
+            with contextlib.suppress(queue.Empty):
+                return self.inbox.get(timeout=seconds)
+            with contextlib.suppress(Exception):  # The first request that needs the program will meet the error.
+                programs.compile([self.for_later.popleft()], lambda *_: None)
+            seconds = 0
+        return self.inbox.get()
 
     def _end_loop(self, error: BaseException, saves: bool = False) -> None:
         if (loop := self.loop) is not None:

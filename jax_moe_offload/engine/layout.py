@@ -28,6 +28,7 @@ CPU_CHUNK, CPU_SPAN = PAGE_TOKENS, 2048  # Here padding costs more, and a layer'
 _SPAN_SCRATCH_BYTES = 3 << 30
 _SPARE_ROW_BYTES, _SPARE_ROW_SHARE, _ROW_SHARE = 256 << 20, 0.01, 0.02
 _USUAL_BATCH, _USUAL_TOKENS = 4, 65536
+_LONGEST_SHARED_TABLE = 2**18  # tokens
 _SNAPSHOT_BYTES, _FEWEST_SNAPSHOTS = 3 << 29, 3
 
 
@@ -50,6 +51,7 @@ class Layout:
     encoder_scratch: int  # for the largest image
     image_span: int  # the smallest span that holds any image whose tokens see later ones; otherwise a chunk
     ahead_scratch: int  # what a span with such an image takes beyond `prompt_scratch`
+    table_pages: int  # entries in a sequence's table, which may be more than it can use
     pages_in_ram: int = 0
 
     @classmethod
@@ -99,6 +101,7 @@ class Layout:
             encoder_scratch=scratch.for_encoder(),
             image_span=next((size for size in _doubling(chunk, span) if size >= image_pages * PAGE_TOKENS), span),
             ahead_scratch=scratch.for_looking_ahead(),
+            table_pages=_table_pages(decoder, max_context, chunk),
         )
 
     def scratch_for(self, size: int) -> int:
@@ -122,7 +125,12 @@ class Layout:
     @property
     def cache_size(self) -> CacheSize:
         """It has room for a draft even without any, so that a step's programs, and thus its bits, are the same."""
-        return CacheSize(self.pages, self.rows, self.max_context, self.kv_dtype, max(self.drafts, 1))
+        return CacheSize(self.directory_pages, self.rows, self.max_context, self.kv_dtype, max(self.drafts, 1))
+
+    @property
+    def directory_pages(self) -> int:
+        """Entries in a layer's directory. They are as many for every `max_context` that has the same table."""
+        return max(self.pages, self.table_pages, _USUAL_TOKENS // PAGE_TOKENS)
 
     @property
     def sequence_pages(self) -> int:
@@ -168,6 +176,19 @@ def _step_entries(rows: int, drafts: int) -> int:
 
 def _doubling(first: int, last: int) -> list[int]:
     return [first << power for power in range((last // first).bit_length())]
+
+
+def _table_pages(decoder: Decoder, max_context: int, chunk: int) -> int:
+    """Those of the trained context, so that a new `max_context` finds its programs compiled.
+
+    An indexer's scratch grows with the table, so there it has only as many as it needs.
+    """
+    longest = max(max_context, min(decoder.trained_context or 0, _LONGEST_SHARED_TABLE))
+    is_free = all(
+        layer.mixer_scratch_bytes(chunk, longest) == layer.mixer_scratch_bytes(chunk, max_context)
+        for layer in decoder.layers
+    )
+    return -(-(longest if is_free else max_context) // PAGE_TOKENS)
 
 
 def _rows(row_bytes: int, max_batch: int | None, budget: int | None) -> int:

@@ -97,7 +97,7 @@ class PageMemory:
 
     def _addresses(self) -> jax.Array:
         """uint32 [pages, 2]. It counts as the same on every device, which nothing checks."""
-        tables = np.zeros((len(self._arenas), self._layout.pages), np.uint64)
+        tables = np.zeros((len(self._arenas), self._layout.directory_pages), np.uint64)
         for table, told in zip(tables, self._told, strict=True):
             table[list(told)] = list(told.values())
         words = tables.view(np.uint32).reshape(*tables.shape, 2)

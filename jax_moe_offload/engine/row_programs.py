@@ -65,7 +65,9 @@ def _set_addresses(served: Served, key: Key) -> Source:
         return jax.tree.map(lambda _: after(next(offsets)), paged)
 
     paged = [layer.paged for layer in served.shapes.cache]
-    return Source(set_addresses, (paged, jax.ShapeDtypeStruct((served.layout.pages, 2), np.uint32)), donated=(0,))
+    return Source(
+        set_addresses, (paged, jax.ShapeDtypeStruct((served.layout.directory_pages, 2), np.uint32)), donated=(0,)
+    )
 
 
 def _set_batch(served: Served, key: Key) -> Source:

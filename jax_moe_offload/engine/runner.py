@@ -117,7 +117,7 @@ class Runner:
 
     def set_table(self, sequence: Sequence, position: int) -> None:
         """Tells the device the sequence's pages, and its choices in the `GROWTH_TOKENS` around `position`."""
-        pages = np.zeros(self.layout.sequence_pages, np.int32)
+        pages = np.zeros(self.layout.table_pages, np.int32)
         pages[: len(sequence.lease.pages)] = np.array([page.number for page in sequence.lease.pages], np.int32)
         sequence.table_end = position - position % GROWTH_TOKENS + GROWTH_TOKENS
         start = max(sequence.table_end - CHOICE_TOKENS, 0)

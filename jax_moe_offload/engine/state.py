@@ -49,7 +49,7 @@ class Cursor(NamedTuple):
 class Table(NamedTuple):
     """What the host renews for a row every `GROWTH_TOKENS` positions."""
 
-    pages: Any  # int32 [pages of max_context]
+    pages: Any  # int32 [table_pages]
     choices: Any  # [CHOICE_TOKENS, layers, top_k], as a ring by position: see `Pass`
     rope_shift: Any = None  # int32, if the model's images shift RoPE's positions: by how much after the row's last
 
@@ -75,7 +75,7 @@ def integers(*shape: int) -> jax.ShapeDtypeStruct:
 def state_shapes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> State:
     request = Request(np.zeros(1, np.int32), 1)
     rope_shift = integers() if decoder.vision and decoder.vision.rope_axes else None
-    table = Table(integers(layout.sequence_pages), choices_shape(decoder, CHOICE_TOKENS), rope_shift)
+    table = Table(integers(layout.table_pages), choices_shape(decoder, CHOICE_TOKENS), rope_shift)
     one_row = Cursor.of(request, decoder.vocabulary), RowSampling.of(request, decoder.vocabulary), table
     cursors, settings, tables = jax.tree.map(lambda a: jax.ShapeDtypeStruct((layout.rows, *a.shape), a.dtype), one_row)
     logits = {size: jax.ShapeDtypeStruct((size, decoder.vocabulary), np.float32) for size in layout.decode_sizes}

@@ -76,10 +76,13 @@ class LLM:
         self._grammars = None if self.tokenizer is None else GrammarCompiler(self.tokenizer, model.decoder.vocabulary)
         self._prompter: tuple[datetime.date, Prompter] | None = None
 
-    def warm_up(self) -> None:
-        """Compiles every program, so that no request waits for the compiler. Otherwise each is compiled when needed."""
-        self._engine.warm_up()
-        if self._grammars is not None:
+    def warm_up(self, wait: bool = True) -> None:
+        """Compiles every program, so that no request waits for the compiler. Otherwise each is compiled when needed.
+
+        With `wait=False` it returns once a plain request can run alone, and the rest are compiled while none runs.
+        """
+        self._engine.warm_up(wait)
+        if wait and self._grammars is not None:
             self._grammars.warm_up()
 
     def activity(self) -> Activity:

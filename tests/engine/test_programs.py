@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.checkpoints import SMALL_CONFIGS
+from support.probes import wait_for
 from support.reference import pool_of, random_layer
 
 from jax_moe_offload import load
@@ -53,8 +54,12 @@ def driver(device):
 def test_after_warm_up_no_request_compiles(device):
     with load(checkpoint(), resident=0.5, max_context=200, max_batch=8, device=device) as llm:
         with compilations() as seen:
-            llm.warm_up()
+            llm.warm_up(wait=False)
         assert seen
+        programs = llm._engine._programs()
+        assert Key("decode", 2) in programs.missing(programs.every_key())
+        wait_for(lambda: not programs.missing([Key("score")]))  # It is compiled while the engine is idle.
+        llm.warm_up()
         requests = random_requests(200, 170, 256)
         with compilations() as seen:
             streams = [llm.stream(one.prompt, one.max_new_tokens, **vars(one.sampling)) for one in requests]
@@ -77,7 +82,7 @@ def test_a_model_loaded_again_finds_every_program_on_disk(device, tmp_path):
         with disk_cache(str(tmp_path)), load(checkpoint(), max_context=64, device=device) as first:
             expected, compiled = answer(first), events.count("cache_misses")
             jax.clear_caches()
-            with load(checkpoint(), resident=0.5, max_context=64, device=device) as second:
+            with load(checkpoint(), resident=0.5, max_context=100, device=device) as second:
                 first.close()  # The second must not run on the first one's pool.
                 events.clear()
                 assert answer(second) == expected

@@ -435,7 +435,7 @@ def command(folder, monkeypatch):
     servers, warmed, brake = [], concurrent.futures.Future(), Brake()
     enter, handler = Server.__enter__, signal.getsignal(signal.SIGTERM)
 
-    def warm_up(llm):
+    def warm_up(llm, wait):
         http = httpx.Client(base_url=servers[0].url, timeout=60, trust_env=False)
         assert "loading" in refusal(http.get("/health"), 503)
         llm.generate("Hello", 2, logit_bias={1: 1})
