@@ -59,10 +59,17 @@ _INKLING = (
     (r"\.mlp_norm\.", ".post_attention_layernorm."),
     (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
 )
+_GLM5_NEXT = (
+    (r"_attn\.(f_[ab]_proj|dt_bias|A_log)", r"_attn.forget_gate.\1"),
+    (r"_compress_gate$", "_compress_gate.weight"),  # It is no layer, but is fused with one.
+    *_STREAMS,
+)
 _RULES = {
     family: [(re.compile(pattern), replacement) for pattern, replacement in rules]
     for family, rules in {
         "deepseek_v4": _DEEPSEEK_V4,
+        "glm5_next": _GLM5_NEXT,
+        "glm5_next_text": _GLM5_NEXT,
         "inkling2_loop": _INKLING,
         "inkling2_loop_text": _INKLING,
     }.items()

@@ -37,6 +37,7 @@ IN_BLOCKS = {
         for family in LATENT
     },
     "gemma4": dict(num_key_value_heads=4, global_head_dim=32),
+    "glm5_next": dict(num_key_value_heads=4, linear_num_heads=4, linear_head_dim=32, q_lora_rank=32, v_head_dim=32),
     "granitemoehybrid": dict(mamba_n_heads=8, shared_intermediate_size=32, head_dim=64),
     "laguna": dict(mlp_layer_types=["sparse"] * 2),
     "mimo_v2_flash": dict(head_dim=24, mlp_layer_types=["sparse"] * 2),
@@ -138,7 +139,7 @@ def test_fused_split_and_tied_files_with_other_settings(family, convert, tmp_pat
     first, *others = sorted(tmp_path.glob("*.gguf"))
     names = {tensor.name for part in others for tensor in gguf.GGUFReader(part).tensors}
     assert any(name.endswith("attn_qkv.weight") for name in names) == (
-        family not in (*LATENT, "gemma4", "inkling2_loop", "laguna", "mistral4")
+        family not in (*LATENT, "gemma4", "glm5_next", "inkling2_loop", "laguna", "mistral4")
     )
     assert ("blk.0.ffn_gate_up_exps.weight" in names) == (family in ("qwen3_5_moe", "gemma4", "inkling2_loop"))
     assert_same_model(Checkpoint.open(others[-1] if len(family) % 2 else first), Checkpoint.open(tmp_path))

@@ -1,10 +1,8 @@
 """An answer's bits follow from its prompt, settings and seed: not from the cache, the budget, or other requests."""
 
-import itertools
-
 import jax
 import pytest
-from support.checkpoints import small_model
+from support.checkpoints import families, small_model
 from support.histories import WIDE, assert_history_changes_nothing
 
 from jax_moe_offload import load
@@ -18,12 +16,13 @@ SMALL = {
     "qwen4_exp": {"moe_intermediate_size": 64},
     "nemotron_h": {"moe_intermediate_size": 64},
     "deepseek_v4": {"moe_intermediate_size": 64, "compress_rates": None},
+    "glm5_next": {"moe_intermediate_size": 64},
 }
-SPARED = "deepseek_v4", "packed"  # Packing changes nothing in how entries are pooled, and CI has no time for it.
 
 
 @pytest.mark.batch_invariance
-@pytest.mark.parametrize(("family", "packing"), [own for own in itertools.product(SMALL, PACKINGS) if own != SPARED])
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("family", [family for family in families() if family in SMALL])
 def test_on_the_cpu(family, packing, tmp_path):
     small_model(family, hidden_size=64, **SMALL[family]).save_pretrained(tmp_path)
     options = {"dtype": "bfloat16", "resident": 1, "max_context": 512, "max_batch": 2, "device": jax.devices("cpu")[0]}

@@ -68,9 +68,12 @@ def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monk
     saved = safetensors.numpy.load_file(tmp_path / "gradients/model.safetensors")
     expected = {name: saved[name] for name in gradients}
     dense = (
-        tensor for name, tensor in reference.state_dict().items() if not re.search(r"\.experts\.|ple_embedding", name)
+        tensor
+        for name, tensor in reference.state_dict().items()
+        if not re.search(r"\.experts\.|ple_embedding|visual", name)
     )
-    padding = (reference.config.vocab_size - found.logits.shape[-1]) * reference.config.hidden_size  # of a saved head
+    text = reference.config.get_text_config()
+    padding = (text.vocab_size - found.logits.shape[-1]) * text.hidden_size  # of a saved head
     assert sum(gradient.size for gradient in gradients.values()) == padding + sum(
         {t.data_ptr(): t.numel() for t in dense}.values()
     )

@@ -1,4 +1,4 @@
-"""The kernels of DeepSeek-V4, against the plain JAX that tests/models holds to transformers."""
+"""The kernels of DeepSeek-V4 and GLM-5.3, against the plain JAX that tests/models holds to transformers."""
 
 import dataclasses
 
@@ -16,6 +16,9 @@ from support.reference import assert_close, assert_same_bits
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import build_decoder
 from jax_moe_offload.ops import activate, best_groups, grouped_linear, route, sinkhorn
+from jax_moe_offload.ops.delta_chunk import delta_chunk
+from jax_moe_offload.ops.delta_heads import DeltaHeads, DeltaState, DeltaWeights
+from jax_moe_offload.ops.delta_step import delta_step
 from jax_moe_offload.ops.key_lists import Groups
 from jax_moe_offload.ops.norm import Norm, Residual
 from jax_moe_offload.ops.pages import PAGE_TOKENS, PageTable
@@ -136,3 +139,35 @@ def test_attention_in_chunks_and_steps(runtime, rng, ratio):
     mixer = build_decoder(Config(config | dict(q_lora_rank=128, o_lora_rank=128))).layers[0].mixer
     for errors in errors_of_kernels(mixer, runtime, rng, prompt=758, steps=14):
         assert np.median(errors) < 0.01 and errors.max() < 0.2, errors  # Rounding may change which entry is chosen.
+
+
+@on_gpu
+@pytest.mark.parametrize("kind", ["linear_attention", "indexed_attention"])
+def test_glms_mixers_in_chunks_and_steps(runtime, rng, kind):
+    config = dict(model_type="glm5_next", hidden_size=256, num_hidden_layers=1, mlp_layer_types=["sparse"])
+    config |= dict(layer_types=[kind], linear_num_heads=4, linear_lower_bound=-0.1, index_kpool=4, index_topk=400)
+    mixer = build_decoder(Config(config)).layers[0].mixer
+    for errors in errors_of_kernels(mixer, runtime, rng, prompt=758, steps=14):
+        assert np.median(errors) < 0.01 and errors.max() < (0.02 if kind == "linear_attention" else 0.3), errors
+
+
+@on_gpu
+@pytest.mark.parametrize("lower_bound", [-5.0, 0.0])
+def test_a_decay_for_each_column(runtime, rng, lower_bound):
+    """Some columns forget everything at once, and some nothing."""
+    heads = DeltaHeads(3, 3, 128, 128, 4, 1e-6, "sigmoid", by_column=True, lower_bound=lower_bound)
+    weights = DeltaWeights(normal(rng, heads.channels, 1, 4), normal(rng, 128), normal(rng, 3), 9 * normal(rng, 384))
+    states = DeltaState(normal(rng, 4, 3, heads.window_columns), normal(rng, 4, 3, 128, 128))
+    mask = np.arange(PAGE_TOKENS) < np.array([[64], [43], [0], [17]])
+    widths = heads.channels + 8, 384, 384
+    projected = [np.where(mask[..., None], normal(rng, *mask.shape, width), np.nan) for width in widths]
+
+    def call(runtime, weights, states, projected, *apart):
+        chunk = delta_chunk(heads, weights, projected, states, jnp.arange(4) == 1, jnp.asarray(mask), runtime, apart)
+        rows, firsts = jnp.array([2, 0, -1, 1], jnp.int32), tuple(own[:, 0] for own in apart)
+        step = delta_step(heads, weights, projected[:, 0], states, rows, runtime, apart=firsts)
+        return chunk[0][mask], chunk[1].memory[mask[:, 0]], step[0], step[1].memory
+
+    both = (run(dataclasses.replace(runtime, gpu=gpu), call, weights, states, *projected) for gpu in (True, False))
+    for found, expected in zip(*both, strict=True):
+        assert relative_error(exact(found), exact(expected)) < 2e-4

@@ -103,6 +103,22 @@ SMALL_CONFIGS = {
         max_position_embeddings=1024,
         rope_parameters=_YARN,
     ),
+    "glm5_next": dict(
+        {key: value for key, value in (_COMMON | _STREAMS).items() if key != "rope_parameters"},
+        layer_types=["linear_attention", "indexed_attention"],
+        mlp_layer_types=["dense", "sparse"],
+        num_key_value_heads=6,
+        intermediate_size=36,
+        linear_num_heads=6,
+        linear_head_dim=10,
+        linear_conv_kernel_dim=3,
+        linear_lower_bound=-0.25,
+        kv_lora_rank=22,
+        qk_nope_head_dim=14,
+        v_head_dim=8,
+        index_kpool=4,
+        index_topk=20,
+    ),
     "gemma4": dict(
         hidden_size=48,
         num_hidden_layers=2,
@@ -282,6 +298,7 @@ OTHER_SETTINGS = {
     ),
     "deepseek_v2": dict(q_lora_rank=None, topk_method="greedy", first_k_dense_replace=0, rope_parameters=_ROPE),
     "gemma4": dict(attention_k_eq_v=False, attention_bias=True, final_logit_softcapping=None),
+    "glm5_next": dict(linear_lower_bound=None, index_kpool=5, attention_bias=True, mlp_layer_types=["sparse"] * 2),
     "glm4_moe_lite": dict(mlp_layer_types=["sparse", "dense"], rope_interleave=False, n_group=1, topk_group=1),
     "minimax_m2": dict(rotary_dim=12, rope_parameters=_ROPE),
     "nemotron_h": dict(
@@ -333,7 +350,7 @@ OTHER_SETTINGS = {
 
 
 # CI has no time for these in every suite that compiles a model. `JMO_TEST_EVERY_FAMILY=1` puts them back.
-_SPARED = {"deepseek_v4", "granitemoehybrid", "inkling2_loop", "laguna", "mimo_v2_flash", "mistral4"}
+_SPARED = {"deepseek_v4", "glm5_next", "granitemoehybrid", "inkling2_loop", "laguna", "mimo_v2_flash", "mistral4"}
 
 
 def families(*wanted):
@@ -343,17 +360,31 @@ def families(*wanted):
 
 
 def reference_config(family, **values):
-    suffix = "_text" if family in ("gemma4", "inkling2_loop", "qwen3_5_moe", "qwen4_exp", "qwen4_moe") else ""
+    suffix = (
+        "_text" if family in ("gemma4", "glm5_next", "inkling2_loop", "qwen3_5_moe", "qwen4_exp", "qwen4_moe") else ""
+    )
     return transformers.AutoConfig.for_model(family + suffix, **copy.deepcopy(values))
+
+
+def _constructor(family):
+    """No automatic class has Mistral's text model alone, and no class at all has GLM-5.3's."""
+
+    def with_vision(text, **options):
+        vision = dict(depth=0, hidden_size=4, num_heads=1, out_hidden_size=4, projection_intermediate_size=4)
+        tied = text.tie_word_embeddings
+        whole = transformers.Glm5NextConfig(text_config=text.to_dict(), vision_config=vision, tie_word_embeddings=tied)
+        return transformers.Glm5NextForConditionalGeneration._from_config(whole, **options)
+
+    if family == "mistral4":
+        return transformers.Mistral4ForCausalLM._from_config
+    return with_vision if family == "glm5_next" else transformers.AutoModelForCausalLM.from_config
 
 
 def random_model(family, config):
     """Randomises every tensor: a fresh model's constant norms and zero biases would let a loader ignore them."""
     config = reference_config(family, **{"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, **config})
     with no_init_weights():
-        # No automatic class has Mistral's text model alone.
-        kind = transformers.Mistral4ForCausalLM._from_config if family == "mistral4" else None
-        model = (kind or transformers.AutoModelForCausalLM.from_config)(config, dtype=torch.float32, **PLAIN)
+        model = _constructor(family)(config, dtype=torch.float32, **PLAIN)
     model.tie_weights()
     generator = torch.Generator().manual_seed(0)
     buffers = [(name, tensor) for name, tensor in model.named_buffers() if name.endswith(("correction_bias", "scalar"))]

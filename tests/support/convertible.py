@@ -15,6 +15,7 @@ CONVERTIBLE = {
     **{family: dict(rope_parameters=SMALL_CONFIGS[family]["rope_parameters"] | {"mscale": 1.3}) for family in LATENT},
     "gemma4": dict(vocab_size=VOCABULARY + 1 + len(SPECIAL)),
     "glm4_moe": dict(num_nextn_predict_layers=1),
+    "glm5_next": dict(swiglu_limit=1.25),
     "granitemoehybrid": dict(hidden_size=96, mamba_n_heads=6),
     "inkling2_loop": dict(unpadded_vocab_size=VOCABULARY + 1 + len(SPECIAL), eos_token_id=VOCABULARY + 1),
     "mixtral": dict(sliding_window=None),
@@ -29,6 +30,11 @@ def _as_published(family, folder, config):
     """The converter reads keys of the published configs that transformers does not write."""
     path = folder / "config.json"
     saved = json.loads(path.read_text())
+    if family == "glm5_next":
+        text = config.text_config
+        linear = dict(num_heads=text.linear_num_heads, head_dim=text.linear_head_dim)
+        linear |= dict(short_conv_kernel_size=text.linear_conv_kernel_dim, gate_lower_bound=text.linear_lower_bound)
+        saved["text_config"] |= dict(linear_attn_config=linear, mla_use_nope=True, first_k_dense_replace=1)
     if family == "granitemoehybrid":
         saved["layer_types"] = ["mamba" if kind == "linear_attention" else "attention" for kind in config.layer_types]
     if family == "mimo_v2_flash":

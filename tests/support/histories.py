@@ -12,6 +12,13 @@ WIDE = {
     "glm4_moe_lite": {"num_hidden_layers": 2, "n_routed_experts": 16},
     "qwen4_exp": {"num_hidden_layers": 4, "num_experts": 32, "ple_layer_ids": [2], "eos_token_id": 0},
     "nemotron_h": {"hybrid_override_pattern": "ME*E", "n_routed_experts": 16},
+    "glm5_next": {
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "mlp_layer_types": ["dense", "sparse"],
+        "index_kpool": 4,
+        "num_experts": 16,
+    },
     "deepseek_v4": {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "num_experts": 16},
     "mimo_v2_flash": {"num_hidden_layers": 2, "n_routed_experts": 16},
     "mistral4": {"num_hidden_layers": 2, "n_routed_experts": 16, "original_max_position_embeddings": 1000},

@@ -245,6 +245,10 @@ def _glm4(model: GgufModel) -> Values:
     return _attention(model) | _deepseek_mlp(model) | {"use_qk_norm": model.has("attn_q_norm.weight")}
 
 
+def _glm5(model: GgufModel) -> Values:
+    return _deepseek_mlp(model) | mixed_streams.glm5(model)
+
+
 def _deepseek(model: GgufModel) -> Values:
     # Files from before `kv_b_proj` was split have a head's sizes under the plain keys.
     suffix = "" if model.value("attention.key_length_mla") is None else "_mla"
@@ -376,6 +380,9 @@ ARCHITECTURES = {
     ),
     "gemma4": _Architecture("gemma4", _gemma4, f"{_QK_NORMS}|{_GEMMA}", "output_norm|rope_freqs", _PATTERN),
     "glm4moe": _Architecture("glm4_moe", _glm4, f"{_QKV_BIASES}|{_QK_NORMS}|{_DEEPSEEK_MLP}"),
+    **dict.fromkeys(
+        ("glm5-next", "glm5next"), _Architecture("glm5_next", _glm5, f"{_LATENT}|{mixed_streams.GLM5_TENSORS}")
+    ),
     "gpt-oss": _Architecture("gpt_oss", _gpt_oss, f"{_BIASES}|{_GPT_OSS}"),
     "granitehybrid": _Architecture(
         "granitemoehybrid", _granite_hybrid, rf"{_BIASES}|{_MAMBA}|ffn_(gate|up|down)_shexp\.weight"

@@ -99,7 +99,7 @@ class Conversion:
                 Stored(f"{prefix}indexer.k_proj.weight", (key, shape[1])),
             )
         is_split = (
-            self._family in ("deepseek_v2", "deepseek_v3", "mistral4")
+            self._family in ("deepseek_v2", "deepseek_v3", "glm5_next", "mistral4")
             and f"{prefix}attn_kv_b.weight" not in self._names
         )
         if not (is_split and name.endswith(".kv_b_proj.weight")):

@@ -9,6 +9,10 @@ DEEPSEEK4_TENSORS = (
     r"(attn_(q_a|q_a_norm|q_b|kv|kv_a_norm|output_[ab]|sinks)|(attn|indexer)_compressor_(ape|kv|gate|norm)"
     rf"|indexer\.(attn_q_b|proj)|ffn_gate_tid2eid)\.weight|{_STREAMS}"
 )
+GLM5_TENSORS = (
+    r"(attn_[kv]|ssm_(conv1d_[qkv]|[fg]_[ab]|beta|norm)|indexer\.(attn_q_b|attn_k|k_norm|proj)|ffn_(gate|up|down)"
+    rf"|indexer_compressor_(ape|gate))\.weight|ssm_a|(ssm_dt|indexer\.k_norm)\.bias|{_STREAMS}"
+)
 _ROOT_OF_SOFTPLUS = 4
 
 
@@ -25,6 +29,29 @@ def deepseek4(model: GgufModel) -> dict[str, Any]:
         "compress_ratios": model.metadata.integers(model.key("attention.compress_ratios")),
         "compress_rope_theta": model.number("attention.compress_rope_freq_base"),
         "num_hash_layers": model.integer("hash_layer_count", least=0),
+    }
+
+
+def glm5(model: GgufModel) -> dict[str, Any]:
+    dense, own_choices = model.integer("leading_dense_block_count", 0, least=0), "attention.indexer.types"
+    if isinstance(kinds := model.value(own_choices), list) and not all(kinds):
+        raise model.metadata.error(model.key(own_choices), "true for every layer, as none may share an indexer")
+    model.metadata.require(model.key("attention.indexer.kpool_select_tail"), True)
+    return _shared(model) | {
+        "layer_types": [
+            "indexed_attention" if heads else "linear_attention" for heads in model.counts("attention.head_count_kv")
+        ],
+        "mlp_layer_types": ["dense" if index < dense else "sparse" for index in range(model.layers)],
+        "linear_num_heads": model.heads,
+        "linear_head_dim": model.integer("kda.head_dim"),
+        "linear_conv_kernel_dim": model.integer("ssm.conv_kernel"),
+        "linear_lower_bound": model.value("kda.gate_lower_bound"),
+        "kv_lora_rank": model.integer("attention.kv_lora_rank"),
+        "qk_rope_head_dim": model.value("rope.dimension_count"),
+        "qk_nope_head_dim": model.integer("attention.key_length_mla"),
+        "v_head_dim": model.integer("attention.value_length_mla"),
+        "attention_bias": model.has("attn_q_a.bias"),
+        "index_kpool": model.integer("attention.indexer.kpool"),
     }
 
 

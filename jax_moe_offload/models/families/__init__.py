@@ -18,6 +18,7 @@ from jax_moe_offload.models.draft_layer import DraftLayer
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 _ALIASES = {
     "gemma4_text": "gemma4",
+    "glm5_next_text": "glm5_next",
     "inkling2_loop_text": "inkling2_loop",
     "qwen3_5_moe_text": "qwen3_5_moe",
     **dict.fromkeys(("kimi_k2", "kimi_k25"), "deepseek_v3"),
