@@ -173,5 +173,5 @@ class Sweep:
             "depth": (meter.depth(request) for request in self._depths if first),
             "long": (meter.prompt(counted, timed) for counted, *timed in self._long if first or prompt),
             "prefix": (meter.prefix(turns) for turns in [self._turns] if turns and first),
-            "compile": (time_compiling(meter.model, layout) for layout in layouts if first),
+            "compile": (time_compiling(meter.driver.programs.model, layout) for layout in layouts if first),
         }
