@@ -22,9 +22,8 @@ FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # For some of its others,
 _MOST_REMEMBERED = 2**12
 
 _decoding = threading.Semaphore(2)  # A small file can take a gigabyte to decode.
-_upright_sizes: dict[
-    bytes, tuple[int, int]
-] = {}  # by digest, since every turn of a conversation sends its images again
+# By digest, since every turn of a conversation sends its images again.
+_upright_sizes: dict[bytes, tuple[int, int]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +40,10 @@ class Picture:
         """From a data URL, a file's bytes, a `Path` or Pillow's own image. A string never names a file or a host."""
         # Another version may decode or resize differently, which a saved prefix must not hide.
         digest = hashlib.sha256(PIL.__version__.encode())
-        if isinstance(shown := lasting(field, source), Image.Image):
-            digest.update(b"pixels" + repr(shown.size).encode() + shown.tobytes())
-            return cls(field, digest.digest(), shown.size, lambda: shown)
-        data = shown
+        data = lasting(field, source)
+        if isinstance(data, Image.Image):
+            digest.update(b"pixels" + repr(data.size).encode() + data.tobytes())
+            return cls(field, digest.digest(), data.size, data.copy)
         digest.update(b"file" + data)
         with _refusing_damage(field):
             size = Image.open(io.BytesIO(data), formats=FORMATS).size

@@ -5,7 +5,7 @@ import concurrent.futures
 import jax
 import numpy as np
 import pytest
-from support.checkpoints import update_json
+from support.checkpoints import relative_error, update_json
 from support.seeing import FIRST_ID, Reference, asking, data_url, noise, part, saved
 from support.serving import BODIES, CHAT, COUNT, MESSAGES, RESPONSES, client_of, refusal, serving
 
@@ -192,23 +192,33 @@ def setup_of(model, vision="auto"):
     )
 
 
+def weights_of(vision):
+    return vision.read(np.dtype(np.float32), lambda *_: None)
+
+
 def test_an_mmproj_is_the_encoder_that_it_was_converted_from(convert, tmp_path):
-    Reference("gemma4", source := tmp_path / "source")
+    Reference("gemma4", source := tmp_path / "source", {"hidden_size": 32})
+    (tmp_path / "Q8_0").mkdir()
+    (tmp_path / "mmproj-BF16.gguf").write_bytes(b"another model's, and damaged")
     update_json(source / "preprocessor_config.json", max_soft_tokens=280)  # No mmproj says how many.
-    gguf, mmproj = convert(source, tmp_path / "model.gguf"), convert(source, tmp_path / "mmproj-F32.gguf", "--mmproj")
+    gguf, mmproj = (
+        convert(source, tmp_path / "Q8_0/model.gguf"),
+        convert(source, tmp_path / "mmproj-F32.gguf", "--mmproj"),
+    )
     original, converted = setup_of(source).vision, setup_of(gguf).vision
     assert converted.tower == original.tower and converted.tower.looks_ahead
-    weights = (vision.read(np.dtype(np.float32), lambda *_: None) for vision in (converted, original))
-    jax.tree.map(np.testing.assert_array_equal, *weights)
+    expected = weights_of(original)
+    jax.tree.map(np.testing.assert_array_equal, weights_of(converted), expected)
 
     seeing, blind = setup_of(gguf).plan, setup_of(gguf, "off").plan
     assert seeing.pool.slots == blind.pool.slots and seeing.layout.idle_scratch == blind.layout.idle_scratch
     assert seeing.layout.prompt_scratch == blind.layout.prompt_scratch and seeing.ram_bytes > blind.ram_bytes
 
-    convert(source, mmproj, "--mmproj", "--model-name=Another")
+    convert(source, mmproj, "--mmproj", "--model-name=Another", "--outtype=q8_0")
     with pytest.warns(RuntimeWarning, match="will not see images.*another general.name"):
         assert setup_of(gguf).vision is None
-    assert setup_of(gguf, mmproj).vision.tower == original.tower
+    rounding = jax.tree.leaves(jax.tree.map(relative_error, weights_of(setup_of(gguf, mmproj).vision), expected))
+    assert 1e-3 < max(rounding) < 1e-2
     with pytest.raises(CheckpointError, match="is not an image encoder"):
         setup_of(gguf, gguf)
 

@@ -45,6 +45,7 @@ _IN_LAYERS = {
     "self_attn.o_proj.linear": "attn_out",
     **{f"mlp.{part}_proj.linear": f"ffn_{part}" for part in ("gate", "up", "down")},
 }
+_FILE = re.compile(r"(?!\.).*mmproj.*\.gguf", re.IGNORECASE)
 _NAME = re.compile(r"(?:.*\.(?:blocks|layers)\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
 
 
@@ -63,13 +64,14 @@ class Mmproj(GgufTensors):
     def encoder_config(self) -> Config:
         """It has the keys of both families."""
         tensors, number = self.files.tensors, lambda key: self._metadata.integer(f"clip.vision.{key}")
-        table = tensors["v.position_embd.weight"].shape if "v.position_embd.weight" in tensors else ()
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        table, head = shapes.get("v.position_embd.weight", ()), shapes.get("v.blk.0.attn_q_norm.weight", ())
         values = {
             "hidden_size": number("embedding_length"),
             "intermediate_size": number("feed_forward_length"),
             "patch_size": number("patch_size"),
             "out_hidden_size": number("projection_dim"),
-            "head_dim": number("embedding_length") // number("attention.head_count"),
+            "head_dim": head[-1] if head else None,
             "spatial_merge_size": self._metadata.value("clip.vision.spatial_merge_size"),
             "pooling_kernel_size": self._metadata.value("clip.vision.projector.scale_factor"),
             "rms_norm_eps": self._metadata.value("clip.vision.attention.layer_norm_epsilon"),
@@ -117,21 +119,34 @@ def open_mmproj(path: str | os.PathLike[str], family: str, hidden: int) -> Mmpro
 
 def mmproj_beside(model: Files, family: str, hidden: int) -> Mmproj | None:
     """A repository has one model. A local folder may have several of one size, so there the names must agree too."""
-    folder, part = model.location.folder, PurePosixPath(model.location.parts[0])
-    names = [path for path in map(PurePosixPath, folder.files()) if path.parent in (part.parent, part.parent.parent)]
-    names = [path for path in names if "mmproj" in path.name.lower() and path.suffix == ".gguf" and path.name[0] != "."]
-    stranger = None
-    for name in sorted(names, key=lambda path: (_rank(path.name), path)):
-        found = Mmproj(Location(folder, (str(name),)))
+    problem = None
+    for location in _candidates(model.location):
+        try:
+            found = Mmproj(location)
+        except CheckpointError as error:  # It may be another model's.
+            problem = error
+            continue
         if found.serves(family, hidden):
-            if folder.snapshot or _model_name(found.files) == _model_name(model):
+            if location.folder.snapshot or _model_name(found.files) == _model_name(model):
                 return found
-            stranger = found.files
-    if stranger is not None:
-        raise CheckpointError(
-            f"{stranger.origin} has another general.name than the model; if it is this model's, give it as vision="
-        )
+            problem = CheckpointError(
+                f"{found.files.origin} has another general.name than the model; if it is its own, give it as vision="
+            )
+    if problem is not None:
+        raise problem
     return None
+
+
+def _candidates(model: Location) -> list[Location]:
+    """Those in the model's folder and in the one above, where the repositories of split models have theirs."""
+    folder, own = model.folder, PurePosixPath(model.parts[0]).parent
+    if folder.snapshot:
+        files = [(folder, name) for name in folder.files() if PurePosixPath(name).parent in (own, own.parent)]
+    else:
+        here = (folder.path / own).absolute()
+        files = [(Folder(place), path.name) for place in (here, here.parent) for path in sorted(place.glob("*.gguf"))]
+    found = [Location(holder, (name,)) for holder, name in files if _FILE.fullmatch(PurePosixPath(name).name)]
+    return sorted(found, key=lambda location: _rank(location.parts[0]))
 
 
 def text_config(model: Files) -> Config:
