@@ -22,6 +22,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     ),
     "deepseek-v4-flash": dict(
         model_type="deepseek_v4",
+        num_nextn_predict_layers=1,
         compress_ratios=[0, 0, *[4, 128] * 20, 4],
         rope_scaling={"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
     ),
@@ -43,7 +44,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         max_position_embeddings=262144,
     ),
     "glm-4.7-flash": {"model_type": "glm4_moe_lite", "num_nextn_predict_layers": 1},
-    "glm-5.3-flash": {"model_type": "glm5_next", "index_kpool": 4},
+    "glm-5.3-flash": {"model_type": "glm5_next", "index_kpool": 4, "num_nextn_predict_layers": 1},
     "minimax-m2": {"model_type": "minimax_m2", "rotary_dim": 64},
     "nemotron-3-nano-30b-a3b": dict(
         model_type="nemotron_h",

@@ -3,20 +3,24 @@
 import json
 import math
 import re
+import shutil
 
 import gguf
 import jax
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from support import ggufs, quantizers
 from support.checkpoints import PROMPT, VOCABULARY, reference_logits, relative_error, update_json
 from support.convertible import save
+from support.drafting import draft_layer_outputs
 
 from jax_moe_offload import load
 from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.checkpoint.gguf.conversion import Conversion
 from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.loading.setup import Setup
 from jax_moe_offload.models import build_decoder, checkpoint_decoder
 from jax_moe_offload.stand_ins import find_stand_in
 from jax_moe_offload.store import dequantize
@@ -102,6 +106,40 @@ def test_a_gguf_has_the_same_model(published, convert, writer, tmp_path):
     downs = (decoder.sparse_mlps[1].expert_tensors(source.tensors).down for source in (ours, theirs))
     lasts = (type(own)(own.packing, own.codes[-1], own.scales and own.scales[-1]) for own in downs)
     np.testing.assert_array_equal(*(dequantize(last, (160, 32)) for last in lasts))
+
+
+@torch.no_grad()
+def test_the_draft_layer_has_llama_cpps_definition(published, convert, tmp_path):
+    """transformers has none. A model of one layer lends its blocks, and gets the streams that llama.cpp would make."""
+    folder, size, ids = shutil.copytree(published[0], tmp_path / "model"), SIZES["hidden_size"], np.resize(PROMPT, 30)
+    one = dict(num_hidden_layers=1, layer_types=["sliding_attention"], mlp_layer_types=["moe"], swiglu_limit=1.25)
+    donor = quantizers.write_packed(save("deepseek_v4", tmp_path, **one, **SIZES), tmp_path, pack, SETTINGS)
+    lent = (
+        (as_published(name), own) for name, own in safetensors.torch.load_file(tmp_path / "model.safetensors").items()
+    )
+    tensors = {
+        f"mtp.0.{name.removeprefix('layers.0.')}": own for name, own in lent if re.match("layers|hc_|norm", name)
+    }
+    hidden, streams = torch.randn(len(ids), donor.config.hc_mult, size), 0
+    for part, x in (("e", published[1].model.embed_tokens.weight[ids][:, None]), ("h", hidden)):
+        scale = tensors[f"mtp.0.{part}norm.weight"] = 1 + 0.3 * torch.randn(size)
+        stored, matrix = pack(".wq_a.weight", torch.randn(size, size) * size**-0.5)
+        tensors[f"mtp.0.{part}_proj.weight"], tensors[f"mtp.0.{part}_proj.scale"] = stored.values()
+        streams = streams + torch.nn.functional.rms_norm(x, [size], scale, donor.config.rms_norm_eps) @ matrix.T
+    with donor.model.layers[0].register_forward_pre_hook(lambda _, given: (streams[None], *given[1:])):
+        expected = published[1].lm_head(donor.model(torch.tensor(ids)[None]).last_hidden_state[0])
+    quantizers.rewrite(folder, lambda own: own | tensors)
+    update_json(folder / "config.json", num_nextn_predict_layers=1)
+
+    path = convert(folder, tmp_path / "m.gguf", pre="joyai-llm")
+    convert(folder, tmp_path / "mtp-m.gguf", "--mtp", pre="joyai-llm")
+    theirs, ours = (Setup.of(source, None, "float32", 64, None, 1, {"resident": 1}) for source in (folder, path))
+    (logits, _), _ = draft_layer_outputs(theirs, ids, hidden.flatten(1).numpy())
+    assert relative_error(logits, expected.numpy()) < 1e-4
+    assert ours.decoder.draft.layer == theirs.decoder.draft.layer and len(ours.decoder.expert_formats) == 3
+    for part in (part for weight in jax.tree.leaves(theirs.decoder.draft_weights()) for part in weight.parts):
+        read = (setup.checkpoint.tensors.read(*part) for setup in (ours, theirs))
+        assert relative_error(*read) < 5e-3, part  # FP8 became Q8_0.
 
 
 def test_a_table_that_names_an_expert_too_many_is_refused(tmp_path):

@@ -1,8 +1,9 @@
-"""An answer's bits follow from its prompt, settings and seed: not from the cache, the budget, or other requests."""
+"""An answer's bits follow from its prompt, settings and seed: not from the cache, the budget, drafts or others."""
 
 import jax
 import pytest
 from support.checkpoints import families, small_model
+from support.drafting import assert_drafts_change_nothing
 from support.histories import WIDE, assert_history_changes_nothing
 
 from jax_moe_offload import load
@@ -28,6 +29,7 @@ def test_on_the_cpu(family, packing, tmp_path):
     options = {"dtype": "bfloat16", "resident": 1, "max_context": 512, "max_batch": 2, "device": jax.devices("cpu")[0]}
     with load(tmp_path, **options, **PACKINGS[packing]) as llm:
         assert_history_changes_nothing(llm, seed=len(family + packing), longest=260)
+        assert_drafts_change_nothing(llm, len(family + packing), (245, 50), tokens=30)
 
 
 @pytest.mark.gpu
@@ -38,3 +40,4 @@ def test_on_a_gpu(family, packing):
     checkpoint = random_checkpoint(config, PACKINGS[packing].get("quantize"))
     with load(checkpoint, resident=1, max_context=8192, **PACKINGS[packing]) as llm:
         assert_history_changes_nothing(llm, seed=len(family + packing), longest=4200, count=10)
+        assert_drafts_change_nothing(llm, len(family + packing), (2530, 100), tokens=100, most=7)

@@ -1,5 +1,6 @@
 """A checkpoint's draft layer against transformers' own. A wrong one changes no token, so only its logits show it."""
 
+import json
 import re
 
 import jax
@@ -142,6 +143,41 @@ def test_the_engine_drafts_from_cached_prompts_accepted_drafts_and_its_own(famil
         errors.append(relative_error(logits, expected[-1]))
         tokens, hidden = [*tokens, logits.argmax()], torch.cat([hidden, own[-1:]])
     assert max(errors) < 1e-4
+
+
+@torch.no_grad()
+def test_glm_5s_has_llama_cpps_definition(convert, tmp_path):
+    """transformers has none. The model's last layer lends its blocks, and the files keep only the draft's copy."""
+    model, ids = save("glm5_next", tmp_path), np.random.default_rng(0).integers(VOCABULARY, size=40)
+    config, text, given = model.config.text_config, model.model.language_model, {}
+    size, last, tensors = (
+        config.hidden_size,
+        text.layers[-1],
+        safetensors.torch.load_file(tmp_path / "model.safetensors"),
+    )
+    prefix = next(name for name in tensors if ".layers.1." in name).partition("1.")[0]
+    for name in [name for name in tensors if name.startswith(f"{prefix}1.") and "hc" not in name]:
+        tensors[name.replace(".layers.1.", ".layers.2.")], tensors[name] = (
+            tensors[name],
+            torch.zeros_like(tensors[name]),
+        )
+    tensors[f"{prefix}2.eh_proj.weight"] = projection = torch.randn(size, 2 * size) * size**-0.5
+
+    def norm(name, x):
+        scale = tensors[f"{prefix}2.{name}.weight"] = 1 + 0.3 * torch.randn(size)
+        return torch.nn.functional.rms_norm(x, [size], scale, config.rms_norm_eps)
+
+    with last.self_attn.register_forward_pre_hook(lambda *call: given.update(call[2]), with_kwargs=True):
+        hidden = text(torch.tensor(ids)[None], use_cache=False).last_hidden_state
+    x = torch.cat([norm("enorm", text.embed_tokens.weight[ids][None]), norm("hnorm", hidden)], -1) @ projection.T
+    x = x + last.self_attn(**given | {"hidden_states": last.input_layernorm(x)})[0]
+    expected = model.lm_head(norm("shared_head.norm", x + last.mlp(last.post_attention_layernorm(x))))[0]
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    saved = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    update_json(tmp_path / "config.json", text_config=saved | {"num_nextn_predict_layers": 1})
+    for source in (tmp_path, convert(tmp_path, tmp_path / "m.gguf", pre="glm4")):
+        (logits, _), _ = draft_layer_outputs(setup_of(source, activations="float"), ids, hidden[0].numpy())
+        assert relative_error(logits, expected.numpy()) < 1e-4
 
 
 def test_a_damaged_layer_is_left_out_and_a_profile_serves_either_way(tmp_path):

@@ -16,16 +16,23 @@ from jax_moe_offload.checkpoint.interleaved import find_interleaved
 Change = Callable[[np.ndarray], np.ndarray]
 
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(\.weight|\.bias|)", re.DOTALL)
-# llama.cpp stores Qwen's draft layer as DeepSeek does: as one more layer, with these names.
-_QWEN_DRAFT = {
+# llama.cpp stores every draft layer as DeepSeek-V3 does: as one more layer, with these names. The first match counts.
+_DRAFT_NAMES = {
     "mtp.layers.0.": "",
     "mtp.pre_fc_norm_embedding.": "enorm.",
     "mtp.pre_fc_norm_hidden.": "hnorm.",
     "mtp.fc.": "eh_proj.",
-    "mtp.norm.": "shared_head.norm.",
+    **dict.fromkeys(("mtp.norm.", "mtp.0.norm."), "shared_head.norm."),
     "mtp.hyper_connection_mixer.": "hyper_connection_mixer.",
+    "mtp.0.": "",
 }
-_DRAFT_HALVES = "mtp.fc_embedding.weight", "mtp.fc_hidden.weight"  # of its columns
+# Each is this half of the columns of `eh_proj`.
+_DRAFT_HALVES = {
+    "mtp.fc_embedding.weight": 0,
+    "mtp.fc_hidden.weight": 1,
+    "mtp.0.e_proj.weight": 0,
+    "mtp.0.h_proj.weight": 1,
+}
 _QKV = ("attn_q", "attn_k", "attn_v")
 _WITH_MAMBA = {"granitemoehybrid": "mamba_n_groups", "nemotron_h": "n_groups"}  # with their keys for its groups
 _WITH_DELTA_NETS = ("qwen3_5_moe", "qwen3_next", "qwen4_exp")
@@ -61,11 +68,11 @@ class Conversion:
     def find(self, name: str, shape: tuple[int, ...]) -> Stored | None:
         """None for a name that the converter does not know."""
         if name in _DRAFT_HALVES and shape and (whole := self.find("mtp.fc.weight", (shape[0], 2 * shape[1]))):
-            return dataclasses.replace(whole, values=lambda array: np.hsplit(array, 2)[_DRAFT_HALVES.index(name)])
+            return dataclasses.replace(whole, values=lambda array: np.hsplit(array, 2)[_DRAFT_HALVES[name]])
         return self._find(self._as_layer(name), shape)
 
     def _as_layer(self, name: str) -> str:
-        for ours, theirs in _QWEN_DRAFT.items():
+        for ours, theirs in _DRAFT_NAMES.items():
             if name.startswith(ours):
                 return f"model.layers.{self._config.integer('num_hidden_layers')}.{theirs}{name.removeprefix(ours)}"
         return name

@@ -56,6 +56,7 @@ _IN_LAYERS = {
     **{f"ple.{part}_proj": f"ple_{part}" for part in ("key", "value")},
     **{f"ple.{part}": f"ple_{part}" for part in ("conv1d", "norm_key", "norm_query", "norm_conv")},
     **{part: f"nextn.{part}" for part in ("enorm", "hnorm", "eh_proj")},
+    **{f"hc_head_{part}": f"nextn.output_hc_{part}.weight" for part in _GATES},  # See draft_file.py.
     "shared_head.norm": "nextn.shared_head_norm",
     **{f"hyper_connection_mixer.{ours}": f"nextn.hc_head_{theirs}" for ours, theirs in _MIXES.items()},
 }

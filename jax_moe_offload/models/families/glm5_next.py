@@ -1,10 +1,12 @@
 """GLM-5.3-Flash: Kimi delta attention, latent attention with an indexer and no RoPE, and DeepSeek-V4's streams."""
 
 from jax_moe_offload.checkpoint import Config
-from jax_moe_offload.models import assembly, mixed_streams
+from jax_moe_offload.models import assembly, draft_assembly, mixed_streams
 from jax_moe_offload.models.blocks.indexed_latent_attention import IndexedLatentAttention
 from jax_moe_offload.models.blocks.kimi_delta import KimiDelta
+from jax_moe_offload.models.blocks.sparse_mlp import SparseMlp
 from jax_moe_offload.models.decoder import Decoder
+from jax_moe_offload.models.draft_layer import DraftLayer
 from jax_moe_offload.ops.best_groups import Choice
 from jax_moe_offload.ops.delta_heads import DeltaHeads
 from jax_moe_offload.ops.key_lists import Groups
@@ -45,20 +47,28 @@ def build(config: Config) -> Decoder:
         config.require("index_topk_pattern", None)
     config.choices("indexer_types", ("full",), ["full"] * assembly.layer_count(config))
     linear = assembly.linear_layers(config, "indexed_attention", "deepseek_sparse_attention")
-    dense, routing = (
-        assembly.dense_layers(config, lambda index: index < _DENSE_LAYERS),
-        assembly.sigmoid_routing(config),
-    )
+    dense = assembly.dense_layers(config, lambda index: index < _DENSE_LAYERS)
 
     def blocks(index: int, layer: str) -> assembly.Blocks:
         mixer = (_kimi_delta if linear[index] else _attention)(config, f"{layer}.self_attn")
         if dense[index]:
             mlp = assembly.dense_mlp(config, f"{layer}.mlp", config.integer("intermediate_size"))
             return mixer, mixed_streams.clamped(config, mlp)
-        choice_bias = assembly.choice_bias(config, f"{layer}.mlp.gate")
-        return mixer, mixed_streams.clamped_experts(config, layer, routing, choice_bias=choice_bias)
+        return mixer, _experts(config, layer)
 
     return mixed_streams.decoder(config, blocks)
+
+
+def draft_layer(config: Config) -> DraftLayer:
+    """It has one stream."""
+    return draft_assembly.deepseek(
+        config, lambda layer: (_attention(config, f"{layer}.self_attn"), _experts(config, layer))
+    )
+
+
+def _experts(config: Config, layer: str) -> SparseMlp:
+    choice_bias = assembly.choice_bias(config, f"{layer}.mlp.gate")
+    return mixed_streams.clamped_experts(config, layer, assembly.sigmoid_routing(config), choice_bias=choice_bias)
 
 
 def _kimi_delta(config: Config, name: str) -> KimiDelta:
