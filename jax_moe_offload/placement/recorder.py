@@ -57,5 +57,6 @@ class TraceRecorder:
             raise ValueError(
                 f"layer {most} has reported {self._tokens[most]} tokens and layer {fewest} {self._tokens[fewest]}; "
                 "call pool.step() after every step, so that the routing log loses nothing, and pool.wait() at the end"
+                ". A model that runs some layers several times cannot be traced"
             )
         return int(self._tokens[0])
