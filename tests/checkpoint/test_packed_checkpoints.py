@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import VOCABULARY, reference_logits, relative_error, small_model, update_json
+from support.checkpoints import VOCABULARY, families, reference_logits, relative_error, small_model, update_json
 from support.quantizers import gpt_oss_mxfp4, rewrite, write_packed
 
 from jax_moe_offload import CheckpointError, Packed, load
@@ -18,7 +18,7 @@ PROMPT = np.random.default_rng(0).integers(VOCABULARY, size=12)
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
-def write_fp8(folder, width, scale_dtype=torch.float32, by_expert=False, **saving):
+def write_fp8(folder, width, scale_dtype=torch.float32, by_expert=False, model=None, **saving):
     generator = torch.Generator().manual_seed(0)
 
     def pack(name, tensor):
@@ -34,7 +34,8 @@ def write_fp8(folder, width, scale_dtype=torch.float32, by_expert=False, **savin
         codes = (tensor / each).clamp(-448, 448).to(torch.float8_e4m3fn)
         return {name: codes, f"{name}_scale_inv": scales}, codes.float() * each
 
-    model = small_model("qwen3_moe", num_hidden_layers=1, hidden_size=168, head_dim=24, moe_intermediate_size=width)
+    sizes = dict(num_hidden_layers=1, hidden_size=168, head_dim=24, moe_intermediate_size=width)
+    model = model or small_model("qwen3_moe", **sizes)
     return write_packed(model, folder, pack, FP8, **saving)
 
 
@@ -82,6 +83,14 @@ def test_packed_experts_are_views_of_the_file(kind, tmp_path):
 def test_fp8_scales_may_be_bare_exponents(tmp_path):
     reference = write_fp8(tmp_path, 136, torch.float8_e8m0fnu)
     with load(tmp_path, resident=0, max_context=16) as llm:
+        assert relative_error(llm.logits(PROMPT), reference_logits(reference, PROMPT)) < 1e-4
+
+
+@pytest.mark.skipif("glm5_next" not in families(), reason="CI has no time for it")
+def test_glm5_in_fp8(tmp_path):
+    reference = write_fp8(tmp_path, None, model=small_model("glm5_next"))
+    with load(tmp_path, resident=0.5, max_context=16) as llm:
+        assert llm.plan.expert_format == "fp8" and llm.plan.dense_format.startswith("fp8")
         assert relative_error(llm.logits(PROMPT), reference_logits(reference, PROMPT)) < 1e-4
 
 

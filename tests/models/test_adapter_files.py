@@ -84,9 +84,9 @@ def test_saving_warns_of_what_peft_will_refuse(tmp_path):
         peft_logits(reference, tmp_path / "adapter")
 
 
-# The converter fails on Mistral's, Inkling's and DeepSeek-V4's adapters, and takes all of Granite 4's layers for Mamba.
+# The converter fails on most of these families' adapters, and takes all of Granite 4's layers for Mamba.
 @pytest.mark.parametrize(
-    "family", sorted(set(families()) - {"deepseek_v4", "granitemoehybrid", "inkling2_loop", "mistral4"})
+    "family", sorted(set(families()) - {"deepseek_v4", "glm5_next", "granitemoehybrid", "inkling2_loop", "mistral4"})
 )
 def test_llama_cpps_adapter_is_the_one_that_it_was_converted_from(family, convert, tmp_path):
     with_peft(save(family, tmp_path), tmp_path / "peft", without=["in_proj_qkvz"])  # The converter fails on that one.

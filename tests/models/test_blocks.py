@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.checkpoints import SMALL_CONFIGS, relative_error
+from support.checkpoints import SMALL_CONFIGS, families, relative_error
 from support.operations import normal
 from support.pages import allocate
 from support.reference import assert_same_bits
@@ -145,6 +145,7 @@ def test_a_window_keeps_only_its_own_tokens():
         ("nemotron_h", 0),
         ("qwen4_exp", 3),
         ("deepseek_v4", 3),
+        *(("glm5_next", layer) for layer in (0, 3) if "glm5_next" in families()),
     ],
 )
 def test_scratch_is_bounded_at_full_size(family, layer, segments, runtime):

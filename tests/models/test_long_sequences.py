@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from support.checkpoints import PROMPT, reference_logits, relative_error, small_model
+from support.checkpoints import PROMPT, families, reference_logits, relative_error, small_model
 
 import jax_moe_offload as jmo
 from jax_moe_offload.ops import sequences
@@ -13,6 +13,7 @@ from jax_moe_offload.ops import sequences
 # Recurrences take blocks of 64. Documents end inside one, at its edge, and after a single token, and one spans a block.
 LENGTHS = 20, 1, 43, 70, 9
 DOCUMENTS = [np.roll(PROMPT, 7 * index)[:length] for index, length in enumerate(LENGTHS)]
+MIXERS = "deepseek_v3", "deepseek_v4", "gemma4", "glm5_next", "nemotron_h", "qwen3_5_moe"  # between them, of each kind
 
 
 def expected_log_probs(reference, ids):
@@ -20,7 +21,7 @@ def expected_log_probs(reference, ids):
     return logits.log_softmax(-1).numpy()[np.arange(len(ids) - 1), ids[1:]]
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4", "gemma4", "nemotron_h", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", [family for family in families("deepseek_v4") if family in MIXERS])
 def test_packed_documents_get_what_transformers_gives_each_alone(family, device, tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "STRETCH", 256)  # Each row has two, and the fourth document spans them.
     (reference := small_model(family)).save_pretrained(tmp_path)
