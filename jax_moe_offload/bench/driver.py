@@ -81,6 +81,22 @@ class Driver:
                 seconds = self._run_alone(loop, sequence := Sequence(request))[0].seconds
                 yield sequence, seconds, in_ram
 
+    def decode_in_turn(
+        self, batches: list[list[Request]], drafter: Drafter | None
+    ) -> Iterator[tuple[list[Sequence], float]]:
+        """Each batch's seconds of decode. As in an engine, all use the same buffers, and so the same CUDA graphs."""
+        with self.start([], drafter=drafter) as run:
+            scheduler = run.loop.scheduler
+            for requests in batches:
+                for sequence in (sequences := list(map(Sequence, requests))):
+                    run.loop.add(sequence)
+                while scheduler.waiting or scheduler.prefilling:
+                    run.loop.step()
+                started = self.programs.clock()
+                while scheduler.sequences():
+                    run.loop.step()
+                yield sequences, max(_tokens(sequence)[-1].seconds for sequence in sequences) - started
+
     def warm_up(self) -> None:
         """As `LLM.warm_up` does, but with only the programs that a single request takes."""
         self.programs.compile([Key("restore_row")], lambda *_: None)

@@ -84,11 +84,11 @@ def _drafts(row: Row) -> str:
         f" speed ({own['drafts_per_step']:.2f} drafts and {own['tokens_per_step']:.2f} tokens a step)"
         for own in row["planted"]
     )
-    steps = " / ".join(f"{ms:.2f}" for ms in row["ms_per_step"])
-    return (
-        f"{row['ms_per_token']:.2f} ms/token without; {'; '.join(rates)};"
-        f" a step of 1 to {len(row['ms_per_step'])} tokens {steps} ms"
-    )
+    layer = "with its draft layer" if row["draft_layer"] else "with no draft layer"
+    line = f"{row['sequences']} at once, {layer}: {row['ms_per_token']:.2f} ms/token without drafts; {'; '.join(rates)}"
+    if steps := row["ms_per_step"]:
+        line += f"; a step of 1 to {len(steps)} tokens {' / '.join(f'{ms:.2f}' for ms in steps)} ms"
+    return line
 
 
 def _block(row: Row) -> str:

@@ -56,9 +56,13 @@ class Sweep:
         work, parts = settings.workload(), settings.parts
         lengths = [settings.prompt_tokens or (GPU_PROMPT if self._gpu else CPU_PROMPT), *[SHORT_PROMPT] * self._gpu]
         self._decode = work.decode() if "decode" in parts else []
-        self._drafted = work.decode() if "drafts" in parts else []
         self._prompts = [work.prompts(length, 1 + TIMED_PROMPTS) for length in lengths if "prompt" in parts]
         self._batches = [work.batch(count) for count in settings.sequences if "batch" in parts]
+        self._drafted = (
+            [[[request] for request in work.decode()], *([batch] * 2 for batch in self._batches)]
+            if "drafts" in parts
+            else []
+        )
         long = settings.long_tokens or (GPU_LONG_PROMPT if self._gpu else CPU_LONG_PROMPT)
         self._long = [work.prompts(long, 2)] if "long" in parts else []
         depths = sorted({min(SHORT_PROMPT, long), max(long // 4, 1), long})
@@ -72,7 +76,7 @@ class Sweep:
             shares += {share for share in settings.prompt_resident if share < highest} - set(shares)
         shares.sort(key=lambda share: -(share or 0))
         alone = [*self._decode, *self._depths, *self._turns, *(prompts[0] for prompts in (*self._prompts, *self._long))]
-        alone += self._drafted
+        alone += [batch[0] for batches in self._drafted for batch in batches]
         alone += [request for turns, questions in self._agent for request in (*turns, questions[0])]
 
         def measure(meter: Meter, share: Share) -> None:
@@ -163,9 +167,7 @@ class Sweep:
             "agent": (meter.agent(*requests) for requests in self._agent if first),
             "decode": (meter.decode(requests) for requests in [self._decode] if requests and share in self._shares),
             "drafts": (
-                measure_drafts(meter.driver, self._drafting, own)
-                for own in [self._drafted]
-                if own and share in self._shares
+                measure_drafts(meter.driver, self._drafting, own) for own in self._drafted if share in self._shares
             ),
             "block": (meter.block(tokens) for tokens in blocks if block),
             "prompt": (meter.prompt(counted, timed) for counted, *timed in self._prompts if prompt),

@@ -21,9 +21,10 @@ from jax_moe_offload.placement import TraceRecorder
 _HOPES = 0.35, 0.6, 0.8, 0.92, 0.97  # that a match of 2, 4, 8, 16 or 32 tokens foretells the next, until it is measured
 _LAYER_HOPE = 0.75
 _HOPE_TRIALS = 4  # the weight of a hope
+_OTHERS_TRIALS = 12  # For one sequence, that of the layer's rate in all. Less would let a few misses end its drafts.
 _MATCH_MEMORY = 100  # trials
 # In steps, whether they draft or not. So a rate that stopped the drafts drifts back to its hope, and is tried again.
-_SEQUENCE_MEMORY, _LAYER_MEMORY = 200, 2000
+_SEQUENCE_MEMORY, _LAYER_MEMORY = 100, 2000
 _COMPARED_DRAFTS = 3
 _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.03
@@ -40,8 +41,8 @@ class _Rate:
     def add(self, successes: int, trials: int, kept: float) -> None:
         self.successes, self.trials = self.successes * kept + successes, self.trials * kept + trials
 
-    def given(self, hope: float) -> float:
-        return (self.successes + hope * _HOPE_TRIALS) / (self.trials + _HOPE_TRIALS)
+    def given(self, hope: float, weight: float = _HOPE_TRIALS) -> float:
+        return (self.successes + hope * weight) / (self.trials + weight)
 
 
 class Offer(NamedTuple):
@@ -125,7 +126,7 @@ class Drafter:
     def _layer_chances(self, sequence: Sequence, most: int) -> list[float]:
         if self._programs.decoder.draft is None:
             return []
-        rate = self._own_rates.setdefault(sequence, _Rate()).given(self._layer_rate.given(_LAYER_HOPE))
+        rate = self._own_rates.setdefault(sequence, _Rate()).given(self._layer_rate.given(_LAYER_HOPE), _OTHERS_TRIALS)
         return [rate ** (1 + ahead) for ahead in range(most)]
 
     def _lookup_chances(self, sequence: Sequence, most: int) -> list[float]:

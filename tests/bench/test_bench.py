@@ -74,7 +74,7 @@ def test_rows_that_read_the_disk_have_its_floor(bench, capsys):
 
 
 def test_the_rows_for_depth_long_prompts_concurrency_and_compiling(bench):
-    results = bench("--resident=0.5", "--parts=depth,long,batch,drafts,compile", "--long_tokens=600", "--sequences=2,3")
+    results = bench("--resident=0.5", "--parts=depth,long,batch,compile", "--long_tokens=600", "--sequences=2,3")
     assert [(row["context"], row["added_ms"] == 0) for row in results["depth"]] == [
         (64, True),
         (150, False),
@@ -84,8 +84,9 @@ def test_the_rows_for_depth_long_prompts_concurrency_and_compiling(bench):
     ((long,), (compiling,)) = results["long"], results["compile"]
     assert long["tokens"] == 600 and 0 < long["missed_experts"] <= long["experts_off_gpu"]  # once for both chunks
     assert (compiling["requests"], compiling["later_compilations"]) == (200, 0)
-    ((likely, never), steps) = results["drafts"][0]["planted"], results["drafts"][0]["ms_per_step"]
-    assert (likely["planted_acceptance"], never["tokens_per_step"], len(steps)) == (0.8, 1, 4)
+    (row,) = bench("--resident=0.5", "--parts=drafts", "--requests=2")["drafts"]  # Its programs are on the disk by now.
+    likely, never = row["planted"]
+    assert (likely["planted_acceptance"], never["tokens_per_step"], len(row["ms_per_step"])) == (0.8, 1, 4)
 
 
 def test_a_long_title_wraps_and_keeps_its_dollars(tmp_path):

@@ -63,7 +63,9 @@ class Machine:
         return len(sequence.token_ids) / seconds / 1000
 
 
-@pytest.mark.parametrize(("acceptance", "slope"), [(0.8, 0.25), (0.95, 0.1), (0.6, 0.3), (0, 0.25), (0.8, 1.0)])
+@pytest.mark.parametrize(
+    ("acceptance", "slope"), [(0.8, 0.25), (0.8, 0.5), (0.95, 0.1), (0.6, 0.3), (0, 0.25), (0.8, 1.0)]
+)
 def test_auto_comes_near_the_best_fixed_number_of_drafts_which_may_be_none(acceptance, slope):
     best = max(sum(acceptance**ahead for ahead in range(1 + most)) / (1 + slope * most) for most in range(8))
     assert Machine(True, slope).speed(acceptance) > best * (0.93 if best > 1 else 0.98)
@@ -83,7 +85,7 @@ def test_a_wrong_number_of_drafts_is_refused(wrong):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", WIDE)
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_exp", "glm4_moe_lite", "deepseek_v4", "glm5_next"])
 def test_a_draft_layer_changes_no_bit_of_a_model_that_is_loaded_without_drafts(family):
     config = {"model_type": family, "vocab_size": 8192, "num_mtp_layers": 1, **WIDE[family]}
     options = {"resident": 0.5, "max_context": 4096, "quantize": "int4", "quantize_dense": "int8"}
