@@ -1,7 +1,7 @@
 """Attention's heads where there is no RoPE, and each query makes a bias for every distance to a key instead."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,9 @@ _EPSILON = 1e-6
 
 
 class RelativeWeights(NamedTuple):
-    query_scale: jax.Array  # [heads, size]
-    relative_scale: jax.Array  # [heads, relative_size]
-    table: jax.Array  # [relative_size, reach]
+    query_scale: Any  # [heads, size]
+    relative_scale: Any  # [heads, relative_size]
+    table: Any  # [relative_size, reach]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,8 @@ from jax_moe_offload import load
 from jax_moe_offload.bench.weights import random_checkpoint
 
 PACKINGS = {"bfloat16": {}, "packed": {"quantize": "int4", "quantize_dense": "int8"}}
-# Attention and windows; latents; the indexer and the delta net; Mamba; pooled entries, of which some lie across pages.
+# Attention and windows; latents; the indexer and the delta net; Mamba; pooled entries, of which some lie across pages;
+# looped layers and short convolutions.
 SMALL = {
     "gpt_oss": {"intermediate_size": 64, "sliding_window": 70},
     "glm4_moe_lite": {"moe_intermediate_size": 64},
@@ -18,6 +19,7 @@ SMALL = {
     "nemotron_h": {"moe_intermediate_size": 64},
     "deepseek_v4": {"moe_intermediate_size": 64, "compress_rates": None},
     "glm5_next": {"moe_intermediate_size": 64},
+    "inkling2_loop": {"moe_intermediate_size": 64, "sliding_window_size": 70},
 }
 
 

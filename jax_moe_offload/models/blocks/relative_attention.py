@@ -58,7 +58,7 @@ class RelativeAttention:
 
     def __call__(self, weights: Tree, x: Any, cache: LayerCache, current: Pass) -> tuple[jax.Array, LayerCache]:
         inputs, runtime = x if isinstance(x, tuple) else (x,) * 3, current.runtime
-        (window, rings), dtype, new_rings = cache.rows or (None, {}), inputs[0].dtype, {}
+        (window, rings), dtype, new_rings = cache.rows or (None, dict[str, Any]()), inputs[0].dtype, {}
 
         def convolve(key: str, projected: jax.Array) -> jax.Array:
             y, new_rings[key] = self._convolutions[key](

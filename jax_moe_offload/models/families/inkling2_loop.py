@@ -12,6 +12,7 @@ from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.checkpoint.interleaved import looped_layers
 from jax_moe_offload.models import assembly
 from jax_moe_offload.models.blocks.depth_connection import PENDING, DepthConnection, EmbeddingNorm, MlpConvolution
+from jax_moe_offload.models.blocks.interface import Prelude
 from jax_moe_offload.models.blocks.norm import RmsNorm
 from jax_moe_offload.models.blocks.relative_attention import RelativeAttention
 from jax_moe_offload.models.blocks.short_convolution import Convolution
@@ -65,22 +66,22 @@ class _Loop(NamedTuple):
     passes: int
     rank: int  # of the gates
     group: int  # the layers that share a slot
-    count: int  # of all layers
+    depth: int  # all layers, each counted once
 
     @property
     def visits(self) -> list[tuple[int, int]]:
         """Each one's layer and pass. The layers after the loop count as part of its last pass."""
         before = [(index, 0) for index in range(self.layers.start)]
         looped = [(index, turn) for turn in range(self.passes) for index in self.layers]
-        return before + looped + [(index, self.passes - 1) for index in range(self.layers.stop, self.count)]
+        return before + looped + [(index, self.passes - 1) for index in range(self.layers.stop, self.depth)]
 
     @property
     def slots(self) -> int:
-        return self.slot(self.count - 1, 0) + 1 + len(self.layers) // self.group * (self.passes > 1)
+        return self.slot(self.depth - 1, 0) + 1 + len(self.layers) // self.group * (self.passes > 1)
 
     def slot(self, index: int, turn: int) -> int:
         if turn % 2 and index in self.layers:
-            return self.slot(self.count - 1, 0) + 1 + (index - self.layers.start) // self.group
+            return self.slot(self.depth - 1, 0) + 1 + (index - self.layers.start) // self.group
         return _EMBEDDING + 1 + index // self.group
 
     def sources(self, layers: int, turn: int) -> tuple[int, ...]:
@@ -101,7 +102,8 @@ def build(config: Config) -> Decoder:
     first_visits = {index: place for place, (index, _) in reversed(list(enumerate(visits)))}
 
     embedding_norm = EmbeddingNorm(RmsNorm("model.embed_tokens.embed_norm", hidden, config.number("rms_norm_eps")))
-    preludes = [embedding_norm, *(_mlp_convolution(config, index, loop.slot(index, turn)) for index, turn in visits)]
+    convolutions = (_mlp_convolution(config, index, loop.slot(index, turn)) for index, turn in visits)
+    preludes: list[Prelude] = [embedding_norm, *convolutions]
     for place, prelude in enumerate(preludes):
         holders = {"prelude": first_visits[visits[place - 1][0]] + 1} if place else {}
         layer = Layer()
@@ -113,7 +115,7 @@ def build(config: Config) -> Decoder:
         layers.append(dataclasses.replace(layer, prelude=prelude, borrowed=borrowed))
 
     query = Weight.named("model.final_input.query", hidden, float32=True)
-    last = DepthMix(hidden, config.number("rms_norm_eps"), loop.sources(loop.count, loop.passes - 1))
+    last = DepthMix(hidden, config.number("rms_norm_eps"), loop.sources(loop.depth, loop.passes - 1))
     vocabulary = config.integer("unpadded_vocab_size", most=config.integer("vocab_size"))
     return Decoder(
         vocabulary,

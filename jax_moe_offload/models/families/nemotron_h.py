@@ -1,5 +1,7 @@
 """Nemotron-H with experts: a layer is Mamba-2, attention without positions, or an MLP that has no gate."""
 
+import dataclasses
+
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.models import assembly
 from jax_moe_offload.models.blocks.attention import Attention
@@ -115,5 +117,5 @@ def _experts(config: Config, name: str) -> SparseMlp:
         shared=DenseMlp(f"{name}.shared_experts", hidden, width, "relu2"),
     )
     if latent := config.optional_integer("moe_latent_size"):
-        return LatentMlp(**vars(mlp) | {"hidden": latent}, outer=hidden)
+        return LatentMlp(**vars(dataclasses.replace(mlp, hidden=latent)), outer=hidden)
     return mlp
