@@ -69,7 +69,7 @@ class Pool:
         """From groups' tokens `[..., span, 2 * width]` and their last positions `[...]` to float32 `[..., size]`."""
         group, size = self.groups.size, self.size
 
-        def pool(members: jax.Array, exists: jax.Array, *turns: jax.Array) -> jax.Array:
+        def pool(members: jax.Array, exists: jax.Array, turns: jax.Array | None = None) -> jax.Array:
             values, gates = jnp.split(members.reshape(len(members), -1, group, 2 * self.width), 2, axis=-1)
             values, gates = (
                 jnp.concatenate([own[:, half, :, half * size :][..., :size] for half in range(own.shape[1])], axis=1)
@@ -80,11 +80,9 @@ class Pool:
                 values = norm.reference(centred, weights.norm, self.epsilon) + weights.norm_bias[None, None]
             exists = exists[..., None] > 0
             pooled = (jnp.where(exists, values, 0) * jax.nn.softmax(jnp.where(exists, gates, -jnp.inf), axis=1)).sum(1)
-            return (
-                turn_last(norm.reference(pooled, weights.norm, self.epsilon)[:, None], *turns)[:, 0]
-                if turns
-                else pooled
-            )
+            if turns is None:
+                return pooled
+            return turn_last(norm.reference(pooled, weights.norm, self.epsilon)[:, None], turns)[:, 0]
 
         exists = lasts[..., None] >= jnp.arange(self.span)[None, None, ::-1]
         turns = [turns_at(self.rope, lasts + 1 - group)] if self.rope else []

@@ -42,8 +42,9 @@ class CompressedAttention:
 
     def weights(self) -> Tree:
         rows, columns = self.output_groups * self.output_rank, self.heads * self.size // self.output_groups
-        blocks = {"query_down": self._query_down, "query_norm": self._query_norm, "query": self._query}
-        return {name: block.weights() for name, block in (blocks | {"key": self._key, "out": self._out}).items()} | {
+        blocks = {"query_down": self._query_down, "query": self._query, "key": self._key, "out": self._out}
+        return {name: block.weights() for name, block in blocks.items()} | {
+            "query_norm": self._query_norm.weights(),
             "key_norm": Weight.named(f"{self.name}.kv_norm.weight", self.size),
             "sinks": Weight.named(f"{self.name}.sinks", self.heads, float32=True),
             "out_down": MatrixWeight.named(f"{self.name}.o_a_proj.weight", rows, columns),

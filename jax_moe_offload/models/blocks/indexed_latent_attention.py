@@ -28,8 +28,8 @@ class IndexedLatentAttention(LatentAttention):
     choice: Choice
 
     def weights(self) -> Tree:
-        index = {"queries": self._index_queries, "scores": self._index_scores, "keys": self._index_keys}
-        return super().weights() | {"indexer": {name: block.weights() for name, block in index.items()}}
+        indexer = {"queries": self._index_queries.weights(), "scores": self._index_scores.weights()}
+        return super().weights() | {"indexer": indexer | {"keys": self._index_keys.weights()}}
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
         """The latents keep the model's dtype, whatever `kv_dtype` says."""

@@ -87,7 +87,7 @@ class SparseMlp:
         choices = jnp.where(current.mask[..., None, None], current.choices, -1)
         rows, choices = (array.reshape(-1, *array.shape[2:]) for array in (projected, choices))
         bias, scales = weights.get("choice_bias"), weights.get("expert_scales")
-        looked_up = self.table and weights["table"].at[current.token_ids.ravel()].get(mode="clip")
+        looked_up = weights["table"].at[current.token_ids.ravel()].get(mode="clip") if self.table else None
         chosen = route(self.routing, self.experts, rows, bias, choices, self.layer, current.runtime, scales, looked_up)
         ids, scores = (array.reshape(*projected.shape[:2], -1) for array in chosen)
         if current.replayed is not None:
