@@ -25,9 +25,9 @@ _OTHERS_TRIALS = 12  # For one sequence, that of the layer's rate in all. Less w
 _MATCH_MEMORY = 100  # trials
 # In steps, whether they draft or not. So a rate that stopped the drafts drifts back to its hope, and is tried again.
 _SEQUENCE_MEMORY, _LAYER_MEMORY = 100, 2000
-_COMPARED_DRAFTS = 3
+_COMPARED_DRAFTS = 3  # of each source, to choose between them
 _LEAST_CHANCE = 0.1
-_LEAST_GAIN = 1.03
+_LEAST_GAIN = 1.03  # over a plain step
 _LEAST_COMPILE_SECONDS = 1.0
 
 
@@ -60,19 +60,17 @@ class Drafter:
         self._programs, layout = programs, programs.layout
         self._most = layout.drafts if most is None else most
         self._weighs = layout.weighs_drafts if weighs is None else weighs
-        self.costs = StepCosts()
+        self._costs = StepCosts()
         self._lookups: weakref.WeakKeyDictionary[Sequence, Lookup] = weakref.WeakKeyDictionary()
         self._match_rates = [_Rate() for _ in _HOPES]
         self._layer_rate = _Rate()
         self._own_rates: weakref.WeakKeyDictionary[Sequence, _Rate] = weakref.WeakKeyDictionary()
-        self._forgone: collections.Counter[int] = collections.Counter()  # seconds, by the size that is not compiled
+        self._forgone: dict[int, float] = collections.defaultdict(float)  # seconds, by a size that is not compiled
 
     def lineup(self, sequences: list[Sequence]) -> Lineup:
-        # A trace has one token at a time.
-        may_draft = self._most and not any(
-            isinstance(own, TraceRecorder) for own in self._programs.model.pool.observers
-        )
-        room = self._programs.layout.step_entries - len(sequences) if may_draft else 0
+        """Takes the likeliest drafts of all sequences, or none while a trace is recorded, since that has no drafts."""
+        is_traced = any(isinstance(own, TraceRecorder) for own in self._programs.model.pool.observers)
+        room = self._programs.layout.step_entries - len(sequences) if self._most and not is_traced else 0
         offers = [self.offer(own, min(self._most, room, own.room_for_drafts)) for own in sequences] if room else []
         ranked = [(chance, at) for at, offer in enumerate(offers) for chance in offer.chances]
         ranked = sorted(ranked, key=operator.itemgetter(0), reverse=True)[:room]
@@ -84,9 +82,9 @@ class Drafter:
 
         if not (self._weighs and ranked):
             return taking(len(ranked))
-        if self.costs.measured(Shape(len(sequences))) is None:
+        if self._costs.measured(Shape(len(sequences))) is None:
             return taking(0)
-        costs = self.costs.estimates(len(sequences), any(offer.by_layer for offer in offers), len(ranked))
+        costs = self._costs.estimates(len(sequences), any(offer.by_layer for offer in offers), len(ranked))
         tokens = itertools.accumulate((chance for chance, _ in ranked), initial=float(len(sequences)))
         speeds = [own / cost for own, cost in zip(tokens, costs, strict=True)]
         speeds[0] *= _LEAST_GAIN
@@ -115,7 +113,7 @@ class Drafter:
     def observe(self, lineup: Lineup, outcomes: list[Outcome], seconds: float) -> None:
         """A step is timed only if it ran as it was planned."""
         if all(own.tokens and own.drafted == count for own, count in zip(outcomes, lineup.drafts, strict=True)):
-            self.costs.add(Shape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
+            self._costs.add(Shape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
         for outcome, by_layer in zip(outcomes, lineup.by_layer, strict=True):
             if outcome.tokens and (own := self._own_rates.get(outcome.sequence)) is not None:
                 # The drafts after a wrong one were never tried.

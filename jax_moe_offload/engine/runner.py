@@ -45,7 +45,7 @@ class Lineup(NamedTuple):
         """The row of each sequence whose drafts come from the draft layer, and their count."""
         return [(sequence.row, count) for sequence, count, by_layer in zip(*self, strict=True) if by_layer]
 
-    def batch(self) -> list[tuple[int, int, int, int]]:
+    def batch(self) -> list[tuple[int, ...]]:
         """Each entry's row, which is -1 for padding, and its offset. Beside them, `from_layer`."""
         own = zip(self.sequences, self.drafts, strict=True)
         entries = [(sequence.row, offset) for sequence, count in own for offset in range(1 + count)]
@@ -91,7 +91,7 @@ class Runner:
         layers = [0, *(layer.pool_layer for layer in self.model.decoder.layers), 0]
         numbers = list(itertools.pairwise(layers)), list(range(self.layout.chunk // PAGE_TOKENS))
         self.pool_layers, self._places = self.model.pool.replicate(jax.tree.map(np.int32, numbers))
-        self._batch: list[tuple[int, int, int, int]] = []
+        self._batch: list[tuple[int, ...]] = []
         self._guesses: tuple[bytes, jax.Array | None] = b"", None
         self._own_choices = self._chunk_choices([])
         self.images = ImageChunks(programs)
@@ -200,13 +200,11 @@ class Runner:
         if all(sequence.request.constraint is None for sequence in lineup.sequences):
             return logits
         bits = np.full((len(logits), mask_bytes(self.model.decoder.vocabulary)), 0xFF, np.uint8)
-        drafts = np.array(self.state.cursors.drafts) if any(lineup.drafts) else None
+        drafts = np.array(self.state.cursors.drafts).tolist() if any(lineup.drafts) else None
         for sequence, entries in lineup.entries():
             if sequence.request.constraint is not None and not sequence.done:
                 own = bits[entries]
-                masks = sequence.request.constraint.masks(
-                    [] if drafts is None else drafts[sequence.row, : len(own) - 1].tolist()
-                )
+                masks = sequence.request.constraint.masks(drafts[sequence.row][: len(own) - 1] if drafts else [])
                 own[: len(masks)] = masks
         return self.programs[Key("mask", len(logits))](logits, bits)
 

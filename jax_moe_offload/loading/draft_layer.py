@@ -37,7 +37,12 @@ def find_draft_layer(decoder: Decoder, checkpoint: Checkpoint) -> tuple[Decoder,
         if not is_there:
             return decoder, checkpoint
         formats = tensors if isinstance(tensors, PackedSource) else None
-        return decoder.with_draft(layer, formats), dataclasses.replace(checkpoint, tensors=tensors)
+        drafting = decoder.with_draft(layer, formats)
+        if (
+            drafting.packing and not decoder.packing
+        ):  # A pool with any packed layer sums all its layers in another order.
+            raise CheckpointError(f"its experts are packed as {drafting.packing}, and the model's own are not")
+        return drafting, dataclasses.replace(checkpoint, tensors=tensors)
     except CheckpointError as error:
         _warn(error)
         return decoder, checkpoint

@@ -80,9 +80,8 @@ class DraftLayer:
 
         parts = [normed("embedding_norm", embedded[..., :size]), normed("hidden_norm", hidden)]
         parts = [jnp.concatenate(parts, axis=-1)] if len(self.inputs) == 1 else parts
-        *terms, x = (
-            projection(*own, runtime) for projection, *own in zip(self.inputs, weights["inputs"], parts, strict=True)
-        )
+        inputs = zip(self.inputs, weights["inputs"], parts, strict=True)
+        *terms, x = (projection(own, part, runtime) for projection, own, part in inputs)
         stream = Residual(x.reshape(hidden.shape))
         if not terms:
             return stream

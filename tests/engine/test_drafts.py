@@ -14,6 +14,9 @@ from jax_moe_offload.engine.layout import parse_drafts
 from jax_moe_offload.engine.lookup import Lookup
 from jax_moe_offload.engine.runner import Outcome
 from jax_moe_offload.engine.sequence import Request, Sequence
+from jax_moe_offload.server import log
+from jax_moe_offload.server.metrics import Metrics
+from jax_moe_offload.streams import Tally
 
 
 def test_a_lookup_follows_the_longest_match_and_finds_another_when_that_ends():
@@ -82,6 +85,14 @@ def test_a_lookup_costs_nothing_until_text_repeats_and_compiles_once_that_has_co
 def test_a_wrong_number_of_drafts_is_refused(wrong):
     with pytest.raises((ValueError, TypeError), match="drafts"):
         parse_drafts(wrong)
+
+
+def test_the_servers_log_and_metrics_count_drafts():
+    tally, metrics = Tally(9, 0, 9, 50, True, 0.1, 20.0, drafted=40, accepted=30), Metrics()
+    metrics.observe([tally, tally], 0)
+    assert b'{kind="drafted"} 80.0' in metrics.text() and b'{kind="accepted"} 60.0' in metrics.text()
+    entry = log.Entry(1, choices=[types.SimpleNamespace(tally=lambda: tally)] * 2)
+    assert log._tokens(entry)[-1] == "drafts 80, accepted 75.0%"
 
 
 @pytest.mark.gpu

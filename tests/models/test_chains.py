@@ -16,6 +16,7 @@ from jax_moe_offload.models.families import FAMILIES
 from jax_moe_offload.models.weights import HostWeight, TiledWeight
 from jax_moe_offload.native.chain import chain_p
 from jax_moe_offload.native.runtime import Runtime
+from jax_moe_offload.ops.drafts import MOST_DRAFTS, Drafts
 from jax_moe_offload.ops.fusion import fuse
 from jax_moe_offload.ops.linear import Affine, LowRank
 from jax_moe_offload.ops.tiled import Tiled
@@ -69,13 +70,14 @@ def test_a_step_is_one_chain_with_no_loop_and_no_python(family, quantize_dense, 
             return runtime.call("experts", inputs={"x": x, "ids": ids, "weights": weights}, results={"y": x})["y"]
 
         current = Pass(runtime, experts, True, token_ids, token_ids > 0, rows, pages, choices, token_ids)
+        current = dataclasses.replace(current, drafts=Drafts.of(rows, rows))
         if family in ("qwen3_5_moe", "qwen4_exp"):  # as after an image
             current = dataclasses.replace(current, rope_offsets=rows[:, None, None] - 1)
         return decoder(weights, token_ids, cache, current)
 
     choices = ROWS, 1, len(decoder.sparse_mlps), decoder.sparse_mlps[0].routing.top_k
     integers = [np.zeros(shape, np.int32) for shape in (1, (ROWS, 1), ROWS, (ROWS, 2048), choices)]
-    cache = decoder.cache(CacheSize(2048, ROWS, 131072, kv_dtype), DTYPE)
+    cache = decoder.cache(CacheSize(2048, ROWS, 131072, kv_dtype, MOST_DRAFTS), DTYPE)
     fused = fuse(jax.make_jaxpr(step)(weights, cache, *integers).jaxpr)
     assert sum(equation.primitive is chain_p for equation in fused.eqns) == 1
     ahead = fused.eqns[: [equation.primitive for equation in fused.eqns].index(chain_p)]

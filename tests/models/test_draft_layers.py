@@ -1,5 +1,6 @@
 """A checkpoint's draft layer against transformers' own. A wrong one changes no token, so only its logits show it."""
 
+import functools
 import json
 import re
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support.checkpoints import VOCABULARY, relative_error, update_json
+from support.checkpoints import SMALL_CONFIGS, VOCABULARY, relative_error, update_json
 from support.convertible import save
 from support.drafting import draft_layer_outputs
 from transformers.modeling_layers import MtpModel
@@ -16,12 +17,21 @@ from transformers.modeling_layers import MtpModel
 from jax_moe_offload import load
 from jax_moe_offload.bench.driver import Driver
 from jax_moe_offload.bench.planted import PlantedDrafter
-from jax_moe_offload.checkpoint import Checkpoint
+from jax_moe_offload.bench.weights import RandomTensors, random_checkpoint
+from jax_moe_offload.checkpoint import Checkpoint, Config
 from jax_moe_offload.engine import sampler
 from jax_moe_offload.engine.sequence import Request
+from jax_moe_offload.loading.plan import NoRoomError
 from jax_moe_offload.loading.setup import Setup
+from jax_moe_offload.store.formats import Format
 
 FAMILIES = "qwen3_5_moe", "qwen3_next", "qwen4_exp", "glm4_moe", "glm4_moe_lite", "deepseek_v3"
+SMALL_QWEN = {
+    "model_type": "qwen3_5_moe",
+    "vocab_size": VOCABULARY,
+    "mtp_num_hidden_layers": 1,
+    **SMALL_CONFIGS["qwen3_5_moe"],
+}
 
 
 def save_with_draft_layer(family, folder):
@@ -178,6 +188,29 @@ def test_glm_5s_has_llama_cpps_definition(convert, tmp_path):
     for source in (tmp_path, convert(tmp_path, tmp_path / "m.gguf", pre="glm4")):
         (logits, _), _ = draft_layer_outputs(setup_of(source, activations="float"), ids, hidden[0].numpy())
         assert relative_error(logits, expected.numpy()) < 1e-4
+
+
+def test_packed_experts_of_a_draft_would_change_the_bits_of_plain_ones_and_are_left_out():
+    class Source(RandomTensors):
+        read_packed = input_order = format = lambda *_: None
+
+        def expert_formats(self, block, *sizes):
+            return (Format("q8_0"),) * 3 if block.startswith("mtp.") else None
+
+    with pytest.warns(RuntimeWarning, match="packed as .*q8_0, and the model's own are not"):
+        assert setup_of(Checkpoint(Config(SMALL_QWEN), Source(None))).decoder.draft is None
+
+
+def test_auto_does_without_a_layer_that_would_not_fit():
+    checkpoint = random_checkpoint(SMALL_QWEN, None)
+    least = Setup.of(checkpoint, None, None, 256, None, 1, {"slots": 0}, drafts=7).plan.least_device_bytes
+    fit = functools.partial(
+        Setup.of, checkpoint, dtype=None, max_context=256, quantize=None, max_batch=1, pool_options={}
+    )
+    assert fit(2 * least).decoder.draft is not None
+    budget = next(size for size in range(least, 0, -4096) if fit(size).decoder.draft is None)
+    with pytest.raises(NoRoomError):
+        fit(budget, drafts=7)
 
 
 def test_a_damaged_layer_is_left_out_and_a_profile_serves_either_way(tmp_path):

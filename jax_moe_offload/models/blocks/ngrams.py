@@ -54,7 +54,8 @@ class Ngrams:
 
     def __call__(self, weights: Tree, x: Residual, cache: LayerCache, current: Pass) -> tuple[Residual, LayerCache]:
         """Returns the streams with its output added, and the new cache."""
-        (recent, windows), (drafted, pending) = cache.rows or (None, None), cache.pending or (None, None)
+        nothing: Any = None, None
+        (recent, windows), (drafted, pending) = cache.rows or nothing, cache.pending or nothing
         gate, own, runtime = self._gate, GateWeights._make(map(weights.get, GateWeights._fields)), current.runtime
         if current.decode:
             ngrams, recent, drafted = self._ngrams_of_step(recent, drafted, current)
