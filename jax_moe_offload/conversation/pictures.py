@@ -77,11 +77,12 @@ def lasting(field: str, source: object) -> Image.Image | bytes:
 
 def _file_bytes(field: str, source: object) -> bytes:
     if isinstance(source, os.PathLike):
+        path = expanded(source)
         try:
-            with expanded(source).open("rb") as file:
+            with path.open("rb") as file:
                 source = file.read(MOST_FILE_BYTES + 1)
         except OSError as error:
-            raise ValueError(f"{field} cannot be read from {source}: {error.strerror}; give an image's path") from None
+            raise ValueError(f"{field} cannot be read from {path}: {error.strerror}; give an image's path") from None
     elif isinstance(source, str):
         source = _from_data_url(field, source)
     if not isinstance(source, bytes | bytearray):
