@@ -63,13 +63,15 @@ def _serve(source):
     sys.path[:0] = source, f"{source}/gguf-py"
     import convert_hf_to_gguf
     from conversion.base import ModelBase, TextModel
+    from gguf import TensorNameMap
 
-    by_hash = TextModel.get_vocab_base_pre
+    by_hash, names = TextModel.get_vocab_base_pre, TensorNameMap.block_mappings_cfg
     for line in sys.stdin:
         sys.argv[1:], pre = json.loads(line)
         TextModel.get_vocab_base_pre = by_hash if pre is None else lambda *_, pre=pre: pre
         for model in ModelBase._model_classes[convert_hf_to_gguf.ModelType.TEXT].values():
-            model.no_mtp = False  # The script sets this option on the class.
+            model.no_mtp = model.mtp_only = False  # The script sets these options on the class.
+        TensorNameMap.block_mappings_cfg = dict(names)  # Some architectures write their own names over it.
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 if any(argument.startswith("--base=") for argument in sys.argv):
