@@ -38,9 +38,8 @@ def find_draft_layer(decoder: Decoder, checkpoint: Checkpoint) -> tuple[Decoder,
             return decoder, checkpoint
         formats = tensors if isinstance(tensors, PackedSource) else None
         drafting = decoder.with_draft(layer, formats)
-        if (
-            drafting.packing and not decoder.packing
-        ):  # A pool with any packed layer sums all its layers in another order.
+        # A pool with any packed layer sums all its layers in another order.
+        if drafting.packing and not decoder.packing:
             raise CheckpointError(f"its experts are packed as {drafting.packing}, and the model's own are not")
         return drafting, dataclasses.replace(checkpoint, tensors=tensors)
     except CheckpointError as error:
