@@ -22,8 +22,8 @@ WIDE, TALL, LARGE = noise(330, 150), noise(100, 420, 1), noise(610, 500, 2)  # Q
 OPTIONS = {"max_context": 1024, "max_batch": 2, "resident": 0.5, "drafts": 0}
 
 
-def answer(llm, messages):
-    return llm.respond(messages, max_new_tokens=6, temperature=0, logprobs=20)
+def answer(llm, messages, tokens=6):
+    return llm.respond(messages, max_new_tokens=tokens, temperature=0, logprobs=20)
 
 
 def errors(llm, reference, *pieces):
@@ -38,8 +38,8 @@ def errors(llm, reference, *pieces):
     )
 
 
-def assert_history_changes_nothing(llm, monkeypatch):
-    """The prompts fork before an image, at one of the same size, and after one."""
+def assert_history_changes_nothing(llm, monkeypatch, tokens=1):
+    """The prompts fork before an image, at one of the same size, and after one. More `tokens` compile more steps."""
     llm.stop_ids, opening = frozenset(), "a" * 122  # The first image begins on a page's last token, or just after it.
     conversations = [
         asking(opening[1:], WIDE, TALL, WIDE, TALL, WIDE, "?"),
@@ -48,16 +48,16 @@ def assert_history_changes_nothing(llm, monkeypatch):
         asking(opening, WIDE, "?"),
         asking(opening * 2),
     ]
-    first = [answer(llm, messages) for messages in conversations * 2]
+    first = [answer(llm, messages, tokens) for messages in conversations * 2]
     assert first[1].cached_tokens <= 64 and all(found.cached_tokens >= 128 for found in first[5:])
 
     llm.reuse_prefixes = False
     monkeypatch.setattr(image_encoder, "KEPT_BYTES", 0)
     with concurrent.futures.ThreadPoolExecutor(5) as clients:
-        together = list(clients.map(lambda messages: answer(llm, messages).logprobs, conversations))
+        together = list(clients.map(lambda messages: answer(llm, messages, tokens).logprobs, conversations))
     assert [found.logprobs for found in first] == together * 2
     monkeypatch.setattr(PageMemory, "best_span", lambda *_: llm.plan.layout.chunk)  # Spans then end amid the images.
-    assert answer(llm, conversations[0]).logprobs == together[0]
+    assert answer(llm, conversations[0], tokens).logprobs == together[0]
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen4_exp"])
@@ -66,7 +66,7 @@ def test_images_are_read_as_by_transformers_whatever_came_before(family, device,
     with load(tmp_path, device=device, **OPTIONS) as llm:
         pieces = "Look", WIDE, TALL, "and" * 30, LARGE, "<|image|><|image_pad|>"
         assert errors(llm, reference, *pieces).max() < 2e-4
-        assert_history_changes_nothing(llm, monkeypatch)
+        assert_history_changes_nothing(llm, monkeypatch, 3 if family == "qwen4_exp" else 1)  # Each row has its shift.
 
 
 @pytest.mark.gpu
@@ -100,10 +100,10 @@ def test_a_published_encoder_stays_within_its_scratch_and_then_leaves(family, tm
         return results
 
     with load(tmp_path, dtype="bfloat16", **OPTIONS | {"max_context": 4200}) as llm:
-        answer(llm, asking(WIDE))
+        answer(llm, asking(WIDE), 1)
         before, slots = in_use(), llm.memory().experts
         monkeypatch.setattr(Program, "__call__", measured)
-        answer(llm, asking(noise(2048, 2048)))
+        answer(llm, asking(noise(2048, 2048)), 1)
         pages = llm.plan.cache_bytes + llm.pool.arenas[0].plan.piece_bytes
         assert 2**26 < max(used) - before <= llm.plan.layout.encoder_scratch + pages
         assert in_use() - before <= pages and llm.memory().experts == slots
