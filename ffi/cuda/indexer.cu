@@ -7,7 +7,7 @@
 namespace jmo {
 namespace {
 
-constexpr int kMostSize = 256, kScoringWarps = 8, kGroupsOfWarp = 16, kBlocksThatFillAnH100 = 512;
+constexpr int kMostSize = 256, kScoringWarps = 8, kGroupsOfWarp = 16, kBlocksThatFillAnH100 = 512, kManyHeads = 32;
 constexpr int kChoosingThreads = 1024, kDigitBits = 11, kBins = 1 << kDigitBits;
 
 // The token of a block.
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_segments(const __gri
         if (4 * i < chunks) keys[half][i] = key[4 * i + lane() % 4];
       }
     }
-    for (int token = first_token; token < first_token + count; token += 8) {
+    for (int token = first_token + 8 * blockIdx.z; token < first_token + count; token += 8 * gridDim.z) {
       const uint4* query =
           static_cast<const uint4*>(a.queries) + size_t(first_row + token + lane() / 4) * a.heads * chunks + lane() % 4;
       float score[4] = {};
@@ -305,8 +305,10 @@ void launch_best_groups(const Indexer& a, Queue queue) {
     const int rows = std::min(a.scored_at_once, all_rows - first);
     const bool in_segments = a.tokens == kPageTokens && a.scored_at_once % kPageTokens == 0;
     const int scored = in_segments ? rows / kPageTokens : rows;
+    // With many heads, a warp would take too long over a whole segment's tokens.
+    const int parts = in_segments && a.heads >= kManyHeads ? kPageTokens / 8 : 1;
     const Launch scoring{
-        dim3(scored, std::clamp(device_profile().scaled(kBlocksThatFillAnH100) / scored, 1, most_blocks)),
+        dim3(scored, std::clamp(device_profile().scaled(kBlocksThatFillAnH100) / scored, 1, most_blocks), parts),
         32 * kScoringWarps, first ? queue.overlapping() : queue};
     with_format(a.dtype, 0, [&](auto dtype, auto) {
       scoring(in_segments ? score_segments<dtype()> : score_groups<dtype()>, a, first);
