@@ -71,7 +71,7 @@ def _measure_disk(path: str | None) -> tuple[float, str]:
     if spill_room() < 4 * DISK_SAMPLE_BYTES:
         return 0.0, f"since {spill_folder()} is in RAM or nearly full; give --disk"
     with contextlib.closing(Spill()) as sample:
-        noise = np.random.default_rng(0).integers(2**63, size=1 << 20)  # Some disks would compress zeros.
-        for _ in range(DISK_SAMPLE_BYTES // noise.nbytes):
-            sample.append(noise, native.core.READ_ALIGNMENT)
+        noise = np.frombuffer(np.random.default_rng(0).bytes(8 << 20), np.uint8)  # Some disks would compress zeros.
+        for _ in range(DISK_SAMPLE_BYTES // len(noise)):
+            sample.append_record(len(noise), lambda buffer: np.copyto(buffer, noise))
     return native.core.measure_disk(sample.file), f"from a temporary file in {spill_folder()}"

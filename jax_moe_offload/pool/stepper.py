@@ -18,6 +18,7 @@ class Stepper:
 
     def __init__(self, pool: ExpertPool) -> None:
         self._pool = pool
+        self._reads_disk = pool.options.host == "disk" and pool.plan.on_disk > 0
         self._wanted = threading.Event()
         self._stepping = threading.Lock()
         self._closing = False
@@ -31,10 +32,11 @@ class Stepper:
         """Goes around a step's dispatch and the wait for a result. Raises if a call or the policy has failed.
 
         A caller that dispatches many short programs should not wake the thread, which would take the GIL after each.
+        It wakes anyway if experts are on disk, since RAM can keep what a prompt reads only while the pool steps.
         """
         self._raise_failure()
         try:
-            if wakes:
+            if wakes or self._reads_disk:
                 self._wanted.set()
             yield
         finally:

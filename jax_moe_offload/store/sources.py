@@ -46,7 +46,7 @@ class Sources:
             file, start = self.locate(array)
             if file is None and spills:
                 array = np.ascontiguousarray(array)
-                file, start = self._write(array, array.itemsize)
+                file, start = self._spilling.file, self._spilling.append(array)
             alive.append(array)
             return tensor_at(array, file, start)
 
@@ -63,9 +63,10 @@ class Sources:
             yield sources
         else:
             kind = shape.kind(layer)
-            record = np.empty(kind.offset(3), np.uint8)
-            core.pack_record(shape.native, kind, sources, record.ctypes.data)
-            yield RecordInFile(*self._write(record, core.READ_ALIGNMENT))
+            start = self._spilling.append_record(
+                kind.offset(3), lambda record: core.pack_record(shape.native, kind, sources, record.ctypes.data)
+            )
+            yield RecordInFile(self._spilling.file, start)
 
     def close(self) -> None:
         """Leaves the files to the native store, which closes them with the pool."""
@@ -86,10 +87,11 @@ class Sources:
                     return file, mapping.offset + array.ctypes.data - mapping.ctypes.data
         return None, array.ctypes.data
 
-    def _write(self, array: np.ndarray, alignment: int) -> tuple[core.File, int]:
+    @property
+    def _spilling(self) -> Spill:
         with self._lock:
-            spill = self._spill = self._spill or Spill()
-        return spill.file, spill.append(array, alignment)
+            self._spill = self._spill or Spill()
+            return self._spill
 
 
 def _readable(array: np.ndarray) -> np.ndarray:
