@@ -17,6 +17,7 @@ CONTEXTS = {
     "deepseek-v2-lite": 163840,
     "deepseek-v4-flash": 1048576,
     "glm-4.7-flash": 202752,
+    "glm-5.3-flash": 1048576,
     "minimax-m2": 196608,
 }
 
