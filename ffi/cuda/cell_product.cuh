@@ -56,19 +56,24 @@ struct QuantizedColumns {
       return __byte_perm(block.code_bits(value[i]), block.code_bits(value[i + 1]), 0x40);
     };
     codes = {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)}, scale = block.scale;
+    sums = sums_of(codes);
+  }
 
-    // A row of ones sums a block, and a row that is half ones its first half.
+  // A row of ones sums a block, and a row that is half ones its first half.
+  __device__ __forceinline__ static BiasedSums sums_of(uint2 codes) {
     constexpr uint32_t kOnes = 0x01010101;
+    BiasedSums sums;
     mma_bytes(sums.bits, {kOnes, kOnes}, {kOnes, 0}, codes.x, codes.y);
+    return sums;
   }
 };
 
 // A cell's columns of up to kHeldTokens tokens in int8. In each chunk, a token's two blocks are neighbouring columns of
-// mma's second operand. So the sums of token t come to quarter t, which keeps what it needs of that token.
+// mma's second operand. So the sums of token t come to quarter t.
 struct QuantizedTokens {
-  struct Chunk {
+  struct Chunk {  // as in QuantizedColumns, whose sums would cost too many registers
     uint2 codes;
-    float scales[2], sums[2], first_half_sums[2];  // for each block; the sums are of its codes
+    float scale;
   } chunks[kCellChunks];
 
   // The whole warp calls it. What lies past the last token or the last column is dropped, so any values will do.
@@ -90,11 +95,7 @@ struct QuantizedTokens {
 #pragma unroll
     for (int chunk = 0; chunk < kCellChunks; ++chunk) {
       const QuantizedColumns own(values[chunk]);
-      const auto scale = [&](int block) { return __shfl_sync(~0u, own.scale, 4 * (2 * quarter() + block)); };
-      chunks[chunk] = {own.codes,
-                       {scale(0), scale(1)},
-                       {own.sums.value(0), own.sums.value(1)},
-                       {own.sums.value(2), own.sums.value(3)}};
+      chunks[chunk] = {own.codes, own.scale};
     }
   }
 };
@@ -119,6 +120,7 @@ __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const 
 #pragma unroll
   for (int chunk = 0; chunk < kCellChunks; ++chunk) {
     const QuantizedTokens::Chunk& own = x.chunks[chunk];
+    const BiasedSums sums = QuantizedColumns::sums_of({unknown(own.codes.x), own.codes.y});  // for each tile anew
 #pragma unroll
     for (int step = 0; step < 2 * kHalves; ++step) {
       const int block = step / kHalves, group = (chunk * kChunkColumns + step * kStep) >> cell.format.group_shift;
@@ -129,7 +131,8 @@ __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const 
       } else {
         mma_bytes(dots.bits, quads(step % 2), step % 2 ? own.codes.y : own.codes.x);
       }
-      const float whole = own.sums[block], first_half = own.first_half_sums[block], x_scale = own.scales[block];
+      const float whole = sums.value(block), first_half = sums.value(2 + block);
+      const float x_scale = __shfl_sync(~0u, own.scale, 4 * (2 * quarter() + block));
       const float x_sum = kHalves == 1 ? whole : step % 2 ? whole - first_half : first_half;
       Several<float, 2> scale, minimum{};
       cell.read_scales<2>(group, group + 1, 1, 2 * row_pair(), scale.at, minimum.at);

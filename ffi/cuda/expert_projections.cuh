@@ -88,7 +88,7 @@ struct Projection {
 
 // Down's weights load while gate and up are computed.
 template <bool kIsDown>
-__global__ void __maxnreg__(kRegistersForSeveral)
+__global__ void __launch_bounds__(32 * kProductWarps, 2)
     project(const __grid_constant__ Batch batch, const __grid_constant__ Division division) {
   if (!kIsDown) await_previous();
   release_next();
@@ -139,40 +139,13 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   }
 }
 
-// In a decode step few tokens meet one expert, so it takes them in turn.
-template <bool kIsDown>
-__global__ void __launch_bounds__(32 * kProductWarps, 2)
-    project_in_turn(const __grid_constant__ Batch batch, const __grid_constant__ Division division) {
-  if (!kIsDown) await_previous();
-  if (kIsDown) release_next();
-#pragma unroll 1
-  for (int done = 0;; __syncthreads()) {  // Each turn reads the task again, which saves registers.
-    const Projection<kIsDown> own{batch, division};
-    if (!done && !own.start()) return await_previous();
-    const Stack stack = own.stack();
-    const bool writes = threadIdx.y == 0 && !own.is_up && int(lane()) < stack.tiles * kTileRows;
-    const float2 biases = writes ? own.biases(lane()) : float2{};
-    float* const to = own.output(own.task.first + done);
-    const char* const x = own.input(own.task.first + done);
-    const auto read = [&](int span, float (&value)[8]) {
-      kIsDown ? await_previous() : release_next();  // So that down's loads come after gate's.
-      read_quads(DType::kFloat32, x, column_in_span(span, stack.columns), value);
-    };
-    multiply_token(stack, false, read, done > 0);
-    if (writes) own.write(stack, 0, lane(), biases, to);
-    if (++done == own.task.count) return;
-  }
-}
-
 }  // namespace
 
-template <bool kIsDown, Meeting kMeeting>
+template <bool kIsDown, bool kOneToken>
 void launch_projection(const Batch& batch, const Division& division, dim3 blocks, Queue queue) {
   Launch launch{blocks, division.threads(), queue, size_t(division.shared_bytes)};
-  if constexpr (kMeeting == Meeting::kOneToken) {
+  if constexpr (kOneToken) {
     launch(project_one<kIsDown>, batch, division);
-  } else if constexpr (kMeeting == Meeting::kInTurn) {
-    launch(project_in_turn<kIsDown>, batch, division);
   } else {
     launch(project<kIsDown>, batch, division);
   }

@@ -4,7 +4,7 @@
 namespace jmo {
 namespace {
 
-__global__ void __maxnreg__(kRegistersForSeveral)
+__global__ void __launch_bounds__(32 * kProductWarps, 2)
     multiply(const __grid_constant__ Linear linear, const __grid_constant__ BandGrid grid) {
   release_next();
   const Division& division = grid.division;

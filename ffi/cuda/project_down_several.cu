@@ -1,4 +1,4 @@
-// Down, for one token.
+// Down, for several tokens.
 #include "cuda/expert_projections.cuh"
 
-template void jmo::launch_projection<true, jmo::Meeting::kAtOnce>(const Batch&, const Division&, dim3, Queue);
+template void jmo::launch_projection<true, false>(const Batch&, const Division&, dim3, Queue);

@@ -1,4 +1,4 @@
 // Gate and up, for one token.
 #include "cuda/expert_projections.cuh"
 
-template void jmo::launch_projection<false, jmo::Meeting::kOneToken>(const Batch&, const Division&, dim3, Queue);
+template void jmo::launch_projection<false, true>(const Batch&, const Division&, dim3, Queue);

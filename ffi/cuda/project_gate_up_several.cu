@@ -1,4 +1,4 @@
-// Gate and up, for one token.
+// Gate and up, for several tokens.
 #include "cuda/expert_projections.cuh"
 
-template void jmo::launch_projection<false, jmo::Meeting::kAtOnce>(const Batch&, const Division&, dim3, Queue);
+template void jmo::launch_projection<false, false>(const Batch&, const Division&, dim3, Queue);

@@ -10,8 +10,7 @@
 
 namespace jmo {
 
-constexpr int kProductWarps = 16;         // at most
-constexpr int kRegistersForSeveral = 80;  // The most with which three blocks of eight warps share a multiprocessor.
+constexpr int kProductWarps = 16;  // at most
 
 // How a block divides its warps and its shared memory. That holds each warp's own part, the cells' products, and any
 // codebooks.

@@ -6,11 +6,8 @@
 
 namespace jmo {
 
-// How an expert meets its tokens.
-enum class Meeting { kOneToken, kInTurn, kAtOnce };
-
-// A kernel has code for every format and is slow to compile, so each has a file of its own.
-template <bool kIsDown, Meeting kMeeting>
+// A kernel has code for every format and is slow to compile, so each of the four has a file of its own.
+template <bool kIsDown, bool kOneToken>
 void launch_projection(const Batch& batch, const Division& division, dim3 blocks, Queue queue);
 
 }  // namespace jmo

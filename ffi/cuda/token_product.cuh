@@ -113,17 +113,16 @@ __device__ __forceinline__ void multiply_cells(const Stack& stack, Known known, 
 }
 
 // The whole block calls it. Every warp calls `read(span, value)` at least once, for the 256 columns of x from
-// span * 256, even if they lie past its end. With `paced`, its first cells load slowly; see pace_copies. With `again`,
-// the block has multiplied another token by this stack, and may still have its cells.
+// span * 256, even if they lie past its end. With `paced`, its first cells load slowly; see pace_copies.
 template <class Read>
-__device__ __forceinline__ void multiply_token(const Stack& stack, bool paced, Read read, bool again = false) {
+__device__ __forceinline__ void multiply_token(const Stack& stack, bool paced, Read read) {
   with_format(stack.format, stack.int8_activations, [&](auto known) __attribute__((always_inline)) {
     const int shift = cell_shift(known.format().code), warps = stack.division.warps;
 #pragma unroll 1
     for (int number = unknown(threadIdx.y);; number += warps) {
-      if (!again || warps << shift < stack.columns) stack.start_cells(known.format(), number, paced && number < warps);
+      stack.start_cells(known.format(), number, paced && number < warps);
       if constexpr (decltype(known)::kCopiesCodebook) {
-        if (!again && number < warps && threadIdx.z < stack.division.codebooks)
+        if (number < warps && threadIdx.z < stack.division.codebooks)
           start_codebook_copy<decltype(known)::kCode>(stack.division.codebook(threadIdx.z));
       }
       HeldToken x;
