@@ -99,7 +99,6 @@ class Driver:
 
     def warm_up(self) -> None:
         """As `LLM.warm_up` does, but with only the programs that a single request takes."""
-        self.programs.compile([Key("restore_row")], lambda *_: None)
         if (sequence := rehearsal(self.programs)) is not None:
             with self.start([]) as run:
                 self._run_alone(run.loop, sequence)

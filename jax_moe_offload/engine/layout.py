@@ -110,8 +110,8 @@ class Layout:
 
     @property
     def idle_scratch(self) -> int:
-        """What is never given to experts. A snapshot comes from RAM through it, at the start of a prompt."""
-        return max(self.decode_scratch, self.row_bytes)
+        """What is never given to experts."""
+        return self.decode_scratch
 
     @property
     def least_scratch(self) -> int:

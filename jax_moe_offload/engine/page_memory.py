@@ -53,7 +53,7 @@ class PageMemory:
         if copies:
             self._runner.drain()
             pairs = [(c.ctypes.data, arena.pages[n]) for n, c in zip(numbers, copies, strict=True)]
-            arena.copy_pages(pairs, core.Direction.to_host, copies)
+            arena.copy(pairs, self._layout.page_bytes, core.Direction.to_host, copies)
         return copies
 
     def write(self, numbers: Sequence[int], copies: Sequence[np.ndarray]) -> None:
@@ -61,7 +61,7 @@ class PageMemory:
             self._runner.drain()
         for arena in self._arenas:
             pairs = [(arena.pages[n], c.ctypes.data) for n, c in zip(numbers, copies, strict=True)]
-            arena.copy_pages(pairs, core.Direction.to_device, copies)
+            arena.copy(pairs, self._layout.page_bytes, core.Direction.to_device, copies)
 
     def best_span(self, tokens: int) -> int:
         """The size of span with which so many tokens move the fewest bytes over PCIe.

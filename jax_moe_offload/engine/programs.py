@@ -31,6 +31,11 @@ def sampling_keys(requests: Collection[Request], size: int) -> list[Key]:
     ]
 
 
+def table_key(request: Request) -> Key:
+    """Its `routing` says that decode steps are to take the request's own choices."""
+    return Key("set_table", routing=request.choices is not None and request.max_new_tokens > 1)
+
+
 def step_keys(requests: Collection[Request], size: int) -> list[Key]:
     return [Key("decode", size, routing=any(request.routing for request in requests)), *sampling_keys(requests, size)]
 
@@ -92,7 +97,7 @@ class Programs(Served):
             *(Key(name, size) for name in steps for size in layout.decode_sizes),
             *self.prefill_keys(layout.span_sizes),
             *(Key("head", size) for size in (1, PAGE_TOKENS)),
-            *map(Key, ("score", "set_batch", "restore_row")),
+            *map(Key, ("score", "set_batch", "set_bias")),
             *(key for size in layout.decode_sizes[:-1] for key in self.draft_keys(size)),
             *self.image_keys(),
         ]

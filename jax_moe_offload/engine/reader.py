@@ -11,7 +11,7 @@ from jax_moe_offload.engine.images import before_cut_image
 from jax_moe_offload.engine.layout import Layout, decode_size
 from jax_moe_offload.engine.page_memory import PageMemory
 from jax_moe_offload.engine.prefix_cache import Match
-from jax_moe_offload.engine.programs import Key, Programs, sampling_keys, step_keys
+from jax_moe_offload.engine.programs import Key, Programs, sampling_keys, step_keys, table_key
 from jax_moe_offload.engine.runner import Runner
 from jax_moe_offload.engine.sampler import RESULT_COLUMNS
 from jax_moe_offload.engine.scheduler import SHORTER, Scheduler
@@ -50,6 +50,7 @@ def keys_for(request: Request, programs: Programs) -> list[Key]:
     layout = programs.layout
     sizes = [size for size in layout.span_sizes if size < 2 * max(len(request.prompt), layout.chunk)]
     keys = programs.prefill_keys(sizes, request.routing) + (programs.image_keys() if request.images else [])
+    keys += [table_key(request), *[Key("set_bias")] * bool(request.sampling.logit_bias)]
     if request.readout:
         return [*keys, Key("head", PAGE_TOKENS), *[Key("score")] * (request.readout == "score")]
     keys += [Key("head", 1), Key("set_batch"), *sampling_keys([request], 1)] * (request.max_new_tokens > 0)

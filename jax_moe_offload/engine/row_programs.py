@@ -14,6 +14,7 @@ from jax_moe_offload.engine.served import Key, Served, one_row
 from jax_moe_offload.engine.state import integers
 from jax_moe_offload.models.blocks.row_state import rows_of
 from jax_moe_offload.models.weights import Tree
+from jax_moe_offload.ops.route import OWN_CHOICE
 
 
 def _allocate(served: Served, key: Key) -> Source:
@@ -24,26 +25,31 @@ def _allocate(served: Served, key: Key) -> Source:
 
 
 def _start_row(served: Served, key: Key) -> Source:
-    return _from_parcel((served.shapes.cursors, served.shapes.settings))
+    """The counts and the bias are megabytes of zeros, which the host does not send."""
+    cursors, settings = by_row = served.shapes.cursors, served.shapes.settings
+    return _from_parcel(by_row, (cursors._replace(counts=None), settings._replace(bias=None)))
+
+
+def _set_bias(served: Served, key: Key) -> Source:
+    bias = served.shapes.settings.bias
+    return _from_parcel(bias, bias)
 
 
 def _set_table(served: Served, key: Key) -> Source:
-    return _from_parcel(served.shapes.tables)
+    """Only with `routing` does the host send choices."""
+    tables = served.shapes.tables
+    return _from_parcel(tables, tables if key.routing else tables._replace(choices=None), OWN_CHOICE)
 
 
-def _from_parcel(by_row: Any) -> Source:
-    """Sets one row of these arrays, from a parcel of its number and its values."""
+def _from_parcel(by_row: Any, sent: Any, otherwise: int = 0) -> Source:
+    """Sets one row of these arrays, from a parcel of its number and its values in those that are `sent`."""
 
     def set_row(arrays: Any, parcel: jax.Array) -> Any:
-        return _set_row(arrays, *unpack(parcel, contents))
+        row, values = unpack(parcel, contents)
+        return jax.tree.map(lambda array, own: array.at[row].set(otherwise if own is None else own), arrays, values)
 
-    contents = integers(), one_row(by_row)
+    contents = integers(), one_row(sent)
     return Source(set_row, (by_row, parcel_shape(contents)), donated=(0,))
-
-
-def _restore_row(served: Served, key: Key) -> Source:
-    states = [layer.rows for layer in served.shapes.cache]
-    return Source(_set_row, (states, integers(), served.snapshot_shapes), donated=(0,))
 
 
 def _read_segment(served: Served, key: Key) -> Source:
@@ -77,15 +83,11 @@ def _set_batch(served: Served, key: Key) -> Source:
     return Source(set_batch, (served.shapes.batch, served.shapes.batch), donated=(0,))
 
 
-def _set_row(tree: Any, row: jax.Array, values: Any) -> Any:
-    return jax.tree.map(lambda array, value: array.at[row].set(value), tree, values)
-
-
 SOURCES = {
     "allocate": _allocate,
     "start_row": _start_row,
     "set_table": _set_table,
-    "restore_row": _restore_row,
+    "set_bias": _set_bias,
     "read_segment": _read_segment,
     "set_addresses": _set_addresses,
     "set_batch": _set_batch,

@@ -16,9 +16,10 @@ from jax_moe_offload.engine.images import rope_shift
 from jax_moe_offload.engine.layout import GROWTH_TOKENS, decode_size
 from jax_moe_offload.engine.parcel import pack
 from jax_moe_offload.engine.prefix_cache import Match
-from jax_moe_offload.engine.programs import Key, Programs
+from jax_moe_offload.engine.programs import Key, Programs, table_key
 from jax_moe_offload.engine.sampler import NO_TOKEN, RowSampling, read_report
 from jax_moe_offload.engine.sequence import Logprobs, Sequence
+from jax_moe_offload.engine.snapshots import restore_row
 from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, State, Table, choices_shape
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.pages import PAGE_TOKENS
@@ -100,13 +101,14 @@ class Runner:
         """Sets up a row. Without a snapshot its layers' state stays, since a prompt's first segment ignores that."""
         programs, state, row = self.programs, self.state, np.int32(sequence.row)
         request, vocabulary = sequence.request, self.model.decoder.vocabulary
-        values = Cursor.of(request, vocabulary), RowSampling.of(request, vocabulary)
-        cursors, settings = programs[Key("start_row")]((state.cursors, state.settings), pack((row, values)))
+        cursor, own = Cursor.of(request, vocabulary), RowSampling.of(request, vocabulary)
+        parcel = pack((row, (cursor._replace(counts=None), own._replace(bias=None))))
+        cursors, settings = programs[Key("start_row")]((state.cursors, state.settings), parcel)
+        if request.sampling.logit_bias:
+            settings = settings._replace(bias=programs[Key("set_bias")](settings.bias, pack((row, own.bias))))
         self.state = state._replace(cursors=cursors, settings=settings)
         if match.snapshot is not None:
-            snapshot = jax.device_put(match.snapshot, programs.handle.sharding.with_memory_kind("device"))
-            rows = programs[Key("restore_row")]([layer.rows for layer in state.cache], row, snapshot)
-            state.cache[:] = [layer._replace(rows=own) for layer, own in zip(state.cache, rows, strict=True)]
+            restore_row(self.model.pool, [layer.rows for layer in state.cache], sequence.row, match.snapshot)
         self.set_table(sequence, len(request.prompt))
 
     def set_addresses(self, pages: jax.Array) -> None:
@@ -120,11 +122,13 @@ class Runner:
         pages = np.zeros(self.layout.table_pages, np.int32)
         pages[: len(sequence.lease.pages)] = np.array([page.number for page in sequence.lease.pages], np.int32)
         sequence.table_end = position - position % GROWTH_TOKENS + GROWTH_TOKENS
-        start = max(sequence.table_end - CHOICE_TOKENS, 0)
-        table = Table(pages, np.roll(self._choices(sequence.request.choices, start, CHOICE_TOKENS), start, axis=0))
+        table, key = Table(pages, None), table_key(sequence.request)
+        if key.routing:
+            start = max(sequence.table_end - CHOICE_TOKENS, 0)
+            table = Table(pages, np.roll(self._choices(sequence.request.choices, start, CHOICE_TOKENS), start, axis=0))
         if self.state.tables.rope_shift is not None:
             table = table._replace(rope_shift=np.int32(rope_shift(sequence.request.images)))
-        tables = self.programs[Key("set_table")](self.state.tables, pack((np.int32(sequence.row), table)))
+        tables = self.programs[key](self.state.tables, pack((np.int32(sequence.row), table)))
         self.state = self.state._replace(tables=tables)
 
     def _choices(self, forced: np.ndarray | None, start: int, tokens: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The stack that every family shares: an embedding, layers on a residual stream, and a head."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -59,7 +60,7 @@ class Decoder:
     def residual_width(self) -> int:
         return self.streams * self.hidden
 
-    @property
+    @functools.cached_property
     def sparse_mlps(self) -> list[SparseMlp]:
         """The layers' blocks whose experts go into the pool, in the pool's order."""
         own = (layer.mlp for layer in self.layers if "mlp" not in dict(layer.borrowed))
@@ -70,7 +71,7 @@ class Decoder:
         """With the draft layer's."""
         return self.sparse_mlps + ([] if self.draft is None else [self.draft.mlp])
 
-    @property
+    @functools.cached_property
     def pool_layers(self) -> tuple[int, ...]:
         """For each layer that has experts, their place in the pool. The passes of a looped layer share one."""
         places = {mlp.name: place for place, mlp in enumerate(self.sparse_mlps)}

@@ -129,13 +129,13 @@ class Arena:
         """The address that each page usually gets, by its number. The device can be told before there is a page."""
         return [place for piece in self.pieces[: self.page_pieces] for place in self._places(piece)]
 
-    def copy_pages(
-        self, targets_and_sources: Sequence[tuple[int, int]], direction: core.Direction, keeping: Any = None
+    def copy(
+        self, targets_and_sources: Sequence[tuple[int, int]], size: int, direction: core.Direction, keeping: Any = None
     ) -> None:
-        """By address, on the device or in the RAM of `keeping`."""
+        """So many bytes each, by address: on the device or in the RAM of `keeping`."""
         try:
             if targets_and_sources:
-                self._pool.copy(targets_and_sources, self.plan.tenant.page_bytes, direction)
+                self._pool.copy(targets_and_sources, size, direction)
         except BaseException:
             self._owner.arrays.append(keeping)  # A copy may still be running.
             raise
@@ -145,7 +145,11 @@ class Arena:
         beyond = {place for piece in self.pieces[pieces : self.page_pieces] for place in self._places(piece)}
         moving = [number for number, address in self.pages.items() if address in beyond]
         moved = dict(zip(moving, self._free_places(pieces, len(moving)), strict=True))
-        self.copy_pages([(address, self.pages[number]) for number, address in moved.items()], core.Direction.on_device)
+        self.copy(
+            [(address, self.pages[number]) for number, address in moved.items()],
+            self.plan.tenant.page_bytes,
+            core.Direction.on_device,
+        )
         self.pages |= moved
 
     def _free_places(self, pieces: int, count: int) -> list[int]:
