@@ -1,12 +1,14 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <memory>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -21,12 +23,26 @@ namespace {
 
 constexpr int kSamples = 8;
 constexpr int64_t kSampleBytes = 512;
+constexpr size_t kLeastDirect = 64 << 10;  // bytes in a read that leaves the page cache out
+
+// In huge pages, since a disk takes only so many scattered ones in a request.
+struct alignas(2 << 20) DirectBuffer {
+  static constexpr size_t kRoom = (4 << 20) - 2 * File::kAlignment;
+
+  DirectBuffer() {
+#ifdef MADV_HUGEPAGE
+    madvise(start, sizeof start, MADV_HUGEPAGE);
+#endif
+  }
+
+  char start[kRoom + 2 * File::kAlignment];
+};
 
 int64_t nanoseconds(const timespec& time) { return int64_t(uint64_t(time.tv_sec) * 1'000'000'000 + time.tv_nsec); }
 
 }  // namespace
 
-File::File(std::string path) : path_(std::move(path)) {
+File::File(std::string path, bool cached) : path_(std::move(path)), cached_(cached) {
   buffered_descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
   if (buffered_descriptor_ < 0) throw Error("cannot open ", path_, ": ", std::strerror(errno));
 #ifdef O_DIRECT
@@ -55,7 +71,15 @@ struct stat File::status() const {
 }
 
 void File::read(char* to, int64_t offset, size_t bytes) const {
-  read_at_least(buffered_descriptor_, to, offset, bytes, bytes);
+  if (cached_ || !direct_ || bytes < kLeastDirect) {
+    read_at_least(buffered_descriptor_, to, offset, bytes, bytes);
+    return;
+  }
+  static thread_local const auto buffer = std::make_unique<DirectBuffer>();
+  for (size_t at = 0; at < bytes; at += DirectBuffer::kRoom) {
+    const size_t count = std::min(DirectBuffer::kRoom, bytes - at);
+    std::memcpy(to + at, read_direct(buffer->start, offset + at, count), count);
+  }
 }
 
 void File::expect([[maybe_unused]] int64_t offset, [[maybe_unused]] size_t bytes) const {
@@ -64,7 +88,7 @@ void File::expect([[maybe_unused]] int64_t offset, [[maybe_unused]] size_t bytes
 #endif
 }
 
-char* File::read_direct(char* buffer, int64_t offset, size_t bytes) {
+char* File::read_direct(char* buffer, int64_t offset, size_t bytes) const {
   if (direct_) {
     const size_t lead = offset % kAlignment;
     if (read_at_least(direct_descriptor_, buffer, offset - lead, round_up(lead + bytes, kAlignment), lead + bytes)) {
@@ -72,7 +96,7 @@ char* File::read_direct(char* buffer, int64_t offset, size_t bytes) {
     }
     direct_ = false;
   }
-  read(buffer, offset, bytes);
+  read_at_least(buffered_descriptor_, buffer, offset, bytes, bytes);
   return buffer;
 }
 

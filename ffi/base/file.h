@@ -14,7 +14,8 @@ class File {
   static constexpr size_t kAlignment = 4096;  // of direct reads
 
   // A read throws once the file has been written to, unless it was empty: that is the store's own spill file.
-  explicit File(std::string path);
+  // Unless it is `cached`, large reads go past the page cache.
+  explicit File(std::string path, bool cached = true);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -25,7 +26,7 @@ class File {
   void expect(int64_t offset, size_t bytes) const;
   // Reads past the page cache where the file system allows. `buffer` is aligned and has 2 * kAlignment bytes to spare.
   // Returns where in it the wanted bytes start.
-  char* read_direct(char* buffer, int64_t offset, size_t bytes);
+  char* read_direct(char* buffer, int64_t offset, size_t bytes) const;
 
  private:
   // Reads at least `needed` of `bytes`. Returns false if the descriptor refuses the alignment.
@@ -36,8 +37,9 @@ class File {
   std::string sample() const;
 
   const std::string path_;
+  const bool cached_;
   int buffered_descriptor_ = -1, direct_descriptor_ = -1;
-  std::atomic<bool> direct_ = false;
+  mutable std::atomic<bool> direct_ = false;
 
   // The file as it was opened. The times are in nanoseconds.
   int64_t size_ = 0, modified_ = 0;

@@ -58,7 +58,7 @@ struct Kind {
 };
 
 // One expert and the choices that name it, which are entries [first, first + count) of a call's sorted order.
-// The parts have a pointer each because those read from disk are not adjacent.
+// The parts have a pointer each, so that kernels need not know the layer's Kind.
 struct alignas(16) Task {
   const char* part[kParts];
   uint32_t first, count;

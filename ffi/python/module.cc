@@ -120,9 +120,12 @@ void bind_shapes(nb::module_& m) {
       .def("scratch_bytes", [](const Shape& s, int tokens, int top_k, bool backward) {
         return Scratch(s, tokens, top_k, backward, {}).bytes;
       });
-  nb::class_<Shared<File>>(m, "File").def("__init__", [](Shared<File>* self, const std::string& path) {
-    new (self) Shared<File>{std::make_shared<File>(path)};
-  });
+  nb::class_<Shared<File>>(m, "File").def(
+      "__init__",
+      [](Shared<File>* self, const std::string& path, bool cached) {
+        new (self) Shared<File>{std::make_shared<File>(path, cached)};
+      },
+      "path"_a, "cached"_a = true);
   nb::class_<Tensor>(m, "Tensor")
       .def(
           "__init__",

@@ -203,7 +203,9 @@ class Loader:
 
     def check_fit(self, layers: int) -> PoolPlan:
         plan = self.plan(layers)
-        self._claim_ram(plan.host_bytes + (0 if self._gpu else plan.slot_bytes))
+        left = self._claim_ram(plan.host_bytes + (0 if self._gpu else plan.slot_bytes))
+        # The page cache slows a first load, and speeds up the next only if it can keep the files beside the store.
+        self._sources.cached = left >= plan.experts * self.shape.mean_record_bytes(layers)
         missing = plan.device_bytes - self._allocated
         memory = device_memory(self._options.device)
         if memory is not None and missing > memory.free:
@@ -214,7 +216,8 @@ class Loader:
             )
         return plan
 
-    def _claim_ram(self, needed: int) -> None:
+    def _claim_ram(self, needed: int) -> int:
+        """Returns how much is then left."""
         free = free_ram(needed, self._ram)
         if needed > free:
             raise ValueError(
@@ -223,6 +226,7 @@ class Loader:
                 f'{format_size(free)}; use host="offloaded" or host="disk", with a budget that fits, or quantize'
             )
         self._ram.planned = needed
+        return free - needed
 
     def _hottest(self, layers: int) -> np.ndarray | None:
         """The experts' size classes, in the order of the profile."""

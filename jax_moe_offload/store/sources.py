@@ -26,6 +26,7 @@ class Sources:
     """Reading a mapped file by offset keeps its pages out of this process's memory, and allows direct I/O."""
 
     def __init__(self, needs_files: bool) -> None:
+        self.cached = True  # whether the files that are opened from now on are read through the page cache
         self._needs_files = needs_files
         self._files: dict[int, tuple[np.memmap, core.File | None]] = {}
         self._spill: Spill | None = None
@@ -81,7 +82,7 @@ class Sources:
         if mapping is not None:
             with self._lock:
                 if id(mapping) not in self._files:
-                    opened = None if _is_replaced(mapping) else core.File(str(mapping.filename))
+                    opened = None if _is_replaced(mapping) else core.File(str(mapping.filename), self.cached)
                     self._files[id(mapping)] = mapping, opened
                 if file := self._files[id(mapping)][1]:
                     return file, mapping.offset + array.ctypes.data - mapping.ctypes.data

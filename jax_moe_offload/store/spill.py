@@ -56,7 +56,7 @@ class Spill:
         with contextlib.suppress(queue.Empty):
             buffer = self._buffers.get_nowait()
         if len(buffer) < padded:
-            buffer = np.frombuffer(mmap.mmap(-1, padded, mmap.MAP_PRIVATE), np.uint8)
+            buffer = _huge_pages(padded)
         fill(buffer[:size])
         start = self._reserve(padded, core.READ_ALIGNMENT)
         with self._naming_folder():
@@ -88,6 +88,14 @@ class Spill:
                 f'host="disk" cannot write its experts to a temporary file in {self._folder}: {error.strerror};'
                 " make room there, or set TMPDIR to a folder on a larger disk",
             ) from error
+
+
+def _huge_pages(size: int) -> np.ndarray:
+    """A disk takes only so many scattered pages in a request."""
+    pages = mmap.mmap(-1, size + -size % (2 << 20), mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # A refusal costs only speed.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def _write(file: io.FileIO, data: np.ndarray, start: int) -> None:

@@ -25,7 +25,8 @@ from support.reference import HOSTS, Churn, Layer, pool_of, random_layer
 
 import jax_moe_offload as jmo
 from jax_moe_offload.bench.stack import random_layers
-from jax_moe_offload.pool import ExpertShape
+from jax_moe_offload.native import core
+from jax_moe_offload.pool import ExpertShape, loader
 
 
 @pytest.fixture
@@ -81,6 +82,18 @@ def test_a_mapped_file_is_read_in_place(device, layer, tmp_path, monkeypatch, of
         assert run_all(pool, layer).bytes_read == 8 * pool.plan.record_bytes
         assert_experts_intact(pool, [layer])
     (tmp_path / "experts").unlink()
+
+
+def test_a_store_that_nearly_fills_the_ram_loads_past_the_page_cache(device, tmp_path, monkeypatch):
+    """A matrix takes two reads, from an odd offset."""
+    layer, opened, real = random_layer(np.random.default_rng(0), 1, 1088, 1024), [], core.File
+    stored = on_disk(tmp_path / "experts", layer, 1236)
+    monkeypatch.setattr(core, "File", lambda path, cached: opened.append(cached) or real(path, cached))
+    for copies in 3, 1.5:
+        monkeypatch.setattr(loader, "free_ram", lambda needed, _, copies=copies: int(copies * needed))
+        with pool_of([stored], slots=0) as pool:
+            assert_experts_intact(pool, [layer])
+    assert opened == [True, False]
 
 
 @pytest.mark.parametrize("host", HOSTS)
