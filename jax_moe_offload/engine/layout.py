@@ -43,7 +43,7 @@ class Layout:
     snapshots: int | None  # how many of those the prefix cache keeps; None if every layer can be rewound
     chunk: int  # the tokens that everything but the experts takes at once in prefill
     span: int  # the most that the experts take: a missing one is uploaded once for them all
-    decode_scratch: int
+    idle_scratch: int  # for decode; it is never given to experts
     prompt_scratch: tuple[int, ...]  # for each size of span
     upload_room: int  # of the scratch of several chunks: the next layer's experts cross PCIe into it
     drafts: int  # the most of one sequence in a step
@@ -93,7 +93,7 @@ class Layout:
             snapshots=snapshots,
             chunk=chunk,
             span=span,
-            decode_scratch=scratch.for_decode(_step_entries(rows, most_drafts)),
+            idle_scratch=scratch.for_decode(_step_entries(rows, most_drafts)),
             prompt_scratch=scratch.for_spans(_doubling(chunk, span)),
             upload_room=scratch.upload_room,
             drafts=most_drafts,
@@ -107,11 +107,6 @@ class Layout:
     def scratch_for(self, size: int) -> int:
         """For a span of this size, and for all that may run between its turns."""
         return max(self.idle_scratch, self.prompt_scratch[self.span_sizes.index(size)])
-
-    @property
-    def idle_scratch(self) -> int:
-        """What is never given to experts."""
-        return self.decode_scratch
 
     @property
     def least_scratch(self) -> int:

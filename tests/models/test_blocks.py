@@ -186,7 +186,7 @@ def test_no_program_copies_the_cache_or_passes_the_planned_scratch(family, devic
     bound = Scratch(
         model.decoder, model.dtype, layout.max_context, layout.chunk, gpu, NO_ADAPTERS, row_bytes
     ).for_chunk()
-    bounds = dict.fromkeys(chunks, bound) | dict.fromkeys(steps, layout.decode_scratch)
+    bounds = dict.fromkeys(chunks, bound) | dict.fromkeys(steps, layout.idle_scratch)
     bounds[Key("experts", layout.span)] = model.decoder.experts_scratch_bytes(layout.span, model.dtype)
     workspace = 64 * 2**20 if gpu else 0
     assert not {key: (used[key], bounds[key]) for key in used if used[key] > bounds[key] + workspace}
