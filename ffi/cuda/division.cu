@@ -34,12 +34,16 @@ Division divide(int columns, int tokens, int together, int depth, CellSizes size
 
 }  // namespace
 
+Division Division::alone(int columns, int tokens, int together, int depth, CellSizes sizes) {
+  return divide(columns, tokens, together, depth, sizes, kProductWarps);
+}
+
 // A block computes only once its weights have arrived, so a multiprocessor needs a second to load meanwhile. Where two
 // do not fit, a block takes fewer tiles and then fewer warps. It keeps its tokens, or it would read each weight again.
 Division Division::of(int columns, int tokens, int together, int depth, CellSizes sizes) {
   constexpr int kFewestWarps = 4;
   const int half = device_profile().shared_bytes_of_half() - kNormBytes;
-  const Division whole = divide(columns, tokens, together, depth, sizes, kProductWarps);
+  const Division whole = alone(columns, tokens, together, depth, sizes);
   if (whole.shared_bytes <= half) return whole;
   for (int warps = kProductWarps; warps >= kFewestWarps; --warps) {
     const Division smaller = divide(columns, tokens, together, 1, sizes, warps);

@@ -24,6 +24,8 @@ struct Division {
 
   // The block has a multiple of `together` stacks of up to `depth` tiles. Only so many neighbours may differ in format.
   static Division of(int columns, int tokens, int together, int depth, CellSizes sizes);
+  // For a block that has its multiprocessor to itself.
+  static Division alone(int columns, int tokens, int together, int depth, CellSizes sizes);
 
   dim3 threads() const { return dim3(32, warps, stacks); }
   __host__ __device__ int depth() const { return 1 << depth_shift; }
