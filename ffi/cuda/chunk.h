@@ -8,7 +8,8 @@ namespace jmo {
 
 // `counts` has each segment's real tokens. x is in 16 bits, and the weights are rounded to its dtype.
 // For `groups`, see launch_grouped_linear. Here each has a multiple of 128 rows.
-void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queue, int groups = 1);
+// With `splits`, y has the products of so many equal runs of the columns, one below the other.
+void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queue, int groups = 1, int splits = 1);
 
 // A delta net between its two projections. Keys and values have 128 columns, and the convolution has two to four taps.
 struct DeltaChunk {

@@ -26,7 +26,7 @@ struct BandSizes {
 
 struct Grid {
   const int32_t* counts;
-  int groups, warp_bytes;
+  int groups, split_columns, warp_bytes;
   int first_block[kMostBands + 1];  // A band has blocks of its own.
   BandSizes sizes[kMostBands];
 };
@@ -44,7 +44,7 @@ class PlainReader {
  public:
   static constexpr int kColumns = kPlainCellColumns;
 
-  __device__ __forceinline__ PlainReader(const Matrix& matrix, const BandSizes&, int top, char* memory)
+  __device__ __forceinline__ PlainReader(const Matrix& matrix, const BandSizes&, int top, int, char* memory)
       : row_(matrix.row(min(top + int(lane()) / 2, matrix.rows - 1))),
         columns_(matrix.columns),
         panels_(reinterpret_cast<uint4*>(memory)) {}
@@ -86,13 +86,14 @@ class PlainReader {
 template <DType kType>
 class TileReader {
  public:
-  __device__ __forceinline__ TileReader(const Matrix& matrix, const BandSizes& sizes, int top, char* memory)
+  __device__ __forceinline__ TileReader(const Matrix& matrix, const BandSizes& sizes, int top, int column, char* memory)
       : matrix_(matrix),
         sizes_(sizes),
-        next_(matrix.start + size_t(min(top, matrix.rows - 1) / kTileRows) * sizes.tile_bytes),
+        next_(matrix.start + size_t(min(top, matrix.rows - 1) / kTileRows) * sizes.tile_bytes +
+              column / sizes.cell_columns * sizes.cell_bytes[0]),
         numbers_(reinterpret_cast<float*>(memory)),
         stored_(memory + kNumbersBytes) {
-    prefetch_cell(0, 1);
+    prefetch_cell(column, 1);
   }
 
   __device__ __forceinline__ bool starts_cell(int column) const { return within(column) == 0; }
@@ -228,7 +229,8 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
   const Matrix& matrix = linear.matrix.band[band];
   const int warp = threadIdx.x / 32,
             top = ((blockIdx.y - grid.first_block[band]) * (blockDim.x / 32) + warp) * kTileRows;
-  Reader<kType> reader(matrix, grid.sizes[band], top,
+  const int begin = blockIdx.z * grid.split_columns, end = min(begin + grid.split_columns, columns);
+  Reader<kType> reader(matrix, grid.sizes[band], top, begin,
                        reinterpret_cast<char*>(stages) + kXBytes + warp * grid.warp_bytes);
 
   // Even warps copy the even chunks of x, and odd warps the others, since the fence in publish_panels waits for all of
@@ -240,7 +242,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
   const int first_word = blockIdx.y / (gridDim.y / grid.groups) * columns / 8 + word;
   const uint4* const x = static_cast<const uint4*>(linear.x) + size_t(first_token + own_token) * stride + first_word;
   const auto start_x = [&](int chunk) {
-    if (!copies(chunk) || chunk * kChunkColumns >= columns) return;
+    if (!copies(chunk) || chunk * kChunkColumns >= end) return;
     uint4* const to = in_panel(stages + chunk % kStages * kStageWords, own_token, word);
 #pragma unroll
     for (int segment = 0; segment < kBlockSegments; ++segment) {
@@ -255,9 +257,9 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
   };
 
   Sums sums = {};
-  reader.start(0), start_x(0), start_x(1);
+  reader.start(begin), start_x(begin / kChunkColumns), start_x(begin / kChunkColumns + 1);
 #pragma unroll 1
-  for (int chunk = 0, column = 0; column < columns; ++chunk) {
+  for (int chunk = begin / kChunkColumns, column = begin; column < end; ++chunk) {
     if (copies(chunk) || reader.starts_cell(column)) await_copies_of_warp();
     if constexpr (kHasWarpgroups) {
       if (copies(chunk)) publish_panels();
@@ -267,12 +269,13 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
     start_x(chunk + 2);
     ChunkWeights weights;
     reader.read(column, weights);
-    if (column += kChunkColumns; column < columns && reader.starts_cell(column)) __syncwarp(), reader.start(column);
+    if (column += kChunkColumns; column < end && reader.starts_cell(column)) __syncwarp(), reader.start(column);
     uint4* const stage = stages + chunk % kStages * kStageWords;
     counts[1] ? add_chunk<kType, 2>(weights, stage, sums) : add_chunk<kType, 1>(weights, stage, sums);
   }
   const int row = top + 2 * row_pair();
-  write_sums(linear, sums, first_token, tokens, linear.matrix.top[band] + row, matrix.rows - row);
+  write_sums(linear, sums, blockIdx.z * linear.tokens + first_token, tokens, linear.matrix.top[band] + row,
+             matrix.rows - row);
 }
 
 template <template <DType> class Reader>
@@ -282,7 +285,7 @@ auto kernel_for(DType dtype) {
 
 }  // namespace
 
-void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queue, int groups) {
+void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queue, int groups, int splits) {
   constexpr int kRowsThatFillAnH100 = 4096;  // in blocks of kMostWarps
   const Bands& matrix = linear.matrix;
   const bool tiled = matrix.band[0].format.tiled;
@@ -291,7 +294,13 @@ void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queu
     throw Error("a chunk's product takes whole segments in 16 bits");
   if (groups > 1 && (matrix.count > 1 || matrix.rows() % (groups * kMostWarps * kTileRows)))
     throw Error("a chunk's product takes no ", groups, " groups in ", matrix.rows(), " rows");
-  Grid grid{.counts = counts, .groups = groups, .warp_bytes = tiled ? 0 : kTileRows * kPlainCellColumns * 2};
+  if (splits > 1 && (linear.bias || matrix.columns() % (splits * kCellColumns)))
+    throw Error("a chunk's product takes no ", splits, " splits of ", matrix.columns(),
+                " columns, and none with a bias");
+  Grid grid{.counts = counts,
+            .groups = groups,
+            .split_columns = matrix.columns() / splits,
+            .warp_bytes = tiled ? 0 : kTileRows * kPlainCellColumns * 2};
   for (int b = 0; tiled && b < matrix.count; ++b) {
     const Tile tile = matrix.band[b].tile(0);
     const Cell whole{tile.format, tile.cell_columns()}, last = tile.cell((tile.columns - 1) & -tile.cell_columns());
@@ -304,7 +313,7 @@ void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queu
   const int warps = is_tall && shared_bytes(kMostWarps) <= kSharedBytesOfAnyCard ? kMostWarps : kFewWarps;
   for (int b = 0, rows = warps * kTileRows; b < matrix.count; ++b)
     grid.first_block[b + 1] = grid.first_block[b] + (matrix.band[b].rows + rows - 1) / rows;
-  const dim3 blocks((linear.tokens + kTokens - 1) / kTokens, grid.first_block[matrix.count]);
+  const dim3 blocks((linear.tokens + kTokens - 1) / kTokens, grid.first_block[matrix.count], splits);
   Launch{blocks, dim3(32 * warps), queue.stream, size_t(shared_bytes(warps))}(
       tiled ? kernel_for<TileReader>(linear.x_dtype) : kernel_for<PlainReader>(linear.x_dtype), linear, grid);
 }

@@ -331,7 +331,10 @@ const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
     {"attention", launch<decode_attention, launch_attention>},
     {"best_groups", launch<decode_best_groups, launch_best_groups>},
     {"chunk_linear",
-     [](const Link& link, Queue queue) { launch_chunk_linear(decode_linear(link), link.early("counts"), queue); }},
+     [](const Link& link, Queue queue) {
+       const Linear linear = decode_linear(link);
+       launch_chunk_linear(linear, link.early("counts"), queue, 1, link.result("y").extent(0) / linear.tokens);
+     }},
     {"compress", launch<decode_compress, launch_compress>},
     {"delta_chunk", launch<decode_delta_chunk, launch_delta_chunk>},
     {"delta_step", launch<decode_delta_step, launch_delta_step>},

@@ -17,6 +17,7 @@ from jax_moe_offload.ops.tiled import Matrix, Tiled, as_floats, describe_bands, 
 TILED_ROWS = 64  # For more, a GPU multiplies by a packed matrix in 16 bits.
 _MOST_RUNS = 128
 _GPU_RANK_STEP = 16
+_SPLITS, _MOST_SPLIT_ROWS, _FEWEST_SPLIT_COLUMNS = 8, 1024, 8192
 
 
 class LowRank(NamedTuple):
@@ -80,17 +81,28 @@ def linear(
     if missing := -inputs % core.ROW_MULTIPLE:  # No published model has such a size.
         rows, array = _padded(rows, missing), array if tiled else _padded(array, missing)
         down = None if down is None else _padded(down, missing)
-    return runtime.call(
+    splits = 1 if in_kernel or bias is not None else _splits(outputs, inputs)
+    y = runtime.call(
         "linear" if in_kernel else "chunk_linear",
         inputs={"x": rows},
         early={} if in_kernel else {"counts": counts},
         weights={"matrix": array, "bias": bias, "down": down, "up": up},
-        results={"y": jax.ShapeDtypeStruct((count, outputs), jnp.float32)},
+        results={"y": jax.ShapeDtypeStruct((splits * count, outputs), jnp.float32)},
         blanks={"inner": None if down is None else jax.ShapeDtypeStruct((count, len(down)), jnp.float32)},
         matrix_bands=describe_bands(matrix),
         int8_activations=isinstance(matrix, Tiled) and matrix.int8_activations,
         input_order=np.array(order or [0], np.int32),
-    )["y"].reshape(*x.shape[:-1], -1)
+    )["y"]
+    return (y if splits == 1 else functools.reduce(jnp.add, jnp.split(y, splits))).reshape(*x.shape[:-1], -1)
+
+
+def _splits(outputs: int, inputs: int) -> int:
+    """A matrix of a few long rows would leave most of a GPU idle, so a chunk's kernel sums runs of its columns apart."""
+    return (
+        _SPLITS
+        if outputs <= _MOST_SPLIT_ROWS and inputs >= _FEWEST_SPLIT_COLUMNS and inputs % (_SPLITS * 256) == 0
+        else 1
+    )
 
 
 def chunk_counts(runtime: Runtime, rows: int, matrix: Matrix) -> jax.Array | None:
