@@ -54,7 +54,8 @@ void launch_tiled_linear(Linear linear, const LowRank& adapter, AddNorm norm, Qu
   }
   cells.scales = of_floats.scales;  // Products in int8 read a cell's scales where they lie.
   const int depth = matrix.rows() > profile.scaled(kRowsThatFillAnH100) ? 2 : 1;
-  Division& division = grid.division = Division::of(matrix.columns(), linear.tokens, 1, depth, cells);
+  const auto divide = matrix.rows() <= profile.multiprocessors * kTileRows ? Division::alone : Division::of;
+  Division& division = grid.division = divide(matrix.columns(), linear.tokens, 1, depth, cells);
   // A block's stacks share x, so they must be in one group.
   while (groups > 1 && matrix.rows() / groups % (division.stacks * division.depth() * kTileRows)) --division.stacks;
   while (division.tokens << grid.pass_shift < linear.tokens) ++grid.pass_shift;
