@@ -42,7 +42,7 @@ def outputs_and_gradients(model, ids=IDS):
     return jax.device_get((outputs, nnx.merge(graph, gradients, others).tensors()))
 
 
-@pytest.mark.parametrize("family", families("deepseek_v4", "inkling2_loop"))
+@pytest.mark.parametrize("family", families("inkling2_loop"))
 def test_outputs_and_gradients_match_transformers(family, device, tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "STRETCH", 128)  # so that gradients pass from one stretch to the one before
     reference = small_model(family)

@@ -21,7 +21,7 @@ def expected_log_probs(reference, ids):
     return logits.log_softmax(-1).numpy()[np.arange(len(ids) - 1), ids[1:]]
 
 
-@pytest.mark.parametrize("family", [family for family in families("deepseek_v4") if family in MIXERS])
+@pytest.mark.parametrize("family", [family for family in families() if family in MIXERS])
 def test_packed_documents_get_what_transformers_gives_each_alone(family, device, tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "STRETCH", 256)  # Each row has two, and the fourth document spans them.
     (reference := small_model(family)).save_pretrained(tmp_path)
