@@ -148,7 +148,7 @@ def test_parts_that_do_not_belong_together_are_refused(tmp_path):
 
 SENTENCEPIECE = {"tokenizer.ggml.model": "llama"}
 REFUSALS = {
-    "architecture": ({"general.architecture": "jamba"}, {}, "architecture='jamba'.*deepseek2, gemma4"),
+    "architecture": ({"general.architecture": "jamba"}, {}, "architecture='jamba'.*deepseek2, deepseek4, gemma4"),
     "adapter": ({"general.type": "adapter"}, {}, "general.type='adapter'"),
     "dense model": ({"llama.expert_count": None}, {}, "llama model without experts"),
     "type": ({}, {"output.weight": ("TQ2_0", np.zeros((8, 66), np.uint8))}, "type TQ2_0, such as output.weight"),
@@ -164,7 +164,7 @@ REFUSALS = {
     "shape": ({"llama.feed_forward_length": 64}, {}, r"gate_exps.weight has shape \[2, 32, 32\].*\[2, 64, 32\]"),
     "alignment": ({"general.alignment": 24}, {}, "alignment=24 is not a power of two"),
     "tokenizer": ({"tokenizer.ggml.model": "t5"}, {}, "tokenizer.ggml.model='t5'"),
-    "pre-tokenizer": ({"tokenizer.ggml.pre": "tekken"}, {}, "pre='tekken'.*qwen2"),
+    "pre-tokenizer": ({"tokenizer.ggml.pre": "bloom"}, {}, "pre='bloom'.*qwen2"),
     "too many tokens": ({"tokenizer.ggml.tokens": [*TOKENS, "z"]}, {}, "9 tokens for an embedding of 8 rows"),
     "too few types": ({"tokenizer.ggml.token_type": [1]}, {}, "a number for each of the 8 tokens"),
     "merge to nothing": ({"tokenizer.ggml.merges": ["ab ab"]}, {}, "merge 'ab ab' makes no token"),

@@ -113,7 +113,7 @@ def test_an_unquantised_config_declares_nothing():
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes weights are not supported"),
         ({"group_size": 64, "bits": 4}, "no quant_method.*as other methods' weights are not supported"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype='fp4'"),
+        ({"quant_method": "fp8", "expert_dtype": "int2"}, "expert_dtype='int2'"),
         ({"quant_algo": "NVFP4_AWQ"}, "quant_algo='NVFP4_AWQ'"),
         ({"quant_algo": "NVFP4", "group_size": 32}, "group_size=32.*16"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a.b": {"quant_algo": "MXFP8"}}}, "a.b in.*MXFP8"),

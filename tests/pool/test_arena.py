@@ -40,7 +40,9 @@ class ArenaDevice(PageMemory):
     """With no model. Only a page's first bytes count, but all are written, as a kernel would."""
 
     def __init__(self, pool):
-        layout = types.SimpleNamespace(pages=PAGES, page_bytes=PAGE_BYTES, idle_scratch=TENANT.idle_scratch)
+        layout = types.SimpleNamespace(
+            pages=PAGES, directory_pages=PAGES, page_bytes=PAGE_BYTES, idle_scratch=TENANT.idle_scratch
+        )
         model = types.SimpleNamespace(pool=pool)
         super().__init__(types.SimpleNamespace(layout=layout, model=model, drain=lambda: None, set_addresses=id))
         (self.arena,) = pool.arenas
