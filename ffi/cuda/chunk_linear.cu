@@ -233,8 +233,8 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
   Reader<kType> reader(matrix, grid.sizes[band], top, begin,
                        reinterpret_cast<char*>(stages) + kXBytes + warp * grid.warp_bytes);
 
-  // Even warps copy the even chunks of x, and odd warps the others, since the fence in publish_panels waits for all of
-  // a thread's copies. Two warps copy a segment. Padding loads as zeros.
+  // Even warps copy the even chunks of x, and odd warps the others, so a thread has no later copy in flight when it
+  // publishes one. Two warps copy a segment. Padding loads as zeros.
   constexpr int kAtOnce = 2 * 32 / kWords;
   const auto copies = [&](int chunk) { return (chunk ^ warp) % 2 == 0; };
   const int own_token = (warp % kFewWarps / 2 * 32 + lane()) / kWords, word = threadIdx.x % kWords;
