@@ -63,7 +63,7 @@ class TestInFloat32:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, expected):  # After the reference, which has freed its weights by then.
-        with load(GRANITE, dtype="float32", resident=1, max_context=128, max_batch=8) as llm:
+        with load(GRANITE, dtype="float32", resident=1, max_context=128, max_batch=8, threads=1) as llm:
             llm.stop_ids = frozenset()
             yield llm
 
@@ -94,7 +94,7 @@ def test_a_chat_at_int4_remembers_and_reads_each_page_once():
     system = "You answer questions about countries, their cities, their mountains and their rivers. " * 4
     question = {"role": "user", "content": "What is the capital of Japan? One sentence."}
     template = transformers.AutoTokenizer.from_pretrained(GRANITE).apply_chat_template
-    with load(GRANITE, quantize="int4", max_context=256) as llm:
+    with load(GRANITE, quantize="int4", max_context=256, threads=1) as llm:
         chat = llm.chat(system)
         first = chat.send(question["content"], 48)
         settle(llm)
