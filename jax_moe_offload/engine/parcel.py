@@ -19,4 +19,5 @@ def pack(tree: Any) -> np.ndarray:
 def unpack(parcel: jax.Array, shapes: Any) -> Any:
     leaves, structure = jax.tree.flatten(shapes)
     parts = jax.lax.split(parcel, list(map(nbytes, leaves)))
-    return structure.unflatten(part.view(own.dtype).reshape(own.shape) for part, own in zip(parts, leaves, strict=True))
+    arrays = (part.view(own.dtype).reshape(own.shape) for part, own in zip(parts, leaves, strict=True))
+    return jax.tree.unflatten(structure, arrays)

@@ -17,6 +17,7 @@ from jax_moe_offload.ops.tiled import Matrix, Tiled, as_floats, describe_bands, 
 TILED_ROWS = 64  # For more, a GPU multiplies by a packed matrix in 16 bits.
 _MOST_RUNS = 128
 _GPU_RANK_STEP = 16
+_CELL_COLUMNS = 256  # see ffi/formats/tiles.h
 _SPLITS, _MOST_SPLIT_ROWS, _FEWEST_SPLIT_COLUMNS = 8, 1024, 8192
 
 
@@ -97,12 +98,9 @@ def linear(
 
 
 def _splits(outputs: int, inputs: int) -> int:
-    """A matrix of a few long rows would leave most of a GPU idle, so a chunk's kernel sums runs of its columns apart."""
-    return (
-        _SPLITS
-        if outputs <= _MOST_SPLIT_ROWS and inputs >= _FEWEST_SPLIT_COLUMNS and inputs % (_SPLITS * 256) == 0
-        else 1
-    )
+    """A few long rows would leave most of a GPU idle, so a chunk's kernel sums runs of their columns apart."""
+    is_whole = inputs % (_SPLITS * _CELL_COLUMNS) == 0
+    return _SPLITS if is_whole and outputs <= _MOST_SPLIT_ROWS and inputs >= _FEWEST_SPLIT_COLUMNS else 1
 
 
 def chunk_counts(runtime: Runtime, rows: int, matrix: Matrix) -> jax.Array | None:
