@@ -36,9 +36,8 @@ class Scratch(NamedTuple):
         """The temporaries of one program."""
         states = _STATE_COPIES * self.chunk // PAGE_TOKENS * self.layer_row_bytes
         of_stretch = min(stretches.MOST_STATE_BYTES, stretches.MOST_LAYERS * states // _STATE_COPIES)
-        layer = (
-            self._layer(self.chunk) + states + max(of_stretch, 2 * self.decoder.decoded_bytes(self.dtype)) * self.gpu
-        )
+        on_gpu = max(of_stretch, 2 * self.decoder.decoded_bytes(self.dtype))
+        layer = self._layer(self.chunk) + states + on_gpu * self.gpu
         return max(layer, _READOUT_COPIES * 4 * PAGE_TOKENS * self.decoder.vocabulary)
 
     def for_spans(self, sizes: list[int]) -> tuple[int, ...]:

@@ -54,7 +54,7 @@ def declared_draft_layer(decoder: Decoder, config: Config) -> Decoder:
 
 
 def fit_with_drafts(planner: Planner, fit_of: Callable[[Planner], Fit]) -> tuple[Planner, Fit]:
-    """With "auto", the draft layer is left out if it would not fit, or if anything else would be given up for it."""
+    """With "auto", the draft layer is left out if it would not fit, or would change `host` or the plan's warnings."""
     if planner.decoder.draft is None or planner.drafts != "auto":
         return planner, fit_of(planner)
     plain = dataclasses.replace(planner, decoder=planner.decoder.without_draft())

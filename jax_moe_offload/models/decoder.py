@@ -147,7 +147,7 @@ class Decoder:
         return own + 3 * 4 * tokens * self.hidden
 
     def decoded_bytes(self, dtype: np.dtype) -> int:
-        """The most that half a layer's packed matrices take as floats, as they are while a GPU reads a long prompt."""
+        """The most that half a layer's packed matrices take as floats. A GPU decodes them whole in float32 prompts."""
         layers = self.weights()["layers"]
         halves = (jax.tree.leaves(list(map(layer.get, names))) for layer in layers for names in HALVES.values())
         return max(sum(w.size for w in half if isinstance(w, TiledWeight)) for half in halves) * dtype.itemsize
