@@ -6,7 +6,8 @@ from typing import NamedTuple
 from jax_moe_offload.conversation.chat_formats.base import Format, Message
 from jax_moe_offload.conversation.history import Unfinished
 
-_REASONING, _CONTENT = "\udbfd", "\udbfe"  # They keep the two texts' places. No valid text has a lone surrogate.
+# Placeholders for the two texts. No valid text has a lone surrogate, and neither an image's `MARK` nor `CUT` has these.
+_REASONING, _CONTENT = "\udbfc", "\udbfd"
 _ANY_TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # No stop string begins with it.
 
 

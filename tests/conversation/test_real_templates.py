@@ -12,10 +12,12 @@ from support.checkpoints import update_json, write_byte_tokenizer
 from support.llama_cpp_converter import llama_cpp_source
 
 from jax_moe_offload.checkpoint import Tokenizer
+from jax_moe_offload.conversation.album import MARK
 from jax_moe_offload.conversation.chat_formats import format_of
 from jax_moe_offload.conversation.chat_formats.scanner import read_whole
 from jax_moe_offload.conversation.chat_formats.turn import Expected, Turn
 from jax_moe_offload.conversation.efforts import EFFORTS, reasoning_variables
+from jax_moe_offload.conversation.history import Unfinished
 from jax_moe_offload.conversation.markers import CUT
 from jax_moe_offload.conversation.messages import checked_tools
 from jax_moe_offload.conversation.prompter import Prompter
@@ -133,6 +135,14 @@ def test_unfinished_content_goes_on(responders, name, reasons):
         prompt = prompt_of(responder, messages, tools, variables)
         assert prompt.startswith(prompt_of(responder, history, tools, variables)) and prompt.endswith("One, two,")
         assert parts_of(responder, request_of(responder, messages, tools, variables), " three") == ("", " three")
+
+
+def test_an_image_does_not_change_how_an_unfinished_answer_is_written(responders):
+    prompter, mark = responders("Qwen-Qwen3-0.6B").prompter, "\udbfeab:3\udbfe"
+    assert MARK.fullmatch(mark)
+    for question in ("Question", mark):
+        conversation = prompter.adapt([user(question)], [], THINKING)._replace(unfinished=Unfinished("Hmm", "One"))
+        assert prompter.render(conversation).prefill.text == "<think>\nHmm\n</think>\n\nOne"
 
 
 @pytest.mark.parametrize("name", REASONING)
