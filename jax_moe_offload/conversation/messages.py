@@ -27,7 +27,11 @@ def checked_messages(messages: object, album: Album | None = None) -> list[Messa
     given, album = _list("messages", messages, MOST_MESSAGES), Album() if album is None else album
     if not given:
         raise ValueError("messages is empty; give at least one")
-    return [_message(f"messages[{index}]", message, album) for index, message in enumerate(given)]
+    checked = [_message(f"messages[{index}]", message, album) for index, message in enumerate(given)]
+    results = [message for message in checked if message["role"] == "tool"]
+    for result, text in zip(results, album.without_unusable([result["content"] for result in results]), strict=True):
+        result["content"] = text
+    return checked
 
 
 def checked_tools(tools: object) -> dict[str, Function]:

@@ -18,12 +18,23 @@ from PIL import Image, ImageOps
 from jax_moe_offload.checkpoint.folder import expanded
 
 MOST_PIXELS, MOST_SIDE, MOST_FILE_BYTES = 2**26, 2**16, 256 << 20
-FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # For some of its others, Pillow runs a program.
+FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # Not all of Pillow's: for EPS, it runs Ghostscript.
 _MOST_REMEMBERED = 2**12
 
 _decoding = threading.Semaphore(2)  # A small file can take a gigabyte to decode.
 # By digest, since every turn of a conversation sends its images again.
 _upright_sizes: dict[bytes, tuple[int, int]] = {}
+
+
+class UnusableImage(ValueError):
+    """The image is damaged, of an unknown format, too large, or only a link. `problem` is the message after `field`."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field, self.problem = field, problem
+
+    def __str__(self) -> str:
+        return f"{self.field} {self.problem}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +49,7 @@ class Picture:
     @classmethod
     def of(cls, field: str, source: object) -> Self:
         """From a data URL, a file's bytes, a `Path` or Pillow's own image. A string never names a file or a host."""
-        # Another version may decode or resize differently, which a saved prefix must not hide.
+        # Another version of Pillow may give other pixels, so it must not find the prefixes that this one saved.
         digest = hashlib.sha256(PIL.__version__.encode())
         data = lasting(field, source)
         if isinstance(data, Image.Image):
@@ -67,7 +78,7 @@ class Picture:
 
 
 def lasting(field: str, source: object) -> Image.Image | bytes:
-    """The same image, which no later change to its file or its pixels can reach."""
+    """A private copy of the image, so that a later change to its file or its pixels changes no conversation."""
     if not isinstance(source, Image.Image):
         return _file_bytes(field, source)
     _check_size(field, source.size)
@@ -88,7 +99,7 @@ def _file_bytes(field: str, source: object) -> bytes:
     if not isinstance(source, bytes | bytearray):
         raise ValueError(f"{field} is of type {type(source).__name__}; give a data URL, bytes, a Path or a PIL image")
     if len(source) > MOST_FILE_BYTES:
-        raise ValueError(f"{field} has more than the limit of {MOST_FILE_BYTES:,} bytes; give a smaller image")
+        raise UnusableImage(field, f"has more than the limit of {MOST_FILE_BYTES:,} bytes; give a smaller image")
     return bytes(source)
 
 
@@ -96,21 +107,22 @@ def _from_data_url(field: str, url: str) -> bytes:
     """Its media type is not read, since clients often give the wrong one."""
     header, _, text = url.partition(",")
     if not (header[:5].lower() == "data:" and header[-7:].lower() == ";base64"):
-        raise ValueError(
-            f"{field} is not a data URL, and nothing is fetched; give the image itself, as data:image/png;base64,..."
+        raise UnusableImage(
+            field, "is not a data URL, and nothing is fetched; give the image itself, as data:image/png;base64,..."
         )
     text = "".join(urllib.parse.unquote(text).split()).rstrip("=")
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except ValueError:
-        raise ValueError(f"{field} has data that is not base64; encode the image's file again") from None
+        raise UnusableImage(field, "has data that is not base64; encode the image's file again") from None
 
 
 def _check_size(field: str, size: tuple[int, int]) -> None:
     if not (0 < size[0] * size[1] <= MOST_PIXELS and max(size) <= MOST_SIDE):
-        raise ValueError(
-            f"{field} has {size[0]} by {size[1]} pixels, and the limit is from 1 to {MOST_PIXELS:,}, with {MOST_SIDE:,}"
-            " on a side; scale it"
+        raise UnusableImage(
+            field,
+            f"has {size[0]} by {size[1]} pixels, and the limit is from 1 to {MOST_PIXELS:,}, with {MOST_SIDE:,}"
+            " on a side; scale it",
         )
 
 
@@ -119,11 +131,11 @@ def _refusing_damage(field: str) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
-        raise ValueError(f"{field} has far more pixels than the limit of {MOST_PIXELS:,}; scale it") from None
+        raise UnusableImage(field, f"has far more pixels than the limit of {MOST_PIXELS:,}; scale it") from None
     except PIL.UnidentifiedImageError:
-        raise ValueError(f"{field} is no image of a known format; give one of {', '.join(FORMATS)}") from None
+        raise UnusableImage(field, f"is no image of a known format; give one of {', '.join(FORMATS)}") from None
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
-        raise ValueError(f"{field} is a damaged image ({error}); save it again") from None
+        raise UnusableImage(field, f"is a damaged image ({error}); save it again") from None
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

@@ -115,9 +115,9 @@ class Prompter:
 
     def with_images(self, prompt: Rendered, ids: list[int]) -> tuple[list[int], tuple[PlacedImage, ...]]:
         """`ids` with the vocabulary's placeholder for its images' tokens, and those images."""
-        if not (album := prompt.conversation.album) or self.tower is None:
+        if (album := prompt.conversation.album) is None or self.tower is None or IMAGE_ID not in ids:
             return ids, ()
-        check_prompt_length(len(ids), self._max_context, 1)  # before any image is decoded
+        check_prompt_length(len(ids), self._max_context, 1)  # before the user's images are decoded
         placeholder = self.tokenizer.token_id(self.tower.spellings[1])
         assert placeholder is not None
         return [placeholder if token == IMAGE_ID else token for token in ids], album.place(prompt.text, ids)

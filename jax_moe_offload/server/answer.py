@@ -18,7 +18,7 @@ from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.log import CLIENT_LEFT, Entry
 from jax_moe_offload.server.relay import Relay
 from jax_moe_offload.server.service import Service
-from jax_moe_offload.server.settings import LARGE_BODY_BYTES
+from jax_moe_offload.server.settings import LARGE_BODY_BYTES, MOST_BODY_BYTES
 
 _WRITE_SECONDS = 0.025  # A stream writes no more often than this, however quickly its tokens come.
 _EVENTS_AT_ONCE = 256  # Other requests get the event loop between two such writes.
@@ -67,7 +67,7 @@ class Answer(Response):
             await send({"type": "http.response.body", "body": ending.encode()})
 
     async def _serve(self, request: Request, model: ServedModel, send: Send) -> Response | str:
-        body = await read_body(request, self._service, model.most_body_bytes)
+        body = await read_body(request, self._service, MOST_BODY_BYTES)
         self._places.enter_context(self._service.places(1))
         return await _first(self._answer(body, model, send, Entry.of(request.scope)), _raise_once_gone(request.receive))
 

@@ -13,7 +13,7 @@ from jax_moe_offload.errors import PoolError
 
 _MOST_MESSAGE_CHARACTERS = 2000  # A message may quote the request.
 _PAST_CONTEXT = re.compile(r"has (?:about )?(\d+) tokens, and max_context is (\d+)")
-_PAST_CHARACTERS = re.compile(r"characters, and the limit is [\d,]+ while max_context")
+_PAST_OTHER_LENGTH = re.compile(r"characters, and the limit is [\d,]+ while max_context|past the limit of \d+ images")
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -44,7 +44,7 @@ class ApiError(Exception):
             # Clients shorten their history when they see Anthropic's words, or OpenAI's code.
             message = f"prompt is too long: {match[1]} tokens > {match[2]} maximum; shorten it, or raise --max_context"
             return cls(400, message, code="context_length_exceeded")
-        if _PAST_CHARACTERS.search(str(error)):
+        if _PAST_OTHER_LENGTH.search(str(error)):
             return cls(400, f"prompt is too long: {error}", code="context_length_exceeded")
         return cls(400, str(error))
 

@@ -15,7 +15,7 @@ from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.generation import LLM, Logprobs, ReplyEvent
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.fields import Fields
-from jax_moe_offload.server.settings import MOST_BODY_BYTES, MOST_BODY_BYTES_WITH_IMAGES, MOST_STORED_BYTES
+from jax_moe_offload.server.settings import MOST_STORED_BYTES
 from jax_moe_offload.server.store import Store
 from jax_moe_offload.streams import Tally
 
@@ -71,10 +71,6 @@ class ServedModel:
     variables: Json  # for the template, unless a request asks for reasoning
     max_new_tokens: int | None  # the cap on an answer
     store: Store = dataclasses.field(default_factory=lambda: Store(MOST_STORED_BYTES))
-
-    @property
-    def most_body_bytes(self) -> int:
-        return MOST_BODY_BYTES_WITH_IMAGES if self.llm.sees_images else MOST_BODY_BYTES
 
     @functools.cached_property
     def spellings(self) -> llguidance.LLTokenizer:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax_moe_offload.checks import check_count
 
-MOST_BODY_BYTES, MOST_BODY_BYTES_WITH_IMAGES = 8 << 20, 32 << 20
+MOST_BODY_BYTES = 32 << 20  # An agent sends all its screenshots in every request, even to a model that cannot see.
 LARGE_BODY_BYTES, MOST_LARGE_UPLOADS = 1 << 20, 32
 MOST_CONTAINERS = 2**18  # objects and lists in a body, each of which takes 20 times its bytes once it is parsed
 MOST_STORED_BYTES = 256 << 20

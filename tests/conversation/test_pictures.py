@@ -15,7 +15,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.checkpoint.vision import VisionFiles
-from jax_moe_offload.conversation.album import MOST_IMAGES, UNSEEN, Album
+from jax_moe_offload.conversation.album import MARK, MOST_IMAGES, TOO_OLD, UNSEEN, Album
 from jax_moe_offload.conversation.messages import checked_messages
 from jax_moe_offload.conversation.pictures import Picture
 from jax_moe_offload.engine.images import PlacedImage, cache_keys
@@ -105,6 +105,24 @@ def test_where_an_image_may_be():
     ):
         with pytest.raises(ValueError, match=cause):
             check(*arguments)
+
+
+def test_the_oldest_images_of_tools_give_way_and_the_prompt_seldom_changes():
+    def contents(count):
+        part = [{"type": "image", "image": PNG}]
+        messages = [{"role": "user", "content": part}, *[{"role": "tool", "content": part}] * count]
+        return [message["content"] for message in checked_messages(messages, Album(QWEN))]
+
+    half, (mark,) = MOST_IMAGES // 2, set(contents(MOST_IMAGES))
+    assert MARK.fullmatch(mark)
+    for more, dropped in ((1, half), (half, half), (half + 1, 2 * half)):
+        assert contents(MOST_IMAGES + more) == [mark, *[TOO_OLD] * dropped, *[mark] * (MOST_IMAGES + more - dropped)]
+
+
+def test_a_programs_own_mistake_is_refused_even_in_a_tools_result():
+    for source, cause in ((PIXELS, "of type ndarray"), (Path("/absent.png"), "cannot be read")):
+        with pytest.raises(ValueError, match=cause):
+            checked_messages([{"role": "tool", "content": [{"type": "image", "image": source}]}], Album(QWEN))
 
 
 def test_sizes_are_those_of_transformers():

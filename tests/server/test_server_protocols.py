@@ -161,7 +161,7 @@ def test_a_later_response_may_refer_to_an_earlier_one_or_its_items(http, prompts
 
 def test_references_add_up_to_no_more_than_a_body(http):
     first = responded(http, False, input=[HELLO[0] | {"unread": "x" * 2**19}], max_output_tokens=1)
-    assert "past the limit" in refusal(http.post(RESPONSES, json={"input": [{"id": first.id}] * 17}), 400)
+    assert "past the limit" in refusal(http.post(RESPONSES, json={"input": [{"id": first.id}] * 65}), 400)
 
 
 def test_the_store_drops_what_was_unused_for_longest():

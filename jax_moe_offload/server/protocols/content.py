@@ -34,7 +34,7 @@ def text(holder: Fields, name: str, *types: str) -> str:
 
 
 def image(url: str) -> Json:
-    """The library checks it, since only it knows whether the model can see."""
+    """The library checks `url`. It refuses a link or a file's id, or in a tool's result makes it a note."""
     return {"type": "image_url", "image_url": {"url": url}}
 
 

@@ -71,8 +71,8 @@ def _piece(block: Fields) -> content.Piece:
     if kind == "tool_reference":  # It answers Claude Code's search for a deferred tool. Here all are shown at once.
         return f"The tool {block.require('tool_name', str)} is available."
     source = block.section("source")
-    if source.kind("base64", "url") == "url":
-        return content.image(source.require("url", str))
+    if (kind := source.kind("base64", "url", "file")) != "base64":
+        return content.image(source.require("url" if kind == "url" else "file_id", str))
     return content.image(f"data:;base64,{source.require('data', str)}")
 
 

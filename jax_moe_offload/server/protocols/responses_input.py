@@ -7,6 +7,7 @@ from jax_moe_offload.server.exchange import Json, ServedModel
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.protocols import content, options
 from jax_moe_offload.server.protocols.responses_tools import Tools
+from jax_moe_offload.server.settings import MOST_BODY_BYTES
 
 _ITEMS = "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"
 _TEXT = "input_text", "output_text", "text"
@@ -62,7 +63,7 @@ def read_messages(instructions: str | None, items: list[Fields], tools: Tools) -
 
 def _pieces(item: Fields, name: str) -> list[content.Piece]:
     return [
-        content.image(part.require("image_url", str))
+        content.image(part.require(part.synonym("image_url", "file_id"), str))
         if content.part_type(part, *_TEXT, "input_image") == "input_image"
         else part.require("text", str)
         for part in content.parts(item, name, _TEXT[0])
@@ -73,7 +74,7 @@ class _Recall:
     """Looks up one request's references. A short id may stand for megabytes, so together they have a limit."""
 
     def __init__(self, model: ServedModel) -> None:
-        self._store, self._most_bytes, self._bytes, self._items = model.store, model.most_body_bytes, 0, 0
+        self._store, self._bytes, self._items = model.store, 0, 0
 
     def items(self, holder: Fields, name: str) -> list[Fields]:
         wanted = holder.require(name, str)
@@ -85,7 +86,7 @@ class _Recall:
                 code="previous_response_not_found" if name == "previous_response_id" else None,
             )
         self._bytes, self._items = self._bytes + len(lines), self._items + lines.count(b"\n")
-        if self._bytes > self._most_bytes or self._items > _MOST_ITEMS:
-            limits = f"{self._most_bytes:,} bytes or {_MOST_ITEMS:,} items"
+        if self._bytes > MOST_BODY_BYTES or self._items > _MOST_ITEMS:
+            limits = f"{MOST_BODY_BYTES:,} bytes or {_MOST_ITEMS:,} items"
             raise holder.error(name, f"brings what the request refers to past the limit of {limits}; send less")
         return [Fields(json.loads(line), wanted) for line in lines.splitlines()]
