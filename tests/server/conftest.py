@@ -1,7 +1,10 @@
-"""A tiny model for each file, and a client for the `url` at which that file serves it."""
+"""A tiny model for each file, a client for the `url` at which that file serves it, and a brake for its engine."""
+
+import threading
 
 import pytest
-from support.serving import client_of, load_tiny, write_tiny_model
+from support.probes import wait_for
+from support.serving import BODIES, client_of, endless, load_tiny, metric, write_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -19,3 +22,32 @@ def llm(folder):
 def http(url):
     with client_of(url) as client:
         yield client
+
+
+class Brake:
+    """On the CPU, the engine's own thread calls a pool's observers after each step. This one holds it there."""
+
+    def __init__(self):
+        self.released, self.steps = threading.Event(), 0
+
+    def __call__(self, usage):
+        self.steps += 1
+        assert self.released.wait(60)
+
+
+@pytest.fixture
+def unfitted_brake():
+    """For a test that loads a model of its own."""
+    return Brake()
+
+
+@pytest.fixture
+def brake(llm, http):
+    """Holds `llm` after its next step, until `brake.released` is set."""
+    for route in BODIES:  # A request waits for the engine if it needs a program compiled.
+        http.post(route, json=endless(route) | BODIES[route]).raise_for_status()
+    llm.pool.observers.append(brake := Brake())
+    yield brake
+    brake.released.set()
+    wait_for(lambda: metric(http, "jmo_requests_open") == 0)
+    llm.pool.observers.remove(brake)
