@@ -1,3 +1,4 @@
+// The activation of a dense MLP. blockIdx.x is the row, and a thread takes one column.
 #include "cuda/dense.h"
 
 namespace jmo {

@@ -1,3 +1,5 @@
+// A residual addition and the RMS norm after it. A block takes one row, and a warp 256 of its columns. The norms'
+// scales are loaded before the wait for the previous kernel.
 #include "cuda/add_norm.cuh"
 
 namespace jmo {
@@ -5,7 +7,7 @@ namespace {
 
 constexpr int kMostWarps = 32;
 
-// One block to a row.
+// The usual case: an AddNorm that is_pre_norm().
 __global__ void __launch_bounds__(32 * kMostWarps) add_norm(const __grid_constant__ AddNorm norm) {
   release_next();
   NormedRow row(norm, threadIdx.y);
@@ -13,7 +15,7 @@ __global__ void __launch_bounds__(32 * kMostWarps) add_norm(const __grid_constan
   row.compute(blockIdx.x, true);
 }
 
-// The same with norms of the terms, which most families lack.
+// Every other AddNorm: with norms of the terms or a scalar, or with no norm of the total.
 __global__ void __launch_bounds__(32 * kMostWarps) add_normed_terms(const __grid_constant__ AddNorm a) {
   release_next();
   const OwnColumns own(a.columns, threadIdx.x / 32);

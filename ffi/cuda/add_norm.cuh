@@ -6,7 +6,7 @@
 
 namespace jmo {
 
-// A thread's eight columns of a row, in the span of 256 that its warp has in registers; see read_quads.
+// The eight columns of a row that one thread holds. A warp holds a span of 256 columns, laid out as in quads.cuh.
 class OwnColumns {
  public:
   __device__ __forceinline__ OwnColumns(int columns, int span)
@@ -48,8 +48,9 @@ class OwnColumns {
   const int columns_, column_;
 };
 
-// An AddNorm that is_pre_norm(). Several warps may have the same span. Those past the row's end only take part in the
-// barrier.
+// One row of an AddNorm that is_pre_norm(). The constructor loads the norm's scale, so it may run before
+// await_previous(). The whole block calls compute(), which has a barrier. Several warps may hold the same span, and
+// warps past the row's end only take part in the barrier.
 class NormedRow {
  public:
   float value[8];  // this thread's
@@ -59,11 +60,11 @@ class NormedRow {
     own_.read(norm.dtype, norm.of_total.scale, 0, scale_);
   }
 
-  // Only one block needs to `write` the results.
+  // Several blocks may compute the same row. Only one of them needs to `write` the results.
   __device__ __forceinline__ void compute(size_t row, bool write) {
     const size_t start = row * norm_.columns;
     float wide[8], narrow[8];
-    // An absent term reads another array, since a branch would keep the loads apart.
+    // For an absent term, x is loaded and ignored. A branch would stop the loads from being issued together.
     own_.read(DType::kFloat32, norm_.x, start, value);
     own_.read(DType::kFloat32, norm_.wide ? norm_.wide : norm_.x, start, wide);
     own_.read(norm_.dtype, norm_.narrow ? norm_.narrow : norm_.x, start, narrow);

@@ -1,7 +1,5 @@
-// Attention over the paged KV cache, for the sizes that token_attention.cu and wide_attention.cu do not take.
-//
-// A block takes a tile of one KV head's queries, 16 to a warp. Where those are too few to fill the GPU, each sequence's
-// pages are cut into splits, which a second kernel merges.
+// Attention over the paged KV cache: the general kernel, the merging of splits, and the choice among the kernels.
+// token_attention.cu and wide_attention.cu have quicker ones for some sizes.
 #include "cuda/online_softmax.cuh"
 
 namespace jmo {
@@ -17,7 +15,7 @@ struct Tiles {
   SharedTile<kKeys, kValueSize> values;
 };
 
-// A warp's scores of a tile of keys, which lie as its sums do.
+// A warp's scores for one tile of keys. They have mma's layout, as its sums do.
 template <DType kType, int kKeySize, int kValueSize, int kKeys>
 struct WarpSoftmax : WarpSums<kType, kValueSize> {
   float score[kKeys / 8][4];
@@ -39,7 +37,8 @@ struct WarpSoftmax : WarpSums<kType, kValueSize> {
     }
   }
 
-  // Adds one query's biases to its scores, which are not yet scaled. It stands at the tile's key `own`.
+  // Adds one query's biases by distance to its scores, which are not yet scaled. `own` is the query's position, counted
+  // from the tile's first key.
   __device__ __forceinline__ void add_biases(const Attention& a, int half, size_t row, int own) {
     const float unscaled = 1 / a.scale;
 #pragma unroll
@@ -74,6 +73,10 @@ struct WarpSoftmax : WarpSums<kType, kValueSize> {
   }
 };
 
+// A block takes 16 queries for each warp, all of one KV head, and goes through the keys of a split in tiles of kKeys.
+// blockIdx.x picks the queries, and for wide values a part of their columns; blockIdx.y the split; and blockIdx.z the
+// sequence and the KV head. The next tile's keys load during this tile's softmax, and its values during its own scores.
+// Only the page table and the pages' addresses are read before the wait.
 template <DType kType, bool kInt8, int kKeySize, int kValueSize, int kWarps, int kKeys>
 __global__ void __launch_bounds__(32 * kWarps) attend(const __grid_constant__ Attention a) {
   constexpr int kQueries = 16 * kWarps, kThreads = 32 * kWarps;
@@ -89,7 +92,7 @@ __global__ void __launch_bounds__(32 * kWarps) attend(const __grid_constant__ At
   const bool has_queries = int(threadIdx.x) / 32 * 16 < real;  // Other warps only help to load.
   const Splits splits(a, start, count);
 
-  // A tile's page number is read a turn before its address, so that neither load waits for the other.
+  // A tile's page number is read one iteration before its address, so that neither load waits for the other.
   int first_key, end_key, base;  // of the split, and of its tile
   const char* page;              // of the tile that is loaded next
   int later_page;
@@ -169,8 +172,9 @@ __global__ void __launch_bounds__(32 * kWarps) attend(const __grid_constant__ At
   }
 }
 
-// For a step. A block takes 64 columns of one query, and its warps share the splits. Each warp weighs its own against
-// their own peak, so one barrier is enough.
+// Merges the splits of a decode step, and undoes any RoPE on the result. A block takes 64 columns of one query, and its
+// warps share the splits. Each warp merges its own against their own peak, so one barrier is enough before the first
+// warp merges the warps.
 __global__ void __launch_bounds__(32 * kMergeWarps) merge_splits(const __grid_constant__ Attention a) {
   constexpr int kAtOnce = 4;
   __shared__ float4 of_warp[kMergeWarps][32];  // two sums, the peak and the total
@@ -214,7 +218,8 @@ __global__ void __launch_bounds__(32 * kMergeWarps) merge_splits(const __grid_co
   write_outputs(a, a.dtype, at, {own.x * factor, own.y * factor}, gates);
 }
 
-// For a prompt, which has many queries and few splits. A warp takes a query, and each lane weighs one split.
+// Merges the splits of a prompt, which has many queries and at most 32 splits. A warp takes one query. Lane i computes
+// the weight of split i, and then the lanes share the columns.
 __global__ void __launch_bounds__(32 * kMergeWarps) merge_rows(const __grid_constant__ Attention a) {
   release_next();
   const int sequence = blockIdx.y, rows = a.tokens * a.heads, index = blockIdx.x * kMergeWarps + threadIdx.x / 32;

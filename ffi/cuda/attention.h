@@ -1,4 +1,7 @@
 // The launchers of attention, and of the kernels that make its queries, its cache entries and its lists of keys.
+//
+// A slot is a token's place in the paged KV cache: page * kPageTokens + offset. To turn a vector is to apply RoPE, and
+// to rotate one is to apply the Hadamard transform of the int8 cache; see `rotate` in ops/pages.py.
 #pragma once
 
 #include "cuda/device.h"
@@ -6,16 +9,16 @@
 
 namespace jmo {
 
-constexpr int kPageBlock = 64;  // the only one of int8 pages that the kernels take
+constexpr int kPageBlock = 64;  // columns that share a scale in int8 pages; the kernels take no other
 
-// Calls `body` with whether pages with this block are int8, as a constant.
+// Calls `body(is int8)` with a compile-time constant. `block` is Pages::block.
 template <class Body>
 void with_int8(int block, Body body) {
   if (block && block != kPageBlock) throw Error("no kernel takes int8 pages in blocks of ", block);
   block ? body(std::true_type{}) : body(std::false_type{});
 }
 
-// The same, after a 16-bit dtype.
+// Calls `body(dtype, is int8)` with compile-time constants. The dtype has 16 bits.
 template <class Body>
 void with_format(DType dtype, int block, Body body) {
   with_int8(block, [&](auto int8) {
@@ -25,14 +28,16 @@ void with_format(DType dtype, int block, Body body) {
 }
 
 void launch_attention(const Attention& attention, Queue queue);
-// These leave the splits unmerged. They return false, having launched nothing, for sizes that they do not take.
+// The two special cases that launch_attention tries first. They leave the merging of splits to it. For sizes that they
+// do not take, they launch nothing and return false.
 bool launch_token_attention(const Attention& attention, Queue queue);
 bool launch_wide_attention(const Attention& attention, Queue queue);
 
 void launch_write_rows(const PageRows& rows, Queue queue);
 void launch_read_rows(const PageRows& rows, Queue queue);
 
-// What RoPE adds to each token's position in and after an image: one number for all its pairs, or one for each.
+// What multimodal RoPE adds to the position of a token in or after an image: one number for all its pairs of columns,
+// or one for each pair.
 struct RopeOffsets {
   const int32_t* values;  // [tokens, columns], or null
   int columns;
@@ -40,7 +45,7 @@ struct RopeOffsets {
   JMO_SHARED int at(int token, int pair) const { return values ? values[token * columns + (columns > 1) * pair] : 0; }
 };
 
-// From the QKV projection to queries and cache entries: the norms, the clip and RoPE.
+// From the QKV projection to queries and cache entries: the norms, the clip and RoPE. See ops/qkv.py.
 struct QkvToCache {
   int tokens, heads, kv_heads, size, pairs;
   int value_size;                      // The cache has zeros in a value's other columns.
@@ -63,7 +68,8 @@ struct QkvToCache {
 };
 void launch_qkv_to_cache(const QkvToCache& qkv, Queue queue);
 
-// Latent attention's matrix: for each head, the rows that make its keys from a latent, and then those for its values.
+// The up-projection of multi-head latent attention (MLA), `kv_b_proj`. Each head has `plain_size` rows that make the
+// part of its key without RoPE from a latent, and then `value_size` rows that make its value.
 struct LatentMatrix {
   int heads, plain_size, value_size;
   int rank;     // 256 or 512
@@ -75,7 +81,8 @@ struct LatentMatrix {
   }
 };
 
-// From latent attention's projections to queries that meet the latents directly, and to cache entries.
+// From MLA's projections to cache entries, and to absorbed queries: those multiplied by the keys' matrix, so that they
+// can be scored against the cached latents directly. See ops/latent.py.
 struct LatentToCache {
   LatentMatrix matrix;  // Its dtype is that of the norm, the absorbed queries and the cache.
   int tokens, pairs;
@@ -98,18 +105,19 @@ void launch_latent_to_cache(const LatentToCache& latent, Queue queue);
 struct LatentValues {
   LatentMatrix matrix;
   int tokens;
-  int block;              // of the pages, whose latents are rotated if it is not zero
+  int block;              // Pages::block. If it is not zero, the Hadamard transform is undone first.
   const float* attended;  // [tokens, heads, rank]
   void* values;           // [tokens, heads, value_size]
 };
 void launch_latent_values(const LatentValues& latent, Queue queue);
 
-// Lists the keys to which each token attends: those of the groups that score highest, and those of the unfinished
-// group, in the order of their positions. See ops/indexed_attention.py.
+// The indexer of sparse attention. It scores the earlier groups of `group` tokens, and lists the keys to which each
+// token attends: those of the `top_groups` best groups and of the unfinished one, in the order of their positions. See
+// ops/indexed_attention.py.
 struct Indexer {
   int sequences, tokens, heads, size, pairs, group, top_groups;
   int table_pages, most_groups;
-  int scored_at_once;  // tokens
+  int scored_at_once;  // tokens for which `scores` has room
   DType dtype;         // 16 bits: of the norms, both kinds of key and the queries
   float magnitude;
   Norm query_norm, key_norm;
@@ -130,7 +138,8 @@ struct Indexer {
   JMO_SHARED int most_slots() const { return lists_groups ? top_groups : (top_groups + 1) * group - 1; }
 };
 void launch_indexer(const Indexer& indexer, Queue queue);
-// Its last part alone, for queries that are turned and keys that are pooled already. See ops/best_groups.py.
+// Only the scoring and the listing, for queries that already have their RoPE and keys that are already pooled. See
+// ops/best_groups.py.
 void launch_best_groups(const Indexer& indexer, Queue queue);
 
 }  // namespace jmo

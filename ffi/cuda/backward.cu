@@ -27,7 +27,9 @@ struct Product {
   Operand in, out;
 };
 
-// A block makes kTile outputs for all of a task's tokens, and a thread four by four of those.
+// Multiplies a task's tokens by one of its expert's matrices, or by that matrix's transpose. blockIdx.y picks the task,
+// and blockIdx.x kTile outputs. A thread has four outputs of four tokens, and the operands pass through shared memory
+// kDepth inputs at a time.
 __global__ void __launch_bounds__(kThreads) multiply(const __grid_constant__ Batch batch, const Product product) {
   __shared__ float weights[kDepth][kTile + 1], values[kDepth][kTile + 1];
   const Task task = batch.tasks[blockIdx.y];
@@ -68,7 +70,7 @@ __global__ void __launch_bounds__(kThreads) multiply(const __grid_constant__ Bat
   }
 }
 
-// One warp to a choice.
+// Replaces gate and up by their gradients, and computes the gradient of the router's weight. One warp takes one choice.
 __global__ void through_activation(const __grid_constant__ Batch batch, const Gradients grads) {
   const Task task = batch.tasks[blockIdx.y];
   if (blockIdx.x >= task.count) return;

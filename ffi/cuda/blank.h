@@ -1,4 +1,5 @@
-// Floats that one block of a kernel hands to the others. Each is its own flag: it is blank until it is written.
+// Floats that one block of a kernel hands to the other blocks. Each is its own ready flag: it holds kBlank until it is
+// written, and a reader spins until it holds anything else.
 #pragma once
 
 #include <cstdint>
@@ -9,12 +10,13 @@ namespace jmo {
 
 constexpr uint32_t kBlank = ~0u;  // a NaN
 
-// The next kernel on the stream must not start early.
+// Fills memory with kBlank. The next kernel on the stream must not start early.
 void launch_blank(void* memory, size_t bytes, cudaStream_t stream);
 
 #ifdef __CUDACC__
 
-// Pairs with the load in await_blank. Nothing else is published with it, so neither needs a fence.
+// Pairs with the load in await_blank. Nothing else is published with the value, so neither needs a fence. A NaN with
+// the bits of kBlank is stored as another NaN.
 __device__ __forceinline__ void fill_blank(float* place, float value) {
   const uint32_t bits = min(__float_as_uint(value), kBlank - 1);
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" : : "l"(place), "r"(bits) : "memory");

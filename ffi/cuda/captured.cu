@@ -1,4 +1,5 @@
-// The kernels that run the protocol of protocol/captured.h on a GPU.
+// The kernels that run the protocol of protocol/captured.h on a GPU. A captured call is begin_call, then the two
+// kernels of the experts, and then end_call.
 #include "cuda/combine.cuh"
 #include "cuda/kernels.h"
 #include "cuda/top_k.cuh"
@@ -14,8 +15,8 @@ __global__ void edit_map(const __grid_constant__ View view, const __grid_constan
   apply_edit(Block{}, view, edit, receipt, refused);
 }
 
-// Starts the first bytes of each chosen record towards the L2 cache while the plan is made. No lane protects this read,
-// so a place may be stale or even freed: it is only ever prefetched from, which cannot fault.
+// Prefetches the first bytes of each chosen expert into the L2 cache while the plan is made. These blocks hold no lane,
+// so the place that they read from the map may be stale or even freed. That is safe, since a prefetch cannot fault.
 struct Prefetch {
   static constexpr int kLine = 128;
   int blocks_each, bytes_each;
@@ -44,13 +45,15 @@ struct Prefetch {
   }
 };
 
-// The first block plans. The next ones widen x, then come those of the activation, and the rest prefetch.
+// The jobs of begin_call's blocks. Block 0 makes the plan. The next ones convert x to padded float32, the next compute
+// a shared expert's activation, and the rest prefetch.
 struct Roles {
   int first_to_activate, first_to_prefetch;
   int activating_per_row;
 };
 
-// Each block that needs the ids chooses them for itself, and the first also writes them out.
+// Blocks cannot share the router's result, so each one that needs the ids routes for itself, and block 0 also writes
+// them out. Block 0 enters its lane and reads the map before it waits for the logits.
 template <class Router>
 __global__ void __launch_bounds__(kPlanThreads)
     begin_call(const __grid_constant__ View view, const __grid_constant__ Call call,
@@ -90,13 +93,14 @@ __global__ void __launch_bounds__(kPlanThreads)
   if (index < call.tokens * padded) x[index] = call.padded_x(view.shape.hidden, padded, index);
 }
 
-// Apart, so that the usual way through end_call stays short.
+// Not inlined, so that the usual path through end_call stays short.
 __device__ __noinline__ void take_over_in_block(const View& view, const Call& call, Plan& plan, ExpertRows rows,
                                                 Takeover& own) {
   take_over(Block{}, view, call, plan, rows, own);
 }
 
-// Comes before the gate, for a call that can neither wait without limit nor take over.
+// For a call under a watchdog that cannot take over. One thread waits for the workers until its patience runs out, and
+// then closes the gate, at which the stream waits next.
 __global__ void await_or_close_gate(const __grid_constant__ View view, Plan* plan) {
   const Block block;
   const Ticket ticket = plan->ticket;
@@ -108,8 +112,10 @@ __global__ void await_or_close_gate(const __grid_constant__ View view, Plan* pla
   atomic::add(view.control->counters.cpu_wait_ns, waited);
 }
 
-// The leader writes the log while the experts run. With no early start it is a block past the last column instead, and
-// writes it while the others sum.
+// Logs the call, waits for any reply from the workers, adds up the experts' outputs, updates the routes' costs and
+// leaves the lane. The grid is that of combine.cuh. One block, the leader, does what is needed only once. With an early
+// start it writes the log while the experts still run. Without one it is an extra block past the last column, and
+// writes the log while the others sum.
 template <bool kTakesOver>
 __global__ void __launch_bounds__(kCombineThreads, kTakesOver ? 4 : 1)
     end_call(const __grid_constant__ View view, const __grid_constant__ Call call, Plan* plan, ExpertRows rows) {
@@ -125,7 +131,8 @@ __global__ void __launch_bounds__(kCombineThreads, kTakesOver ? 4 : 1)
   await_previous();
   if (!healthy) return combine(view.shape, call, first_terms, rows.y, nullptr, true);
 
-  if (!ticket.cpu_experts && leader && threadIdx.x == 0) leave_lane(view, ticket);  // Now, to cross PCIe meanwhile.
+  if (!ticket.cpu_experts && leader && threadIdx.x == 0)
+    leave_lane(view, ticket);  // Early, so its store overlaps the sum.
   const uint64_t computed = block.now();
   Reply reply{Answer::kCame};
   if (ticket.cpu_experts) {

@@ -1,4 +1,5 @@
-// One warp's product of a cell in shared memory and a few tokens, in the order of formats/tiles.h.
+// One warp's product of a cell in shared memory and a few tokens, in the order of summation of formats/tiles.h. The
+// weights are the first operand of mma, and the tokens the second. cells.cuh defines row_pair() and quarter().
 #pragma once
 
 #include "cuda/cells.cuh"
@@ -10,8 +11,8 @@ constexpr int kPassTokens = 8;  // the columns of mma's second operand
 constexpr int kHeldTokens = 4;  // that a warp multiplies at once, from its registers
 constexpr int kCellChunks = kCellColumns / kChunkColumns;
 
-// mma's integer sums. They start from a float's bits and are read back as one, since the conversion instruction is
-// slow.
+// The int32 accumulators of an mma. They start at the bits of 1.5 * 2^23, so that each can be read as a float and that
+// bias subtracted. This is exact, and avoids the slow conversion instruction.
 struct BiasedSums {
   static constexpr float kBias = 0x1.8p23f;
   uint32_t bits[4] = {to_bits(kBias), to_bits(kBias), to_bits(kBias), to_bits(kBias)};
@@ -19,7 +20,8 @@ struct BiasedSums {
   __device__ __forceinline__ float value(int index, float bias = kBias) const { return from_bits(bits[index]) - bias; }
 };
 
-// `row(token)` is where one's values start, and `place(column)` is the column of x that meets one of the matrix.
+// The rows of x in global memory. `row(token)` is the address of a token's row, and `place(column)` is the column of x
+// that multiplies this column of the matrix.
 template <class RowOf, class PlaceOf>
 struct Tokens {
   int count;
@@ -31,7 +33,7 @@ struct Tokens {
     read_quads(dtype, row(token), at, to);
   }
 
-  // Starts a cell's columns of the tokens from `token` on towards the L1 cache.
+  // Prefetches one cell's columns into the L1 cache, for the tokens from `token` on.
   __device__ __forceinline__ void prefetch(int token, int first, int columns) const {
 #pragma unroll 1
     for (; token < count; ++token)
@@ -39,7 +41,7 @@ struct Tokens {
   }
 };
 
-// A warp's 256 values in int8. As mma's second operand, each block is a column.
+// 256 values of x, quantized to int8 by one warp. Each block of 32 values is one column of mma's second operand.
 struct QuantizedColumns {
   uint2 codes;      // a quad of each half of block row_pair()
   float scale;      // of that block
@@ -59,7 +61,7 @@ struct QuantizedColumns {
     sums = sums_of(codes);
   }
 
-  // A row of ones sums a block, and a row that is half ones its first half.
+  // Sums the codes with an mma: a row of ones gives a block's sum, and a row that is half ones that of its first half.
   __device__ __forceinline__ static BiasedSums sums_of(uint2 codes) {
     constexpr uint32_t kOnes = 0x01010101;
     BiasedSums sums;
@@ -68,8 +70,9 @@ struct QuantizedColumns {
   }
 };
 
-// A cell's columns of up to kHeldTokens tokens in int8. In each chunk, a token's two blocks are neighbouring columns of
-// mma's second operand. So the sums of token t come to quarter t.
+// One cell's columns of up to kHeldTokens tokens, quantized to int8 in a warp's registers. In each chunk of 64 columns,
+// a token's two blocks are neighbouring columns of mma's second operand. So the sums of token t land in the threads
+// whose quarter() is t.
 struct QuantizedTokens {
   struct Chunk {  // as in QuantizedColumns, whose sums would cost too many registers
     uint2 codes;
@@ -88,7 +91,7 @@ struct QuantizedTokens {
         read_quads(dtype, row, x.place(start) + own_column() % kChunkColumns, values[chunk]);
       }
     };
-    // A branch for each chunk would keep the loads apart.
+    // One branch around all the chunks, so that their loads are issued together.
     x.dtype == DType::kFloat32    ? read_as(DType::kFloat32)
     : x.dtype == DType::kBFloat16 ? read_as(DType::kBFloat16)
                                   : read_as(DType::kFloat16);
@@ -110,7 +113,7 @@ struct Products {
   }
 };
 
-// A thread gets the product of its two rows with token quarter().
+// The product with int8 activations. A thread gets that of its two rows with token quarter().
 template <Code kCode, int kStep>
 __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const QuantizedTokens& x) {
   constexpr int kHalves = kBlockColumns / kStep;
@@ -144,13 +147,15 @@ __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const 
                        : add_step<false>(sum[row], dot, scale.at[row], 0.f, x_scale, x_sum, fma);
       }
     }
-    // Past a short cell's end lie other bytes. Their sums are dropped, since a branch would keep the loads apart.
+    // Chunks past a short cell's end hold unrelated bytes. They are multiplied and dropped, since a branch would stop
+    // the loads from being issued together.
     if (chunk * kChunkColumns < cell.columns) product = {sum[0], sum[1]};
   }
   return product;
 }
 
-// With up to kHeldTokens tokens, from number `done` on.
+// The product with float activations, for up to kHeldTokens tokens from token `done` on. `first` is the cell's first
+// column. Each quarter keeps one of the four sums that formats/tiles.h specifies.
 template <Code kCode, class Tokens>
 __device__ __forceinline__ void multiply_floats(const WarpCell& cell, int first, const Tokens& x, int done,
                                                 Products products) {

@@ -1,6 +1,8 @@
-// A warp's way into a tile: it copies a cell to shared memory whatever its format, and decodes it from there.
+// How a warp reads packed weights: it copies a cell (see formats/tiles.h) to shared memory as it is stored, and decodes
+// it from there.
 //
-// As in the tensor cores' instructions, a thread has two neighbouring rows, and a quarter of the columns.
+// Threads are laid out as mma has them. A thread has the two neighbouring rows that row_pair() numbers, and the quarter
+// of the columns that quarter() numbers.
 #pragma once
 
 #include "cuda/codebook_quads.cuh"
@@ -23,8 +25,8 @@ __device__ __forceinline__ To bits_as(From from) {
   return to;
 }
 
-// Makes a value seem to change. Otherwise the compiler moves the preparations for every format out of a loop, runs them
-// all, and has no registers left.
+// Returns the value, but hides it from the optimiser. Otherwise the compiler hoists the set-up for every format out of
+// a loop, runs it for all of them, and runs out of registers.
 template <class T>
 __device__ __forceinline__ T unknown(T value) {
   uint32_t bits = bits_as<uint32_t>(value);
@@ -32,20 +34,23 @@ __device__ __forceinline__ T unknown(T value) {
   return bits_as<T>(bits);
 }
 
-// The bits of an offset that swizzled() may flip, in 32s. All the quarters read the same words of a codebook's cell.
+// For each code, the bits of an offset that swizzled() may flip, in units of 32 bytes. A codebook's cell needs no
+// swizzle, since all four quarters read the same words.
 JMO_SHARED constexpr Digits<Code, 2> swizzle_masks() {
   return Digits<Code, 2>([](Code code) {
     return has_codebook(code) ? 0 : is_integer(code) ? 1 - bits_of(code) % 2 : bits_of(code) == 16 ? 3 : 0;
   });
 }
 
-// Where a byte of a cell's codes lies in shared memory. The quarters' reads would otherwise meet in the same banks.
+// Where a byte of a cell's codes lies in shared memory. Without the swizzle, the quarters' reads would have bank
+// conflicts.
 __device__ __forceinline__ unsigned swizzled(Code code, unsigned offset) {
   constexpr Digits<Code, 2> kMasks = swizzle_masks();
   return offset ^ (offset >> 2 & 32 * kMasks[code]);
 }
 
-// `most` bounds the cell's bytes. The copies have no cache hint, with which ptxas 13.0 can emit an illegal instruction.
+// The whole warp calls it, to start a cell's copy to shared memory. `most` is an upper bound on the cell's bytes. The
+// copies carry no cache hint, since with one ptxas 13.0 can emit an illegal instruction.
 __device__ __forceinline__ void start_copy(const Cell& cell, int most, char* to, bool paced = false) {
   constexpr int kStep = 16 * 32, kAtOnce = 9 * kStep;
   const int own = unknown(16 * lane()), bytes = cell.bytes() - own, codes = cell.scales_offset() - own;
@@ -61,7 +66,7 @@ __device__ __forceinline__ void start_copy(const Cell& cell, int most, char* to,
   }
 }
 
-// Starts a tile's columns from `first` to before `end` towards the L2 cache.
+// Prefetches a tile's columns from `first` to before `end` into the L2 cache.
 __device__ __forceinline__ void prefetch(const Tile& tile, int first, int end) {
   if (first >= end) return;
   for (int at = tile.offset(first) + 128 * lane(), stop = tile.offset(end); at < stop; at += 128 * 32) {
@@ -69,7 +74,8 @@ __device__ __forceinline__ void prefetch(const Tile& tile, int first, int end) {
   }
 }
 
-// prmt picks from eight bytes, so each half of the table is tried, and the codes' top bits choose between them.
+// Replaces four codes, a byte each, by their values in the code's table. prmt picks from only eight bytes, so both
+// halves of the table are looked up, and each code's top bit chooses between them.
 template <Code kCode>
 __device__ __forceinline__ uint32_t look_up(uint32_t codes) {
   if constexpr (!has_table(kCode)) return codes;
@@ -88,7 +94,7 @@ struct WarpCell : Cell {
   const float *scales, *minimums;
   const uint32_t* codebook = nullptr;  // its copy in shared memory, if there is one
 
-  // The whole warp calls it, once the cell has arrived.
+  // Converts the scales and minimums to `floats`. The whole warp calls it, once the cell has arrived.
   __device__ __forceinline__ void open(float* floats) {
     float* second = floats + groups() * kTileRows;
 #pragma unroll 1

@@ -1,4 +1,7 @@
-// The launchers of the kernels that take a chunk of prompts. They leave the results of empty segments as they are.
+// The launchers of the prefill kernels, which take a chunk of prompts.
+//
+// A chunk is a row of segments, each with room for kPageTokens tokens of one sequence. A segment's real tokens come
+// first, and the rest is padding. The results for an empty segment need not be written.
 #pragma once
 
 #include "cuda/device.h"
@@ -6,12 +9,16 @@
 
 namespace jmo {
 
-// `counts` has each segment's real tokens. x is in 16 bits, and the weights are rounded to its dtype.
-// For `groups`, see launch_grouped_linear. Here each has a multiple of 128 rows.
-// With `splits`, y has the products of so many equal runs of the columns, one below the other.
+// A dense layer. `counts` has the number of real tokens in each segment. x is in 16 bits, and the weights are rounded
+// to its dtype.
+// For `groups`, see launch_grouped_linear; here each group has a multiple of 128 rows.
+// With `splits` (split-K), the columns are cut into that many equal parts. y is then [splits, tokens, rows], and the
+// caller adds the parts up.
 void launch_chunk_linear(const Linear& linear, const int32_t* counts, Queue queue, int groups = 1, int splits = 1);
 
-// A delta net between its two projections. Keys and values have 128 columns, and the convolution has two to four taps.
+// A gated delta net, from the result of its input projection to the input of its output projection. Keys and values
+// have 128 columns, and the convolution has two to four taps. `window` is the convolution's state, and `memory` the
+// recurrent state S of ops/delta_heads.py.
 struct DeltaChunk {
   static constexpr int kSize = 128, kRun = 16;  // The tokens of a run are one set of matrix products.
 
@@ -36,10 +43,12 @@ struct DeltaChunk {
   float* convolved;        // [tokens, channels]: queries, keys and values, and then what was read in the values' place
   Terms* terms;            // [runs, heads]
   void* output;            // not written beyond a segment's real tokens
-  // If they are not null, `projected` lacks them: [tokens, heads * 128], with a time step for each row of a memory.
+  // Both are null, unless each key column has its own decay (Kimi Delta Attention). The output's gates and the time
+  // steps then come from projections of their own, as [tokens, heads * 128], and `projected` lacks them.
   const float *gates = nullptr, *steps = nullptr;
-  float lower_bound = 0;  // See log_decay_of in recurrence.cuh.
-  // Scratch, with `steps`: [runs, heads, kRun + 1, kSize]. The keys as they are at a run's end, and its whole decays.
+  float lower_bound = 0;  // Used only with `steps`; see log_decay_of in recurrence.cuh.
+  // Scratch, only with `steps`: [runs, heads, kRun + 1, kSize]. For each run, its keys decayed to the run's end, and
+  // then each column's decay over the whole run.
   float* decayed = nullptr;
 
   JMO_SHARED int channels() const { return (2 * key_heads + heads) * kSize; }

@@ -1,7 +1,10 @@
 // A dense layer for a chunk of prompts, in 16 bits. Each result is summed along its columns in order by one warp, so a
 // token's bits do not depend on its place in the chunk. cuBLAS does not promise that, and cannot skip empty segments.
 //
-// A block takes two segments. Each of its warps decodes 16 rows into registers, as the tall operand of the products.
+// blockIdx.x picks two segments, blockIdx.y 16 rows for each warp, and blockIdx.z a split of the columns. The block
+// goes along the columns 64 at a time, which the code calls a chunk, as formats/tiles.h does. The tokens pass through
+// three stages of shared memory that all warps read. Each warp decodes its own weights into registers, as the first
+// operand of mma or wgmma. The kernel does not start early.
 #include "cuda/chunk.h"
 #include "cuda/common_formats.cuh"
 #include "cuda/warpgroup.cuh"
@@ -36,7 +39,8 @@ __device__ __forceinline__ uint4* in_panel(uint4* panel, int row, int word) {
   return panel + row * kWords + (word ^ (row & 7));
 }
 
-// Both readers copy a cell of the warp's rows to its own shared memory, and give a thread two neighbouring rows.
+// A thread's weights for 64 columns. Both readers copy a cell of the warp's rows to that warp's shared memory with
+// start(), prepare it with open() once it has arrived, and give a thread two neighbouring rows with read().
 using ChunkWeights = uint4[kSteps];
 
 template <DType kType>
@@ -81,8 +85,9 @@ class PlainReader {
   uint4* const panels_;
 };
 
-// A lone warp runs at a third of a multiprocessor's rate, so every instruction here counts. A cell's scales and
-// minimums therefore go to one layout, whatever its format: a pair for each row and 16 columns.
+// Few warps run at once here, and a lone one gets a third of a multiprocessor's rate, so every instruction counts.
+// open() therefore converts a cell's scales and minimums to one layout, whatever its format: a float of each for every
+// row and 16 columns.
 template <DType kType>
 class TileReader {
  public:
@@ -127,7 +132,8 @@ class TileReader {
     const Format given = unknown(matrix_.format);
     with_code(given.code, [&](auto code) {
       constexpr Code kCode = decltype(code)::value;
-      // But for a codebook's, a cell's chunks are alike. Counting from this one makes the offsets constants.
+      // Except with a codebook, all chunks of a cell have the same layout. Moving the base to this chunk makes the
+      // offsets compile-time constants.
       const unsigned chunk = unsigned(within(column)) / kChunkColumns, skipped = has_codebook(kCode) ? 0 : chunk;
       const float* const scales = numbers_ + skipped * kSteps * kTileRows;
       const Format format(kCode, true, given.zero, 4, Number::kFloat32, Number::kFloat32);
@@ -148,7 +154,7 @@ class TileReader {
  private:
   __device__ __forceinline__ int within(int column) const { return column & (sizes_.cell_columns - 1); }
 
-  // Starts the cell that is so many `ahead` of the next one towards the L2 cache.
+  // Prefetches into the L2 cache the cell that lies `ahead` cells after the next one.
   __device__ __forceinline__ void prefetch_cell(int column, int ahead) const {
     if (column + ahead * sizes_.cell_columns >= matrix_.columns) return;
 #pragma unroll 1
@@ -165,7 +171,7 @@ class TileReader {
 
 using Sums = float[kTokens / 8][4];
 
-// With the first kCount segments of a stage.
+// Multiplies 64 columns of the weights by the first kCount segments of a stage, and adds that to the sums.
 template <DType kType, int kCount>
 __device__ __forceinline__ void add_chunk(ChunkWeights& weights, uint4* stage, Sums& sums) {
   if constexpr (kHasWarpgroups) {
@@ -233,8 +239,8 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
   Reader<kType> reader(matrix, grid.sizes[band], top, begin,
                        reinterpret_cast<char*>(stages) + kXBytes + warp * grid.warp_bytes);
 
-  // Even warps copy the even chunks of x, and odd warps the others, so a thread has no later copy in flight when it
-  // publishes one. Two warps copy a segment. Padding loads as zeros.
+  // Even warps copy the even chunks of x, and odd warps the others. So when a thread waits for a chunk, it has no later
+  // chunk in flight that the wait would also cover. Two warps copy each segment, and padding loads as zeros.
   constexpr int kAtOnce = 2 * 32 / kWords;
   const auto copies = [&](int chunk) { return (chunk ^ warp) % 2 == 0; };
   const int own_token = (warp % kFewWarps / 2 * 32 + lane()) / kWords, word = threadIdx.x % kWords;

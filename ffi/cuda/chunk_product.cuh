@@ -1,6 +1,8 @@
-// One warp's product of a chunk of two tiles and many tokens in int8, in the order of formats/tiles.h.
+// One warp's product of 32 rows by 64 columns of weights and many tokens in int8, in the order of summation of
+// formats/tiles.h. Here a chunk is those 64 columns.
 //
-// Only the decoding knows the code. It leaves signed bytes in registers, which then meet every token.
+// Only the decoding depends on the format. It leaves signed bytes in registers, which are then multiplied by every
+// token.
 #pragma once
 
 #include "cuda/cell_product.cuh"
@@ -10,13 +12,14 @@ namespace jmo {
 
 constexpr int kStripTiles = 2, kStripRows = kStripTiles * kTileRows;  // A strip is the rows of one warp.
 
-// One token's values for the two blocks of a chunk.
+// One token's 64 values for a chunk, as two blocks of int8 codes.
 struct alignas(16) QuantizedChunk {
   uint2 codes[4][2];  // for each quarter and block, a quad of each half
   float scales[2];
   float offsets[2];  // what add_step multiplies a minimum by, in a step of the whole block
 
-  // The whole warp calls it, with the values of read_quads. Each four threads write a block of some row, if `wanted`.
+  // Quantizes the values of read_quads. The whole warp calls it, and each four threads write one block of a row if it
+  // is `wanted`.
   __device__ __forceinline__ static void write(QuantizedChunk* row, int block, const float (&value)[8], bool wanted) {
     const QuantizedColumns own(value);
     int sum = __dp4a(int(own.codes.x), 0x01010101, __dp4a(int(own.codes.y), 0x01010101, 0));
@@ -35,8 +38,8 @@ JMO_SHARED constexpr int staged_offset(int token) {
   return token * (kCellColumns / kChunkColumns) * int(sizeof(QuantizedChunk)) + token / 2 * 16;
 }
 
-// A thread's sums in a strip: [group of kPassTokens][tile], and then as mma has them. Those are its first row for its
-// two tokens, and its second row for them.
+// A thread's sums in a strip, as [group of kPassTokens tokens][tile]. Each float4 is in mma's layout: the thread's
+// first row for its two tokens, and then its second row for them.
 template <int kGroups>
 using StripSums = float4[kGroups][kStripTiles];
 
@@ -103,7 +106,8 @@ class StripChunk {
   }
 
  private:
-  // Every value less its format's zero fits in a signed byte, so no byte carries into the next.
+  // Subtracts Format::zero from four values at once. Each difference fits in a signed byte, so no byte carries into the
+  // next.
   __device__ __forceinline__ uint32_t less_zero(uint32_t values) const {
     return (values + 0x01010101u * (128 - cells_.format.zero)) ^ 0x80808080u;
   }
@@ -148,7 +152,7 @@ class StripChunk {
     }
   }
 
-  // As in BiasedSums.
+  // An mma whose int32 sums are read as floats; see BiasedSums.
   template <class... Operands>
   __device__ __forceinline__ static float4 dots(Operands... operands) {
     constexpr float kBias = BiasedSums::kBias;
@@ -198,7 +202,7 @@ class StripChunk {
           } else {
             dot = dots(own[step], codes.at[step]);
           }
-          // This is add_step, whose last factor a token's rows share.
+          // This is add_step, with the minimum's factor computed once for all of a token's rows.
           float4& sum = products[group][tile];
           const float2 scale = scales[tile][step];
           sum = {fmaf(dot.x, scale.x * x_scale.x, sum.x), fmaf(dot.y, scale.x * x_scale.y, sum.y),

@@ -10,7 +10,8 @@
 
 namespace jmo {
 
-// Unlike __byte_perm, it keeps a selector's fourth bit, which fills a byte with the top bit of the one that it picks.
+// prmt. Unlike __byte_perm it honours a selector's fourth bit, which fills the result's byte with the top bit of the
+// byte that is picked.
 __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
@@ -51,7 +52,7 @@ __device__ __forceinline__ void prefetch_codebook() {
   }
 }
 
-// The warps of threadIdx.y share it.
+// Starts to copy the codebook to shared memory. The warps with the same threadIdx.z share the work.
 template <Code kCode>
 __device__ __forceinline__ void start_codebook_copy(uint32_t* to) {
 #pragma unroll 1

@@ -1,4 +1,5 @@
-// The weighted sum of a token's choices, in the order of their ranks.
+// The last step of an expert call: the weighted sum of each token's experts, in the router's order. blockIdx.x is the
+// row of y, and blockIdx.y a run of 4 * kCombineThreads columns.
 #pragma once
 
 #include "formats/record.h"
@@ -12,7 +13,7 @@ inline dim3 combine_grid(const Shape& shape, const Call& call) {
   return dim3(call.y_rows(), (shape.padded_hidden() / 4 + kCombineThreads - 1) / kCombineThreads);
 }
 
-// The routes and weights of some choices of this block's row, from the one of rank `first`.
+// The routes and weights of kCount choices of this block's row, from rank `first` on.
 struct Terms {
   static constexpr int kCount = 12;  // No family chooses more, so one round of loads serves them all.
   Route route[kCount];

@@ -1,4 +1,4 @@
-// The formats for which the kernels of tiles have code of their own.
+// Dispatch from a matrix's format, which is data, to code that was compiled for that format.
 #pragma once
 
 #include "cuda/cells.cuh"
@@ -9,10 +9,11 @@ namespace jmo {
 // A format's bits, and in the one that it leaves unused, whether it meets x in int8.
 JMO_SHARED constexpr uint32_t format_key(uint32_t bits, bool int8) { return bits | uint32_t(int8) << 31; }
 
-// Finding its way through a format is half of a warp's work, unless the format is a constant. So every packing that
-// fixes its format has code for int8 activations, and all but GGUF's, which take int8 by default, for floats as well.
+// The formats that get code of their own. Working out offsets and shifts from a format is half of a warp's work, unless
+// the format is a compile-time constant. So every packing with a fixed format has code for int8 activations. All but
+// GGUF's blocks, which take int8 by default, also have code for float activations.
 struct CommonFormats {
-  static constexpr int kFirstTried = 2;  // those of `quantize`; see with_format
+  static constexpr int kFirstTried = 2;  // int4 and int8, which with_format tests first
 
   struct Entry {
     Format format;
@@ -55,8 +56,9 @@ struct CommonFormats {
 
 constexpr CommonFormats kCommonFormats;
 
-// What a kernel knows of a format as it is compiled. Each has `format()`; `kInt8`, whether it meets x in int8; and
-// `with_constants(body)`, which calls `body(code)` or, if it does, `body(code, columns of a step)`.
+// What with_format passes to its body: a CommonFormat, which is known at compile time, or an OtherFormat, which is not.
+// Both have `format()`; `kInt8`, whether x is quantized to int8; and `with_constants(body)`, which calls `body(code)`,
+// or with kInt8 `body(code, columns of a step)`.
 template <int kIndex>
 struct CommonFormat {
   static constexpr bool kInt8 = kCommonFormats.at[kIndex].int8;
@@ -86,7 +88,8 @@ struct OtherFormat {
   static constexpr bool kInt8 = kMeetsInt8, kCopiesCodebook = false;
   Format given;
 
-  // Only grouped packings are left to meet int8. Saying what those lack takes most of the branches out of their code.
+  // With int8 activations, only grouped packings get here. Clearing the fields that those never use lets the compiler
+  // drop most branches.
   __device__ __forceinline__ Format format() const {
     Format own = unknown(given);
     if constexpr (kInt8) {
@@ -109,7 +112,7 @@ struct OtherFormat {
   }
 };
 
-// Searches by halves, and returns whether it found the key.
+// A binary search, unrolled at compile time. Returns whether it found the key.
 template <int kFirst, int kEnd, class Body>
 __device__ __forceinline__ bool with_common_format(uint32_t key, Body body) {
   constexpr int kMiddle = (kFirst + kEnd) / 2;
@@ -123,9 +126,9 @@ __device__ __forceinline__ bool with_common_format(uint32_t key, Body body) {
   }
 }
 
-// Calls `body` with a CommonFormat or an OtherFormat. Each turn of the search jumps from one format's code to
-// another's, which misses the instruction cache and costs about 0.4 us. The compiler lays out a switch or a long row of
-// comparisons no better, but two comparisons that come first are free.
+// Calls `body` with a CommonFormat or an OtherFormat. Each step of the search jumps over other formats' code, which
+// misses the instruction cache and costs about 0.4 us. A switch or a long row of comparisons is laid out no better. The
+// first two comparisons need no jump, so they go to the formats that `quantize` makes.
 template <class Body>
 __device__ __forceinline__ void with_format(Format format, bool int8_activations, Body body) {
   constexpr int kCount = kCommonFormats.count;

@@ -1,4 +1,8 @@
-// Pools a group of tokens into an entry, for a decode step. A block takes a token, and a thread one column.
+// Pools a group of tokens into one cache entry, for a decode step; see ops/compress.py.
+//
+// A block takes one token, and a thread one column of the entry. Every block appends its token to its sequence's ring.
+// If the token ends a group, the block then pools that group by an online softmax in each column, kAtOnce tokens at a
+// time. It reads this step's tokens from `projected`, since other blocks may still be writing them to the ring.
 #include "cuda/compressed.h"
 #include "cuda/warp.cuh"
 
@@ -7,7 +11,7 @@ namespace {
 
 constexpr int kMostSize = 512, kAtOnce = 8;
 
-// A layer norm of each, over the block's columns.
+// A layer norm over the block's columns, for each of kAtOnce tokens.
 __device__ __forceinline__ void normalize(float (&values)[kAtOnce], float scale, float shift, float epsilon) {
   float sums[kAtOnce];
 #pragma unroll
@@ -25,7 +29,7 @@ __global__ void __launch_bounds__(kMostSize) compress(const __grid_constant__ Co
   const int token = blockIdx.x, column = threadIdx.x, size = blockDim.x, stride = 2 * a.width;
   const int row = a.rows[token], position = a.positions[token], slot = a.slots[token];
   if (row < 0) return await_previous();
-  int in_step = 0;  // its sequence's tokens before it, which other blocks are still putting in the ring
+  int in_step = 0;  // how many tokens of its sequence come before it in this step
   while (in_step < token && a.rows[token - in_step - 1] == row) ++in_step;
   const int span = a.width / size * a.group, turned = column - (size - a.rotated);
   char* const entry =

@@ -6,7 +6,7 @@
 
 namespace jmo {
 
-// From the projections of heads that share one key to queries and cache entries. See ops/shared_heads.py.
+// From the projections of multi-query attention to queries and cache entries. See ops/shared_heads.py.
 struct HeadsToCache {
   int tokens, heads, size, index_heads, index_size;
   int rotated;             // each head's last columns, which RoPE turns in neighbouring pairs
@@ -23,7 +23,8 @@ struct HeadsToCache {
 };
 void launch_heads_to_cache(const HeadsToCache& heads, Queue queue);
 
-// Keeps a step's tokens in their rings, and pools the groups that they end. See ops/compress.py.
+// Appends a decode step's tokens to their sequences' rings of recent inputs. A token that ends a group also pools that
+// group into one cache entry. See ops/compress.py.
 struct Compress {
   int tokens, group, width, capacity, rotated;
   float epsilon;
@@ -39,19 +40,20 @@ struct Compress {
 };
 void launch_compress(const Compress& compress, Queue queue);
 
-// Reads a gated sum of four streams for a block, and makes the gates and the matrix by which the next streams follow
-// from these and from that block's output. See ops/sinkhorn.py.
+// A manifold-constrained hyper-connection (mHC) over four residual streams. It makes a layer's input, which is a gated
+// sum of the streams. It also makes the gates and the 4 x 4 mixing matrix with which the next connection adds that
+// layer's output to the streams. See ops/sinkhorn.py.
 struct MixStreams {
   static constexpr int kStreams = 4, kSpan = 256, kSums = 32;
 
   Streams streams;
   const float* term_mixing;  // [tokens, from, to], if there are terms
   Norm norm;                 // of the block's input. The streams' own has the same epsilon, and no scale.
-  int rounds;                // With none, there are only the gates that read.
+  int rounds;                // of Sinkhorn's iteration. With none, the streams are only read.
   float floor;
   const float *matrix, *bias, *scales;  // or null, for the streams' mean
   float* total;                         // like x, if there are terms
-  float *gates, *mixing;                // like those of the terms
+  float *gates, *mixing;                // for the next connection; shaped like streams.gates and term_mixing
   void* normed;                         // [tokens, hidden]
   float* partial;                       // scratch: [tokens, spans of all streams, kSums]
 

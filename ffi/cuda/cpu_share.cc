@@ -23,8 +23,8 @@ std::vector<Task> CpuShare::prepare(std::span<const int> experts, std::span<cons
   return tasks;
 }
 
-// To the workers, each choice is a token with one expert. Its result replaces its x, which the second phase never
-// reads.
+// The exchange has one row for each choice, so the workers see each choice as a token with one expert. They write its
+// result over its x, which is safe since the down projection does not read x.
 void CpuShare::send_by_exchange() {
   std::ranges::copy(choices_, exchanged_choices(exchange_->pages));
   launch_gather_rows(view_.shape, call_, exchanged_choices(exchange_->pin), choices_.size(),
@@ -75,7 +75,8 @@ const uint32_t* CpuShare::finish() {
   return status_;
 }
 
-// A copy for each row would cost more than the workers saved. They pass through x and hidden, which are done with.
+// A copy for each row would cost more than the workers saved. So the rows are copied in batches to the scratch's x and
+// hidden, which the experts no longer need, and a kernel scatters them from there.
 void CpuShare::return_by_copies() {
   compute_->record()->wait(view_.timeout(), "a call's experts");
   float* const bounce = static_cast<float*>(scratch_.x);

@@ -1,5 +1,5 @@
-// The CPU workers' part of a hosted call on a GPU: its rows of x go to the host, and their results into the scratch's
-// y.
+// The CPU workers' part of a hosted call on a GPU. It sends their rows of x to the host, and brings their results back
+// into the scratch's y. Both go through an Exchange if one is free, and otherwise by copies.
 #pragma once
 
 #include "cuda/exchange.h"

@@ -1,10 +1,11 @@
-// A delta net for a chunk of prompts, in the form of ops/delta_chunk.py with blocks of 16 tokens, called runs here.
+// A gated delta net for a chunk of prompts, in the WY form of ops/delta_chunk.py. Its blocks of 16 tokens are called
+// runs here. Three kernels follow each other, and none starts early:
+//  - prepare_runs does all that does not depend on the recurrent state, for every run in parallel;
+//  - scan_runs carries the state from run to run, on the tensor cores;
+//  - gate_reads norms and gates the outputs.
 //
-// The first kernel does all that needs no memory, for every run at once. The second goes from run to run on the tensor
-// cores, and the third norms and gates what it read.
-//
-// Where each key column has its own decay, the first kernel puts the decays into the queries and keys, and the terms
-// have none.
+// Where each key column has its own decay (kByColumn), prepare_runs folds the decays into the queries and keys, and the
+// Terms have none.
 #include "cuda/chunk.h"
 #include "cuda/quads.cuh"
 #include "cuda/recurrence.cuh"
@@ -18,13 +19,14 @@ constexpr int kPrepareThreads = kRun * kRun, kScanWarps = 2, kScanColumns = 16 *
 constexpr float kL2Epsilon = 1e-6f;
 using Terms = DeltaChunk::Terms;
 
-// Of a run's tokens; it may be negative, or more than kRun.
+// How many of its segment's real tokens lie from this run's start on. It may be negative, or more than kRun.
 __device__ __forceinline__ int real_tokens(const DeltaChunk& d, int run) {
   return d.counts[run / kSegmentRuns] - run % kSegmentRuns * kRun;
 }
 
-// One channel's convolution and SiLU, which is zero for padding. Only a segment's first run reads its window, so that
-// one also moves it on. `column` is the channel's in the window, and the next heads have so many `copies` of it.
+// One channel's convolution and SiLU for a run, with zeros for padding. Only a segment's first run reads the window of
+// earlier inputs, so that run can also write the new window without a race. `column` is the channel's place in the
+// window. A query's or a key's channel has `copies` there, one for each value head that shares it.
 __device__ __forceinline__ void convolve(const DeltaChunk& d, int run, int channel, int column, int copies,
                                          float (&to)[kRun]) {
   const int segment = run / kSegmentRuns, first = run % kSegmentRuns * kRun, count = d.counts[segment];
@@ -52,7 +54,7 @@ __device__ __forceinline__ void convolve(const DeltaChunk& d, int run, int chann
     to[t] = first + t < count ? sum * sigmoid(sum) : 0;
   }
   if (first) return;
-  for (int entry = 0; entry < kept; ++entry) {  // An entry comes from a later one, if from the window at all.
+  for (int entry = 0; entry < kept; ++entry) {  // In rising order, since an entry may read a later one.
     const float latest = input(count - kept + entry);
     for (int copy = 0; copy < copies; ++copy) window[entry * window_columns + copy * 3 * kSize] = latest;
   }
@@ -60,7 +62,8 @@ __device__ __forceinline__ void convolve(const DeltaChunk& d, int run, int chann
 
 using Square = float[kRun][kRun];
 
-// The whole warp calls it. Each half has a thread for each token s. `lower` is the warp's own.
+// Computes one head's Terms from the products of the run's keys and queries. The whole warp calls it. Lanes s and s +
+// 16 both take token s, and only the first writes. `lower` is shared memory of the warp's own.
 __device__ __forceinline__ void write_terms(const DeltaChunk& d, int run, int head, const Square& key_key,
                                             const Square& query_key, Square& lower) {
   const int s = lane() % kRun;
@@ -87,7 +90,7 @@ __device__ __forceinline__ void write_terms(const DeltaChunk& d, int run, int he
     if (t == kRun - 1) terms.since_start[s] = expf(log_decay), terms.until_end[s] = between;
   }
   __syncwarp();
-  // Column s of the inverse of the identity plus what lies below the diagonal.
+  // Column s of the inverse of I + L, where L is `lower` below its diagonal, by forward substitution.
   float inverse[kRun];
 #pragma unroll
   for (int t = 0; t < kRun; ++t) {
@@ -113,7 +116,8 @@ __device__ __forceinline__ void add_up_decays(const DeltaChunk& d, int run, int 
   }
 }
 
-// A thread takes one column of the queries or of the keys.
+// Writes the queries and keys decayed since the run's start, and DeltaChunk::decayed. A thread takes one column of the
+// queries or of the keys.
 __device__ __forceinline__ void write_decayed(const DeltaChunk& d, int run, int head, const Vectors (&vectors)[3]) {
   const Vectors& elapsed = vectors[2];
   const int is_key = threadIdx.x / kSize, column = threadIdx.x % kSize;
@@ -128,7 +132,9 @@ __device__ __forceinline__ void write_decayed(const DeltaChunk& d, int run, int 
   if (!is_key) decayed[kRun * kSize] = expf(whole);
 }
 
-// A block takes one run of one key head, and the value heads that share it.
+// A block takes one run of one key head, and the value heads that share it. Between its barriers, a thread convolves
+// one channel; a warp normalises one query or key; a thread takes the products of one pair of tokens; and a warp writes
+// one value head's Terms.
 template <bool kByColumn>
 __global__ void __launch_bounds__(kPrepareThreads) prepare_runs(const __grid_constant__ DeltaChunk d) {
   static_assert(kPrepareThreads == 2 * kSize);
@@ -192,16 +198,17 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare_runs(const __grid_con
     write_terms(d, run, first_head + own, key_key, query_key, lower[warp]);
 }
 
-// Adds 16 by 8 values, which lie as sums do, times 8 by 8. Of those a thread has rows 2 * (lane % 4) and the next, in
-// column lane / 4. The instruction cuts each float to 11 bits.
+// sum += a times b, in TF32, which truncates each float to 11 significant bits. `a` is 16 x 8, in the layout of mma's
+// sums. `b` is 8 x 8, and a thread has its rows 2 * (lane % 4) and the next, in column lane / 4.
 template <bool kInFloat32>
 __device__ __forceinline__ void add_product(float (&sum)[4], const float (&a)[4], float2 b) {
   const auto add = [&](auto of_a, auto of_b) {
     mma_tf32(sum, {of_a(a[0]), of_a(a[2]), of_a(a[1]), of_a(a[3])}, of_b(b.x), of_b(b.y));
   };
-  // Makes up for the cut's mean loss. A conversion takes several instructions, and adding half a unit would lose NaN.
+  // Scales up by the mean loss of that truncation. Rounding properly takes several instructions, and adding half a unit
+  // to the bits would lose a NaN.
   const auto unbiased = [](float value) { return to_bits(value * (1 + 0x1.7p-12f)); };
-  if constexpr (kInFloat32) {  // Two more products add what the cut leaves.
+  if constexpr (kInFloat32) {  // 3xTF32: two more products add the bits that were truncated.
     const auto cut = [](float value) { return to_bits(value) & ~0x1fffu; };
     const auto rest = [&](float value) { return unbiased(value - from_bits(cut(value))); };
     add(rest, unbiased), add(cut, rest), add(cut, cut);
@@ -216,12 +223,14 @@ struct Stage {
   Terms terms;
 };
 
-// 16 columns of a head's memory, transposed: [8 key columns][as mma's sums]. They do not depend on its other columns.
+// 16 value columns of a head's recurrent state, transposed, in one warp's registers: [8 key columns][mma's sums]. They
+// evolve independently of the other value columns.
 using Memory = float[kSize / 8][4];
 // The same columns of a run's tokens: [8 tokens][as mma's sums].
 using RunValues = float[kRun / 8][4];
 
-// `top` is the first of the warp's columns within the stage's. A stage has no room for the run's `decayed`.
+// Moves a warp's part of the state over one run, and adds the run's outputs to `read`. `top` is the warp's first value
+// column within the stage. `decayed` stays in global memory, since a stage has no room for it.
 template <bool kInFloat32, bool kByColumn>
 __device__ __forceinline__ void advance(const Stage& stage, const float* decayed, int top, Memory& memory,
                                         RunValues& read) {
@@ -257,6 +266,9 @@ __device__ __forceinline__ void advance(const Stage& stage, const float* decayed
   }
 }
 
+// blockIdx.y picks a head, and blockIdx.x 32 of its value columns, 16 for each warp. The block goes through the chunk's
+// real runs in order, and loads the next run's stage while it computes. It loads the state at a segment that does not
+// continue the one before, and stores it after every segment. The outputs overwrite the values in `convolved`.
 template <bool kInFloat32, bool kByColumn>
 __global__ void __launch_bounds__(32 * kScanWarps) scan_runs(const __grid_constant__ DeltaChunk d) {
   __shared__ Stage stages[2];
@@ -316,7 +328,7 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_runs(const __grid_consta
   }
 }
 
-// A warp takes one head of one token.
+// The RMS norm and the gate of the output. A warp takes one head of one token.
 __global__ void __launch_bounds__(32 * kGateWarps) gate_reads(const __grid_constant__ DeltaChunk d) {
   const int head = blockIdx.x * kGateWarps + threadIdx.x / 32, column = head * kSize + 4 * lane();
   const size_t token = blockIdx.y;

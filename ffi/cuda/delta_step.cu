@@ -1,4 +1,4 @@
-// A decode step of a gated delta net in one kernel, where XLA needs many.
+// A decode step of a gated delta net in one kernel, where XLA needs many. ops/delta_heads.py states the rule.
 #include "cuda/dense.h"
 #include "cuda/recurrence.cuh"
 #include "cuda/warp.cuh"
@@ -7,7 +7,8 @@ namespace jmo {
 namespace {
 
 constexpr int kSize = 128, kWarps = 16, kRows = kSize / kWarps;
-// What a head keeps of a draft: the inputs of its query, key and value, and then these.
+// The layout of what a head keeps of a draft in Drafts::pending: the convolution's inputs for its query, key and value;
+// its correction; and its decay, or one for each key column.
 constexpr int kKeptCorrection = 3 * kSize, kKeptDecay = 4 * kSize;
 __host__ __device__ constexpr int kept_columns(bool by_column) { return kKeptDecay + 4 + (by_column ? kSize : 0); }
 
@@ -15,12 +16,17 @@ __device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.
 
 __host__ __device__ int channels_of(const DeltaStep& step) { return (2 * step.key_heads + step.heads) * kSize; }
 
-// The channels, each head's output gates, and then every head's beta and time step.
+// A row has the channels, each head's output gates, and then every head's beta and time step.
 __device__ __forceinline__ const float* projected_row(const DeltaStep& step, int sequence) {
   return step.projected + size_t(sequence) * step.stride;
 }
 
-// A block takes one value head of a sequence, and a warp holds kRows rows of its memory in registers.
+// A block takes one value head of one sequence, and a warp holds kRows rows of that head's state in registers. For the
+// convolution, each 128 threads take one vector: the query, the key, the value or the output's gates.
+//
+// Before the wait it loads the state and replays the accepted drafts. It then takes the sequence's entries in order.
+// For each, the warps sum their rows' products with the key and the query, warp 0 makes the correction and the output,
+// and all update their rows. The state is stored after the first entry only; see drafts.h.
 template <DType kDType, bool kIsBatch, bool kByColumn>
 __global__ void __launch_bounds__(kWarps * 32, 1) recall(const __grid_constant__ DeltaStep step) {
   __shared__ float4 convolved_in_turn[2][3][32];  // query, key, value
@@ -29,7 +35,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) recall(const __grid_constant__
   const int first = blockIdx.y, head = blockIdx.x, heads = step.heads, channels = channels_of(step);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, vector = threadIdx.x / kSize,
             column = threadIdx.x % kSize;
-  if (!kIsBatch) release_next();  // For one token, the next matrix gains more than this kernel loses.
+  if (!kIsBatch) release_next();  // With one token, the next kernel's early loads save more than they cost here.
   const int state = step.rows[first];
   const StepEntry entry = step.drafts.entry(first);
   if (state < 0) {
@@ -104,7 +110,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) recall(const __grid_constant__
     }
     __syncthreads();
 
-    if (token == 0) release_next();  // In a batch, not sooner, or the loads above would queue behind the next matrix.
+    if (token == 0) release_next();  // In a batch, any sooner and the next kernel's loads would delay those above.
     const float beta = sigmoid(beta_logit), decay = expf(log_decay_of(step_logit + step_bias, rate, 0));
     const float4 queries = convolved[0][lane], keys = convolved[1][lane];
     const float query_scale = rsqrtf((warp_sum(dot(queries, queries)) + 1e-6f) * kSize);

@@ -17,17 +17,20 @@ inline Queue launch_first(const AddNorm& norm, Queue queue) {
   return queue.overlapping();
 }
 
-// A plain matrix takes up to kExactTokens tokens, in its own 16-bit dtype. If `norm` has rows, it is what makes x.
+// A dense layer for a decode step. A plain matrix takes up to kExactTokens tokens, in its own 16-bit dtype. If `norm`
+// has rows, it is computed first, and its result is x.
 void launch_linear(const Linear& linear, const LowRank& adapter, const AddNorm& norm, Queue queue);
-// `beside` is another layer with the same x, which can_share_kernel. Neither then has an adapter.
+// The same for a packed matrix. `beside` is a second layer with the same x, which runs in the same kernel:
+// can_share_kernel must hold, and neither may have an adapter.
 void launch_tiled_linear(Linear linear, const LowRank& adapter, AddNorm norm, Queue queue,
                          const Linear* beside = nullptr, int groups = 1);
-// Each token has `groups` rows of x, and each of those meets its own share of one band's rows: a multiple of 32.
+// A block-diagonal dense layer. x is [tokens, groups, columns], and group g is multiplied by the g-th equal share of
+// the matrix's rows. The matrix has one band, and each share has a multiple of 32 rows.
 void launch_grouped_linear(const Linear& linear, int groups, Queue queue);
 bool can_share_kernel(const Linear& first, const Linear& second);
 void launch_take_rows(const TakeRows& take, Queue queue);
 
-// The inside of a dense MLP. Gate and up lie side by side in each row.
+// The activation of a dense MLP. Gate and up lie side by side in each row.
 struct Activate {
   int rows, width, stride;
   Activation activation;
@@ -46,7 +49,7 @@ struct Activate {
 };
 void launch_activate(const Activate& activate, Queue queue);
 
-// Routing in ops/router.py. The logits are each row's first `columns`.
+// A router's choice of experts, as in ops/router.py. The logits are the first `columns` of each row.
 struct TopK {
   static constexpr int32_t kOwnChoice = -2;
   enum Scoring { kSoftmaxOfChosen, kSoftmax, kSigmoid, kRootOfSoftplus };
@@ -63,19 +66,21 @@ struct TopK {
   const float* expert_scales = nullptr;  // Each multiplies its expert's weight.
   const int32_t* choices = nullptr;      // Each that is not kOwnChoice replaces an id.
   int choices_stride = 0;
-  const int32_t* looked_up = nullptr;  // [rows, k]: the experts that get the weights, whatever their scores
+  // The kernel indexes the logits by these unchecked. ExpertTable in models/weights.py checks them as they load.
+  const int32_t* looked_up = nullptr;  // [rows, k]: ids from a table, in the place of the top k
 };
 void launch_top_k(const TopK& top, Queue queue);
 
-// Small operations that run inside a captured call's first kernel, which saves one of their own each: its routing, and
-// the activation of a shared expert. One without rows is absent.
+// Small operations that run inside a captured call's first kernel, which saves a launch for each: the routing, and the
+// activation of a shared expert. An operation with no rows is absent.
 struct Prologue {
   Activate activate;
   TopK routing;
-  Fork* fork = nullptr;  // For the host: if given, the next operation needs only that kernel.
+  Fork* fork = nullptr;  // Host only. Given if the next operation depends on that kernel alone.
 };
 
-// Keys and values have 128 columns, and the convolution has two to four taps.
+// A decode step of a gated delta net; see ops/delta_step.py. Keys and values have 128 columns, and the convolution has
+// two to four taps. `window` is the convolution's state, and `memory` the recurrent state.
 struct DeltaStep {
   int batch, key_heads, heads, taps;
   int stride;   // of projected
@@ -89,13 +94,14 @@ struct DeltaStep {
   float *window, *memory;  // updated in place
   void* output;
   Drafts drafts;
-  // If they are not null, `projected` lacks them: [tokens, heads * 128], with a time step for each row of a memory.
+  // Both are null, unless each key column has its own decay; see DeltaChunk.
   const float *gates = nullptr, *steps = nullptr;
-  float lower_bound = 0;  // See log_decay_of in recurrence.cuh.
+  float lower_bound = 0;  // Used only with `steps`; see log_decay_of in recurrence.cuh.
 };
 void launch_delta_step(const DeltaStep& step, Queue queue);
 
-// The head size is a multiple of four up to 256, and the convolution has two to four taps.
+// A decode step of Mamba-2; see ops/mamba.py. The head size is a multiple of four up to 256, and the convolution has
+// two to four taps. `window` is the convolution's state, and `memory` the SSM's.
 struct MambaStep {
   int batch, heads, head_size, groups, state_size, taps;
   int stride;   // of projected

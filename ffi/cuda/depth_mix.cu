@@ -1,5 +1,8 @@
-// Attention to the slots of a residual stream. It is one kernel, and three more where gates admit messages. Each token
-// has blocks of its own, so its bits do not depend on the others.
+// Attention over depth for a decode step: a softmax over the slots of the residual stream. See ops/depth_mix.py.
+//
+// Without messages it is one kernel, attend_slots. With them, three more mix each message in through a low-rank gate.
+// Each kernel waits for the one before it. blockIdx.y is the token in all four, so a token's bits do not depend on the
+// others.
 #include "cuda/eights.cuh"
 #include "cuda/looped.h"
 
@@ -22,7 +25,7 @@ struct Columns {
     if (first < m.hidden) values.write(dtype, array, row * m.hidden + first);
   }
 
-  // With the term in it.
+  // One slot of x, with the pending term applied if it is that term's slot.
   __device__ __forceinline__ Eight slot(int index) const {
     Eight own = read(kFloat, m.x, token * m.slots + index);
     if (index != m.slot) return own;
@@ -32,6 +35,7 @@ struct Columns {
     return own;
   }
 
+  // The sum of the slots' RMS norms, weighted by a softmax of their products with the query. It has barriers.
   __device__ __forceinline__ Eight attend(const Eight& query, const DepthMix::Slots& slots) const {
     float sums[2 * kMostSources] = {};  // each slot's squares, and its product with the query
 #pragma unroll
@@ -80,7 +84,8 @@ struct Columns {
   }
 };
 
-// The first blocks each make an output, the next ones any messages, and the last ones copy a slot to the total.
+// The first blocks each attend for one output, the next ones for any messages, and the last ones each copy one slot to
+// `total`. A thread has eight columns.
 __global__ void __launch_bounds__(kMostThreads) attend_slots(const __grid_constant__ DepthMix m) {
   release_next();
   const Columns own{m};
@@ -101,7 +106,7 @@ __global__ void __launch_bounds__(kMostThreads) attend_slots(const __grid_consta
   own.write(own.normalized(mixed), m.dtype, m.normed_pairs, row);
 }
 
-// A block takes one row of a gate's first matrix.
+// Multiplies each output and its message, both normed, by the gate's matrix `down`. A block takes one row of that.
 __global__ void __launch_bounds__(kThreads) project_pairs(const __grid_constant__ DepthMix m) {
   release_next();
   const size_t row = blockIdx.x, pair = blockIdx.y * m.outputs + row / m.rank, columns = 2 * m.hidden;
@@ -115,7 +120,8 @@ __global__ void __launch_bounds__(kThreads) project_pairs(const __grid_constant_
   if (threadIdx.x == 0) write_rounded(m.dtype, m.inner, pair * m.rank + row % m.rank, sum);
 }
 
-// Eight threads take one column of one output, and leave the result in the output's place among the pairs.
+// Computes the two gates from `inner`, and mixes each message into its output. Eight threads take one column of one
+// output, and overwrite that output in `pairs`.
 __global__ void __launch_bounds__(kThreads) admit_messages(const __grid_constant__ DepthMix m) {
   release_next();
   const int index = blockIdx.x * (kThreads / 8) + threadIdx.x / 8, last = m.outputs * m.hidden - 1;
@@ -136,6 +142,7 @@ __global__ void __launch_bounds__(kThreads) admit_messages(const __grid_constant
   *own = (1 - tanhf(forget)) * *own + tanhf(admit) * own[m.hidden];
 }
 
+// The final RMS norm. A block takes one output.
 __global__ void __launch_bounds__(kMostThreads) normalize_outputs(const __grid_constant__ DepthMix m) {
   release_next();
   const Columns own{m};

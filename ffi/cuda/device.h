@@ -1,4 +1,11 @@
-// What the CUDA files share: error checks and kernel launches.
+// What the CUDA files share: error checks, kernel launches and asynchronous copies.
+//
+// Decode kernels use programmatic dependent launch, which is called an early start here. Such a kernel calls
+// release_next(), which lets the next kernel start; loads what does not depend on the previous kernel, such as its
+// weights; and then calls await_previous() before it reads its input. Before Hopper both calls do nothing, and kernels
+// run one after another.
+//
+// In these files a lane is a thread's index in its warp, and a multiprocessor is an SM.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -39,12 +46,14 @@ class OnDevice {
   int device_, before_;
 };
 
-// For a block. A launch that asks for more is refused on every card, so that one which has more shows the fault too.
+// The most shared memory that a block may use, which is all that an RTX card gives. Launch refuses more on every card,
+// so that a test on a larger card finds the fault too.
 constexpr int kSharedBytesOfAnyCard = 99 << 10;
 
-// Where a kernel is launched. From Hopper on, an `early` one starts once the kernel before it has called
-// release_next(). Until it calls await_previous(), it may touch only weights, state, and what was complete before that
-// release. Some block must call it, so that its own end implies the end of all before it.
+// The stream of a launch, and whether the kernel may start early, once the previous kernel has called release_next().
+// Until an early kernel calls await_previous(), it may touch only weights, state, and what was complete before that
+// release. At least one of its blocks must call await_previous(), even with no work to do: the next kernel waits only
+// for this one, and takes that to mean that all earlier kernels have ended.
 struct Queue {
   cudaStream_t stream;
   bool early;
@@ -54,12 +63,13 @@ struct Queue {
 };
 
 struct KernelTraits {
-  // Its kStartsEarly. The device does not tell, since code built for an older one runs on a newer one too.
+  // The value of kStartsEarly in the code that was loaded. The device's compute capability does not tell, since code
+  // built for an older card also runs on a newer one.
   bool starts_early;
   size_t static_shared_bytes;
 };
-// On the current device. CUDA is asked once, since that takes longer than a launch. With `takes_shared_memory`, the
-// kernel is also allowed all that any card has.
+// For the current device. The answer is cached, since asking CUDA takes longer than a launch. With
+// `takes_shared_memory`, this also raises the kernel's limit on dynamic shared memory to kSharedBytesOfAnyCard.
 KernelTraits traits_of_kernel(const void* kernel, bool takes_shared_memory);
 
 #ifdef __CUDACC__
@@ -94,7 +104,7 @@ __device__ __forceinline__ int thread_index() {
 }
 __device__ __forceinline__ int thread_count() { return blockDim.x * blockDim.y * blockDim.z; }
 
-// Starts a copy of 16 bytes to shared memory, or fills them with zeros without reading.
+// Starts a copy of 16 bytes to shared memory. Unless `real`, it writes zeros and does not read `from`.
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
@@ -104,16 +114,17 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool real
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all copies but the group that was committed last: the thread's own, or the whole block's.
+// Waits for all of this thread's copies but the group that it committed last. await_earlier_copies() adds a barrier,
+// after which the whole block's copies are visible.
 __device__ __forceinline__ void await_earlier_copies_of_thread() {
   asm volatile("cp.async.wait_group 1;" ::: "memory");
 }
 __device__ __forceinline__ void await_earlier_copies() { await_earlier_copies_of_thread(), __syncthreads(); }
 
-// A multiprocessor's loads are answered in order. So a kernel that loads ahead of its turn keeps few copies in flight,
-// or the kernel whose turn it is would wait behind all of them.
+// Limits the copies that a thread has in flight. A multiprocessor answers its loads in order, so the loads of the
+// kernel that is still running would otherwise wait behind all those of one that has started early.
 __device__ __forceinline__ void pace_copies() {
-#if __CUDA_ARCH__ >= 900  // On older cards no kernel is ahead of its turn.
+#if __CUDA_ARCH__ >= 900  // On older cards no kernel starts early.
   commit_copies();
   asm volatile("cp.async.wait_group 2;" ::: "memory");
 #endif
@@ -124,7 +135,8 @@ __device__ __forceinline__ void await_copies_of_warp() {
   __syncwarp();
 }
 
-// Weights that a kernel reads once. The L2 cache drops them first, and so keeps what every layer uses.
+// Marks weights that a kernel reads once as streaming. The L2 cache evicts them first, and so keeps the activations and
+// state that every layer uses.
 inline cudaLaunchAttribute read_once(std::span<const char> weights) {
   int most;
   check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxAccessPolicyWindowSize, current_device()),
@@ -135,6 +147,7 @@ inline cudaLaunchAttribute read_once(std::span<const char> weights) {
   return policy;
 }
 
+// A launch's configuration. Call it with a kernel and that kernel's arguments.
 struct Launch {
   dim3 grid, threads;
   Queue queue;

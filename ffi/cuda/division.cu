@@ -8,7 +8,7 @@ namespace jmo {
 
 namespace {
 
-constexpr int kNormBytes = 128;  // of shared memory, beside a division's
+constexpr int kNormBytes = 128;  // the static shared memory of block_sum, which a fused norm uses
 
 Division divide(int columns, int tokens, int together, int depth, CellSizes sizes, int most_warps) {
   constexpr int kUsualWarps = 8;  // A block of short rows takes several stacks, to have so many.
@@ -38,8 +38,9 @@ Division Division::alone(int columns, int tokens, int together, int depth, CellS
   return divide(columns, tokens, together, depth, sizes, kProductWarps);
 }
 
-// A block computes only once its weights have arrived, so a multiprocessor needs a second to load meanwhile. Where two
-// do not fit, a block takes fewer tiles and then fewer warps. It keeps its tokens, or it would read each weight again.
+// A block computes only once its weights have arrived, so a multiprocessor should hold a second block that loads
+// meanwhile. If two do not fit in shared memory, this tries one tile to a stack, and then fewer warps. It never takes
+// fewer tokens in a pass, since each further pass reads the weights again.
 Division Division::of(int columns, int tokens, int together, int depth, CellSizes sizes) {
   constexpr int kFewestWarps = 4;
   const int half = device_profile().shared_bytes_of_half() - kNormBytes;

@@ -32,7 +32,8 @@ struct Fragment {
   }
 };
 
-// Returns the dot product to all eight threads. The first three steps each trade half of a thread's sums.
+// Adds up a row's 64 sums in the order of base/arithmetic.h, and returns the dot product to all eight threads. In each
+// of the first three steps, a thread trades half of its sums with another.
 __device__ __forceinline__ float fold(float (&sum)[8]) {
 #pragma unroll
   for (int half = 4; half; half /= 2) {
@@ -60,7 +61,8 @@ __device__ __forceinline__ void dot(const char* const (&row)[2], int columns, co
     Fragment<kType> weights[kSteps][2];
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      // Past the end, the last weights are loaded again: a branch here would keep the loads apart.
+      // Past the row's end, the last weights are loaded again and ignored. A branch would stop the loads from being
+      // issued together.
       const int column = min(k + i * kSums, columns - kSums) + mine;
       weights[i][0].load(row[0], column), weights[i][1].load(row[1], column);
     }

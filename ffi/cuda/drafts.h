@@ -1,4 +1,6 @@
-// What a recurrence needs to commit late. ops/drafts.py describes it.
+// Speculative decoding for kernels with a recurrent state, which cannot be rewound. Such a kernel stores the state
+// after a sequence's first entry in the step, and keeps the inputs of the drafts after it in `pending`. The next step
+// first replays the drafts that were accepted. See ops/drafts.py.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +13,7 @@ namespace jmo {
 
 constexpr int kMostDrafts = 7;
 
+// One entry of a step's batch: a sequence's next token, or one of its drafts.
 struct StepEntry {
   int32_t offset;     // how many entries of its sequence come before it
   int32_t following;  // how many drafts come after a first entry

@@ -15,7 +15,7 @@ struct Exchange {
   std::shared_ptr<Event> last_read;  // by the GPU
 };
 
-// Keeps one for the next call.
+// Keeps one Exchange from call to call, since pinning memory is slow.
 class Exchanges {
  public:
   explicit Exchanges(Backend& backend) : backend_(backend) {}

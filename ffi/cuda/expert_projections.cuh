@@ -1,4 +1,9 @@
-// The decode kernels for experts in tiles. A record's formats are data, so one kernel serves every layer of a pool.
+// The decode kernels for packed experts: one for gate and up with the activation, and one for down. Each has a form for
+// one token and a form for several. A record's formats are data, so one kernel serves every layer of a pool.
+//
+// blockIdx.y picks a task, and blockIdx.x a run of the matrix's rows. tile_product.cuh says how a block divides those
+// among its warps. The kernel for gate and up waits for the plan of captured.cu before it releases the one for down. So
+// down may read the tasks and load its weights at once, and waits only before it reads `hidden`.
 #pragma once
 
 #include "cuda/tiled_experts.cuh"
@@ -18,7 +23,8 @@ __device__ __noinline__ void upload_parts(const Shape& shape, const Task& task, 
   if (!is_down) upload_rows(matrix_of(shape, task, kUp), rows, distance);
 }
 
-// A warp's stack in its block's task. For gate and up, a block's stacks are pairs: the same rows of each side.
+// A warp's part of its block's task. For gate and up the stacks come in pairs: an even threadIdx.z has some rows of
+// gate, and the next has the same rows of up.
 template <bool kIsDown>
 struct Projection {
   const Batch& batch;
@@ -30,7 +36,8 @@ struct Projection {
   const int rows = kIsDown ? batch.shape.padded_hidden() : batch.shape.side_rows(task.padded_width);
   const int top = blockIdx.x * block_rows + (threadIdx.z >> !kIsDown) * division.depth() * kTileRows;
 
-  // Returns whether the block has work. The grid is for the widest layer.
+  // Returns whether the block has work, since the grid is sized for the widest layer. If the expert is being uploaded
+  // to a lent slot, the block first copies its own rows there.
   __device__ __forceinline__ bool start() const {
     if (!task.count || blockIdx.x * block_rows >= rows) return false;
     if (distance) upload_parts(batch.shape, batch.tasks[blockIdx.y], kIsDown, block_rows, distance);
@@ -71,7 +78,7 @@ struct Projection {
     return static_cast<float*>(batch.hidden) + size_t(at) * batch.shape.padded_width();
   }
 
-  // Down's stack calls it, or gate's in a pair.
+  // Writes one row's result. For gate and up, only the stack of gate calls it, and reads the sums of both.
   __device__ __forceinline__ void write(const Stack& stack, int token, int row, float2 biases, float* to) const {
     const auto total = [&](Part part, int index) {
       return stack.total(task.format[part].code, index, row / kTileRows, token, row % kTileRows);
@@ -86,7 +93,7 @@ struct Projection {
   }
 };
 
-// Down's weights load while gate and up are computed.
+// For several tokens, which it takes in passes of Division::tokens.
 template <bool kIsDown>
 __global__ void __launch_bounds__(32 * kProductWarps, 2)
     project(const __grid_constant__ Batch batch, const __grid_constant__ Division division) {
@@ -113,6 +120,7 @@ __global__ void __launch_bounds__(32 * kProductWarps, 2)
   }
 }
 
+// For a call of one token.
 template <bool kIsDown>
 __global__ void __launch_bounds__(32 * kProductWarps, 2)
     project_one(const __grid_constant__ Batch batch, const __grid_constant__ Division division) {

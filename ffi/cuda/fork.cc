@@ -11,7 +11,8 @@ struct Side {
   cudaEvent_t event;
 };
 
-// They only ever record graphs, and are never freed: a stream stays in a recording until its owner ends that.
+// The stream and the event are used only while a graph is captured. They are never destroyed, since the stream stays
+// part of a capture until XLA ends that capture.
 const Side& side_of_thread() {
   thread_local std::map<int, Side> by_device;
   Side& side = by_device[current_device()];

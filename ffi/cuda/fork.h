@@ -1,4 +1,5 @@
-// A second branch in a CUDA graph, for cards on which a kernel cannot start while the one before it runs.
+// A second branch in a CUDA graph. It lets a shared expert run beside the routed ones on cards before Hopper, where a
+// kernel cannot start early.
 //
 // Later cards do better without it, since the kernel that joins two branches cannot start early.
 #pragma once
@@ -11,7 +12,8 @@ class Fork {
  public:
   explicit Fork(cudaStream_t stream) : stream_(stream) {}
 
-  // The branch may start once all that the stream has now has ended. Outside a graph this does nothing.
+  // Sets the fork: the branch depends on all that is queued on the stream so far. Outside a graph capture this does
+  // nothing.
   void mark();
 
   // Calls `launch(queue)` for the branch if there is a mark, and otherwise for `next`. Later kernels wait for both.

@@ -10,7 +10,8 @@ namespace {
 
 using WaitForValue = CUresult (*)(CUstream, CUdeviceptr, cuuint32_t, unsigned);
 
-// Null if the system has no such operation. Only a trial tells, on a stream of its own so as to spoil no capture.
+// Returns cuStreamWaitValue32, or null if the system does not support it. Only a trial tells. That runs on a stream of
+// its own, so that it cannot break a graph capture.
 WaitForValue find_wait(CUdeviceptr word) {
   void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
   const auto wait = reinterpret_cast<WaitForValue>(driver ? dlsym(driver, "cuStreamWaitValue32_v2") : nullptr);

@@ -1,4 +1,4 @@
-// The small kernels around a hosted call's experts.
+// The small kernels around a hosted call's experts; see their launchers in kernels.h. None starts early.
 #include <vector>
 
 #include "cuda/combine.cuh"
@@ -37,7 +37,8 @@ __global__ void pad_rows(const __grid_constant__ Shape shape, DType from_dtype, 
   }
 }
 
-// The list is in the host's memory, where each warp's read would be a trip across PCIe.
+// Returns choices[blockIdx.x]. The list may be in host memory, where each read crosses PCIe, so one thread reads it for
+// the block.
 __device__ __forceinline__ uint32_t choice_of_block(const uint32_t* choices) {
   __shared__ uint32_t choice;
   if (threadIdx.x == 0) choice = __ldcv(choices + blockIdx.x);
@@ -45,6 +46,7 @@ __device__ __forceinline__ uint32_t choice_of_block(const uint32_t* choices) {
   return choice;
 }
 
+// A block writes the row of x for one of the workers' choices, as padded float32.
 __global__ void gather_rows(const __grid_constant__ Shape shape, const __grid_constant__ Call call,
                             const uint32_t* choices, float4* to) {
   const int64_t start = int64_t(choice_of_block(choices) / call.top_k) * shape.hidden;
@@ -54,7 +56,7 @@ __global__ void gather_rows(const __grid_constant__ Shape shape, const __grid_co
     to[size_t(blockIdx.x) * quads + q] = {x(4 * q), x(4 * q + 1), x(4 * q + 2), x(4 * q + 3)};
 }
 
-// A thread makes one load, since each may be a trip across PCIe.
+// blockIdx.x picks a row. A thread makes only one load, since each may be a round trip across PCIe.
 __global__ void scatter_rows(const float4* from, const uint32_t* choices, int quads, float4* to) {
   const int q = blockIdx.y * kScatterThreads + threadIdx.x;
   const float4 quad = q < quads ? __ldcv(from + size_t(blockIdx.x) * quads + q) : float4{};
@@ -62,6 +64,7 @@ __global__ void scatter_rows(const float4* from, const uint32_t* choices, int qu
   if (q < quads) to[choice * quads + q] = quad;
 }
 
+// One thread waits for the workers' reply. With a `patience_ns` it gives up after that long, and closes the gate.
 __global__ void await_workers(const __grid_constant__ View view, uint32_t number, uint64_t patience_ns,
                               uint32_t* status) {
   const Ticket ticket{.lane = kHostedMailbox, .number = number, .posted_ns = Block{}.now()};
@@ -70,6 +73,8 @@ __global__ void await_workers(const __grid_constant__ View view, uint32_t number
   *status = reply.answer == Answer::kCame ? kHealthy : kFailed;
 }
 
+// The weighted sum of combine.cuh. A row with no computed choice, such as padding, gets zeros without any load from
+// `y`.
 __global__ void combine_all(const __grid_constant__ Shape shape, const __grid_constant__ Call call, const float* y,
                             const uint32_t* status) {
   const Terms terms(call, 0);

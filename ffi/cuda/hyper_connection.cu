@@ -1,8 +1,9 @@
-// A hyper-connection for a decode step, in two kernels.
+// A hyper-connection for a decode step, in two kernels: project_down, and then mix_streams. See
+// ops/hyper_connection.py.
 //
-// Its matrices are too small to fill a GPU by rows alone, so a block takes a few rows of one stream's part of down, or
-// of each stream's part of up. It widens those weights into shared memory before its input is there, and then takes the
-// tokens in turn, so a token's bits do not depend on the others.
+// Its two matrices are too small to fill a GPU if they are divided by rows alone. So a block takes a few rows of down
+// over one stream's columns, or a few rows of up for each stream. It decodes those weights into shared memory before it
+// waits for its input. It then takes the tokens in turn, so a token's bits do not depend on the others.
 #include "cuda/cells.cuh"
 #include "cuda/recurrence.cuh"
 #include "cuda/streams.cuh"
@@ -26,8 +27,9 @@ struct HeldRows {
   __device__ __forceinline__ char* row(int index) const { return start + index * row_bytes(columns); }
   __device__ __forceinline__ Eight read(int index, int column) const { return Eight::read(kType, row(index), column); }
 
-  // Takes a piece of four of the matrix's rows, from a multiple of four, into its own from `to`. They start at
-  // `first_column`, and have columns / kRunColumns pieces. The block must then call `await`.
+  // Decodes one thread's piece, 16 columns of four rows, into the held rows from `to` on. `first_row` is a multiple of
+  // four. The held rows start at the matrix's `first_column`, and have columns / kRunColumns pieces. The block must
+  // call `await` before it reads them.
   __device__ __forceinline__ void take(const Bands& matrix, int first_row, int first_column, int piece, int to) const {
     const int band = matrix.band_of(first_row), within = first_row - matrix.top[band];
     const Matrix& own = matrix.band[band];
@@ -63,8 +65,8 @@ struct HeldRows {
     Eight::of(weights).write(kType, to, 0), Eight::of(weights + 8).write(kType, to, 8);
   }
 
-  // For bytes or the model's floats in tiles. A piece is four quads far apart, so that neighbouring threads' loads
-  // meet.
+  // The quick path, for tiles of bytes or of the model's floats. Here a piece is four quads that lie far apart, so that
+  // neighbouring threads' loads coalesce.
   __device__ __forceinline__ void take_quads(Format format, const Matrix& matrix, unsigned first_row, int first_column,
                                              int piece, int to) const {
     const Tile tile = Matrix{format, matrix.rows, matrix.columns, matrix.start}.tile(first_row / kTileRows);
@@ -107,8 +109,9 @@ struct HeldRows {
   }
 };
 
-// A thread has eight columns of the stream. The norm's gain is applied after the product, which so need not wait for
-// it.
+// blockIdx.y picks a stream, and blockIdx.x kDownRows rows of down. A thread has eight columns of the stream. The block
+// writes that stream's share of the product to `partial`. The norm's gain multiplies the product and not x, so that one
+// reduction serves both.
 template <DType kType>
 __global__ void __launch_bounds__(kMostThreads) project_down(const __grid_constant__ HyperConnection a) {
   __shared__ float of_warp[kMostThreads / 32][kDownRows + 1];
@@ -160,7 +163,9 @@ __global__ void __launch_bounds__(kMostThreads) project_down(const __grid_consta
   }
 }
 
-// A block makes kUpRows columns of the result. kUpSharing threads share each of its rows of each stream.
+// A block makes kUpRows columns of the result. It adds up the streams' shares of down's product, multiplies their SiLU
+// by its rows of up, and takes the mean of the normed streams times the sigmoids of that. kUpSharing threads share each
+// row of up. Block 0 also writes the gates for the layer's output.
 template <DType kType>
 __global__ void __launch_bounds__(kMostThreads) mix_streams(const __grid_constant__ HyperConnection a) {
   __shared__ float gated[kMostThreads / kUpSharing];

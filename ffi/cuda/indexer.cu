@@ -1,5 +1,8 @@
-// The indexer of sparse attention, in three kernels: it caches its keys, scores a token's earlier groups, and lists the
-// tokens of the best. Each reads only as far as the sequence has got.
+// The indexer of sparse attention, in three kernels that each wait for the one before:
+//  - cache_keys stores and pools the keys, and applies the norm and RoPE to the queries;
+//  - score_groups, or in a prompt score_segments, scores each token's earlier groups;
+//  - list_slots finds the best groups, and lists their tokens' slots.
+// Each reads only as far as the sequence has got, whatever the size of its page table.
 #include "cuda/attention.h"
 #include "cuda/mma.cuh"
 #include "cuda/warp.cuh"
@@ -19,7 +22,7 @@ struct Token {
   const bool is_real = index < a.counts[sequence];
   const int whole_groups = (position + 1) / a.group;
 
-  // Otherwise it attends to every group, and needs no scores.
+  // False if the token has no more than top_groups whole groups. It then attends to all, and needs no scores.
   __device__ __forceinline__ bool must_choose() const { return is_real && whole_groups > a.top_groups; }
 
   __device__ __forceinline__ int page_of(int at) const { return a.table[sequence * a.table_pages + at / kPageTokens]; }
@@ -37,7 +40,8 @@ __device__ __forceinline__ float rounded(DType dtype, float value) {
   return dtype == DType::kFloat16 ? from_float16(to_float16(value)) : from_bits(uint32_t(to_bfloat16(value)) << 16);
 }
 
-// A block takes one query of a token, or its key, and a thread one column. A group's last token pools the group.
+// blockIdx.x picks a token, and blockIdx.y one of its queries or, last, its key. A thread has one column. The block for
+// the key of a group's last token also stores the group's mean key, with its norm and RoPE.
 __global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ Indexer a) {
   __shared__ float head[kMostSize];
   release_next();
@@ -58,7 +62,7 @@ __global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ 
   for (int back = a.group - 1; pools && back > in_call; --back)
     sum += read_as_float(a.dtype, token.key_at(token.position - back), column);
   float sine, cosine;
-  // A pooled key turns as its group's first token does. In a step, that has the offset of the group's last.
+  // A pooled key gets the RoPE of its group's first token. In a step, that token has the same offset as the last.
   const int pair = leads ? column : column - a.pairs, turned_row = token.row - is_key * min(token.index, a.group - 1);
   sincosf(rotated ? float(turned_at + a.rope_offsets.at(turned_row, pair)) * a.frequencies[pair] : 0, &sine, &cosine);
   await_previous();
@@ -68,7 +72,7 @@ __global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ 
   if (is_key) {
     write_rounded(a.dtype, key, column, x);
     if (!pools) return;
-    // Other blocks may still be writing this call's keys.
+    // This call's keys come from `projected`, since other blocks may still be writing them to the cache.
     for (int back = min(a.group - 1, in_call); back >= 0; --back) sum += rounded(a.dtype, *(projected - back * stride));
     x = sum / a.group;
   }
@@ -79,7 +83,8 @@ __global__ void __launch_bounds__(kMostSize) cache_keys(const __grid_constant__ 
   write_rounded(a.dtype, turned, column, x);
 }
 
-// 31 bits that order as the scores do. Without weights none is negative, and so none loses a bit.
+// Maps a score to 31 bits with the same order. Without weights no score is negative, so all its bits fit. With weights,
+// the lowest bit is dropped to make room for the sign.
 __device__ __forceinline__ uint32_t rank_of(const Indexer& a, float score) {
   const uint32_t bits = to_bits(score);
   return a.weights ? (bits >> 31 ? ~bits : bits | 0x80000000) >> 1 : bits & 0x7fffffff;
@@ -89,8 +94,9 @@ __device__ __forceinline__ float weight_of(const Indexer& a, int row, int head) 
   return a.weights ? a.weights[size_t(row) * a.weights_stride + min(head, a.heads - 1)] : 1;
 }
 
-// A warp's groups are the rows of the tensor cores' product, and eight heads its columns. As in linear.cu, a thread
-// loads eight consecutive columns of both operands.
+// A group's score is the sum over the heads of weight * relu(query . pooled key). blockIdx.x picks a token, and the
+// warps of all blockIdx.y share its groups, 16 at a time. Those groups are the rows of an mma, and eight heads its
+// columns. As in linear.cu, a thread loads eight consecutive columns of both operands.
 template <DType kType>
 __global__ void __launch_bounds__(32 * kScoringWarps) score_groups(const __grid_constant__ Indexer a, int first_row) {
   release_next();
@@ -108,7 +114,7 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_groups(const __grid_
   const uint4 *next_upper = key_of(first + lane() / 4), *next_lower = key_of(first + lane() / 4 + 8);
   await_previous();
   if (const int chunk = 8 * threadIdx.x;
-      chunk < a.heads * chunks)  // or each turn over the heads would wait for its own
+      chunk < a.heads * chunks)  // or each round over the heads would wait for its own loads
     prefetch_to_l1(static_cast<const uint4*>(a.queries) + token.row * a.heads * chunks + chunk);
   for (; first < token.whole_groups; first += step) {
     const int own = first + lane() / 4;
@@ -140,8 +146,10 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_groups(const __grid_
   }
 }
 
-// For a prompt. A warp keeps its groups' keys in registers, and the product's columns are eight of a segment's tokens.
-// Some get scores that nothing reads: of groups that end after them, or from a query that was never turned.
+// The same scores for a prompt. blockIdx.x picks a segment, the warps of all blockIdx.y share its groups, and
+// blockIdx.z shares its tokens. A warp keeps 16 groups' keys in registers, and the mma's columns are eight tokens. Some
+// scores are computed and never read: those of groups that end after their token, and those of a token that need not
+// choose, whose query cache_keys did not write.
 template <DType kType>
 __global__ void __launch_bounds__(32 * kScoringWarps) score_segments(const __grid_constant__ Indexer a, int first_row) {
   release_next();
@@ -193,7 +201,7 @@ __global__ void __launch_bounds__(32 * kScoringWarps) score_segments(const __gri
   }
 }
 
-// The sum of the values of the threads before this one.
+// An exclusive prefix sum over the block.
 __device__ __forceinline__ int sum_before(int value) {
   __shared__ int of_warp[kChoosingThreads / 32];
   int sum = value;
@@ -214,7 +222,8 @@ struct Threshold {
   int ties;
 };
 
-// Finds it a digit at a time, from the highest, by counting the scores that have the digits found so far.
+// A radix select. From the highest digit down, it makes a histogram of the scores that match the digits found so far,
+// and finds the bin in which the `wanted`-th best lies.
 __device__ __forceinline__ Threshold find_threshold(const uint32_t* scores, int count, int wanted, int (&bins)[kBins]) {
   __shared__ Threshold found;
   Threshold known{0, wanted};
@@ -238,7 +247,8 @@ __device__ __forceinline__ Threshold find_threshold(const uint32_t* scores, int 
   return known;
 }
 
-// Writes the numbers of the best groups over the bins, in order. Ties go to the earlier group.
+// Writes the numbers of the best groups to `best`, in rising order. Ties go to the earlier group. `best` first serves
+// as the histogram.
 __device__ __forceinline__ void list_best(const uint32_t* scores, int count, int wanted, int (&best)[kBins]) {
   const Threshold threshold = find_threshold(scores, count, wanted, best);
   const int each = (count + kChoosingThreads - 1) / kChoosingThreads;
@@ -255,6 +265,8 @@ __device__ __forceinline__ void list_best(const uint32_t* scores, int count, int
   __syncthreads();
 }
 
+// A block takes one token. It lists the slots of the chosen groups' tokens and of the unfinished group's or, with
+// `lists_groups`, the rows of the chosen groups in `pooled`.
 __global__ void __launch_bounds__(kChoosingThreads) list_slots(const __grid_constant__ Indexer a, int first_row) {
   __shared__ int best[kBins];
   release_next();
@@ -292,7 +304,8 @@ void launch_indexer(const Indexer& a, Queue queue) {
   check_sizes(a);
   const dim3 grid(a.sequences * a.tokens, a.heads + 1);
   Launch{grid, dim3(a.size), queue}(cache_keys, a);
-  // A group that lies across two segments of a chunk was pooled before all its keys were there.
+  // A group that spans two segments of a chunk may have been pooled before all its keys were stored. So the kernel runs
+  // again, once they all are.
   if (a.tokens > 1 && kPageTokens % a.group) Launch{grid, dim3(a.size), queue.stream}(cache_keys, a);
   launch_best_groups(a, queue.overlapping());
 }

@@ -1,5 +1,9 @@
-// A block takes one task and some strips of a matrix, a cell at a time. Its warps share the task's tokens in shared
-// memory, and each copies and decodes its own strip. For gate and up, neighbouring warps have the same rows of each.
+// The experts of a prompt with int8 activations: first gate and up with the activation, and then down.
+//
+// blockIdx.y picks a task, and blockIdx.x some strips of 32 rows. If a task has more tokens than the kernel has room
+// for, blockIdx.z picks a part of them. The block goes along its rows a cell at a time. Its warps share the tokens'
+// values in two buffers of shared memory, and each warp copies and decodes its own strip. For gate and up, neighbouring
+// warps have the same rows of each. The values between up and down are stored already quantized.
 #include <optional>
 
 #include "cuda/chunk_product.cuh"
@@ -10,10 +14,12 @@ namespace {
 
 constexpr int kQuantizeThreads = 128, kFewWarps = 4, kMostWarps = 8;
 
-// Room for a token's sums costs registers, which leaves fewer warps to wait for weights. So there are three kernels,
-// with room for so many tokens, and each task goes to one of them by its count.
+// Each token's sums take registers, and more registers leave fewer warps to hide the weights' latency. So there are
+// three kernels, with room for 8, 32 and 64 tokens. All are launched over every task, and each skips the tasks whose
+// count of tokens belongs to another.
 constexpr int kFewTokens = kPassTokens, kSomeTokens = kTileTokens / 2;
 
+// Quantizes x to int8. A block takes one token, and a warp 256 columns at a time.
 __global__ void quantize_rows(const __grid_constant__ Shape shape, DType dtype, const void* from, QuantizedChunk* to) {
   const int64_t token = blockIdx.x;
   const int columns = shape.padded_hidden();
@@ -41,7 +47,7 @@ struct Product {
   int paired;  // 1 for gate and up
   int rows, columns, cells, segment_cells;
   int warps, rounds;     // A warp takes a strip in each round.
-  uint32_t above, most;  // It takes the tasks whose counts lie between.
+  uint32_t above, most;  // It takes the tasks with above < count <= most.
   int stored_bytes, warp_bytes, x_offset, shared_bytes;
 
   JMO_SHARED bool is_down() const { return sides[0].part == kDown; }
@@ -185,7 +191,8 @@ class BlockProduct {
     }
   }
 
-  // The next cell takes this one's place as soon as the last chunk is in registers.
+  // Adds one cell's product to the sums. The copy of the next cell starts, into the same shared memory, as soon as this
+  // one's last chunk is in registers.
   __device__ __forceinline__ void add_cell(const StripCells& cells, Turn turn, Turn next, const char* x,
                                            Sums& sums) const {
     const int chunks = unsigned(columns(turn)) / kChunkColumns;
@@ -204,7 +211,8 @@ class BlockProduct {
     each_sum([&](int group, int tile) { sums[group][tile] = plus(sums[group][tile], products[group][tile]); });
   }
 
-  // After a row's last segment, `sums` is the result. Until then `totals` waits in local memory, for want of registers.
+  // Adds a segment of columns (see formats/tiles.h) to the row's total. After the last segment, `sums` is the result.
+  // `totals` is kept in local memory on purpose, since there are no registers to spare.
   __device__ __forceinline__ static void end_segment(Sums& sums, float4* totals, bool is_first, bool is_last) {
     totals += unknown(0);
     if (!is_first) {
@@ -252,7 +260,8 @@ class BlockProduct {
     each_sum([&](int group, int tile) { sums[group][tile] = {}; });
   }
 
-  // The results pass through shared memory, which is done with. A strip of a token then is a block of hidden.
+  // Applies the activation, and stores the result in int8. The sums pass through shared memory, which the weights no
+  // longer need, so that a thread gets both gate and up. One token's values for a strip are one block of int8 codes.
   __device__ __forceinline__ void write_hidden(const Sums& sums) const {
     static_assert(kStripRows == kBlockColumns);
     float* const results = reinterpret_cast<float*>(shared_memory());
@@ -292,6 +301,8 @@ template <int kTokens>
 __global__ void __launch_bounds__(32 * kMostWarps, kTokens == kFewTokens    ? 3
                                                    : kTokens == kSomeTokens ? 2
                                                                             : 1)
+    // Blocks with no work leave without waiting for the previous kernel, so from Hopper on they are gone before it
+    // ends. The first block always waits; see Queue.
     multiply_tasks(const __grid_constant__ Batch batch, const __grid_constant__ Product product) {
   __shared__ uint2 places[kTokens];
   release_next();
@@ -355,7 +366,8 @@ void launch(const Batch& batch, Product product, int above, int most, int tasks,
   Launch{grid, 32 * product.warps, queue, size_t(product.shared_bytes)}(multiply_tasks<kTokens>, batch, product);
 }
 
-// A block with room for whole tasks decodes half as often. It is quicker only if a multiprocessor then has kMostWarps.
+// The kernel with room for 64 tokens decodes each weight half as often as the one for 32. It is quicker only if a
+// multiprocessor can hold kMostWarps of its warps. Otherwise this returns nothing.
 std::optional<Product> for_whole_tasks(const Shape& shape, const Kind& kind, bool is_down) {
   const DeviceProfile& device = device_profile();
   const int most = std::min(kSharedBytesOfAnyCard, device.shared_bytes_of_block);

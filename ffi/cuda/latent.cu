@@ -1,5 +1,6 @@
-// Latent attention's two products by head, for a decode step. A thread holds its weights in registers before its input
-// is there, and takes the tokens in turn, so a token's bits do not depend on the others.
+// The two products by head of multi-head latent attention (MLA), for a decode step; see ops/latent.py. A thread loads
+// its weights into registers before it waits for its input. It then takes the tokens in turn, so a token's bits do not
+// depend on the others.
 #include "cuda/attention.h"
 #include "cuda/cells.cuh"
 #include "cuda/eights.cuh"
@@ -13,7 +14,8 @@ constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kBlockColumnsOfLatent = kPageBlock, kWarpColumns = 256;  // at eight for each lane
 constexpr int kMostPlainSize = 256, kValueRowsOfWarp = 4;
 
-// Otherwise the compiler widens all the weights ahead of the loop over tokens, which takes twice the registers.
+// Keeps weights in 16 bits. Otherwise the compiler widens them all ahead of the loop over tokens, which takes twice the
+// registers.
 __device__ __forceinline__ uint4 held(uint4 halves) {
   return {unknown(halves.x), unknown(halves.y), unknown(halves.z), unknown(halves.w)};
 }
@@ -22,7 +24,8 @@ __device__ __forceinline__ float gain_of_query(const LatentToCache& a, int token
   return a.growth ? 1 + a.growth * logf(1 + a.positions[token] / a.period) : 1;
 }
 
-// Some columns of one head's queries times its keys' matrix. Eight threads cover the columns, for every 32nd row.
+// Multiplies one head's queries by its keys' matrix, for the 64 columns of the latent from `first`. The whole block
+// calls it. Eight threads cover those columns, and each takes every 32nd row.
 template <DType kType, bool kInt8, int kRank>
 __device__ __forceinline__ void absorb(const LatentToCache& a, int head, int first) {
   __shared__ float partial[kWarps][kBlockColumnsOfLatent];
@@ -74,7 +77,8 @@ __device__ __forceinline__ void absorb(const LatentToCache& a, int head, int fir
   }
 }
 
-// A warp turns the last columns of one query. The one after a token's last head turns its key, and norms its latent.
+// A warp applies RoPE to the last columns of one query. With `head` one past the last, it applies RoPE to the token's
+// key instead, norms its latent, and writes both to the cache.
 template <DType kType, bool kInt8, int kRank>
 __device__ __forceinline__ void turn(const LatentToCache& a, int token, int head) {
   const LatentMatrix& matrix = a.matrix;
@@ -128,6 +132,7 @@ __device__ __forceinline__ void turn(const LatentToCache& a, int token, int head
   }
 }
 
+// The first blocks each absorb 64 columns of one head. In the rest, each warp takes the RoPE of one query or key.
 template <DType kType, bool kInt8, int kRank>
 __global__ void __launch_bounds__(kThreads, 3) latent_to_cache(const __grid_constant__ LatentToCache a) {
   release_next();
@@ -141,7 +146,8 @@ __global__ void __launch_bounds__(kThreads, 3) latent_to_cache(const __grid_cons
   await_previous();
 }
 
-// A warp takes a few rows of one head's values.
+// Multiplies each head's weighted sum of latents by its values' matrix. blockIdx.y picks the head, and a warp takes
+// kValueRowsOfWarp rows.
 template <DType kType, bool kInt8, int kRank>
 __global__ void __launch_bounds__(kThreads, 3) latent_values(const __grid_constant__ LatentValues a) {
   release_next();

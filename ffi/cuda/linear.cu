@@ -1,5 +1,6 @@
-// A dense layer for a decode step. Reading the matrix is the limit, so a block asks for a long stretch of its eight
-// rows at once. Each token is a row of the tensor cores' product, so its bits do not depend on the others.
+// A dense layer with a plain 16-bit matrix, for a decode step. Reading the matrix is the limit, so a block takes only
+// eight rows, and its 16 warps share their columns with many loads in flight. Each token is a row of the mma, so its
+// bits do not depend on the others. The warps' sums are added in order, through shared memory.
 //
 // As in tensor_cores.cu, a thread loads eight consecutive columns of the matrix and of x, which permutes both alike.
 #include "cuda/dense.h"
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int kWarps = 16, kRows = 8, kInFlight = 4;
 
-// Eight columns of x. A wide one is float32, and is rounded here so that no kernel has to come before this one.
+// Eight columns of x. With kWide, x is float32, and is rounded here so that no separate kernel has to convert it.
 template <DType kType, bool kWide>
 __device__ __forceinline__ uint4 read_x(const void* x, int index) {
   if constexpr (kWide) {
@@ -25,7 +26,8 @@ __device__ __forceinline__ uint4 read_x(const void* x, int index) {
   }
 }
 
-// A group is eight tokens. Each has `runs` rows of x; see launch_grouped_linear.
+// kGroups counts groups of eight tokens. `runs` is the `groups` of launch_grouped_linear, or 1. The first weights are
+// loaded before the wait. An `independent` layer does not wait for x, so its first block waits at the end; see Queue.
 template <DType kType, int kGroups, bool kWide>
 __global__ void __launch_bounds__(32 * kWarps, 2) multiply(const __grid_constant__ Linear linear, int runs) {
   __shared__ float partial[kWarps][8 * kGroups][kRows];

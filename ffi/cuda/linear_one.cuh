@@ -8,8 +8,9 @@
 
 namespace jmo {
 
-// Each block computes the norm for itself, which is quicker than a kernel before this one. An adapter's blocks come
-// first, and work beside the matrix's.
+// Any adapter's blocks come first in the grid; see LowRank. Each other block takes some rows of one band, and loads
+// their weights before it waits for x. With kMakesX, x is the result of `norm`. Every block computes that norm for
+// itself, which is quicker than a separate kernel, and block 0 writes it out.
 template <bool kMakesX>
 __global__ void __launch_bounds__(32 * kProductWarps, 2)
     multiply_one(const __grid_constant__ Linear linear, const __grid_constant__ BandGrid grid,

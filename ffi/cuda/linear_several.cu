@@ -4,6 +4,8 @@
 namespace jmo {
 namespace {
 
+// A block takes some rows of one band, for one pass of tokens; see BandGrid and tile_product.cuh. Its first weights are
+// loaded before the wait. An `independent` layer does not wait for x, so its first block waits at the end; see Queue.
 __global__ void __launch_bounds__(32 * kProductWarps, 2)
     multiply(const __grid_constant__ Linear linear, const __grid_constant__ BandGrid grid) {
   release_next();

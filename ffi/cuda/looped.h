@@ -1,4 +1,5 @@
-// The launchers of a decode step's kernels for Inkling. Each has its reference in the module of ops/ with its name.
+// The launchers of Inkling's decode kernels. Each struct has the arguments of the module of ops/ with its name, which
+// describes the operation and holds its reference.
 #pragma once
 
 #include "cuda/device.h"
@@ -24,6 +25,7 @@ struct ShortConvolution {
 };
 void launch_short_convolution(const ShortConvolution& convolution, Queue queue);
 
+// Here a slot is one of the partial sums that the residual stream keeps side by side.
 struct DepthMix {
   static constexpr int kMostSources = 8, kMostOutputs = 3;
   struct Slots {
@@ -33,7 +35,7 @@ struct DepthMix {
   int tokens, hidden, slots, outputs;
   int queries_given, norms_given;  // one for all outputs, or one for each
   int rank;
-  int slot;  // that takes the term, if there is one
+  int slot;  // to which `term` is added, if there is a term
   bool replaces;
   Slots sources, messages;
   DType dtype;  // of the norms, the matrices and the outputs

@@ -1,4 +1,5 @@
-// An adapter's term for any dense layer. A packed one with one token has it in its own kernel: see linear_one.cuh.
+// An adapter's term in a kernel of its own, after the dense layer's. A packed layer with one token does not need it:
+// see linear_one.cuh.
 #include "cuda/low_rank.cuh"
 
 namespace jmo {
@@ -11,7 +12,8 @@ __global__ void blank(uint32_t* words, int count) {
   if (at < count) words[at] = kBlank;
 }
 
-// In either half of the grid, neighbouring blocks take the same weights for each token.
+// The first blocks compute `inner`, and the others each add the term to kThreads rows of y; see LowRank. The token
+// varies fastest along the grid, so neighbouring blocks read the same weights.
 __global__ void __launch_bounds__(kThreads)
     add_term(const __grid_constant__ Linear linear, const __grid_constant__ LowRank adapter) {
   extern __shared__ float partial[];

@@ -7,8 +7,9 @@
 
 namespace jmo {
 
-// A token's share of `inner` for block number `block`, all of whose threads call it. threadIdx.y counts the warps that
-// share the columns. `read` is as for multiply_token, and `partial` has kRanksPerBlock floats for each span.
+// Computes kRanksPerBlock of one token's values of `inner`. The whole block calls it, and the warps along threadIdx.y
+// share the columns in spans of 256. `read` is as for multiply_token, and `partial` is shared memory with
+// kRanksPerBlock floats for each span.
 template <class Read>
 __device__ __forceinline__ void multiply_down(const LowRank& adapter, int columns, int token, int block, float* partial,
                                               Read read) {
@@ -55,7 +56,7 @@ __device__ __forceinline__ float multiply_up(const LowRank& adapter, int token, 
 #pragma unroll
     for (int i = 0; i < kStep / 8; ++i)
       read_quads(DType::kFloat32, adapter.up, row * adapter.rank + first + 8 * i, weight[i], 4);
-    // Every block asks for the same line, so a warp asks only once, and shares it.
+    // Every block spins on the same cache line, so a warp loads each value once and shares it by shuffles.
     const float own = await_blank(adapter.inner + token * adapter.rank + first + lane() % kStep);
 #pragma unroll
     for (int i = 0; i < kStep; ++i) sum = fmaf(__shfl_sync(~0u, own, i), weight[i / 8][i % 8], sum);

@@ -1,4 +1,4 @@
-// An adapter's term in a dense layer: y += x down^T up^T, in float32.
+// A LoRA adapter's term in a dense layer: y += x down^T up^T, in float32.
 #pragma once
 
 #include "cuda/device.h"
@@ -6,8 +6,9 @@
 
 namespace jmo {
 
-// The first blocks of a kernel multiply by `down`, and the others wait for their results and multiply by `up`. A grid's
-// blocks start in order, so those that wait never keep the first from running.
+// Both products run in one kernel. Its first blocks multiply x by `down` and write `inner`. The other blocks spin until
+// `inner` is written, and multiply it by `up`. This relies on a grid's blocks starting in order, so that those which
+// wait never keep the first ones from running.
 struct LowRank {
   static constexpr int kRankStep = 16, kRanksPerBlock = 2;
 

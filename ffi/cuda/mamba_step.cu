@@ -1,4 +1,6 @@
-// A decode step of Mamba-2 in three kernels, where XLA needs a loop of many.
+// A decode step of Mamba-2 in three kernels, where XLA needs a loop of many: convolve, recall and normalize. Each waits
+// for the one before. ops/mamba.py states the recurrence. In the first two, the blocks of a sequence's first entry also
+// take its drafts; see drafts.h.
 #include "cuda/dense.h"
 #include "cuda/recurrence.cuh"
 #include "cuda/warp.cuh"
@@ -12,7 +14,8 @@ __device__ __forceinline__ float* replayed_row(const MambaStep& step, size_t ent
   return step.replayed + (entry * step.drafts.most + draft) * step.channels();
 }
 
-// A thread takes one channel of a sequence.
+// The causal convolution and SiLU of x, B and C. A thread takes one channel of one sequence: first the accepted drafts
+// of the last step, and then this step's entries.
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) convolve(const __grid_constant__ MambaStep step) {
   release_next();
@@ -35,7 +38,9 @@ __global__ void __launch_bounds__(kThreads) convolve(const __grid_constant__ Mam
   }
 }
 
-// A block takes one head of a sequence. A thread has four columns of every blockDim.y-th row of its memory.
+// Updates the SSM's state, reads it with C, and gates the result. A block takes one head of one sequence. A thread has
+// four columns of every blockDim.y-th row of the state, and the rows' sums meet in shared memory. The result overwrites
+// x in `scratch`.
 __global__ void __launch_bounds__(kThreads) recall(const __grid_constant__ MambaStep step) {
   extern __shared__ float4 partial[];  // [tokens, kThreads]
   release_next();
@@ -98,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) recall(const __grid_constant__ Mamba
   }
 }
 
-// A block takes one group's columns.
+// The RMS norm of the result. A block takes one group's columns of one entry.
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) normalize(const __grid_constant__ MambaStep step) {
   release_next();

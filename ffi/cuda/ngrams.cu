@@ -20,8 +20,9 @@ __device__ __forceinline__ Reply await_rows(const View& view, const NgramMailbox
   });
 }
 
-// One block posts the ids, waits for a worker, and copies the rows, which have `bytes`. Only the host can read them, so
-// under a watchdog one kernel posts, and another copies after the gate.
+// One block posts the ids to a mailbox in pinned memory, waits for a CPU worker's reply, and copies the `bytes` of rows
+// that it wrote. On a failed pool it writes NaN. Only the host can read the table, so under a watchdog the kernel
+// cannot take over. It is then launched twice: once to post, and after the gate to copy.
 __global__ void __launch_bounds__(kThreads)
     fetch_rows(const __grid_constant__ View view, NgramMailbox* mailbox, const int32_t* ids, int count, int order,
                DType dtype, char* to, int bytes, bool posts, bool copies) {
@@ -55,7 +56,9 @@ __global__ void __launch_bounds__(kThreads)
   copy(bytes / sizeof(uint4) * sizeof(uint4), bytes, uint16_t{0xffff});
 }
 
-// A block takes kThreads columns of one stream of a sequence. Each finds that stream's gate for itself.
+// Adds the gated embedding and its convolution to the streams. A block takes kThreads columns of one stream of one
+// sequence, and goes through that sequence's entries in order. A stream's gate depends on all its columns, so each
+// block computes that gate for itself.
 __global__ void __launch_bounds__(kThreads) add_ngrams(const __grid_constant__ NgramStep a) {
   __shared__ float own_total[kThreads];
   release_next();
@@ -68,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) add_ngrams(const __grid_constant__ N
   float* const window = a.window + size_t(max(state, 0)) * length * width + channel;
   const bool is_real = column < s.hidden, has_state = is_real && state >= 0;
 
-  // The drafts' values follow the window's.
+  // The convolution's earlier inputs, oldest first: those in the window, and then those of the drafts.
   const auto earlier = [&](int at) {
     return at < length ? window + size_t(at) * width : a.drafts.kept(state, at - length) + channel;
   };
@@ -81,7 +84,7 @@ __global__ void __launch_bounds__(kThreads) add_ngrams(const __grid_constant__ N
     return sum;
   };
 
-  // All that the convolution needs of earlier steps is there already.
+  // The earlier taps depend only on state, so they are summed, and the window is moved on, before the wait.
   float convolved = 0, last_tap = 0, scale = 0;
   if (has_state) {
     convolved = convolve_earlier(entry.accepted);

@@ -1,4 +1,8 @@
 // What the attention kernels share: splits, tiles in shared memory, and a warp's running sums.
+//
+// All use an online softmax, as FlashAttention does. For each query, `peak` is the highest score so far, `total` the
+// sum of the weights relative to that peak, and `sum` the weighted sum of the values. Scores are multiplied by log2(e),
+// so that a weight is an exp2.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +16,9 @@ namespace jmo {
 constexpr float kLog2E = 1.44269504f;
 constexpr float kNoPeak = -1e30f;  // Finite, since a query may see nothing in a tile.
 
-// Each sequence's pages are cut into splits by its last page, so its bits depend neither on the batch nor, in a
-// prompt, on how many tokens its segment has.
+// How a sequence's pages are cut into splits, which separate blocks attend to and a second kernel merges, as in
+// Flash-Decoding. The cut depends only on the sequence's first visible page and its last. So its bits depend neither on
+// the batch nor, in a prompt, on how many tokens its segment has.
 struct Splits {
   static constexpr int kUnmerged = -1;
 
@@ -31,13 +36,14 @@ struct Splits {
   __device__ __forceinline__ int number(int split) const { return merged ? split : kUnmerged; }
 };
 
-// What a query's weighted sums are multiplied by. `peak` is in powers of two.
+// The factor that finishes a query's softmax: one over its total, which includes any attention sink.
 __device__ __forceinline__ float normalizer(const Attention& a, size_t row, float peak, float total) {
   if (total == 0) return 0;
   return 1 / (a.sinks ? total + exp2f(a.sink_of(row) * kLog2E - peak) : total);
 }
 
-// The softplus is short, since kernels unroll this. Far below zero, its logarithm would lose the small term.
+// Multiplies an output by the sigmoid or the softplus of its gate. Kernels unroll this, so it uses the fast intrinsics.
+// Far below zero the softplus is taken as exp(gate), which log(1 + exp(gate)) would round away.
 __device__ __forceinline__ float gated(const Attention& a, float value, float gate) {
   if (!a.softplus_gates) return __fdividef(value, 1 + __expf(-gate));
   return value * (gate > 20 ? gate : gate < -7 ? __expf(gate) : __logf(1 + __expf(gate)));
@@ -46,7 +52,7 @@ __device__ __forceinline__ float gated(const Attention& a, float value, float ga
 // Only heads of this size take biases, so that the other kernels stay as short as they can be.
 constexpr int kBiasedSize = 128;
 
-// These take two columns, from an even one.
+// This and write_outputs take two neighbouring columns. `at` is even.
 __device__ __forceinline__ float2 gates_at(const Attention& a, size_t at) {
   return a.gates ? *reinterpret_cast<const float2*>(a.gates + at) : float2{};
 }
@@ -68,10 +74,12 @@ __device__ __forceinline__ uint4 as_operand(const float (&left)[4], const float 
           pack<kType>(right[2], right[3])};
 }
 
-// Eight int8 codes times the first of a pair of scales or, for an odd `block`, the second.
+// Converts eight int8 codes to 16-bit floats. `pair` holds two bfloat16 scales: the first is for an even `block`, and
+// the second for an odd one.
 template <DType kType>
 __device__ __forceinline__ uint4 widen_codes(uint32_t low, uint32_t high, uint32_t pair, unsigned block) {
-  // A code plus 128, as the second byte of 32768.f, adds itself to that. Both products are exact.
+  // The float 32768 with code + 128 in its second byte equals 32768 + 128 + code. The fma takes that offset away again,
+  // and both products are exact.
   const float scale = from_bits(block & 1 ? pair & 0xffff0000 : pair << 16), offset = -(32768.f + 128) * scale;
   const auto two = [&](uint32_t word, int first) {
     const auto one = [&](int byte) {
@@ -91,7 +99,7 @@ struct SharedTile {
 
   __device__ __forceinline__ uint4* at(int row, int index) { return &chunk[row * kChunks + (index ^ (row & 7))]; }
 
-  // Rows outside [first, end) become zeros: what a reused page holds there may be NaN, which no weight of zero hides.
+  // Rows outside [first, end) become zeros. A reused page may hold NaN there, and zero times NaN is NaN.
   template <int kThreads, class Source>
   __device__ __forceinline__ void load(int first, int end, Source source) {
 #pragma unroll 8
@@ -111,8 +119,9 @@ struct SharedTile {
     }
   }
 
-  // Int8 rows come 16 codes at a time, a unit. They and the scales around theirs are copied to the two chunks that they
-  // will fill, where the same thread widens them. `code` is the first one's index in a plane of kPlaneCodes.
+  // Int8 rows are loaded in units of 16 codes. A unit widens to two chunks: its codes are copied to the first, and the
+  // eight scales that include its own to the second. The thread that copied them then widens them in place. `code` is
+  // the index of the unit's first code in a plane of kPlaneCodes.
   static constexpr int kUnits = kChunks / 2;
 
   template <int kPlaneCodes>
@@ -161,7 +170,8 @@ __device__ __forceinline__ void await_tile(Widen widen) {
   }
 }
 
-// In a large step each block takes several splits, so that short contexts do not pay for thousands of idle blocks.
+// The blocks that share one sequence's splits. In a step of many sequences each block takes several splits in turn, so
+// that short contexts do not pay for thousands of idle blocks.
 inline int blocks_for_splits(const Attention& a) {
   return a.tokens > 1 ? a.splits : std::clamp(2 * a.splits / a.sequences, 1, a.splits);
 }
@@ -172,7 +182,8 @@ struct WarpSums {
   float sum[kValueSize / 8][4] = {}, peak[2] = {kNoPeak, kNoPeak};
   float total[2] = {};  // The four threads that share a query each have a part.
 
-  // Moves one query's sums on to a peak that is no lower.
+  // Rescales one query's sums to a new peak, which is no lower than the old. `half` picks one of the thread's two
+  // queries.
   __device__ __forceinline__ void raise_peak(int half, float next) {
     const float kept = exp2f(peak[half] - next);
     peak[half] = next;

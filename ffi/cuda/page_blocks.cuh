@@ -1,4 +1,5 @@
-// Rotates and stores the blocks of an int8 cache, from a warp's registers. `rotate` in ops/pages.py is the reference.
+// The int8 KV cache's Hadamard transform and quantization, on values in a warp's registers. A block here is kPageBlock
+// columns that share a scale. `rotate` in ops/pages.py is the reference.
 #pragma once
 
 #include "cuda/attention.h"
@@ -19,7 +20,7 @@ __device__ __forceinline__ void mix(float& low, float& high) {
   high = low - high, low = sum;
 }
 
-// A block in a whole warp: each lane has its own column, and the one 32 further.
+// One block across a whole warp: lane i has columns i and i + 32.
 struct WarpBlock {
   float low, high;
 

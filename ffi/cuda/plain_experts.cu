@@ -1,4 +1,7 @@
-// The decode kernels for plain experts.
+// The kernels for plain (unpacked) experts that give the CPU's bits: gate_up with the activation, and then down.
+// blockIdx.y picks a task, and eight threads share each pair of rows; see dot.cuh. gate_up waits for the previous
+// kernel before it releases down. So down may read the tasks and load its weights at once, and waits only before it
+// reads `hidden`.
 //
 // A record may be in a slot, in staging, or in pinned host memory, where reading it is the upload.
 #include "cuda/dot.cuh"
@@ -54,13 +57,15 @@ __device__ __forceinline__ void down_pair(const Batch& batch, const Matrix& matr
   }
 }
 
-// On each multiprocessor, which bounds the registers. These were the quickest on an H100; zero leaves it to nvcc.
+// The blocks that a multiprocessor must be able to hold, which bounds their registers. These were the quickest on an
+// H100. Zero leaves the choice to nvcc.
 constexpr int blocks_at_once(int tokens, Part part) {
   if (part == kDown) return tokens <= 2 ? 4 : 2;
   return tokens == 2 ? 4 : 0;
 }
 
-// In a decode batch most experts meet one token, and that form keeps more weights in flight.
+// kTokens choices are multiplied at a time. In a decode batch most experts have only one, and those take the code for
+// one token, which keeps more weights in flight.
 template <DType kType, int kTokens>
 __global__ void __launch_bounds__(kThreads, blocks_at_once(kTokens, kGate))
     gate_up(const __grid_constant__ Batch batch) {
@@ -83,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, blocks_at_once(kTokens, kDown)) down
   release_next();
   const Task task = batch.tasks[blockIdx.y];
   const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;
-  if (!task.count) return await_previous();  // So that the end of this kernel implies the end of the last.
+  if (!task.count) return await_previous();  // Some block must wait; see Queue.
   const Matrix matrix = batch.shape.matrix(kDown, Format::plain(kType), task.padded_width, task.part[kDown]);
   if (distance) upload_rows(matrix, 2 * kPairsPerBlock, distance);
   const int end = task.first + task.count;

@@ -1,3 +1,4 @@
+// From the QKV projection to queries and cache entries: the norms, the clip and RoPE. See ops/qkv.py.
 #include "cuda/attention.h"
 #include "cuda/page_blocks.cuh"
 #include "cuda/warp.cuh"
@@ -7,7 +8,9 @@ namespace {
 
 constexpr int kMostColumns = 512;
 
-// A block takes one head of one token, and a thread one column.
+// blockIdx.x picks a token, and blockIdx.y one of its heads: first the queries, then the keys, then the values. A
+// thread has one column, and finds its RoPE partner through shared memory. The angles, the norm's scale and the page's
+// address are computed before the wait.
 template <DType kType, bool kInt8>
 __global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_constant__ QkvToCache qkv) {
   __shared__ float head[kMostColumns];
@@ -57,7 +60,7 @@ __global__ void __launch_bounds__(kMostColumns) qkv_to_cache(const __grid_consta
 
   const size_t first_of_query = (size_t(token) * qkv.heads + index) * size;
   if (is_query && qkv.gates) qkv.gates[first_of_query + column] = gate;
-  if constexpr (kInt8) {  // Every other warp takes a block.
+  if constexpr (kInt8) {  // Each even warp takes a block of 64 columns.
     __syncthreads();
     head[column] = x;
     __syncthreads();

@@ -1,5 +1,5 @@
-// A warp's share of activations, as the tensor cores' integer instructions want it. Four threads have a block of 32
-// columns, and each of them a quad in either half.
+// How a warp holds 256 activations, in the layout that the integer mma needs. A quad is four consecutive columns. Each
+// four lanes have a block of 32 columns, and each of those lanes has one quad in either half of the block.
 #pragma once
 
 #include "cuda/mma.cuh"
@@ -10,7 +10,7 @@ namespace jmo {
 
 constexpr int kQuadDistance = kBlockColumns / 2;
 
-// This thread's first, within a cell.
+// This thread's first column among the 256. Its second quad lies kQuadDistance further on.
 __device__ __forceinline__ int own_column() { return lane() / 4 * kBlockColumns + lane() % 4 * 4; }
 
 // Where in x this thread reads for a span of 256 columns. Past the end its values are dropped, so any will do.
@@ -29,6 +29,7 @@ __device__ __forceinline__ void widen(DType dtype, const uint32_t (&pair)[4], fl
   }
 }
 
+// Reads the quad at `at` and the one `distance` further on, as floats.
 template <class Index>
 __device__ __forceinline__ void read_quads(DType dtype, const void* array, Index at, float (&to)[8],
                                            int distance = kQuadDistance) {

@@ -1,4 +1,4 @@
-// What the decode steps of a delta net and of Mamba share.
+// What the kernels of the delta net and of Mamba share.
 #pragma once
 
 #include "base/arithmetic.h"
@@ -13,7 +13,7 @@ __device__ __forceinline__ float4 plus(float s, float4 a, float4 b) {
   return {fmaf(s, a.x, b.x), fmaf(s, a.y, b.y), fmaf(s, a.z, b.z), fmaf(s, a.w, b.w)};
 }
 
-// Of a delta net.
+// The logarithm of a delta net's decay for one token. A `lower_bound` of zero means none.
 __device__ __forceinline__ float log_decay_of(float time_step, float rate, float lower_bound) {
   return lower_bound ? lower_bound * sigmoid(rate * time_step) : -rate * softplus(time_step);
 }
@@ -24,7 +24,8 @@ inline void check_taps(int taps) {
   if (taps < 2 || taps > kMostTaps) throw Error("a decode step's kernel takes no convolution of ", taps, " taps");
 }
 
-// One channel's causal convolution, and the SiLU after it. Its window and weights are read before its input is there.
+// One channel's causal convolution, and the SiLU after it. The constructor loads the window of earlier inputs and the
+// weights, so it may run before await_previous().
 template <DType kDType>
 class Convolution {
  public:
@@ -38,7 +39,7 @@ class Convolution {
     }
   }
 
-  // Also moves the window on, but only in registers.
+  // Returns the output for the next input, and slides the window in registers. store() writes the window back.
   __device__ __forceinline__ float operator()(float latest, float bias = 0) {
     float sum = bias;
 #pragma unroll

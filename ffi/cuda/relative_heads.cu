@@ -1,3 +1,5 @@
+// Inkling's attention inputs for a decode step: queries and keys clipped in length, and each query's biases by
+// distance. See ops/relative_heads.py.
 #include "cuda/looped.h"
 #include "cuda/warp.cuh"
 
@@ -6,6 +8,7 @@ namespace {
 
 constexpr int kSize = RelativeHeads::kSize, kMostRelativeSize = RelativeHeads::kMostRelativeSize;
 
+// The factor that clips a vector's length to `longest`, given the sum of its squares.
 __device__ __forceinline__ float shortening(const RelativeHeads& h, float squares, float longest) {
   return fminf(longest / (sqrtf(squares) + h.epsilon), 1);
 }
@@ -47,6 +50,8 @@ __device__ __forceinline__ void make_biases(const RelativeHeads& h, int token, i
   if (distance == 0) h.sinks[row] = relative[h.heads * h.relative_size + head];
 }
 
+// blockIdx.y picks a token. The first blocks each prepare one head, and the rest make biases. No block reads what
+// another writes.
 __global__ void __launch_bounds__(kSize) relative_heads(const __grid_constant__ RelativeHeads h) {
   release_next();
   const int token = blockIdx.y, block = int(blockIdx.x) - h.heads - h.kv_heads;

@@ -1,4 +1,6 @@
-// The norms and RoPE of heads that share one key. A warp takes a query, the key or a query of the indexer.
+// The norms and RoPE of DeepSeek-V4's attention, whose heads share one key; see ops/shared_heads.py. A warp takes one
+// vector of one token: a query, the key, or a query of the indexer. A lane has eight of every 256 columns. The scales,
+// the cosines and sines, and the page's address are loaded before the wait.
 #include "cuda/compressed.h"
 #include "cuda/eights.cuh"
 

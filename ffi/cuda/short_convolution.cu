@@ -1,3 +1,4 @@
+// A causal convolution of a few taps, added to its own input, for a decode step. See ops/short_convolution.py.
 #include "cuda/looped.h"
 
 namespace jmo {
@@ -5,8 +6,9 @@ namespace {
 
 constexpr int kThreads = 128, kMostTaps = ShortConvolution::kMostTaps;
 
-// A thread takes one channel of one token. Earlier tokens of the same step come from x, and the others from the ring,
-// whose places for them no token of this step writes.
+// A thread takes one channel of one token. It reads its sequence's earlier tokens of this step from x, and older ones
+// from the ring. The ring is long enough that no token of this step overwrites those, so blocks need no order among
+// them.
 __global__ void __launch_bounds__(kThreads) convolve(const __grid_constant__ ShortConvolution c) {
   release_next();
   const int token = blockIdx.y, channel = blockIdx.x * kThreads + threadIdx.x;

@@ -1,5 +1,6 @@
-// Mixes the residual streams, in two kernels. The first adds the last block's output, and multiplies a span of one
-// stream by its part of the gates' matrix. The second sums the spans, and makes the gates and the block's input.
+// Mixes the residual streams, in two kernels; see MixStreams. project_streams adds the previous layer's output to the
+// streams, and multiplies them by the gates' matrix in spans of 256 columns. read_streams adds up the spans' shares,
+// and makes the gates, the mixing matrix and the next layer's input.
 #include "cuda/compressed.h"
 #include "cuda/eights.cuh"
 
@@ -11,12 +12,13 @@ constexpr int kRowsOfWarp = 3, kSquares = kRowsOfWarp * kSpan / 32;  // The sum 
 constexpr int kPromptTokens = 8, kMostWarps = 32;
 static_assert(kSquares == (2 + kStreams) * kStreams);
 
+// One value of one stream, after the mixing of the streams and the addition of any pending terms.
 __device__ __forceinline__ float total_at(const MixStreams& a, size_t token, int stream, int column) {
   const Streams& s = a.streams;
   const float* const x = s.x + token * kStreams * s.hidden + column;
   if (!s.gates) return x[stream * s.hidden];
   const size_t at = token * s.hidden + column;
-  // An absent array reads another, since a branch would keep the loads apart.
+  // For an absent array, x is loaded and ignored. A branch would stop the loads from being issued together.
   const float wide = (s.wide ? s.wide : s.x)[at], gate = s.gates[token * kStreams + stream];
   const uint16_t narrow = static_cast<const uint16_t*>(s.narrow ? s.narrow : s.x)[at];
   float total = 0;
@@ -27,7 +29,9 @@ __device__ __forceinline__ float total_at(const MixStreams& a, size_t token, int
   return fmaf(gate, (s.wide ? wide : 0) + (s.narrow ? widened : 0), total);
 }
 
-// A block takes kTokens, each with the arithmetic that it would have alone.
+// blockIdx.x picks a span, and blockIdx.y kTokens tokens, each of which gets the arithmetic that it would have alone. A
+// warp loads kRowsOfWarp rows of the matrix before the wait. The block writes the span's share of each logit, and of
+// the sum of squares, to `partial`.
 template <int kTokens>
 __global__ void __launch_bounds__(kSpan) project_streams(const __grid_constant__ MixStreams a) {
   __shared__ __align__(16) float totals[kTokens][kSpan];
@@ -63,7 +67,8 @@ __global__ void __launch_bounds__(kSpan) project_streams(const __grid_constant__
   }
 }
 
-// Each half of a warp has the matrix, with a row in four neighbouring lanes.
+// Normalises the rows and columns of a 4 x 4 matrix in turn. Each half of a warp holds the whole matrix, an element to
+// a lane, with a row in four neighbouring lanes.
 __device__ __forceinline__ float sinkhorn(float logit, int rounds, float floor) {
   const auto sum_along = [](float value, int distance) {
     value += __shfl_xor_sync(~0u, value, distance);
@@ -79,8 +84,9 @@ __device__ __forceinline__ float sinkhorn(float logit, int rounds, float floor) 
   return value;
 }
 
-// A token's first block reads the streams, eight columns to a thread. Its second makes what the next connection needs,
-// since Sinkhorn's rounds take as long as all that.
+// blockIdx.x picks a token. Block y = 0 makes the layer's input, with eight columns to a thread. Block y = 1 makes the
+// gates and the mixing matrix for the next connection. They run side by side, since Sinkhorn's rounds take as long as
+// all the rest.
 __global__ void __launch_bounds__(32 * kMostWarps) read_streams(const __grid_constant__ MixStreams a) {
   __shared__ float of_warp[kMostWarps][kPartials];
   release_next();

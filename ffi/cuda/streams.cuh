@@ -9,7 +9,7 @@ namespace jmo {
 // Eight columns of one stream, with the pending terms added.
 __device__ __forceinline__ Eight read_total(const Streams& s, DType dtype, int token, int stream, int column) {
   const size_t row = size_t(token) * s.count + stream, at = size_t(token) * s.hidden + column;
-  // An absent array reads another, since a branch would keep the loads apart.
+  // For an absent array, x is loaded and ignored. A branch would stop the loads from being issued together.
   Eight x = Eight::read(DType::kFloat32, s.x, row * s.hidden + column);
   const Eight wide = Eight::read(DType::kFloat32, s.wide ? s.wide : s.x, at);
   const float gate = (s.gates ? s.gates : s.x)[row];

@@ -10,7 +10,8 @@ namespace jmo {
 struct NgramRows;
 struct View;
 
-// The streams of some tokens, to which the last block's output is still to be added: x + gates * (wide + narrow).
+// The residual streams of some tokens, with the previous layer's output not yet added. Their value is x + gates * (wide
+// + narrow), where `wide` is a term in float32 and `narrow` one in the model's dtype.
 struct Streams {
   int tokens, count, hidden;
   DType dtype;         // the model's, of narrow and of every weight that is not packed
@@ -20,7 +21,8 @@ struct Streams {
   const float* gates;  // [tokens, count], or null if there is no term
 };
 
-// Reads a gated mean of the normed streams for a block, and makes the gates by which that block's output joins them.
+// Makes a layer's input, which is a gated mean of the normed streams, and the gates with which that layer's output is
+// added to each stream. See ops/hyper_connection.py.
 struct HyperConnection {
   Streams streams;
   Norm norm;       // of each stream apart
@@ -36,6 +38,7 @@ struct HyperConnection {
 };
 void launch_hyper_connection(const HyperConnection& connection, Queue queue);
 
+// Has a CPU worker look the n-grams up in their table, and waits for the rows.
 void launch_ngram_rows(const NgramRows& rows, const View& view, Queue queue);
 
 // Gates an n-gram embedding into the streams, for a decode step. See ops/ngrams.py.

@@ -1,5 +1,6 @@
-// The grouped GEMM for prompts. An expert meets few tokens, so reading its weights is the limit: they are the
-// tall operand of mma.m16n8k16, and the tokens come through the L1 cache.
+// The experts of a prompt with float activations, as a grouped GEMM in 16 bits. An expert has few tokens, so reading
+// its weights is the limit. They are the first, 16-row operand of mma.m16n8k16, and the tokens come through the L1
+// cache.
 //
 // A thread loads eight consecutive columns where the instruction expects two pairs. That permutes the columns, which
 // does no harm because x is loaded the same way.
@@ -13,7 +14,8 @@ namespace {
 
 constexpr int kWarps = 4, kGroups = kTileTokens / 8;
 
-// float16 ends at 65,504, which a hidden value can pass where the output does not.
+// The values between up and down are stored divided by this. float16 ends at 65,504, which they can pass even when the
+// output does not.
 template <DType kType>
 constexpr float kHiddenScale = kType == DType::kFloat16 ? 16.f : 1.f;
 
@@ -131,7 +133,8 @@ __device__ __forceinline__ void multiply(const ChunkWeights& weight, int columns
   }
 }
 
-// For gate and up, a warp's two tiles are the same 16 rows of each side. For down, they are 32 neighbouring rows.
+// blockIdx.y picks a task, and each warp takes two tiles of 16 rows for all its tokens. For gate and up, those are the
+// same rows of each side. For down, they are 32 neighbouring rows. Warps share nothing, so there is no barrier.
 template <DType kType, class Reader, bool kIsDown>
 __global__ void __launch_bounds__(32 * kWarps, 3) grouped_gemm(const __grid_constant__ Batch batch) {
   const Task& task = batch.tasks[blockIdx.y];
@@ -165,8 +168,8 @@ __global__ void __launch_bounds__(32 * kWarps, 3) grouped_gemm(const __grid_cons
       body([&](auto used) { multiply<kType, decltype(used)::value>(weight, columns, x + k, x_row, sum); });
     }
   };
-  // The tiles' reader is too long to stand in three loops, and the plain one needs a loop of its own to fit in
-  // registers.
+  // TileReader's code is too long to be repeated for each count of tokens, so there the choice is inside the loop.
+  // PlainReader needs a loop for each count, to fit in registers.
   if constexpr (std::is_same_v<Reader, PlainReader<kType>>) {
     with_groups([&](auto used) { each_chunk([&](auto multiply) { multiply(used); }); });
   } else {

@@ -1,7 +1,9 @@
-// A block's product of a few tiles and a few tokens.
+// A block's product of a few tiles of a packed matrix and a few tokens.
 //
-// A stack is one or more tiles, one below the other. threadIdx.z counts the stacks, and threadIdx.y the warps that
-// share a stack's columns. A warp takes the cells of the same columns in all of its tiles at a time.
+// A stack is one or more tiles of 16 rows, one below the other. threadIdx.z picks the block's stack, and the warps
+// along threadIdx.y share that stack's columns: each takes one column of cells at a time. A warp writes each cell's
+// product to shared memory. After a barrier, Stack::total adds them in the order of formats/tiles.h, so the bits do not
+// depend on how many warps there are.
 #pragma once
 
 #include "cuda/cell_product.cuh"
@@ -12,17 +14,18 @@ namespace jmo {
 
 constexpr int kProductWarps = 16;  // at most
 
-// How a block divides its warps and its shared memory. That holds each warp's own part, the cells' products, and any
-// codebooks.
+// How a block divides its warps and its shared memory. The shared memory holds each warp's own cells and scales, then
+// the cells' products, and then any codebooks.
 struct Division {
   int columns;  // of x. A matrix may have fewer.
   int tokens;   // in one pass
   int warps, stacks, depth_shift, cells;
   int numbers_bytes, stored_bytes, warp_bytes, products_offset, codebooks_offset, shared_bytes;
-  // For one token, each of `codebooks` stacks has so much room for a codebook.
+  // Only for one token: how many codebooks shared memory holds, and the bytes of each.
   int codebooks, codebook_bytes;
 
-  // The block has a multiple of `together` stacks of up to `depth` tiles. Only so many neighbours may differ in format.
+  // The block gets a multiple of `together` stacks, each of up to `depth` tiles. Stacks that are `together` apart must
+  // have the same format.
   static Division of(int columns, int tokens, int together, int depth, CellSizes sizes);
   // For a block that has its multiprocessor to itself.
   static Division alone(int columns, int tokens, int together, int depth, CellSizes sizes);
@@ -50,8 +53,9 @@ struct Stack {
   int columns, first_tile;
   int tiles;  // none past the matrix's end
 
-  // The whole block calls it. A warp calls `await_x()` once its first cells are on their way; see pace_copies for
-  // `paced`. It finds its format's code for that already, so the instruction cache has the way when x is there.
+  // The whole block calls it. Each warp calls `await_x()` once the copies of its first cells have started; see
+  // pace_copies for `paced`. The inner loop's first round, with `done` negative, starts those copies through the same
+  // dispatch on the format as the products. So that code is in the instruction cache by the time x arrives.
   template <class Tokens, class Await>
   __device__ __forceinline__ void multiply(const Tokens& x, bool paced, Await await_x) const {
     const int shift = cell_shift(format.code);
@@ -82,7 +86,7 @@ struct Stack {
     }
   }
 
-  // Of any stack in the block, whose codes are `code`.
+  // One row's result for one token, in any stack of the block. `code` is that of the stack's format.
   __device__ __forceinline__ float total(Code code, int stack, int tile, int token, int row) const {
     const float* product = division.products(stack, tile) + token * division.cells * kTileRows + row;
     const int shift = cell_shift(code), count = ((columns - 1) >> shift) + 1;
@@ -103,7 +107,7 @@ struct Stack {
     return own_memory() + division.numbers_bytes + tile * division.stored_bytes;
   }
 
-  // Starts to copy cell `number` of each tile, and the warp's next ones towards the L2 cache.
+  // Starts to copy cell `number` of each tile to shared memory, and prefetches the warp's next cells into the L2 cache.
   __device__ __forceinline__ void start_cells(Format format, int number, bool paced = false) const {
     const int columns = unknown(this->columns), shift = cell_shift(format.code), whole = columns >> shift;
     if (number << shift >= columns) return;

@@ -8,15 +8,17 @@ namespace {
 
 constexpr int kRowsThatFillAnH100 = 8192, kBlocksThatFillAnH100 = 400;  // the rows with one tile to a warp
 
+// Whether the kernel for one token can compute the norm that makes x itself; see multiply_one.
 bool can_make_x(const Linear& linear, const Division& division) {
-  constexpr int kMostRows = 65536;  // A head has so many blocks that repeating the norm would cost more.
+  constexpr int kMostRows = 65536;  // An LM head has too many blocks for each to repeat the norm.
   const bool in_order = linear.run_shift == Linear{}.run_shift;
   return linear.tokens == 1 && in_order && division.warps >= division.cells && linear.matrix.rows() <= kMostRows;
 }
 
 constexpr int kRunsPerBlock = kCellColumns / kRunColumns;
 
-// Neighbouring threads take a tile's rows.
+// Decodes rows of a packed matrix, as for an embedding. A thread takes 16 columns of one row. Neighbouring threads take
+// neighbouring rows, since those lie together in a tile.
 __global__ void take_rows(const __grid_constant__ TakeRows take) {
   const int index = blockIdx.x * kTileRows + threadIdx.x % kTileRows;
   const int column = (blockIdx.y * kRunsPerBlock + threadIdx.x / kTileRows) * kRunColumns;

@@ -7,12 +7,12 @@
 
 namespace jmo {
 
-// A band has blocks of its own. Those of the same tiles, for each pass of tokens, are neighbours, so that the L2
-// cache serves all but one.
+// Maps blocks to rows. Each band of the matrix (see Bands) has blocks of its own. If the tokens take several passes,
+// each pass has its own block. Those for the same rows are neighbours, so all but one find the weights in the L2 cache.
 struct BandGrid {
   Division division;
   int pass_shift;
-  int early_blocks;  // about as many as the GPU holds at once, which so start before their turn
+  int early_blocks;  // about as many as the GPU holds at once: those that start early, and pace their copies
   int first_block[kMostBands + 1];
   float* y[kMostBands];  // where each band's results start
   LowRank adapter;       // with one token; its blocks come before the first band's

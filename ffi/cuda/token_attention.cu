@@ -1,7 +1,8 @@
 // Attention for one token of each sequence, over its pages or over a list of its keys.
 //
-// One token has too few queries to give each warp some, so a block's warps share 16 of them. Each warp weighs eight
-// keys of a tile, and then sums its own columns of all the tile's values. attention.cu merges the splits.
+// One token has too few queries to give each warp its own, so all the warps of a block share up to 16 queries of one KV
+// head. For each tile of keys, a warp scores eight of the keys. It then sums its own columns of all the tile's values.
+// attention.cu merges the splits.
 #include <climits>
 
 #include "cuda/drafts.h"
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int kQueries = 16, kAddressesInLine = 16;
 
-// A latent's values are its key's first columns, and are loaded once.
+// A block's shared memory. With kLatent, the values are the keys' first columns, so they are loaded only once.
 template <int kKeySize, int kValueSize, int kWarps, bool kLatent>
 struct Tiles {
   static constexpr int kKeys = 8 * kWarps;
@@ -33,8 +34,8 @@ struct Tiles {
     }
   }
 
-  // The scores of the warp's keys, in the layout of mma's result. Of the tile's, those from `first` to before `end`
-  // count. The biases lie as the scores do, and are scaled already.
+  // Scores the warp's eight keys, in the layout of mma's result, and publishes their peaks. The tile's keys outside
+  // [first, end) are masked. The biases have the scores' layout, and are scaled already.
   template <DType kType>
   __device__ __forceinline__ void score(float (&scores)[4], int first, int end, float scale, const float (&biases)[4]) {
     const int warp = threadIdx.x / 32;
@@ -78,7 +79,8 @@ struct Tiles {
     }
   }
 
-  // After another. The weights' product with ones is their total.
+  // After another barrier: adds the tile's weighted values to the sums. An mma with a matrix of ones gives the weights'
+  // total.
   template <DType kType, class Sums>
   __device__ __forceinline__ void add_values(Sums& sums, int offset) {
     const uint32_t ones = pack<kType>(1, 1);
@@ -93,6 +95,8 @@ struct Tiles {
   }
 };
 
+// blockIdx.x picks 16 queries, blockIdx.y a split, and blockIdx.z the sequence and the KV head. Four threads load each
+// key.
 template <DType kType, bool kInt8, int kKeySize, int kValueSize, int kWarps, bool kLatent>
 __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_constant__ Attention a) {
   using Own = Tiles<kKeySize, kValueSize, kWarps, kLatent>;
@@ -113,14 +117,14 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_cons
   int first_key, end_key, base;  // of the split, and of its tile
   const char* key;               // this thread's row of the tile that is loaded next, unless the query cannot see it
   unsigned code;                 // With int8 pages, `key` is the row's plane, and this is its first code's index there.
-  int later_slot;                // It is read a turn before its page's address, so neither load waits for the other.
+  int later_slot;                // Read one tile before its page's address, so neither load waits for the other.
   const auto open_split = [&](int split) {
     const int start = (splits.first_page + split * splits.pages_each) * kPageTokens;
     first_key = max(start, a.first_visible(position)), base = first_key / kKeys * kKeys;
     end_key = count ? min(start + splits.pages_each * kPageTokens, position + 1) : 0;
   };
   const int first_length = kTakesTwoLists && a.second_slots ? a.first_lengths[sequence] : INT_MAX;
-  // Slots of the second list count down from -2.
+  // Returns -1 for a key that the query cannot see, and -2 - slot for one in the second list.
   const auto slot_of = [&](int index) {
     if (index < first_key || index >= end_key) return -1;
     if (kTakesTwoLists && index >= first_length)
@@ -156,8 +160,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend_token(const __grid_cons
     if (!Own::kIsLatent) load(tiles.values(), base, to_values);
   };
 
-  // Earlier steps wrote all keys but those of the token and of the entries before it, so the others load before the
-  // wait. A list is known only after it, and may name any page.
+  // Earlier steps wrote all keys but those of this token and of any drafts before it. So the older keys of the first
+  // tile load before the wait. With a list nothing can, since the previous kernel may be writing that list.
   open_split(blockIdx.y);
   bool is_found = !a.slots, is_loaded = is_found && unsigned(position - (base + own_row)) > kMostDrafts;
   if (is_found) find_first_key();

@@ -1,7 +1,8 @@
 // A stack's product with one token, which gives the bits of tile_product.cuh in less time.
 //
-// A decode step is a string of these, and waits for each. So a warp finds its format and loads its weights before x is
-// there, and then keeps its columns of x in registers.
+// A decode step of one sequence is a series of these products, each waiting for the last, so their latency is what
+// counts. A warp therefore dispatches on its format and loads its weights before x is ready, and then keeps its columns
+// of x in registers.
 #pragma once
 
 #include "cuda/tile_product.cuh"
@@ -22,7 +23,8 @@ struct HeldToken {
   }
 };
 
-// Each block of x is a column of mma's second operand, so a quarter gets the sums of one chunk.
+// A cell's product with one token in int8. Each block of x is a column of mma's second operand, so the threads of
+// quarter q get the integer sums of chunk q. Returns the product of the thread's two rows.
 template <Code kCode, int kStep>
 __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const QuantizedColumns& x) {
   constexpr int kHalves = kBlockColumns / kStep, kSteps = 2 * kHalves, kChunks = kCellColumns / kChunkColumns;
@@ -57,7 +59,8 @@ __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const 
     cell.read_scales<2>(group, group + 1, 1, 2 * row_pair(), own.scale.at, own.minimum.at);
   }
 
-  // The sums pass from quarter to quarter. Those past a short cell's end have other bytes, and are left out.
+  // The float sums must take the chunks in order, so they pass from one quarter to the next. Chunks past a short cell's
+  // end hold unrelated bytes, and are left out.
   const auto fma = [](float a, float b, float c) { return fmaf(a, b, c); };
   float product[2] = {};
 #pragma unroll

@@ -1,3 +1,4 @@
+// Routing in a kernel of its own, with one warp for each row. A captured call routes in its first kernel instead.
 #include "cuda/top_k.cuh"
 
 namespace jmo {

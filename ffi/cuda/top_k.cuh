@@ -1,4 +1,5 @@
-// A router's choice. One warp takes a row, and a lane every 32nd column.
+// A router's choice of experts. One warp takes a row of logits, and a lane holds every 32nd column in registers. The
+// warp finds the top k by taking the highest key k times, and lane i keeps the choice of rank i.
 #pragma once
 
 #include "base/arithmetic.h"
@@ -7,7 +8,7 @@
 
 namespace jmo {
 
-// Orders floats as unsigned numbers, keeping zero free to mean "taken".
+// Maps a float to an unsigned key with the same order. No key is zero, which marks a column that is taken or absent.
 __device__ __forceinline__ uint32_t to_key(float score) {
   const uint32_t bits = to_bits(score);
   return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
@@ -38,7 +39,8 @@ __device__ __forceinline__ Best take_best(uint32_t (&key)[kPerLane]) {
   return {winner, column};
 }
 
-// Removes the keys of all groups but those whose best `group_best` sum highest.
+// Group-limited routing: keeps the keys of the `top_groups` best groups, and removes the rest. A group's score is the
+// sum of its `group_best` highest scores.
 template <int kPerLane>
 __device__ __forceinline__ void drop_groups(const TopK& top, uint32_t (&key)[kPerLane]) {
   const int size = top.columns / top.groups;
@@ -71,6 +73,7 @@ struct Chosen {
   }
 };
 
+// Without kScoresAll it ranks the raw logits, and takes a softmax of the chosen ones alone.
 template <int kPerLane, bool kScoresAll>
 __device__ __forceinline__ Chosen choose(const TopK& top, size_t row) {
   const int lane = jmo::lane(), k = top.k;
@@ -111,6 +114,7 @@ __device__ __forceinline__ Chosen choose(const TopK& top, size_t row) {
           (top.renormalize ? weight / sum : weight) * top.scale};
 }
 
+// `choose` as a type, so that a kernel can be a template over it.
 template <int kPerLane, bool kScoresAll>
 struct Router {
   __device__ __forceinline__ Chosen operator()(const TopK& top, size_t row) const {

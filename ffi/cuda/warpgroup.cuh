@@ -1,5 +1,6 @@
-// Hopper's products, in which four warps multiply 64 rows by a matrix that they read from shared memory only once.
-// Each warp has 16 rows, and their registers lie as in `mma`. Only code that is built for sm_90a may call these.
+// Hopper's warpgroup products (wgmma), in which four warps multiply 64 rows by a matrix that they read from shared
+// memory only once. Each warp has 16 rows, in the registers' layout of `mma`. Only code that is built for sm_90a may
+// call these.
 #pragma once
 
 #include "cuda/mma.cuh"
@@ -12,14 +13,16 @@ constexpr bool kHasWarpgroups = true;
 constexpr bool kHasWarpgroups = false;
 #endif
 
-// A panel has rows of 64 columns, and starts at a multiple of 1,024 bytes. Chunk `c` of row `r` lies at `c ^ r % 8`.
-// The descriptor has an address in it, the bytes from eight rows to the next eight (twice), and that swizzle.
+// Returns wgmma's descriptor of a panel. A panel is a matrix in shared memory with rows of 64 columns, aligned to 1,024
+// bytes, with the 128-byte swizzle: the 16-byte chunk `c` of row `r` lies at `c ^ r % 8`. The descriptor holds its
+// address, the bytes from one group of eight rows to the next (twice), and the swizzle mode.
 __device__ __forceinline__ uint64_t describe_panel(const uint4* start) {
   constexpr uint64_t kEightRows = 1024 / 16;
   return uint32_t(__cvta_generic_to_shared(start)) >> 4 & 0x3fff | kEightRows << 16 | kEightRows << 32 | 1ull << 62;
 }
 
-// Between a thread's writes to a panel, and the barrier after which products read it.
+// Makes a thread's writes to a panel visible to wgmma. Call it after the writes, and before the barrier that precedes
+// the products.
 __device__ __forceinline__ void publish_panels() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Keeps the compiler from moving uses of these registers across a fence or a wait.
@@ -62,8 +65,8 @@ __device__ __forceinline__ void start_dots(float (*sums)[4], uint4 a, uint64_t p
 #undef JMO_PRODUCT
 }
 
-// The same with all its 64 rows. Or, with kSumsRows, adds 16 of its rows by the weights `a`, from the one at which
-// `panel` points.
+// As start_dots, for all 64 of a panel's rows. With kSumsRows the panel is transposed instead: it adds 16 of the
+// panel's rows, from the one at which `panel` points, weighted by `a`.
 template <DType kType, bool kSumsRows>
 __device__ __forceinline__ void start_panel_product(float (*sums)[4], uint4 a, uint64_t panel) {
 #define JMO_PRODUCT(type)                                                                                   \

@@ -1,8 +1,8 @@
-// Attention for prompts, with heads of 256 or with latents.
+// Attention for prompts, with heads of 256 or with latents of 512 columns.
 //
 // A warp keeps 16 queries and 256 columns of their sums in registers, so shared memory holds only two stages of keys
-// and values. Latents are twice as wide, so two warps share those queries: each takes half of the columns, and they add
-// their halves of each score.
+// and values: one loads while the other is used. Latents are twice as wide, so two warps share those queries. Each
+// takes half of the columns, and they add their halves of each score through shared memory.
 #include "cuda/online_softmax.cuh"
 #include "cuda/warpgroup.cuh"
 
@@ -167,7 +167,8 @@ struct WarpQueries : WarpSums<kType, kWarpColumns> {
       most = fmaxf(most, __shfl_xor_sync(~0u, most, 2)) * scale;
       next[query] = most > this->peak[query] + kPeakSlack ? most : this->peak[query];
     }
-    // A query whose peak stays is multiplied by one, so its neighbours have no say in its bits.
+    // If a query's peak stays, its sums are multiplied by exactly one. So its bits do not depend on the warp's other
+    // queries.
     if (__any_sync(~0u, next[0] != this->peak[0] || next[1] != this->peak[1]))
       this->raise_peak(0, next[0]), this->raise_peak(1, next[1]);
 #pragma unroll
@@ -228,14 +229,14 @@ __device__ __forceinline__ void attend_split(const Attention& a, Layout<kIsLaten
   const int first_common = a.first_visible(last_position), last_common = real < Own::kQueries ? -1 : first_position;
   int base = first_key / kKeys * kKeys;
 
-  uint64_t address;  // The lanes hold those of 32 pages in a row, so that the loop seldom waits for one.
+  uint64_t address;  // The lanes hold the addresses of 32 consecutive pages, so the loop seldom loads one.
   const auto find_pages = [&](unsigned at) {
     const int first = (at / kPageTokens / 32 * 32 + lane()) * kPageTokens;
     const bool seen = first + kPageTokens > first_key && first < end_key;
     address = seen ? reinterpret_cast<uint64_t>(a.pages.page(a.page_of(sequence, first))) : 0;
   };
   const auto stage_of = [&](unsigned at) { return Panels{shared.stages[at / kKeys % 2]}; };
-  // Rows that no query sees become zeros: they may hold NaN, which no weight of zero hides.
+  // Rows that no query sees become zeros. They may hold NaN, and zero times NaN is NaN.
   const auto load = [&](unsigned at) {
     const auto* const page = reinterpret_cast<const char*>(__shfl_sync(~0u, address, at / kPageTokens % 32));
     const int key = at + threadIdx.x / 8;
@@ -282,6 +283,8 @@ __device__ __forceinline__ void attend_split(const Attention& a, Layout<kIsLaten
   }
 }
 
+// blockIdx.x picks Layout::kQueries queries, blockIdx.y the sequence, and blockIdx.z the KV head and the split. Only
+// the page table and the pages' addresses are read before the wait.
 template <DType kType, bool kIsLatent>
 __global__ void __launch_bounds__(kThreads, 1) attend_wide(const __grid_constant__ Attention a) {
   extern __shared__ __align__(1024) uint4 aligned[];

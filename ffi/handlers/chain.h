@@ -22,14 +22,15 @@ struct Chain {
 
   int links() const { return *attributes.get<int32_t>("links"); }
 
-  // The links' blank arrays, which end the workspace. That is the last result.
+  // The memory of all the links' blank arrays (see cuda/blank.h). It is the end of the workspace, which is the call's
+  // last result.
   std::span<char> blanks() const {
     const ffi::AnyBuffer workspace = buffer(arguments.size() + results.size() - 1);
     const std::span whole(static_cast<char*>(workspace.untyped_data()), workspace.size_bytes());
     return whole.last(*attributes.get<int32_t>("blank_bytes"));
   }
 
-  // The results are numbered on from the arguments.
+  // Buffers are numbered with the arguments first, and then the results.
   ffi::AnyBuffer buffer(size_t index) const {
     if (index < arguments.size()) return *arguments.get<ffi::AnyBuffer>(index);
     if (index - arguments.size() >= results.size()) throw Error("a chain has no buffer ", index);

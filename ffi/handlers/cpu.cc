@@ -1,3 +1,4 @@
+// XLA's custom calls on the CPU.
 #include <map>
 
 #include "cpu/combine.h"

@@ -1,3 +1,4 @@
+// XLA's custom calls on a GPU.
 #include "cuda/dense.h"
 #include "cuda/kernels.h"
 #include "handlers/cuda_chain.h"

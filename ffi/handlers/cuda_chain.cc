@@ -1,3 +1,5 @@
+// A chain on a GPU. Each decode_ function reads one operation's arrays and attributes, by the names that its module of
+// ops/ gives them, into the struct that its launcher takes.
 #include "handlers/cuda_chain.h"
 
 #include <map>
@@ -364,7 +366,8 @@ const std::map<std::string_view, void (*)(const Link&, Queue)> kOperations = {
     {"take_rows", launch<decode_take_rows, launch_take_rows>},
     {"write_rows", launch<decode_write_rows, launch_write_rows>}};
 
-// The links that wait to run inside the next one's first kernel; see `_deferrable` in ops/fusion.py.
+// Links that were not launched, because they run inside the first kernel of the next link. `_deferrable` in
+// ops/fusion.py decides which.
 struct Deferred {
   Prologue of_experts{};
   AddNorm norm{};

@@ -7,7 +7,8 @@
 
 namespace jmo {
 
-// The first kernel is not early, so all that XLA computed is complete before any of them starts.
+// The first kernel does not start early, so all that XLA computed before the chain is complete when any of its kernels
+// starts.
 void launch_chain(const Chain& chain, cudaStream_t stream);
 
 }  // namespace jmo
