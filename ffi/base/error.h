@@ -30,7 +30,8 @@ inline uint64_t now_ns() {
   return std::chrono::duration_cast<std::chrono::nanoseconds>(Clock::now().time_since_epoch()).count();
 }
 
-// Time towards a limit. A long gap between two looks counts for little: the whole process was stopped, as by Ctrl-Z.
+// Counts waiting time towards a limit. One gap between two calls of over() counts for at most an eighth of the limit,
+// since a long gap means that the whole process was stopped, as by Ctrl-Z.
 class StallTimer {
  public:
   JMO_SHARED StallTimer(uint64_t limit_ns, uint64_t now_ns) : limit_(limit_ns), looked_(now_ns) {}

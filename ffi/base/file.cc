@@ -25,7 +25,8 @@ constexpr int kSamples = 8;
 constexpr int64_t kSampleBytes = 512;
 constexpr size_t kLeastDirect = 64 << 10;  // bytes in a read that leaves the page cache out
 
-// In huge pages, since a disk takes only so many scattered ones in a request.
+// A thread's buffer for direct reads. It is in huge pages, since one request to a disk can name only so many scattered
+// pages.
 struct alignas(2 << 20) DirectBuffer {
   static constexpr size_t kRoom = (4 << 20) - 2 * File::kAlignment;
 

@@ -13,8 +13,8 @@ class File {
  public:
   static constexpr size_t kAlignment = 4096;  // of direct reads
 
-  // A read throws once the file has been written to, unless it was empty: that is the store's own spill file.
-  // Unless it is `cached`, large reads go past the page cache.
+  // Reads throw once the file has been written to. A file that is empty when opened is exempt: it is the store's own
+  // spill file, which is filled afterwards. If `cached` is false, large reads bypass the page cache.
   explicit File(std::string path, bool cached = true);
   ~File();
   File(const File&) = delete;
@@ -22,7 +22,7 @@ class File {
 
   int64_t size() const;
   void read(char* to, int64_t offset, size_t bytes) const;
-  // Starts to read these bytes into the page cache, and no others.
+  // Asks the system to read these bytes, and no others, into the page cache. It does not wait.
   void expect(int64_t offset, size_t bytes) const;
   // Reads past the page cache where the file system allows. `buffer` is aligned and has 2 * kAlignment bytes to spare.
   // Returns where in it the wanted bytes start.
@@ -33,7 +33,7 @@ class File {
   bool read_at_least(int descriptor, char* to, int64_t offset, size_t bytes, size_t needed) const;
   struct stat status() const;
   void check_unchanged() const;
-  // A few pieces from all over the file.
+  // A few short pieces from all over the file, by which check_unchanged notices new contents.
   std::string sample() const;
 
   const std::string path_;

@@ -10,8 +10,8 @@
 #define JMO_SHARED inline __attribute__((always_inline))
 #endif
 
-// Atomic operations on plain words. On the CPU each is sequentially consistent, which leaves the fences nothing to do.
-// On the GPU, loads acquire and the rest, peek among them, are relaxed, so the fences give the order.
+// Atomic operations on plain words. On the CPU each is sequentially consistent, so the fences are empty. On the GPU,
+// `load` and `load_from_host` acquire. The rest, `peek` among them, are relaxed, so the fences give the order.
 namespace jmo::atomic {
 
 #ifdef __CUDA_ARCH__

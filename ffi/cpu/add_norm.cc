@@ -1,4 +1,5 @@
-// XLA chooses the order of a sum by the array's shape, so its norm of a row would depend on the batch.
+// The residual addition and RMS norm on the CPU. It is native because XLA chooses the order of a sum by the array's
+// shape, so its norm of a row would depend on the batch.
 #include "base/exact_mode.h"
 #include "cpu/dense.h"
 

@@ -8,7 +8,8 @@
 namespace jmo {
 
 void run_linear_on_cpu(const Linear& linear, Workers& workers);
-// Each token has `groups` rows of x, and each of those meets its own share of one band's rows.
+// A block-diagonal dense layer. x is [tokens, groups, columns], and group g is multiplied by the g-th equal share of
+// the matrix's rows. The matrix has one band.
 void run_grouped_linear_on_cpu(const Linear& linear, int groups, Workers& workers);
 void take_rows_on_cpu(const TakeRows& take);
 void run_add_norm_on_cpu(const AddNorm& norm);

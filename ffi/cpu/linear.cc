@@ -1,4 +1,4 @@
-// A dense layer on the CPU workers. XLA's own widens all of a 16-bit matrix before it multiplies.
+// A dense layer on the CPU workers. XLA's own product converts all of a 16-bit matrix to float32 before it multiplies.
 #include <algorithm>
 #include <utility>
 #include <vector>

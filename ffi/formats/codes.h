@@ -1,4 +1,5 @@
-// What may stand for a weight, and for its scale. Every property of a code is a column of one table.
+// The types in which a packed matrix stores its weights (Code) and its scales (Number). Every property of a code is a
+// column of one table, in traits_of.
 #pragma once
 
 #include "base/arithmetic.h"
@@ -45,7 +46,8 @@ struct alignas(16) Table {
   }
 };
 
-// What a codebook's entries leave open; see formats/codebooks.h.
+// What is stored beside a codebook index: a sign for each column, or the direction of IQ1's shift. See
+// formats/codebooks.h.
 enum class Flips { kSigns, kSevenSigns, kShiftOfBlock, kShiftOfOctet };
 
 struct Codebook {
@@ -102,7 +104,7 @@ JMO_SHARED constexpr CodeTraits traits_of(Code code) {
   return kTraits[int(code)];
 }
 
-// What stands for a scale, a minimum or a factor. Those that are odd stand for 2s + 1.
+// The type of a scale, a minimum or a factor. For the kOdd types, a stored s stands for 2s + 1.
 enum class Number : uint32_t {
   kNone,
   kFloat32,
@@ -130,7 +132,8 @@ JMO_SHARED constexpr int own_bits(Number number) {
   return number == kOddNibble || number == kOddTriple ? 4 : 0;
 }
 
-// A column of a table, as the digits of a few constants. A kernel looks it up with neither a branch nor a load.
+// One column of a table, packed kBits to an entry into a few 64-bit constants. A kernel can then look up a value that
+// is not known at compile time with shifts alone, with neither a branch nor a load.
 template <class Key, int kBits>
 struct Digits {
   static constexpr int kEach = 64 / kBits;
@@ -150,7 +153,8 @@ struct Digits {
   }
 };
 
-// A trait of a code that need not be a constant. It lies between kLeast and kLeast + 2 ** kBits.
+// One of a code's traits, for a code that is known only at run time. The trait must lie in [kLeast, kLeast + 2 **
+// kBits).
 template <auto kTrait, int kBits, int kLeast = 0>
 JMO_SHARED constexpr int trait(Code code) {
   constexpr Digits<Code, kBits> kColumn([](Code each) { return int(traits_of(each).*kTrait) - kLeast; });

@@ -16,7 +16,7 @@ struct Format {
   Number scale : 4, minimum : 4;
   Number factor : 4;         // for each row of a cell: one multiplies its scales, and another its minimums
   uint32_t zero_points : 1;  // A minimum is to be multiplied by its scale.
-  uint32_t unused_ : 1;      // Zero, since the bits of a format stand in compiled programs.
+  uint32_t unused_ : 1;      // Always zero, since formats are compared and cached by their bits.
 
   Format() = default;
   JMO_SHARED constexpr Format(Code code, bool tiled, int zero = 0, int group_shift = 0, Number scale = Number::kNone,

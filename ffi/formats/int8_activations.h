@@ -19,7 +19,7 @@ struct alignas(16) Int8Cell {
   }
 };
 
-// As an integer, so that a NaN is the largest.
+// The bits of a value's magnitude. They order as the magnitudes do, and a NaN's are the largest.
 JMO_SHARED int32_t magnitude(float value) { return to_bits(value) & 0x7fffffff; }
 
 // A block whose values are not all finite has a scale of NaN, which reaches every product with it.

@@ -50,7 +50,7 @@ JMO_SHARED float integer_product(const Cell& cell, int row, const float* x) {
   return product;
 }
 
-// With the row's bias. With `int8`, integer codes meet x quantized.
+// Includes the row's bias. With `int8`, x is quantized for matrices of integer codes.
 JMO_SHARED float ordered_product(const Matrix& matrix, int row, const float* x, bool int8) {
   if (!matrix.format.tiled) return matrix.with_bias(row, plain_product(matrix, row, x));
   const Tile tile = matrix.tile(row / kTileRows);

@@ -51,7 +51,7 @@ using ReadBlock = void(const uint8_t* block, CellWriter& to, int row, int column
 ReadBlock* find_block_reader(const std::string& name);
 ReadBlock* find_codebook_reader(Code code);
 
-// One of formats/packings.h, with nothing left open.
+// A packing of formats/packings.h, with its group size, its scales' dtype and its zero points settled.
 struct Packing {
   static Packing plain(DType dtype) { return {Format::plain(dtype)}; }
   // Always in tiles. The last three arguments are for the names that leave them open.
@@ -68,6 +68,7 @@ struct Packing {
   ReadBlock* read_block = nullptr;
 };
 
+// One of an expert's matrices, with its bias and scales, as the checkpoint or the user has them.
 struct PartSource {
   Packing packing;
   Tensor weights;  // bytes, unless they are floats

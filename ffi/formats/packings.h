@@ -1,5 +1,5 @@
-// Every form in which a file may hold packed weights. Python's lists and the GPU's quick formats are made from this
-// table.
+// Every form in which a file may hold packed weights. Python's lists, and the formats for which the GPU has code of
+// their own (cuda/common_formats.cuh), are made from this table.
 #pragma once
 
 #include <string_view>
@@ -8,7 +8,7 @@
 
 namespace jmo {
 
-// Of the codes in a file.
+// How a file lays out its codes.
 enum class CodeOrder { kFloats, kRows, kSignedRows, kBlocks, kGptq, kAwq };
 
 // A row of one of GGUF's types is a run of blocks, each with its scales inside.

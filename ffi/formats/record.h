@@ -47,7 +47,7 @@ struct Matrix {
   }
 };
 
-// What may differ between the layers of a pool.
+// The sizes, formats and record layout of one layer's experts: all that may differ between the layers of a pool.
 struct Kind {
   int experts, width;
   Format format[kParts];
@@ -113,7 +113,8 @@ struct Shape {
     return side;
   }
 
-  // Without a gate, its format becomes up's, since a GPU reads the first half of up in the gate's format.
+  // For experts without a gate, the gate's format is set to up's, since a GPU reads the first half of up in that
+  // format; see side().
   Kind kind(int experts, int width, Format gate, Format up, Format down) const {
     Kind kind{experts, width, {activation.gated ? gate : up, up, down}};
     Shape unbiased = *this;  // A null matrix has no place for a bias.

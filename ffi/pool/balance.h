@@ -42,12 +42,13 @@ class Balance {
     read_ = taken * terms.record_bytes, multiplied_ = choices * terms.record_bytes;
     if (!taken) to_read_ *= kUnusedDiscount, to_multiply_ *= kUnusedDiscount;
     to_read_ = std::max(to_read_, kLeastCost), to_multiply_ = std::max(to_multiply_, kLeastCost);
-    std::reverse(misses.begin() + taken, misses.end());  // No upload hides the last wave's work, so it is the lightest.
+    std::reverse(misses.begin() + taken,
+                 misses.end());  // Lightest last, since no upload overlaps the last wave's work.
     return taken;
   }
 
-  // How long the workers took over their last share. Each cost takes the blame in proportion to its part of the
-  // forecast, and the error is capped so that one stall does not close the route.
+  // Takes the time that the workers needed for their last share. Each of the two costs is corrected in proportion to
+  // its part of the forecast. The error is capped, so that one stall does not stop the workers from being used.
   void learn(Seconds took) {
     const double reading = read_ * to_read_, forecast = reading + multiplied_ * to_multiply_;
     if (!forecast) return;

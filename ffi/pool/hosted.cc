@@ -9,7 +9,7 @@
 namespace jmo {
 namespace {
 
-// A prompt's room is cut finely enough for the first bank to come free soon, but each wave costs three launches.
+// A prompt's staging is cut into banks. Smaller banks come free sooner, but each wave costs three launches.
 constexpr size_t kFewestSlotsInBank = 8, kMostBanks = 12;
 
 std::vector<uint32_t> count_by_id(const CallRouting& routing, int experts) {
@@ -122,7 +122,7 @@ void HostedCalls::run(const Call& call) {
   Staging* const room = prompt && !prompt->staging.banks.empty() ? &prompt->staging : nullptr;
   if (room && std::exchange(prompt->broken, true)) throw Error("an earlier call failed");
   Ledger::Reader places(ledger_, layer * view_.shape.experts, view_.shape.experts);
-  places.extend_to(std::make_shared<HostEvent>());  // Never set: after a throw, who still reads them is not known.
+  places.extend_to(std::make_shared<HostEvent>());  // Never set: after a throw, kernels may still read these places.
   std::vector<uint32_t> counts;
   if (routing) counts = count_by_id(*routing, kind.experts);
   const std::vector<Located> residents = find_residents(places, kind.experts, counts);
@@ -157,7 +157,7 @@ void HostedCalls::run(const Call& call) {
   if (routing) account(*routing, of_misses);
 }
 
-// Queues the misses by their routes, and counts them. Those that ran ahead have been counted as uploads.
+// Queues the misses by their routes, and counts them. Those that were uploaded ahead of the call were counted then.
 Counters HostedCalls::serve(const Underway& own, std::vector<Miss> misses, Staging* room) {
   Counters counters{};
   store_.read_ahead({});  // Now that the ids are known, a guess would only take the disk's time.
@@ -222,7 +222,7 @@ void HostedCalls::run_on_cpu(const Underway& own, std::span<const Miss> misses,
   });
 }
 
-// By rising id, which is the order in which the layer's call will take them.
+// Prefetches a layer's experts from disk by rising id, which is the order in which its call will take them.
 void HostedCalls::read_ahead(int layer) {
   if (layer >= view_.layers) return;
   const int first = layer * view_.shape.experts;

@@ -38,7 +38,7 @@ class HostedCalls {
   struct Prompt {
     std::vector<const void*> layer_operands;
     Staging staging;      // It has no banks unless the prompt has room.
-    bool broken = false;  // A call threw, and may have left work on the staging that no event follows.
+    bool broken = false;  // A call threw, so the device may still be using the staging with no event to wait for.
   };
 
   // What one call's steps share.

@@ -63,7 +63,8 @@ class Lender {
     return claim;
   }
 
-  // Keeps half the quota on offer, at the cost of the oldest uploads that nobody asked for.
+  // Puts free slots on offer, up to the quota. To keep half the quota on offer, it first frees the oldest uploads that
+  // no swap has asked for.
   void restock(std::deque<char*>& free) {
     collect();
     for (const auto& claim : claims_) claim->done();  // Noted now, because tickets wrap round.

@@ -49,10 +49,12 @@ class Pool {
   // See PageCopier::copy.
   void copy(std::span<const Copy> copies, Direction direction);
 
-  // Between these two, a hosted call whose `layer` lies at layer_operands[i] is known to be of layer i, and waits for
-  // its ids only if an expert of that layer has no slot. Such calls upload through `room`, and start on the next
-  // layer's misses; it is for a pool that may upload. The caller keeps the operands unchanged, and the
-  // room until end_prompt returns or, if one of these throws, until the pool is closed. Only end_prompt blocks.
+  // Between these two calls, the pool knows a hosted call's layer without reading it: the call is of layer i if its
+  // `layer` operand lies at layer_operands[i]. Such a call waits for its ids only if an expert of that layer has no
+  // slot. It uploads through `room`, and then starts to upload the next layer's likely misses. Give room only to a pool
+  // that may upload.
+  // The caller keeps the operands unchanged, and keeps the room until end_prompt returns or, if either throws, until
+  // the pool is closed. Only end_prompt blocks.
   int64_t begin_prompt(std::vector<const void*> layer_operands, std::span<const Range> room);
   void end_prompt(int64_t prompt);
 

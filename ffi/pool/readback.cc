@@ -78,7 +78,7 @@ bool Readback::idle() {
   return std::ranges::all_of(expected_, [](const auto& pending) { return pending->written->done(); });
 }
 
-// The wait is eager, since the device soon idles after it.
+// It spins for up to a second before it sleeps, since the device runs out of work soon after the event.
 void Readback::await_device(Event& event) {
   constexpr Seconds kEagerly(1);
   bool with_workers = false;  // That wait has the Overseer's limit, which counts only time without progress.

@@ -7,7 +7,8 @@ namespace {
 // Moves that need no spare slot of their own go this many at a time: enough to keep PCIe busy between two steps.
 constexpr int kFillsAtOnce = kMaxChanges;
 
-// Whether a call up to this turn of its lane left workers behind; see take_over. A later request rules that out.
+// Whether the workers are still on a request from this turn of the lane or an earlier one; see take_over. A later
+// request shows that they have finished, since the mailbox stays closed until then.
 bool has_late_workers(const Board& board, int lane, uint32_t turn) {
   return int32_t(atomic::load(board.request[lane]) - turn) <= 0 && !is_answered(board, lane);
 }

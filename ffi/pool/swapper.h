@@ -74,7 +74,7 @@ class Swapper {
   };
 
   struct Loading {
-    Move move;  // One expert as both changes its slot.
+    Move move;  // If both are the same expert, it moves to another slot.
     SizeClass* size_class;
     char* slot;
     Transfer in;

@@ -142,7 +142,8 @@ std::vector<std::shared_ptr<Event>> Uploader::last_uses(const Staging& staging) 
   return events;
 }
 
-// One wave is timed after each time that this is asked. A sample is capped, so that one stall does not close the route.
+// The measured cost of PCIe. Each call takes in the last timed wave, and has the next wave timed. A sample is capped,
+// so that one stall does not stop uploads from being used.
 double Uploader::seconds_per_byte() {
   std::lock_guard lock(mutex_);
   if (timed_.done && timed_.done->done()) {

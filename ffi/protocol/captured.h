@@ -1,5 +1,6 @@
 // The steps of a captured call around its arithmetic: plan, log, await the workers, leave. None runs host code on a
-// GPU, so all of them replay inside a CUDA graph. See apply_edit for what a ThreadGroup is.
+// GPU, so all of them replay inside a CUDA graph. See apply_edit for what a ThreadGroup is, and docs/architecture.md
+// for lanes, tickets and mailboxes.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +9,7 @@
 
 namespace jmo {
 
+// A call's hold on a lane, and a summary of its misses.
 struct Ticket {
   int lane;
   uint32_t number;
@@ -80,14 +82,16 @@ JMO_SHARED Reply look_for_reply(const View& view, int lane, uint32_t ticket) {
   return {Answer::kLate};
 }
 
-// Also tells later calls, which look only at the device's status.
+// Whether the host has failed the pool. If so, this copies the status to the device, which is all that later calls look
+// at.
 JMO_SHARED bool has_failed_on_host(const View& view) {
   const Status status = Status(atomic::peek(view.board->status));
   if (status > kClosed) fail_pool(view, status);
   return status > kClosed;
 }
 
-// A mailbox is closed while late workers may still use it.
+// After a takeover a mailbox stays closed, since the late workers may still write to it. This reopens it if they have
+// answered the `overdue` ticket.
 JMO_SHARED bool reopen_mailbox(const View& view, int lane, uint32_t overdue) {
   if (has_failed_on_host(view) || look_for_reply(view, lane, overdue).answer != Answer::kCame) return false;
   atomic::store(view.control->overdue[lane], 0u);
@@ -157,8 +161,8 @@ JMO_SHARED void sort_choices(ThreadGroup group, int choices, Planning& p, Plan& 
   });
 }
 
-// Changes a choice's rank among the missed experts, and the CPU's share, so that it has all that the device cannot
-// read.
+// The CPU takes the missed experts of the lowest ranks. This gives those ranks to the experts that the device cannot
+// read, and raises `to_cpu` to include them all. `rank` becomes that of choice `c`.
 JMO_SHARED void put_unpinned_first(const Planning& p, int choices, int c, int& rank, int& to_cpu) {
   int unpinned = 0;
   rank = 0;
@@ -236,7 +240,8 @@ JMO_SHARED void post_to_mailbox(ThreadGroup group, const View& view, const Call&
   });
 }
 
-// Gives uploads a lent slot each while there are any. The rest are computed straight from host memory.
+// Gives each upload an empty slot that the Lender has on offer, while there are any. The other uploads are computed
+// straight from host memory, and leave no copy on the device.
 template <class ThreadGroup>
 JMO_SHARED void claim_slots(ThreadGroup group, const View& view, int choices, Planning& p, Plan& plan) {
   const int size_class = view.slot_sizes.class_of(p.kind);
@@ -320,8 +325,9 @@ JMO_SHARED void log_call(ThreadGroup group, const View& view, const Call& call, 
   });
 }
 
-// Looks for a reply until it comes, the pool fails, or any `patience_ns` have passed since `start_ns`. It is the
-// Overseer who finds that the workers have stalled.
+// Polls `look()` until the reply comes or the pool fails. A `patience_ns` other than zero also ends the wait that long
+// after `start_ns`, with Answer::kLate. There is no other time limit here: the Overseer fails the pool if the workers
+// stall.
 template <class ThreadGroup, class Look>
 JMO_SHARED Reply await_host(ThreadGroup group, const View& view, uint64_t start_ns, uint64_t patience_ns, Look look) {
   constexpr uint64_t kCheckNs = 1'000'000;
@@ -348,11 +354,11 @@ JMO_SHARED void close_gate_if_late(const View& view, Reply reply) {
   atomic::fence_for_host();  // Pairs with the stream's own look at the gate.
 }
 
-// What a route takes once in a call, however many experts it has. As measured with an H200.
+// The fixed time that a route adds to a call, however many experts take it. Measured with an H200.
 constexpr Costs kLatencies{.cpu = 22'000, .pcie = 15'000};
 
-// Moves a cost towards a sample, which is capped so that one stall does not close a route. A route that went unused
-// gets slowly cheaper, so that it is tried again.
+// Updates a route's cost for one expert, which is a moving average. A sample is capped, so that one stall does not make
+// the route look too slow to use. A route that went unused gets slowly cheaper, so that it is tried again.
 JMO_SHARED void learn_cost(uint32_t& cost, uint64_t elapsed_ns, uint32_t experts, float latency_ns = 0) {
   const float old = float(atomic::peek(cost)), work = fmaxf(float(elapsed_ns) - latency_ns, float(elapsed_ns) / 4);
   const float next = experts ? old + (fminf(work / experts, 3 * old) - old) / 8 : old * (1 - 1.f / 1024);

@@ -107,7 +107,7 @@ struct Offers {
   Offer ring[kOffers];
 };
 
-// In host memory that the device can reach.
+// All that the host and captured calls exchange. It is in pinned host memory, which the device can reach.
 struct Board {
   alignas(128) uint32_t request[kMailboxes];  // the ticket of the last request posted
   alignas(128) uint32_t status;               // the host's view of Control::status
@@ -131,8 +131,9 @@ struct Mapping {
   bool pinned;
 };
 
-// A word in pinned memory that is never freed. A kernel that may wait no longer sets it, its stream then waits for
-// zero with no kernel running, and the Overseer clears it.
+// Lets a stream wait for the workers with no kernel running, which a watchdog would end. It is a word in pinned memory
+// that is never freed. A kernel that may wait no longer sets it, the stream then waits for it to be zero, and the
+// Overseer clears it.
 struct Gate {
   uint32_t *on_host = nullptr, *on_device = nullptr;
 };
@@ -159,7 +160,8 @@ struct View {
   Gate gate{};
   SlotSizes slot_sizes{};
 
-  // Backends run the protocol on this, and the host on the original.
+  // The same view with the device's addresses for the board and the mail. Backends run the protocol on this, and the
+  // host on the original.
   View for_device() const {
     View view = *this;
     view.board = in_board_for_device(board);
@@ -202,7 +204,8 @@ struct Change {
   Place expected, next;
 };
 
-// Changes that calls see all or none of, a new status, or a recall of the offers that no call has taken.
+// One update of the device's side: changes of the map, of which a call sees all or none; a new status; or a recall of
+// the offers that no call has taken.
 struct Edit {
   uint32_t status = kHealthy;
   bool recalls = false;

@@ -20,8 +20,8 @@ class RoutingLog {
  public:
   explicit RoutingLog(const View& view) : view_(view) {}
 
-  // For a hosted call, which follows so many of the captured calls that write to the board's ring. Returns how many of
-  // its choices name one of the layer's `experts`.
+  // Logs a hosted call. Captured calls log to the board's ring instead, so the first `captured_calls` of those are read
+  // first, to keep the order. Returns how many of the call's choices name one of the layer's `experts`.
   size_t add(int layer, int experts, int top_k, std::span<const int32_t> ids, std::span<const float> weights,
              uint64_t captured_calls = UINT64_MAX);
   Usage take();

@@ -29,7 +29,7 @@ struct Located {
   const char* record;
 };
 
-// It travels as a kernel's argument, since a copy would queue behind the uploads.
+// It is passed as a kernel's argument, since a copy to the device would queue behind the uploads.
 struct ExpertList {
   static constexpr int kMost = 256;
   int count;

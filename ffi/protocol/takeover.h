@@ -1,5 +1,6 @@
-// How a captured call computes the CPU workers' share itself, when a watchdog will not let it wait for them. That takes
-// tens of milliseconds and happens once in a suspension, so the code is plain.
+// How a captured call computes the CPU workers' share itself, when a watchdog will not let it wait for them. That
+// happens about once each time the process is suspended, and takes tens of milliseconds, so the code is simple and not
+// tuned.
 #pragma once
 
 #include "formats/ordered_product.h"
@@ -41,8 +42,9 @@ JMO_SHARED void compute_row(const View& view, const Call& call, const Task& task
   }
 }
 
-// Any number of groups may call it. They take pieces in order, and wait only for pieces that a running group has
-// taken. Afterwards `own.reply` is still late if rows.y is complete, and otherwise the workers' answer.
+// Any number of groups may call it at once. They take pieces of work in order, and wait only for pieces that a running
+// group has taken, so they cannot deadlock. If the workers answer meanwhile, it stops with their answer in `own.reply`.
+// Otherwise `own.reply` stays Answer::kLate, and rows.y is complete.
 template <class ThreadGroup>
 JMO_SHARED void take_over(ThreadGroup group, const View& view, const Call& call, Plan& plan, ExpertRows rows,
                           Takeover& own) {

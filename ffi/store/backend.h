@@ -68,7 +68,8 @@ class Stream {
   virtual void wait_for(const std::shared_ptr<Event>& event) = 0;
 };
 
-// Whether a GPU gives a call the CPU's bits, so that the two can share its misses. Integers do at any size.
+// Whether a GPU computes a call of this size with the CPU's bits, so that the two may share its misses. With int8
+// activations it does at any size.
 inline bool sums_like_the_cpu(const Shape& shape, const Kind& kind, int tokens) {
   constexpr int kMostFloatTokens = 64;
   const auto has_integers = [](Format format) { return is_integer(format.code); };
@@ -85,7 +86,8 @@ inline uint32_t most_exchanged_choices(const Shape& shape) {
 class Evaluation {
  public:
   virtual ~Evaluation() = default;
-  // Each id's choices, or nothing while the host does not know them. The caller keeps them in place.
+  // Gives the number of choices of each expert, or an empty span while the host does not know them. The caller keeps
+  // the array alive.
   virtual void note_counts(std::span<const uint32_t> counts) {}
   // Queues experts that are in slots or staging. They need not have been chosen.
   virtual void on_device(std::span<const Located> experts) = 0;

@@ -6,7 +6,8 @@
 namespace jmo {
 namespace {
 
-// Copies a record to a slot once it has arrived. Whoever asks whether that is done moves it on, so no thread waits.
+// The event of a swap from disk: a read, and then a copy to the slot. done() starts the copy once the read has ended,
+// so no thread has to wait for that.
 class SwapIn final : public Event {
  public:
   SwapIn(Hold hold, Stream& stream, char* slot, size_t bytes)
@@ -95,7 +96,8 @@ class DiskStore final : public Store {
     return std::make_unique<DiskLoan>(*this, layers_.kind_of(expert), std::move(hold), address(place));
   }
 
-  // Both records or neither, so that no swap holds one while it waits for the other.
+  // Takes a record for both the incoming and the outgoing expert, or for neither. Swaps that each held one and waited
+  // for another could deadlock.
   bool prepare_swap(int incoming, int outgoing) override {
     std::lock_guard lock(mutex_);
     Hold source;

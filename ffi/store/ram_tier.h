@@ -1,5 +1,5 @@
-// Which experts of a store on disk the map shows in RAM: of those without a slot, the hottest that have been read.
-// A captured call finds those as it would with host="offloaded", and may upload them.
+// For a store on disk, decides which experts the map shows in RAM: the hottest of those that have been read and have no
+// slot. A captured call finds them as it would with host="offloaded", and may upload them.
 #pragma once
 
 #include "store/record_cache.h"
@@ -13,10 +13,12 @@ class RamTier {
   RamTier(const Layers& layers, RecordCache& cache, std::span<const int> capacities);
 
   bool has_room_for(int expert) const { return classes_[layers_.size_class(expert)].capacity > 0; }
-  // The record that the map names for the expert or, while the expert has a slot, the one that is to take it back.
+  // The record that the map names for the expert. While the expert is losing its slot, it is the record that the slot
+  // is being copied to.
   Hold& record(int expert) { return experts_.at(expert).record; }
 
-  // These two follow the edits that swaps make. The second returns the record that the map named.
+  // A swap calls these as it publishes that an expert has lost a slot, or gained one. without_slot returns the expert's
+  // new place. with_slot returns the record that the map named until now.
   Place without_slot(int expert);
   Hold with_slot(int expert);
 

@@ -6,7 +6,7 @@ namespace jmo {
 namespace {
 
 constexpr size_t kReaders = 16;
-constexpr int kMostForWorkers = 8, kMostForCalls = 16;  // records that the later holders leave
+constexpr int kMostForWorkers = 8, kMostForCalls = 16;  // records reserved from the later holders
 
 }  // namespace
 
@@ -88,7 +88,7 @@ void RecordCache::read_ahead(std::span<const int> experts) {
   std::lock_guard lock(mutex_);
   ahead_.clear();
   if (experts.empty()) return;
-  // With more than there are idle records, the last would push the first out again.
+  // No more are listed than there are idle records, or the last would evict the first again.
   Records& idle = classes_[layers_.size_class(experts[0])].idle;
   for (const int expert : experts.first(std::min(experts.size(), idle.size()))) {
     if (const auto found = named_.find(expert); found == named_.end()) {
@@ -155,7 +155,7 @@ std::optional<RecordCache::Records::iterator> RecordCache::most_urgent() {
   return best;
 }
 
-// Few pieces at a time, since a read that a call then needs shares the disk with them.
+// Starts prefetches, but only while few pieces are being read: a read that a call needs would share the disk with them.
 void RecordCache::start_ahead() {
   for (; !ahead_.empty(); ahead_.pop_front()) {
     size_t pieces = 0;

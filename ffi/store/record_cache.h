@@ -1,7 +1,8 @@
 // The records in RAM of a store on disk, and the threads that read experts into them.
 //
-// A record is reused only when nobody holds it and no read is writing to it, and then the one that has been idle for
-// longest goes first. Nothing here makes a CUDA call or waits for anything but the disk, so the workers may use it.
+// It is an LRU cache: a record is reused only when nobody holds it and no read is writing to it, and the one that has
+// been idle longest goes first. Nothing here makes a CUDA call or waits for anything but the disk, so the workers may
+// use it.
 #pragma once
 
 #include <list>
@@ -17,10 +18,11 @@ namespace jmo {
 // Every method may be called from any thread, and none waits.
 class RecordCache {
  public:
-  // Each may have to wait for those before it to let go, and never for those after it: the workers need only the disk,
-  // a hosted call also needs the device, and the manager needs Python. So each leaves some records to those before it.
+  // Who holds a record, in order of priority. The workers need only the disk to finish with one, a hosted call also
+  // needs the device, and the manager needs Python. A holder must never wait for a later one, so each may hold fewer
+  // records than the one before it.
   enum Holder { kWorkers, kCall, kManager, kHolders };
-  // That no map names. A swap needs two, and the two other holders one each.
+  // The fewest records that must stay outside the map: two for a swap, one for a hosted call and one for the workers.
   static constexpr int kFewestPassing = 4;
 
   // `experts` outlives the cache, and does not change once there are records.
@@ -30,19 +32,20 @@ class RecordCache {
   // Once for each size class. All but `passing` of them may stay in the map.
   void add_records(int size_class, std::span<char* const> records, int passing);
 
-  // These three return null if the holder has all that it may. The first starts to read the expert unless it is there.
+  // read, find and blank return null if the holder already has as many records as it may.
+  // Holds the expert's record, and starts to read it unless it is cached or on its way.
   Hold read(int expert, Holder holder);
-  // For the manager: only if the expert has arrived.
+  // For the manager: holds the expert's record only if its read has ended.
   Hold find(int expert);
-  // For the manager to fill. It never becomes any expert's here.
+  // For the manager: holds a record to copy a slot into. The cache does not know whose bytes it gets.
   Hold blank(int size_class);
-  // Its record goes first, once nobody holds it.
+  // Drops the expert from the cache. Its record is the first to be reused, once nobody holds it.
   void forget(int expert);
   // The experts that have arrived, and that nobody holds.
   std::vector<int> idle_experts(int size_class);
 
-  // Reads these, of one size class, in order and while the disk has nothing else to do. It replaces the last such list,
-  // and promises nothing.
+  // Prefetches these experts, all of one size class, in order and while the disk has nothing else to do. The list
+  // replaces the last one, and is only a hint.
   void read_ahead(std::span<const int> experts);
   // Whether no read is under way or listed.
   bool is_quiet();
@@ -55,9 +58,10 @@ class RecordCache {
 
   struct Record : Arrival {
     int size_class = 0;
-    int expert = -1;           // by which it is found
-    int holds[kHolders] = {};  // of each holder and those after it. A read counts as one of the first.
-    // Of its read. The most urgent is that of the first holder.
+    int expert = -1;           // its key in `named_`, or -1
+    int holds[kHolders] = {};  // Entry h counts the holds of h and all later holders. A read is one of kWorkers.
+    // The read that fills it. `urgency` is the highest-priority holder that has asked for it, or kHolders for a
+    // prefetch.
     const StoredExpert* source = nullptr;
     std::vector<ReadPiece> pieces;
     size_t taken = 0, finished = 0;

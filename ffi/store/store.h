@@ -16,7 +16,7 @@ enum class Host : int { kAll, kOffloaded, kDisk };
 
 struct StoreOptions {
   Host host = Host::kAll;
-  bool grouped = true;  // Otherwise a store on disk has the host upload each tensor apart, and wait for it.
+  bool grouped = true;  // If false, a store on disk uploads an expert tensor by tensor, and waits for each.
   Seconds timeout{30};
 };
 
@@ -43,18 +43,20 @@ class Store {
   // Before seal(), from any thread.
   virtual void add(int expert, const StoredExpert& stored) = 0;
   virtual void renumber(Renumbering renumbering) = 0;
-  // Sets RAM aside for more records, and pins all. Returns false if the system refused any. `records` has a count for
-  // each size class: in RAM, of experts that may lose their slots. On disk, it has all records, and the map may name
-  // `kept` of them. The others are for experts that are passing through.
+  // Ends loading: allocates the remaining records, and pins all. Returns false if the system refused to pin any.
+  // `records` has a count for each size class. For a store in RAM, that is the spare records for experts that may lose
+  // their slots. For one on disk it is all the records, of which the map may name `kept`; the others are for reads and
+  // swaps to pass through.
   virtual bool seal(std::span<const int> records, std::span<const int> kept) = 0;
 
   // For the map, once the expert has no slot.
   virtual Place place(int expert) = 0;
-  // The caller keeps `place` from being reused. Unless it `waits`, it gets null if no record is free for a read. Only
-  // a caller who has no other loan may wait.
+  // Lends an expert's record, and starts to read it if it is on disk. The caller keeps `place` from being reused. If no
+  // record is free for the read, this returns null or, with `waits`, blocks. Only a caller that holds no other loan may
+  // wait.
   virtual std::unique_ptr<Loan> borrow(int expert, Place place, bool waits) = 0;
 
-  // Sets aside the records for the swap that starts next, with -1 for a half that it lacks. If it returns false, the
+  // Reserves the records for the swap that starts next. Either expert may be -1, for none. If it returns false, the
   // swap must wait for others to end.
   virtual bool prepare_swap(int incoming, int outgoing) { return true; }
   // These two start the halves of a swap, on streams of their own. A failure shows in the event.
@@ -76,8 +78,8 @@ class Store {
   virtual void read_ahead(std::span<const int> experts) {}
   // Takes a score for each expert, higher for hotter.
   virtual void rank(std::span<const float> scores) {}
-  // Adds to an edit the changes that bring hotter experts into RAM in the place of colder ones. The records of those
-  // are not reused while `unmapped` has them.
+  // Adds to an edit the changes that put hotter experts in RAM in the place of colder ones. The colder ones' records go
+  // to `unmapped`, which keeps them from being reused.
   virtual void revise(Edit& edit, std::vector<Memory>& unmapped) {}
   // Starts no more reads of its own, and returns whether all are over.
   virtual bool stop_reading() { return true; }

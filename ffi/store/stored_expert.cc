@@ -75,7 +75,8 @@ void PieceReader::read(const Shape& shape, const Kind& kind, const StoredExpert&
   oversized_.clear();
 }
 
-// Past the page cache, where a second copy would only take RAM from the records.
+// Reads a tensor into this reader's buffer. It bypasses the page cache, where a second copy would only take RAM from
+// the records.
 Tensor PieceReader::in_memory(Tensor tensor) {
   const size_t bytes = tensor.span_bytes();
   char* const buffer = take_buffer(round_up(bytes, File::kAlignment) + 2 * File::kAlignment);

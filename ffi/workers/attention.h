@@ -12,8 +12,8 @@ struct Attention {
   int most_slots;     // in a sequence's list
   int window;         // how many tokens a query sees; zero for all
   int splits;         // the most parts into which a GPU cuts a sequence's keys
-  int unsplit_pages;  // A prompt's keys get one part for so many pages, until they have `splits`.
-  bool warpgroups;    // Hopper may use the products that only it has.
+  int unsplit_pages;  // A prompt's keys get one split for each this many pages, up to `splits`.
+  bool warpgroups;    // Whether Hopper may use wgmma.
   float scale;
   DType dtype, output_dtype;
   const void* queries;  // [sequences, tokens, heads, key_size]
@@ -29,7 +29,7 @@ struct Attention {
   void* output;           // [sequences, tokens, heads, value_size]
   float* partial;         // [sequences, tokens, heads, splits, value_size + 2], if there are several splits
   bool token_sinks, softplus_gates;
-  // Null, or [sequences, tokens, heads, reach]: what a query adds to the score of the key that lies so far before it.
+  // Null, or [sequences, tokens, heads, reach]: entry d is added to the score of the key d tokens before the query.
   const float* biases;
   int reach;
   // For latents of 512 columns: a sequence's keys after its `first_lengths` are in a second list, of other pages.

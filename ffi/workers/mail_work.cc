@@ -36,7 +36,8 @@ int MailWork::next_phase(int threads) {
   return tasks.empty() ? kNotYet : ExpertWork::next_phase(threads);
 }
 
-// A call may name more experts than there are records. Those that have one end by themselves, and leave it to the rest.
+// A call may name more experts than the cache has records for. Those that got one are computed and release it, and the
+// rest get theirs on a later try.
 void MailWork::start_reads() {
   for (Awaited& own : awaited_) {
     if (!own.hold && !(own.hold = fetch_(own.expert))) return;

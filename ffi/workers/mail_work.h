@@ -21,7 +21,8 @@ struct Arrival {
 // Keeps the record from being reused.
 using Hold = std::shared_ptr<const Arrival>;
 
-// Starts to read an expert, unless it is there. It never waits, and returns null while all records are in use.
+// Holds an expert's record, and starts to read it unless it is cached. It never waits, and returns null while all
+// records are in use.
 using Fetch = std::function<Hold(int expert)>;
 
 class MailWork final : public ExpertWork {

@@ -64,8 +64,8 @@ class Inputs {
   const char* rows_[kTokensAtOnce];
 };
 
-// bfloat16 for a large call on plain bfloat16 matrices, if the kernels have it. The CPU must then compute the whole
-// call.
+// The dtype in which the CPU multiplies: bfloat16 for a large call on plain bfloat16 matrices if the kernels have it,
+// and otherwise float32. bfloat16 rounds differently from a GPU, so the CPU must then compute the whole call.
 DType activation_dtype(const Kernels& kernels, bool plain_bfloat16, DType x_dtype, int tokens);
 
 void round_row(DType dtype, const float* from, int columns, void* to, size_t start);
@@ -74,7 +74,8 @@ void round_row(DType dtype, const float* from, int columns, void* to, size_t sta
 class Cut {
  public:
   Cut() = default;
-  // `rows` may be those of several matrices like this one, and each stands for `copies` of its rows.
+  // `rows` may span several matrices shaped like `like`. Each stands for `copies` rows of weights, as one of gate and
+  // one of up.
   Cut(int64_t rows, const Matrix& like, int copies, int threads);
   int pieces() const { return large_pieces_ + (rows_ - large_pieces_ * large_ + small_ - 1) / small_; }
   int64_t start(int piece) const;

@@ -172,7 +172,8 @@ void Workers::serve(bool sentinel) {
   }
 }
 
-// One worker naps instead, for longer the quieter it has been, and wakes the rest when it finds mail.
+// A GPU cannot wake a thread, so the sentinel only naps, for longer the quieter it has been. When it finds mail, it
+// wakes the others.
 void Workers::sleep(bool sentinel) {
   std::unique_lock lock(mutex_);
   ++sleepers_;

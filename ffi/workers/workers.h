@@ -18,7 +18,8 @@
 
 namespace jmo {
 
-// What a kernel may ask of the host besides experts. One worker attends to it, and the others may sleep meanwhile.
+// A request from a kernel for something other than experts, such as n-gram rows. One worker, the sentinel, polls for
+// errands and runs them, so the others may sleep.
 class Errand {
  public:
   virtual bool is_asked() const = 0;
@@ -46,20 +47,20 @@ class Workers {
   void watch_errands(std::vector<Errand*> errands);
   // Keeps the workers spinning for a short while.
   void expect_mail();
-  // Computes `work` with the workers' help. If they stall it throws, and keeps the work alive for them. So it does if
-  // `meanwhile` throws, which the caller runs once they have begun.
+  // Computes `work` on the calling thread and the workers, and runs `meanwhile` once the workers have started. It
+  // throws if they stall or if `meanwhile` throws, and then keeps the work alive, since they may still be using it.
   void run(std::shared_ptr<Work> work, const std::function<void()>& meanwhile = [] {});
   // Starts `work` and returns its ticket, which the reply in kHostedMailbox will bear. It needs watch_mailboxes(), and
   // the last reply to have been read.
   uint32_t post(std::shared_ptr<Work> work);
   // Takes one piece of any work, or else pauses. Returns whether it found one.
   bool help();
-  // Moves on the mail that waits for the disk, which `help` also does.
+  // Continues the captured calls' work that was paused for a read from disk. `help` also does this.
   void resume();
   bool idle() const;
   std::string failure();
 
-  // What a kernel may wait for: each mailbox, and then the errands.
+  // A duty is something that a kernel may wait for. Each mailbox is one, and the errands are the last.
   static constexpr int kDuties = kHostedMailbox + 2;
   // A count that rises as the workers get on, or nothing if they owe no reply.
   std::optional<uint64_t> progress_on(int duty);
@@ -104,7 +105,9 @@ class Workers {
   std::atomic<int> sleepers_ = 0;
   alignas(128) std::atomic<bool> watching_ = false;
   std::atomic<bool> stopping_ = false;
-  std::shared_mutex errands_mutex_;  // Shared while one runs. Only that worker takes it and `mutex_` in both orders.
+  // The sentinel takes this and `mutex_` in either order. That is safe because the only exclusive user, watch_errands,
+  // takes both at once.
+  std::shared_mutex errands_mutex_;  // Held shared while an errand runs.
   std::vector<Errand*> errands_;
   std::atomic<bool> has_errands_ = false;
   std::atomic<uint64_t> errands_run_ = 0;
