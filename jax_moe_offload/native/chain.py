@@ -18,14 +18,17 @@ _XLA_TYPES = {"int32": 4, "uint8": 6, "uint16": 7, "uint32": 8, "float16": 10, "
 
 
 class Role(enum.StrEnum):
-    """What a kernel may do with an array. On a GPU it starts early, and then waits for the kernel before it."""
+    """What a kernel may do with an array.
 
-    INPUT = enum.auto()  # It reads it after its wait, so an earlier link may compute it.
-    EARLY = enum.auto()  # It may read it before its wait, so it must be complete when the chain starts.
-    WEIGHT = enum.auto()  # The same, and the runtime may list it.
-    STATE = enum.auto()  # It may read it before its wait, and updates it in place.
+    On a GPU a kernel starts while the one before it still runs. It reads what it can, and then waits for that one.
+    """
+
+    INPUT = enum.auto()  # Read after the wait, so an earlier link of the chain may compute it.
+    EARLY = enum.auto()  # May be read before the wait, so it must be complete when the chain starts.
+    WEIGHT = enum.auto()  # As EARLY. It may also be passed by its index; see `Runtime.listed`.
+    STATE = enum.auto()  # May be read before the wait, and is updated in place.
     RESULT = enum.auto()
-    BLANK = enum.auto()  # Its blocks pass values through it. On a GPU, all its bits are ones until then.
+    BLANK = enum.auto()  # Scratch through which a kernel's blocks pass values; see ffi/cuda/blank.h.
 
 
 class View(NamedTuple):
@@ -61,7 +64,10 @@ class Link:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chain:
-    """Its first argument is a runtime's handle. What its links compute and it does not return lies in a workspace."""
+    """Links that run in one custom call. Its first argument is a runtime's handle.
+
+    Values that pass between its links, and that it does not return, lie in one workspace.
+    """
 
     arguments: tuple[Hashable, ...]
     links: tuple[Link, ...]

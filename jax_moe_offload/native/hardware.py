@@ -1,4 +1,4 @@
-"""What a result was measured on: the hardware, the versions, and the bandwidths that set its floor."""
+"""The hardware and versions that a result was measured on, and the bandwidths that limit its speed."""
 
 import dataclasses
 import functools

@@ -107,7 +107,7 @@ def is_ready(array: Any) -> bool:
 
 
 def _await_dispatched(pool_id: int, seconds: float) -> None:
-    """JAX does not say which computations use a pool, so this waits for all, on every backend."""
+    """Waits for work that may use a pool. JAX does not say which does, so this waits for all, on every backend."""
     with _lock:
         backends = jax.extend.backend.backends() if pool_id in _arrays else {}
         arrays = [array for backend in backends for array in jax.live_arrays(backend)]

@@ -1,4 +1,4 @@
-"""The inside of a dense MLP, whose gate and up lie side by side among a projection's columns."""
+"""The activation of a dense MLP, whose gate and up lie side by side among a projection's columns."""
 
 import math
 

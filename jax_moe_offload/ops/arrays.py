@@ -36,7 +36,11 @@ def on_fixed_rows(function: Callable[..., Any], *arrays: jax.Array) -> Any:
 
 
 def on_tokens(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """`on_fixed_rows` for a function that reads no matrix, of arrays `[..., columns]`. The CPU takes rows in turn."""
+    """Applies a function of arrays `[..., columns]` so that, in a step, a row's bits do not depend on the batch.
+
+    It is for functions that read no large matrix, since on the CPU it takes the rows one at a time. Elsewhere it is
+    `on_fixed_rows`.
+    """
     flat, jitted = [array.reshape(-1, array.shape[-1]) for array in arrays], jax.jit(lambda *rows: function(*rows))
 
     def one_row(rows: tuple[jax.Array, ...]) -> jax.Array:

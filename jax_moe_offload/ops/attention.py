@@ -22,17 +22,17 @@ _GPU_SIZES = (64, 64), (128, 128), (192, 128), (256, 256), (320, 256), (512, 512
 _BIASED_SIZE = 128
 _LIST_SIZES = 128, 256, 512
 _GPU_BLOCKS, _GPU_BLOCK_QUERIES, _MOST_SPLITS = 256, 64, 128
-_LIST_QUERIES = 1152  # of a token's heads in all their splits
+_LIST_QUERIES = 1152  # the most heads times splits for one token's lists
 _UNSPLIT_PAGES, _MOST_PROMPT_SPLITS = 16, 16
 _PROMPT_COLUMNS = 2**15  # of a token's sums over all heads and splits: two segments then fill a GPU
-_WARPGROUPS = True  # Without Hopper's own products, it runs the code of every other card.
+_WARPGROUPS = True  # Tests clear it, so that Hopper runs the code of other cards and not wgmma.
 _BLOCK_PAGES = 2  # that the reference takes at a time
-BLOCK_QUERIES = 256  # that it takes at a time without a cache
+BLOCK_QUERIES = 256  # that the reference takes at a time without a cache
 _HIDDEN = -1e30  # Finite, since a query may see nothing in a block.
 
 
 class KeyList(NamedTuple):
-    """Each token's keys: those at its first `lengths` `[batch, tokens]` of `slots` `[batch, tokens, most]`."""
+    """The keys that each token attends to: the first `lengths` `[batch, tokens]` of `slots` `[batch, tokens, most]`."""
 
     pages: Any
     slots: jax.Array
@@ -41,7 +41,10 @@ class KeyList(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Softmax:
-    """A page's first `kv_heads` planes are keys. Values are the first `value_size` columns of its last `kv_heads`."""
+    """The settings of one layer's attention.
+
+    A page's first `kv_heads` planes are keys. Values are the first `value_size` columns of its last `kv_heads` planes.
+    """
 
     kv_heads: int
     value_size: int
@@ -56,7 +59,7 @@ class Softmax:
         return max(4 * heads * max(in_reference + tokens * self.value_size, in_splits), self.step_bytes(tokens, heads))
 
     def step_bytes(self, tokens: int, heads: int) -> int:
-        """The kernel's splits, if so many tokens can be a step. A chunk's lists have none."""
+        """The kernel's scratch for a step's splits. Zero if there are too many tokens for a step."""
         return 4 * tokens * heads * _splits(self, 1, heads) * (self.value_size + 2) if tokens <= DECODE_ROWS else 0
 
 
@@ -123,7 +126,7 @@ def supports_lists(runtime: Runtime, size: int, dtype: np.dtype) -> bool:
 
 
 def list_bytes(tokens: int, heads: int, size: int) -> int:
-    """The kernel's splits of lists, if so many tokens can be a step. A chunk's lists have none."""
+    """The kernel's scratch for the splits of a step's lists. Zero for a chunk, whose lists are not split."""
     return 4 * tokens * heads * _list_splits(heads) * (size + 2) if tokens <= DECODE_ROWS else 0
 
 
@@ -200,7 +203,7 @@ def _list_splits(heads: int) -> int:
 
 
 def _splits(softmax: Softmax, tokens: int, heads: int) -> int:
-    """The most for one sequence or segment. The batch has no say, or it would change the sequence's bits."""
+    """The most splits of a sequence's keys. It must not depend on the batch, since splitting changes the bits."""
     visible_pages = math.inf if softmax.window is None else softmax.window // PAGE_TOKENS + 1
     if tokens > 1:
         filling = _PROMPT_COLUMNS / (heads * max(softmax.value_size, 256))  # Narrower heads share a multiprocessor.

@@ -1,4 +1,6 @@
-"""An indexer's choice among the pooled keys of a token's earlier groups, by a weighted sum of its heads' scores.
+"""The indexer of sparse attention in DeepSeek-V4 and GLM-5.3: it chooses the groups of tokens that a query sees.
+
+Each earlier group has one pooled key. Its score is the sum over the indexer's heads of `weight * relu(query @ key)`.
 
 Axes: h head, n group, d column.
 """
@@ -23,6 +25,8 @@ _MOST_GPU_SIZE, _MOST_GPU_COUNT = 256, 2048
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """An indexer's sizes, and what it lists."""
+
     heads: int
     size: int
     groups: Groups
@@ -34,6 +38,7 @@ class Choice:
         return (self.count + 1) * self.groups.size - 1 if self.of_tokens else self.count
 
     def lengths(self, where: PageTable) -> jax.Array:
+        """How many of each token's listed slots are real."""
         chosen = jnp.minimum(self.groups.whole(where), self.count)
         if not self.of_tokens:
             return chosen
@@ -48,7 +53,7 @@ class Choice:
 def reference(
     choice: Choice, queries: jax.Array, weights: jax.Array, pooled: Any, where: PageTable, runtime: Runtime
 ) -> jax.Array:
-    """It goes through a sequence's groups, and no further. Ties go to the earlier group."""
+    """Keeps a running top k over a sequence's groups, and stops at its last. Ties go to the earlier group."""
     groups, most, precision = choice.groups, choice.groups.most(where), precision_for(queries.dtype)
 
     def choose_for_sequence(table: Any, reads: list[Read], *by_token: jax.Array) -> jax.Array:

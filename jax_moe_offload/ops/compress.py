@@ -34,9 +34,10 @@ class Pooled(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """An entry has an RMS norm, and then the RoPE of its group's first position.
+    """How groups of tokens are pooled into entries.
 
-    Without `rope` it has neither, and each token's values have a layer norm instead.
+    An entry gets an RMS norm, and then the RoPE of its group's first position. Without `rope` it gets neither, and each
+    token's values get a layer norm instead.
     """
 
     groups: Groups
@@ -48,7 +49,7 @@ class Pool:
 
     @property
     def width(self) -> int:
-        """Of a token's values, and of its gates."""
+        """The columns of a token's values. Its gates have as many."""
         return self.size << self.overlaps
 
     @property
@@ -58,7 +59,7 @@ class Pool:
 
     @property
     def capacity(self) -> int:
-        """A step's entries overwrite nothing that the first of them pools."""
+        """The ring's length. It has room for a whole step, so a draft overwrites nothing that is yet to be pooled."""
         return self.span + DECODE_ROWS
 
     def scratch_bytes(self, tokens: int) -> int:
@@ -118,7 +119,7 @@ def reference(
         first_segments = jax.lax.cummax(jnp.where(continues[:, None], 0, segments), axis=0)
 
     def recall(places: jax.Array) -> jax.Array:
-        """Those of this segment and of the ones that it continues are not in the ring yet."""
+        """The inputs at these places: from `projected` if this chunk has them, and otherwise from the ring."""
         indices = segments * tokens + places
         fresh = projected.reshape(-1, columns).at[jnp.maximum(indices, 0)].get(mode="clip")
         kept = recent[jnp.maximum(rows, 0)[:, None], (starts + places) % pool.capacity]
@@ -135,7 +136,7 @@ def reference(
 
 
 def supports(runtime: Runtime, pool: Pool, tokens: int) -> bool:
-    """For a step. A prompt's few entries are no great work for XLA."""
+    """The kernel is for steps. A chunk has few entries to pool, which XLA does well enough."""
     return runtime.gpu and tokens == 1 and pool.size % 32 == 0 and pool.size <= _MOST_GPU_SIZE
 
 
@@ -149,9 +150,10 @@ def compress(
     continues: Any,
     runtime: Runtime,
 ) -> Pooled:
-    """`projected` is float32 `[batch, tokens, 2 * width]`: the values, then the gates. `Pass` has the next arguments.
+    """Adds tokens to the cache. `projected` is float32 `[batch, tokens, 2 * width]`: the values, then the gates.
 
-    In prefill, `cache.recent` has a row for each segment: its sequence's before the chunk, and then its own after it.
+    `where`, `rows` and `continues` come from the model's `Pass`. In prefill, `cache.recent` has a row for each segment.
+    It comes in as its sequence's ring before the chunk, and goes out as the ring after that segment.
     """
     if not supports(runtime, pool, projected.shape[1]):
         return reference(pool, weights, projected, cache, where, rows, continues, runtime)

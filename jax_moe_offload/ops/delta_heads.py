@@ -57,7 +57,8 @@ class DeltaHeads:
     taps: int  # of the convolution
     epsilon: float
     gate: str = "silu"  # or "sigmoid": of what multiplies the output
-    # Each row of S has a time step of its own. Those and the output's gates then come from projections apart.
+    # Each key column, which is a row of S, has a decay of its own (Kimi Delta Attention). The time steps and the
+    # output's gates then come from separate projections, which the operations take as `apart`.
     by_column: bool = False
     lower_bound: float = 0.0  # Unless it is zero, a log-decay is this times a sigmoid.
 
@@ -73,7 +74,10 @@ class DeltaHeads:
         return self.channels, self.value_heads * self.value_size, self.value_heads, steps
 
     def joined(self, projected: jax.Array, *apart: jax.Array) -> jax.Array:
-        """Exactly the columns of `widths`. `projected` may have further ones, and lacks any that are `apart`."""
+        """Joins the projections into exactly the columns of `widths`.
+
+        `projected` may have further columns. With `by_column` it lacks the gates and the time steps, which are `apart`.
+        """
         if not self.by_column:
             return projected[..., : sum(self.widths)]
         channels, betas, _ = jnp.split(projected, [self.channels, self.channels + self.value_heads], axis=-1)
@@ -91,7 +95,10 @@ class DeltaHeads:
 
     @property
     def window_columns(self) -> int:
-        """Each value head keeps its own copy of its query's and key's, so that a kernel can advance it alone."""
+        """The width of the convolution's state.
+
+        Each value head has its own copy of its query's and key's channels, so that one block of a kernel can update it.
+        """
         return self.value_heads * (2 * self.key_size + self.value_size)
 
     def to_window(self, channels: jax.Array) -> jax.Array:

@@ -12,7 +12,10 @@ from jax_moe_offload.ops.fallback import report_fallback
 
 
 def pending_columns(heads: DeltaHeads) -> int:
-    """The reference keeps a draft's row of `projected`. The kernel keeps each head's inputs, correction and decay."""
+    """The room for one draft in `pending`.
+
+    The kernel keeps each head's inputs, correction and decay there. The reference keeps the draft's row of `projected`.
+    """
     return heads.window_columns + heads.value_heads * (heads.value_size + 4 + heads.by_column * heads.key_size)
 
 

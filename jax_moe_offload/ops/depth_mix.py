@@ -1,6 +1,7 @@
-"""A residual stream that keeps sums of layers' outputs apart, in slots. Each block attends to those for its input.
+"""Attention over depth: the residual stream keeps sums of layers' outputs in separate slots, side by side.
 
-In a later pass through looped layers, a block also attends to the last pass's slots. A gate mixes that message in.
+A block's input is a softmax-weighted sum of those slots. In a later pass through looped layers, a block also attends to
+the previous pass's slots. That result is called a message, and a gate mixes it into the input.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ _GPU_SOURCES, _GPU_COLUMNS, _GPU_OUTPUTS = 8, 8192, 3
 
 @dataclasses.dataclass(frozen=True)
 class SlotUpdate(Residual):
-    """x has the slots side by side. Its one term is added to one of them, or `replaces` it."""
+    """A stream whose x has the slots side by side. Its one term is added to `slot`, or `replaces` it."""
 
     slot: int = 0
     replaces: bool = False
@@ -35,7 +36,7 @@ class SlotUpdate(Residual):
 
 
 class MixWeights(NamedTuple):
-    """Each has the outputs' rows one after another. `queries` and `norms` may have one for them all."""
+    """Each array has the rows of all the outputs, one after another. The outputs may share `queries` and `norms`."""
 
     queries: Any  # float32 [outputs, hidden] or [hidden]. Without them, the only source is taken as it is.
     norms: Any  # [outputs * hidden] or [hidden]

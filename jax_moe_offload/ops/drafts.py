@@ -1,4 +1,4 @@
-"""Drafts in a decode step. Each is one more entry of the batch, with its sequence's row and the next position.
+"""Drafts of speculative decoding. Each is one more entry of a step's batch, with its sequence's row and next position.
 
 A draft may be rejected. State that is indexed by position is then simply written again. State that is updated in place
 commits late: a step stores it after a sequence's first entry, and keeps the drafts' inputs as `pending`. The next step

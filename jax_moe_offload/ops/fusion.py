@@ -16,7 +16,10 @@ _VIEWS = "reshape", "squeeze", "broadcast_in_dim", "slice"  # Those that keep th
 
 
 def fuse(jaxpr: Jaxpr) -> Jaxpr:
-    """Other equations move ahead of a chain, unless they read its results. Then they end it."""
+    """Merges each run of native operations into one chain.
+
+    Any other equation moves ahead of the chain or, if it reads one of the chain's results, ends it.
+    """
     jaxpr = _without_unread(jaxpr)
     readers = [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
     last_read = {id(variable): index for index, variables in enumerate(readers) for variable in variables}
@@ -31,7 +34,7 @@ def fuse(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _without_unread(jaxpr: Jaxpr) -> Jaxpr:
-    """XLA could not drop a link of a chain."""
+    """Removes dead code, which XLA could no longer do once it is a link of a chain."""
     read, kept = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
         if equation.effects or not read.isdisjoint(map(id, equation.outvars)):
@@ -41,7 +44,7 @@ def _without_unread(jaxpr: Jaxpr) -> Jaxpr:
 
 
 class _Run:
-    """A chain in the making. A variable goes by its `id`, since literals have no hash."""
+    """A chain that is being built. Variables are keyed by their `id`, since literals have no hash."""
 
     def __init__(self) -> None:
         self._calls: list[JaxprEqn] = []
@@ -138,6 +141,9 @@ def _reads(link: Link, earlier: Link) -> bool:
 
 
 def _is_independent(link: Link, before: list[Link]) -> bool:
-    """A shared expert's last product runs beside the routed ones, which start nothing until all before has ended."""
+    """Whether a link is a shared expert's last product, which may run beside the routed experts before it.
+
+    It need not wait for its input: the experts' kernels let it start only once all earlier links have ended.
+    """
     follows_experts = [earlier.operation for earlier in before[-1:]] == ["experts"]
     return link.operation == "linear" and follows_experts and not _reads(link, before[-1])

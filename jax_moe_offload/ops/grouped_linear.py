@@ -1,4 +1,4 @@
-"""Several dense layers side by side, whose matrices lie one below the other. Each reads its own run of x's columns."""
+"""A block-diagonal dense layer: each group of x's columns is multiplied by its own share of the matrix's rows."""
 
 import math
 

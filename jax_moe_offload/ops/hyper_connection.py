@@ -1,4 +1,7 @@
-"""Several residual streams side by side. A block reads a gated mean of them, and its output is gated into each."""
+"""Hyper-connections: several residual streams side by side.
+
+A block reads a gated mean of the streams, and its output is added to each of them times a gate.
+"""
 
 import dataclasses
 import functools

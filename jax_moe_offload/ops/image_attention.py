@@ -1,6 +1,8 @@
-"""Attention in a window, for the segments of a prompt in which an image's tokens also see its later ones.
+"""Sliding-window attention for the segments of a prompt that hold an image, whose tokens all see each other.
 
-It is plain JAX: an image is a few pages. Axes: t token, s cached token, h KV head, g query of that head, d column.
+It is plain JAX, since an image is only a few pages.
+
+Axes: t token, s cached token, h KV head, g query of that head, d column.
 """
 
 import functools
@@ -24,7 +26,7 @@ class Ahead(NamedTuple):
 
 
 def pages_ahead(image_tokens: int) -> int:
-    """How many pages such an image can have after its first."""
+    """How many pages an image of this many tokens can reach into after its first."""
     return -(-(image_tokens - 1) // PAGE_TOKENS)
 
 

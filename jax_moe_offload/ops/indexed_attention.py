@@ -66,7 +66,7 @@ class Indexer:
 
     @property
     def groups_in_page(self) -> int:
-        """The most that can end in one."""
+        """The most groups that can end in one page."""
         return -(-PAGE_TOKENS // self.group)
 
     def pages(self, count: int, dtype: np.dtype) -> IndexPages:
@@ -92,7 +92,7 @@ class Indexer:
         return self.turn(own, means, firsts, rope_offsets)[:, 0]
 
     def pooled_slots(self, last_slots: jax.Array) -> jax.Array:
-        """Of groups' pooled keys, from their last tokens' slots."""
+        """The slots of groups' pooled keys, given the slots of their last tokens."""
         return last_slots // PAGE_TOKENS * self.groups_in_page + last_slots % PAGE_TOKENS // self.group
 
     def score(self, query: jax.Array, pooled: jax.Array, groups: jax.Array, position: jax.Array) -> jax.Array:
@@ -229,7 +229,7 @@ def _cache_keys(
         return indexer.pool(own, rows[:, :, 0], firsts, rope_offsets)
 
     ended = jnp.where(where.mask & (firsts % indexer.group == 0), indexer.pooled_slots(slots), -1)
-    # A pooled key turns as its group's first token does. In a step, that has the offset of the group's last.
+    # A pooled key gets the RoPE of its group's first token. In a step, that token has the same offset as the last.
     of_firsts = None if where.rope_offsets is None else jnp.roll(where.rope_offsets, indexer.group - 1, axis=1)
     return IndexPages(stored, write_rows(pages.pooled, ended, by_sequence(pool, where, firsts, of_firsts), runtime))
 
@@ -267,7 +267,7 @@ def _attend(
     at_once: int,
     *by_token: Any,
 ) -> jax.Array:
-    """For one sequence. `entries_at` gives zeros where the query cannot see, since no weight of zero hides a NaN."""
+    """For one sequence. `entries_at` must give zeros where the query cannot see, since zero times NaN is NaN."""
     kv_heads, dtype = softmax.kv_heads, query_norm.scale.dtype
     einsum = functools.partial(jnp.einsum, precision=precision_for(dtype))
 

@@ -32,24 +32,25 @@ Read = Callable[[jax.Array], jax.Array]  # from slots `[n]` to float32 `[n, colu
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """A sequence's tokens in runs of `size`. Each whole one has a row in the page of its last token."""
+    """A sequence's tokens in groups of `size`. Each whole group has one row, in the page of its last token."""
 
     size: int
 
     @property
     def in_page(self) -> int:
-        """The most that can end in one."""
+        """The most groups that can end in one page."""
         return -(-PAGE_TOKENS // self.size)
 
     def pages(self, count: int, columns: int, dtype: np.dtype) -> Directory:
         return Directory.shape(count, PageFormat(1, columns, dtype, self.in_page))
 
     def most(self, where: PageTable) -> int:
+        """The most groups that a sequence can have."""
         tokens = where.positions.shape[1] if where.table is None else where.table.shape[1] * PAGE_TOKENS
         return max(1, tokens // self.size)
 
     def whole(self, where: PageTable) -> jax.Array:
-        """How many each token can see."""
+        """How many whole groups each token can see."""
         return jnp.where(where.mask, (where.positions + 1) // self.size, 0)
 
     def firsts(self, where: PageTable) -> jax.Array:
@@ -58,7 +59,7 @@ class Groups:
         return jnp.cumsum(seen % self.size == 0, axis=1, dtype=jnp.int32) - seen // self.size
 
     def slots_of(self, table: Any, first: jax.Array, numbers: jax.Array) -> jax.Array:
-        """For one token, from its groups' numbers."""
+        """The slots of one token's groups, given their numbers. `first`, from `firsts`, matters only with no cache."""
         if table is None:
             return first + numbers
         last = slots_at(table, (numbers + 1) * self.size - 1)
@@ -69,6 +70,7 @@ class Groups:
         return jax.vmap(jax.vmap(self.slots_of, (None, 0, 0)))(where.table, self.firsts(where), numbers)
 
     def every(self, pages: Any, where: PageTable) -> KeyList:
+        """Lists all the whole groups that each token can see."""
         numbers = jax.lax.broadcasted_iota(jnp.int32, (*where.positions.shape, self.most(where)), 2)
         return KeyList(pages, self.slots(where, numbers), self.whole(where))
 
@@ -95,7 +97,10 @@ def with_readers(
 
 
 def turns_for(table: Any, lengths: jax.Array, most: int, at_once: int) -> Any:
-    """Of a loop over one sequence's lists. With no cache their number is fixed, so that it can be differentiated."""
+    """How many iterations of `at_once` entries cover one sequence's lists.
+
+    With no cache the number is fixed, so that the loop can be differentiated.
+    """
     return -(-(most if table is None else lengths.max()) // at_once)
 
 

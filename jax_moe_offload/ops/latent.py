@@ -1,7 +1,7 @@
-"""The products by head around latent attention's softmax.
+"""The products by head around the softmax of multi-head latent attention (MLA).
 
-Every head's key and value are linear in one short vector for each token, so only that latent and one rotated key are
-cached. The keys' matrix is applied to the queries instead, and the values' matrix after the softmax.
+Every head's key and value are linear in one short vector for each token, so only that latent and one key with RoPE are
+cached. The keys' matrix is absorbed into the queries instead, and the values' matrix is applied after the softmax.
 
 Axes: t token, h head, r column of the latent, k and v columns of a key and a value.
 """
@@ -38,7 +38,7 @@ class LatentHeads:
     period: int = 1
 
     def grown(self, queries: jax.Array, positions: jax.Array) -> jax.Array:
-        """Of `[batch, tokens, columns]`."""
+        """Multiplies queries `[batch, tokens, columns]` by the factor that `growth` gives for their positions."""
         if not self.growth:
             return queries
         periods = (positions // self.period).astype(jnp.float32)[..., None]
@@ -50,7 +50,7 @@ class LatentHeads:
         return self.rope(x, positions)
 
     def halves(self, matrix: jax.Array, runtime: Runtime) -> list[jax.Array]:
-        """For keys and for values. A GPU multiplies by all of it twice, since XLA would copy a slice."""
+        """The matrix by head, for keys and for values. On a GPU both are all of it, since XLA would copy a slice."""
         by_head = matrix.reshape(self.count, -1, self.rank)
         return [by_head, by_head] if runtime.gpu else jnp.split(by_head, [self.plain_size], axis=1)
 
@@ -140,7 +140,7 @@ def latent_values(
 
 
 def _by_head(subscripts: str, x: jax.Array, matrices: jax.Array, runtime: Runtime) -> jax.Array:
-    """XLA on the CPU lacks one of these products in bfloat16."""
+    """Multiplies each head by its own matrix. The CPU uses float32, since XLA lacks one of these in bfloat16 there."""
     dtype, precision = matrices.dtype if runtime.gpu else jnp.float32, precision_for(matrices.dtype)
 
     def multiply(rows: jax.Array) -> jax.Array:

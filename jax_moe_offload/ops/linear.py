@@ -22,14 +22,14 @@ _SPLITS, _MOST_SPLIT_ROWS, _FEWEST_SPLIT_COLUMNS = 8, 1024, 8192
 
 
 class LowRank(NamedTuple):
-    """An adapter's term. It stays apart from the matrix, and in float32, since 16 bits would lose a training step."""
+    """A LoRA adapter. It is not merged into the matrix, and is float32, since 16 bits would lose a training step."""
 
     down: jax.Array  # [rank, in]
     up: jax.Array  # [out, rank]
 
     @staticmethod
     def padded_rank(rank: int, gpu: bool) -> int:
-        """What the kernels take without a copy of the matrices at every call."""
+        """The next rank that suits the kernels. A GPU takes no other, and the CPU would pad it at every call."""
         return rank + -rank % (_GPU_RANK_STEP if gpu else core.ROW_MULTIPLE)
 
     def __call__(self, x: jax.Array, runtime: Runtime) -> jax.Array:
@@ -37,7 +37,7 @@ class LowRank(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """A projection's weights. They apply themselves, so that a Flax module can stand in their place."""
+    """A projection's weights. They are callable, so that a Flax module can stand in their place."""
 
     matrix: Any
     bias: Any
@@ -98,7 +98,7 @@ def linear(
 
 
 def _splits(outputs: int, inputs: int) -> int:
-    """A few long rows would leave most of a GPU idle, so a chunk's kernel sums runs of their columns apart."""
+    """Split-K for a chunk's kernel: a few long rows would leave most of a GPU idle, so their columns are divided."""
     is_whole = inputs % (_SPLITS * _CELL_COLUMNS) == 0
     return _SPLITS if is_whole and outputs <= _MOST_SPLIT_ROWS and inputs >= _FEWEST_SPLIT_COLUMNS else 1
 

@@ -1,4 +1,4 @@
-"""Under a mesh, an array's type says how it is sharded. A custom call's results do not, so these put that back."""
+"""Helpers for explicit sharding, where an array's type says how it is sharded and a custom call's results do not."""
 
 import jax
 from jax.sharding import PartitionSpec

@@ -39,7 +39,11 @@ class GateWeights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class NgramGate:
-    """Each stream takes an embedding's value by how well it matches its own key, and a convolution of that."""
+    """How an n-gram's embedding is added to the streams.
+
+    Each stream gates the embedding's value by how well the stream matches a key of its own. It adds that gated value,
+    and a causal convolution of it.
+    """
 
     streams: int
     hidden: int

@@ -141,7 +141,7 @@ def _in_kernel(stream: Residual, norm: Norm | None, normed: Any, dtype: np.dtype
 
 
 def _by_dtype(terms: tuple[Term, ...], dtype: np.dtype) -> list[tuple[jax.Array | None, Norm | None]]:
-    """The term in float32 and the one in the model's dtype, each with its norm."""
+    """The wide term, which is float32, and the narrow one, which has the model's dtype. Each comes with its norm."""
     left: list[Any] = [term if isinstance(term, Normed) else (term, None) for term in terms]
     names, found = [term.dtype.name for term, _ in left], []
     for wanted in (np.dtype(np.float32), dtype):

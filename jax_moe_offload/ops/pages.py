@@ -18,7 +18,7 @@ from jax_moe_offload.ops.arrays import on_tokens
 
 PAGE_TOKENS = core.PAGE_TOKENS
 PAGE_ALIGNMENT = 256
-BLOCK = 64  # The GPU's kernels take no other.
+BLOCK = 64  # columns that share a scale in an int8 cache. The GPU's kernels take no other size.
 
 
 def check_kv_dtype(kv_dtype: str | None) -> None:
@@ -45,7 +45,7 @@ class PageFormat:
 
     @property
     def row_bytes(self) -> tuple[int, ...]:
-        """Of its entries, and of any scales. A plane holds all its rows' entries first."""
+        """The bytes of one row's entries, and of any scales. A plane holds all its entries, and then all its scales."""
         return (self.columns, 2 * self.columns // self.block) if self.block else (self.columns * self.dtype.itemsize,)
 
     @property
@@ -129,7 +129,7 @@ class PageTable(NamedTuple):
 
 
 def block_of(pages: Any) -> int:
-    """Zero in a pass with no cache too."""
+    """The pages' `PageFormat.block`, or zero in a pass with no cache."""
     return pages.format.block if isinstance(pages, Pages) else 0
 
 

@@ -31,9 +31,8 @@ class Heads:
     clip: float | None = None  # bounds queries, keys and values, after the norms
     gated: bool = False  # each head's query is followed by as many logits, whose sigmoids multiply its output
     normed_values: str | None = None  # Values are a norm without a scale, of the projected "values" or "keys".
-    narrow_values: int | None = (
-        None  # their size, if it is less than a key's. The cache has zeros in the other columns.
-    )
+    # The values' size, if it is less than a key's. The cache has zeros in the other columns.
+    narrow_values: int | None = None
     value_scale: float = 1.0
     gate_columns: int = 0  # of gates that follow the values: one for each head, or for each of its columns
 

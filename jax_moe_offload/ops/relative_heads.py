@@ -1,4 +1,4 @@
-"""Attention's heads where there is no RoPE, and each query makes a bias for every distance to a key instead."""
+"""Inkling's attention inputs. It has no RoPE: each query makes a bias for every distance to a key instead."""
 
 import dataclasses
 from typing import Any, NamedTuple

@@ -8,7 +8,7 @@ from jax_moe_offload.ops import top_k
 from jax_moe_offload.ops.arrays import like, on_fixed_rows
 from jax_moe_offload.ops.router import SCORINGS, Routing
 
-OWN_CHOICE = -2  # among given choices: the router's own stands
+OWN_CHOICE = -2  # in `choices`: keep the expert that the router chose
 _MOST_GROUPS = 32
 _SCORINGS = "softmax of the chosen", *SCORINGS  # as the kernel numbers them
 
@@ -46,8 +46,11 @@ def route(
 ) -> tuple[jax.Array, jax.Array]:
     """The logits are the first `experts` columns of `projected` `[rows, ...]`. Both results are `[rows, top_k]`.
 
-    `choices` `[rows, layers, top_k]` replace the ids, but not the weights. They are -1 for padding. Each of the float32
-    `expert_scales` multiplies its expert's weight. Ids that are `looked_up` stand for the router's own choice.
+    `choices` `[rows, layers, top_k]` force the ids, but not the weights. They are -1 for padding, and `OWN_CHOICE`
+    where nothing is forced. Each of the float32 `expert_scales` multiplies its expert's weight.
+
+    `looked_up` `[rows, top_k]` are ids from a table, which take the place of the top k and get their own logits'
+    weights. They must be in range, since the kernel does not check them. `ExpertTable` does, as the table loads.
     """
     if not supports(runtime, routing, experts):
         return reference(routing, projected[:, :experts], choice_bias, choices[:, layer], expert_scales, looked_up)

@@ -75,7 +75,7 @@ def along_segments(scan: Callable[..., Any], states: Any, continues: jax.Array, 
 
 
 def stretch_tokens(batch: int, tokens: int) -> int:
-    """Of each sequence: whole blocks, and no more than it takes for stretches of equal length."""
+    """The tokens of each sequence in one stretch of `from_start`: whole blocks, in stretches of about equal length."""
     stretches = -(-tokens // max(STRETCH // batch, BLOCK))
     return -(-tokens // (stretches * BLOCK)) * BLOCK
 
@@ -134,9 +134,10 @@ def in_blocks(term: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def decays(log_decay: jax.Array, positions: jax.Array | None = None) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For a block `[..., t]`: since its start and until its end, `[..., t, 1]`, and from each token to a later one.
+    """The decays in a block `[..., t]`: since its start and until its end, `[..., t, 1]`, and between its tokens.
 
-    With each token's position in its document, of the same rank, nothing survives from one document to the next.
+    `positions`, of the same rank, are the tokens' positions in their documents. With them, all decays from one document
+    to the next are zero.
     """
     elapsed = jnp.cumsum(log_decay, axis=-1)
     between = jnp.tril(jnp.exp(jnp.tril(elapsed[..., :, None] - elapsed[..., None, :])))

@@ -1,4 +1,4 @@
-"""From the projections of heads that share one key to their queries and cache entries: the norms and RoPE."""
+"""From the projections of DeepSeek-V4's attention, whose heads share one key, to queries and cache entries."""
 
 import dataclasses
 from typing import Any, NamedTuple

@@ -15,7 +15,7 @@ from jax_moe_offload.ops.arrays import on_tokens
 from jax_moe_offload.ops.drafts import MOST_DRAFTS
 from jax_moe_offload.ops.fallback import report_fallback
 
-_PLACES = 16  # of a ring. It divides a page, so a segment's last tokens lie in order.
+_PLACES = 16  # a ring's length. It divides a page, so at a segment's start the ring is in order.
 MOST_TAPS = _PLACES - MOST_DRAFTS
 _GPU_TAPS = 4
 

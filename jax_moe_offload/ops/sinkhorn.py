@@ -1,7 +1,8 @@
-"""Several residual streams that mix with each other. A block reads a gated sum of them, and is gated into each.
+"""Manifold-constrained hyper-connections (mHC): several residual streams that mix with each other.
 
-The gates and the mixing matrix are linear in the normed streams. Sinkhorn's iteration makes that matrix's rows and
-columns sum to one, so the streams neither grow nor fade from layer to layer.
+A block reads a gated sum of the streams, and its output is added to each of them times a gate. The gates and the mixing
+matrix are linear in the normed streams. Sinkhorn's iteration makes that matrix's rows and columns sum to one, so the
+streams neither grow nor fade from layer to layer.
 """
 
 import dataclasses
