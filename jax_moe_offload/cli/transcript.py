@@ -1,6 +1,7 @@
 """The whole of a `chat` command's conversation, with the turns that the model no longer sees, and its file."""
 
 import json
+import os
 from pathlib import Path
 
 from jax_moe_offload.conversation.album import Album
@@ -47,7 +48,7 @@ class Transcript:
     def save(self, file: str | None) -> str:
         if (file := file or self._file) is None:
             raise ValueError("/save needs a file's name, as in /save chat.json")
-        if file != self._file and Path(file).expanduser().exists():
+        if _resolved(file).exists() and (self._file is None or _resolved(file) != _resolved(self._file)):
             raise ValueError(f"{file} exists, and is not this conversation's file; give another name")
         with replacing("conversation", file) as stream:
             stream.write(json.dumps({"messages": self.messages}, ensure_ascii=False, indent=2).encode() + b"\n")
@@ -67,10 +68,14 @@ class Transcript:
                 raise ValueError("it has tool calls")
         except (ValueError, RecursionError) as error:
             raise ValueError(f"cannot load {file} ({error}); give a file that /save wrote") from error
-        self._replace([{"role": message["role"], "content": message.get("content", "")} for message in messages], file)
+        self._replace(messages, file)
 
     def _replace(self, messages: list[Message], file: str | None) -> None:
         self.chat.messages[:], self._dropped, self._file = messages, [], file
+
+
+def _resolved(file: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(file)))
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:

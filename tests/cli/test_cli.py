@@ -223,6 +223,13 @@ def test_a_chat_goes_on_from_its_file_and_without_what_was_undone(typing, shared
     assert saved("a b") == ["Be brief", "Hi", "Grüße", "More"]
 
 
+def test_saving_over_a_loaded_file_keeps_its_reasoning_by_any_path(typing, tmp_path):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}]
+    (path := tmp_path / "from the page").write_text(json.dumps({"messages": messages}))
+    assert "(saved 2 turns" in typing(f"/load {path.name}", "More", f"/save {path}").err
+    assert json.loads(path.read_bytes())["messages"][:2] == messages
+
+
 def test_a_command_that_fails_says_why_and_loses_nothing(typing, tmp_path):
     (tmp_path / "notes").write_text("mine")
     (tmp_path / "odd").write_text('{"messages": [{"role": "user", "content": 1}]}')
