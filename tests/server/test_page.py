@@ -264,6 +264,12 @@ def test_a_full_context_drops_old_turns_and_an_error_is_shown(visit, steer):
     expect(page.get_by_role("alert")).to_contain_text("prompt is too long")
     expect(button(page, "Try again")).to_be_visible()
 
+    page.locator(".user").nth(1).hover()
+    button(page, "Edit").nth(1).click()
+    with page.expect_request(f"**{CHAT}") as request:
+        page.get_by_label("Edited message").press("Enter")
+    assert len(request.value.post_data_json["messages"]) == 3  # The first turn fits again.
+
 
 def test_a_models_text_stays_text_on_a_phone(visit):
     page = visit(viewport={"width": 360, "height": 640}, has_touch=True, is_mobile=True, color_scheme="dark")

@@ -32,7 +32,8 @@ export class Answering {
     const path = conversation.path();
     const most = path.length - 2;
     const end = message.content || message.reasoning ? path.length : -1;
-    for (let dropped = conversation.dropped <= most ? conversation.dropped : 0; ; ) {
+    // It starts from the last cut, whose prompt the server has cached. An edit further back may need a smaller one.
+    for (let dropped = Math.min(conversation.dropped, message.dropped ?? path.at(-3)?.dropped ?? 0); ; ) {
       try {
         const messages = forModel(path.slice(dropped, end), system);
         const stream = await api.complete({ ...sampling, messages }, this.#aborter.signal);
