@@ -13,26 +13,39 @@ import jax
 import numpy as np
 
 from jax_moe_offload.engine.compiler import submit
-from jax_moe_offload.engine.images import PlacedImage
+from jax_moe_offload.engine.images import PlacedImage, overlapping
 from jax_moe_offload.engine.programs import Key, Programs
 from jax_moe_offload.engine.sequence import Sequence
 from jax_moe_offload.engine.span import TURN_SECONDS
 from jax_moe_offload.models.weights import Tree
 
-# For the latest images' embeddings. A conversation's next turn often reads the end of its last image again.
+# RAM for the latest images' embeddings. A conversation's next turn often reads the end of its last image again.
 KEPT_BYTES = 256 << 20
+
+
+class EncodingError(Exception):
+    """One sequence's image could not be encoded. The encoder touches no shared state, so the others can go on."""
+
+    def __init__(self, sequence: Sequence, image: PlacedImage, cause: Exception) -> None:
+        number, reason = sequence.request.images.index(image) + 1, f"{type(cause).__name__}: {cause}".rstrip(": ")
+        super().__init__(f"image {number} of the prompt could not be encoded: {reason}")
+        self.sequence = sequence
 
 
 class ImageEncoder:
     def __init__(self, programs: Programs) -> None:
-        self._programs = programs
+        self._programs, self._layout = programs, programs.layout
         self._kept: collections.OrderedDict[Hashable, np.ndarray] = collections.OrderedDict()
         self._under_way: tuple[Sequence, PlacedImage, Generator[None, None, np.ndarray]] | None = None
 
     def unencoded(self, sequence: Sequence) -> PlacedImage | None:
-        """The first image that the sequence has yet to read and has no embeddings for. It hands out kept ones."""
-        for image in sequence.request.images:
-            if image.end > sequence.prefilled and image.start not in sequence.embeddings:
+        """The first image that the sequence's next span may need and that has no embeddings yet.
+
+        On the way, it gives the sequence those that are kept. Later images wait, since all of a long prompt's could
+        take gigabytes.
+        """
+        for image in overlapping(sequence.request.images, sequence.prefilled, sequence.prefilled + self._layout.span):
+            if image.start not in sequence.embeddings:
                 if image.identity not in self._kept:
                     return image
                 self._kept.move_to_end(image.identity)
@@ -54,6 +67,8 @@ class ImageEncoder:
             sequence.embeddings[image.start] = self._kept[image.identity] = end.value
             while sum(own.nbytes for own in self._kept.values()) > KEPT_BYTES:
                 self._kept.popitem(last=False)
+        except Exception as error:
+            raise EncodingError(sequence, image, error) from error
         return self._under_way is None
 
     def drop(self, sequence: Sequence) -> None:

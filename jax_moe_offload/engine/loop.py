@@ -5,6 +5,7 @@ import collections
 import numpy as np
 
 from jax_moe_offload.engine.drafter import Drafter
+from jax_moe_offload.engine.image_encoder import EncodingError
 from jax_moe_offload.engine.layout import GROWTH_TOKENS
 from jax_moe_offload.engine.page_memory import PageMemory
 from jax_moe_offload.engine.prefix_cache import Match, PrefixCache
@@ -116,7 +117,11 @@ class Loop:
 
     def _prefill(self) -> None:
         self._collect(0)
-        if (span := self._reader.take_turn(self._stepper)) is None:
+        try:
+            span = self._reader.take_turn(self._stepper)
+        except EncodingError as error:  # The client gets a new error, since this one's frames hold device arrays.
+            return self._finish(error.sequence, RuntimeError(str(error)))
+        if span is None:
             return
         with self._stepper.token(wakes=False):
             finite = {sequence: span.is_finite(sequence) for sequence in span.ends}

@@ -113,7 +113,7 @@ class Span:
             self._chunks[-1].x.block_until_ready()
 
     def finish(self) -> None:
-        """Hands each sequence its snapshots and its routing."""
+        """Hands each sequence its snapshots and its routing, and frees the embeddings of the images that were read."""
         self.close()
         for chunk in self._chunks:
             ids = np.stack(jax.device_get(chunk.routed_ids), axis=2) if self._routing else None
@@ -126,6 +126,9 @@ class Span:
         for sequence, end in self.ends.items():
             # A span that stops before an image reads that page again with the next.
             sequence.prefilled = end if end == len(sequence.request.prompt) else end - end % PAGE_TOKENS
+            for image in sequence.request.images:
+                if image.end <= sequence.prefilled:
+                    sequence.embeddings.pop(image.start, None)
 
     def close(self) -> None:
         self._reading.close()

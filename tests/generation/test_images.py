@@ -1,6 +1,7 @@
 """Models that see: against transformers, and bit for bit against themselves."""
 
 import concurrent.futures
+import dataclasses
 
 import jax
 import numpy as np
@@ -10,10 +11,12 @@ from support.seeing import FIRST_ID, Reference, asking, data_url, noise, part, s
 from support.serving import BODIES, CHAT, COUNT, MESSAGES, RESPONSES, client_of, refusal, serving
 
 from jax_moe_offload.conversation.album import UNSEEN
+from jax_moe_offload.conversation.pictures import Picture
 from jax_moe_offload.engine import image_encoder, image_programs
 from jax_moe_offload.engine.compiler import Program
 from jax_moe_offload.engine.page_memory import PageMemory
 from jax_moe_offload.engine.programs import Key
+from jax_moe_offload.engine.span import Span
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.generation import load
 from jax_moe_offload.loading.setup import Setup
@@ -120,6 +123,12 @@ def qwen(convert, tmp_path_factory):
     return reference, lambda: load(gguf, **options)
 
 
+@pytest.fixture(scope="module")
+def qwen_llm(qwen):
+    with qwen[1]() as llm:
+        yield llm
+
+
 def test_a_gguf_sees_with_its_mmproj_and_saves_its_prefixes(qwen, tmp_path):
     reference, load_qwen = qwen
     WIDE.save(path := tmp_path / "wide.png")
@@ -134,6 +143,37 @@ def test_a_gguf_sees_with_its_mmproj_and_saves_its_prefixes(qwen, tmp_path):
         llm.stop_ids = frozenset()
         other, again = (answer(llm, asking(image, "What is it?")) for image in (noise(330, 150, 3), WIDE))
         assert (other.cached_tokens, again.cached_tokens) == (0, 64) and again.logprobs == first.logprobs
+
+
+def test_an_image_that_cannot_be_encoded_fails_only_its_request(qwen_llm, monkeypatch):
+    def pixels(picture, height, width):
+        raise MemoryError
+
+    monkeypatch.setattr(qwen_llm, "stop_ids", frozenset())
+    expected = answer(qwen_llm, asking("?"), 100).logprobs
+    monkeypatch.setattr(Picture, "pixels", pixels)
+    failing = qwen_llm.respond_stream(asking(noise(330, 150, 4)), max_new_tokens=1)
+    other = qwen_llm.respond_stream(asking("?"), max_new_tokens=100, temperature=0, logprobs=20)
+    other.start()
+    with pytest.raises(RuntimeError, match="image 1 of the prompt could not be encoded: MemoryError"):
+        failing.result()
+    assert other.result().logprobs == expected
+
+
+def test_a_prompt_holds_only_the_embeddings_of_its_next_span(qwen_llm, monkeypatch):
+    held, finish = [], Span.finish
+
+    def counting(span):
+        held.extend(len(sequence.embeddings) for sequence in span.ends)
+        finish(span)
+
+    messages = asking(*(noise(256, 256, seed) for seed in range(5, 13)))  # Each has 64 tokens.
+    monkeypatch.setattr(qwen_llm, "reuse_prefixes", False)
+    expected, reader = answer(qwen_llm, messages, 1).logprobs, qwen_llm._engine._worker.loop._reader
+    for part_of_engine in (reader, reader._encoder):
+        monkeypatch.setattr(part_of_engine, "_layout", dataclasses.replace(reader._layout, span=64))
+    monkeypatch.setattr(Span, "finish", counting)
+    assert answer(qwen_llm, messages, 1).logprobs == expected and max(held) == 2
 
 
 def in_each_protocol(url):
@@ -165,10 +205,10 @@ def in_each_protocol(url):
     return {route: BODIES[route] | own | {"temperature": 0} for route, own in turns.items()}
 
 
-def test_every_protocol_takes_images_and_fetches_none(qwen):
-    with qwen[1]() as llm, serving(llm) as server, client_of(server.url) as http:
+def test_every_protocol_takes_images_and_fetches_none(qwen_llm):
+    with serving(qwen_llm) as server, client_of(server.url) as http:
         bodies = in_each_protocol(data_url(saved(TALL)))
-        expected = llm.respond(bodies[CHAT]["messages"], max_new_tokens=4, temperature=0)
+        expected = qwen_llm.respond(bodies[CHAT]["messages"], max_new_tokens=4, temperature=0)
         found = {route: http.post(route, json=body).json() for route, body in bodies.items()}
         assert found[CHAT]["choices"][0]["message"]["content"] == expected.content
         # The others' prompts are the same, images and all, or they would not find its pages.
