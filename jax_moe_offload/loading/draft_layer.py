@@ -13,7 +13,6 @@ from jax_moe_offload.checkpoint.gguf.draft_file import has_draft_block, with_dra
 from jax_moe_offload.checkpoint.tensors import Shards
 from jax_moe_offload.errors import CheckpointError
 from jax_moe_offload.loading.fitting import Fit, Planner
-from jax_moe_offload.loading.plan import NoRoomError
 from jax_moe_offload.models import Decoder
 from jax_moe_offload.models.families import build_draft_layer, family_name
 
@@ -54,17 +53,19 @@ def declared_draft_layer(decoder: Decoder, config: Config) -> Decoder:
 
 
 def fit_with_drafts(planner: Planner, fit_of: Callable[[Planner], Fit]) -> tuple[Planner, Fit]:
-    """With "auto", the draft layer is left out if it would not fit, or would change `host` or the plan's warnings."""
+    """With "auto", the draft layer is only a speed-up, so it is kept only if the model gives up nothing for it.
+
+    It must fit with the context and the `host` that the model gets without it, and with no further warning.
+    """
     if planner.decoder.draft is None or planner.drafts != "auto":
         return planner, fit_of(planner)
     plain = dataclasses.replace(planner, decoder=planner.decoder.without_draft())
+    without = fit_of(plain)
     try:
-        fit = fit_of(planner)
-    except NoRoomError:
-        return plain, fit_of(plain)
-    if fit.notes and ((other := fit_of(plain)).plan.host, len(other.notes)) != (fit.plan.host, len(fit.notes)):
-        return plain, other
-    return planner, fit
+        fit = fit_of(dataclasses.replace(planner, max_context=without.plan.max_context))
+    except ValueError:  # No room, or too little `expert_memory` for its experts, which may be larger than the others.
+        return plain, without
+    return (planner, fit) if fit.gives_up_as_much_as(without) else (plain, without)
 
 
 def without_damaged_draft_layer(decoder: Decoder, source: TensorSource) -> Decoder:

@@ -31,6 +31,10 @@ class Fit(NamedTuple):
     pool_options: dict[str, Any]
     notes: list[str]  # what was chosen or given up
 
+    def gives_up_as_much_as(self, other: "Fit") -> bool:
+        """Whether both keep the experts in the same place, and have as many warnings."""
+        return (self.plan.host, len(self.notes)) == (other.plan.host, len(other.notes))
+
     def warn(self, stacklevel: int) -> None:
         for note in self.notes:
             warnings.warn(note, RuntimeWarning, stacklevel=stacklevel + 1)
@@ -88,7 +92,7 @@ class Planner:
             plan, room = fit.plan, 0
             if self.prefix_memory is None:
                 room = min(plan.cache_bytes, _PREFIX_ROOM) - plan.prefix_bytes
-            if (plan.host, len(fit.notes)) != (least.plan.host, len(least.notes)) or plan.ram_bytes + room > ram:
+            if not fit.gives_up_as_much_as(least) or plan.ram_bytes + room > ram:
                 return False
             best = fit
             return True

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.checks import check_count
+from jax_moe_offload.engine.image_encoder import KEPT_BYTES
 from jax_moe_offload.engine.layout import MOST_SEQUENCES, DraftsOption, Layout, nbytes
 from jax_moe_offload.engine.reader import most_snapshots
 from jax_moe_offload.engine.residence import SPARE_COPIES
@@ -66,7 +67,7 @@ class Plan:
     dense_format: str
     devices: int = 1
     adapter_bytes: int = 0
-    encoder_bytes: int = 0  # of the image encoder, in RAM
+    encoder_bytes: int = 0  # RAM for the image encoder's weights, and for the latest images' embeddings
 
     @property
     def max_context(self) -> int:
@@ -219,7 +220,9 @@ def make_plan(
         tenant = Tenant(layout.page_bytes, layout.pages, layout.idle_scratch, layout.most_scratch, room)
         pool = plan_pool(shape, layers, gpu=gpu, tenant=tenant, **budget, **hosting)
         parts = dense, state, pool, size, layout, host, dense_format, spread.devices, adapters.nbytes
-        return Plan(gpu, dtype, shape.format, *parts, decoder.vision.nbytes(dtype) if decoder.vision else 0)
+        return Plan(
+            gpu, dtype, shape.format, *parts, decoder.vision.nbytes(dtype) + KEPT_BYTES if decoder.vision else 0
+        )
 
     plan = enough = within(limit and limit.size)
     if limit is not None and plan.least_device_bytes + lost > limit.size:

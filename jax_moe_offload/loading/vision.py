@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.checkpoint.vision import EncoderTensors, VisionFiles, find_vision
 from jax_moe_offload.errors import CheckpointError
+from jax_moe_offload.loading.fitting import Fit, Planner
+from jax_moe_offload.loading.plan import NoRoomError
 from jax_moe_offload.models import Decoder, Progress
 from jax_moe_offload.models.blocks.attention import Attention
 from jax_moe_offload.models.blocks.indexed_attention import IndexedAttention
@@ -67,6 +70,20 @@ def with_vision(
         _do_without(error, path is not None)
         return decoder, None
     return dataclasses.replace(decoder, vision=tower), Vision(tower, files.tensors, path is not None)
+
+
+def fit_with_vision(
+    planner: Planner, was_named: bool, fit_of: Callable[[Planner], tuple[Planner, Fit]]
+) -> tuple[Planner, Fit]:
+    """An encoder that the user did not name is left out, with a warning, if the model fits only without it."""
+    try:
+        return fit_of(planner)
+    except NoRoomError as error:
+        if planner.decoder.vision is None or was_named:
+            raise
+        note = f"the model will not see images, since it fits only without its encoder. With that, {error}"
+    planner, fit = fit_of(dataclasses.replace(planner, decoder=dataclasses.replace(planner.decoder, vision=None)))
+    return planner, fit._replace(notes=[*fit.notes, note])
 
 
 def _qwen_tower(files: VisionFiles, decoder: Decoder) -> Tower:
