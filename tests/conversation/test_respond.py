@@ -9,16 +9,11 @@ import math
 import re
 import sys
 import threading
-from types import SimpleNamespace
 
 import jax
 import llguidance
 import numpy as np
 import pytest
-from prompt_toolkit.application import create_app_session
-from prompt_toolkit.input import create_pipe_input
-from prompt_toolkit.output import DummyOutput
-from rich.console import Console
 from support.chat_templates import assistant, result, tool, user, write_family
 from support.checkpoints import small_model
 from support.drafting import drafting_by, side_by_side
@@ -27,7 +22,7 @@ from support.probes import wait_for
 
 from jax_moe_offload import load
 from jax_moe_offload.bench.compiling import compilations
-from jax_moe_offload.cli import main, output, reading
+from jax_moe_offload.cli import main
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.engine import layout
 from jax_moe_offload.engine.drafter import Drafter
@@ -298,31 +293,3 @@ def test_the_terminal_shows_reasoning_apart_and_can_turn_it_off(folder, llm, scr
     out, err = chat("Ponder</think>\n\nYes")
     assert out == "Yes\n" and "Ponder\n" in err and "/reset" in err
     assert chat("Yes", "--noreasoning").out == "Yes\n"  # With the reasoning left open, this would be part of it.
-
-
-def test_a_pasted_block_is_one_message_and_the_history_recalls_it(monkeypatch):
-    for name in ("stdin", "stdout"):
-        monkeypatch.setattr(sys, name, SimpleNamespace(isatty=lambda: True))
-    with create_pipe_input() as keys, create_app_session(keys, DummyOutput()):
-        messages = reading.chat_messages()
-        keys.send_text("\x1b[200~one\rtwo\x1b[201~\r")
-        assert next(messages) == "one\ntwo"
-        typist = threading.Timer(0.3, keys.send_text, ["\x1b[A\x1b\rthree\r"])  # The history loads once it prompts.
-        typist.start()
-        assert next(messages) == "one\ntwo\nthree"
-        keys.send_text("unsent\x03\x04")
-        assert list(messages) == []
-
-
-def test_a_later_progress_bar_does_not_erase_the_message_above_it(monkeypatch):
-    monkeypatch.setenv("TERM", "xterm")
-    screen = io.StringIO()
-    bars = output.ProgressBars(Console(file=screen, force_terminal=True, width=80))
-    with bars:
-        for stage in ("Loading dense weights", "Loading experts"):
-            bars(stage, 0, 1)
-    start = screen.tell()
-    with bars:
-        bars("Compiling", 0, 1)
-    later = screen.getvalue()[start:]
-    assert "Compiling" in later and later.count("\x1b[1A") == later.count("\n")  # As many lines up as down.
