@@ -192,8 +192,8 @@ def _llama_cpp(flags: FlagValues, peers: Sequence[str], settings: Settings) -> P
 
 
 def _measure_machine(settings: Settings, report: Report) -> Bandwidths:
-    options = ExpertPool(**settings.pool_options).options
-    line, values, bandwidths = describe_machine(options.device, options.threads)
+    resolved = ExpertPool(**settings.pool_options).options
+    line, values, bandwidths = describe_machine(resolved.device, resolved.threads)
     report.note(line, **values)
     return bandwidths
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_moe_offload.conversation.chat_formats.base import Format, Message
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat, Message
 from jax_moe_offload.conversation.history import Unfinished
 
 # Placeholders for the two texts. No valid text has a lone surrogate, and neither an image's `MARK` nor `CUT` has these.
 _REASONING, _CONTENT = "\udbfc", "\udbfd"
-_ANY_TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # No stop string begins with it.
+_PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"  # No stop string begins with it.
 
 
 class Prefill(NamedTuple):
@@ -16,7 +16,7 @@ class Prefill(NamedTuple):
     outline: str = ""  # the same with one character for each text, which brings a parser to the same place
 
 
-def prefill(unfinished: Unfinished, prompt: str, chat_format: Format, render: Callable[[Message], str]) -> Prefill:
+def prefill(unfinished: Unfinished, prompt: str, chat_format: ChatFormat, render: Callable[[Message], str]) -> Prefill:
     """`prompt` ends where the answer begins. `render` gives the same conversation, ended by one more message."""
     if not unfinished.reasoning and (tagged := _tagged(unfinished.content, prompt, chat_format)):
         return tagged
@@ -32,20 +32,20 @@ def prefill(unfinished: Unfinished, prompt: str, chat_format: Format, render: Ca
         frame = chat_format.write_unfinished(prompt, reasoning, content)
     return Prefill(
         frame.replace(_REASONING, unfinished.reasoning).replace(_CONTENT, unfinished.content),
-        frame.replace(_REASONING, _ANY_TEXT).replace(_CONTENT, _ANY_TEXT),
+        frame.replace(_REASONING, _PLACEHOLDER).replace(_CONTENT, _PLACEHOLDER),
     )
 
 
-def _opens_reasoning(prompt: str, chat_format: Format) -> bool:
+def _opens_reasoning(prompt: str, chat_format: ChatFormat) -> bool:
     return prompt.rstrip().endswith(chat_format.think)
 
 
-def _tagged(text: str, prompt: str, chat_format: Format) -> Prefill | None:
+def _tagged(text: str, prompt: str, chat_format: ChatFormat) -> Prefill | None:
     """For content that brings its own reasoning, as in `<think>Let me see`. It is kept as it was written."""
     think, end_think = chat_format.think, chat_format.end_think
     is_open, opens = _opens_reasoning(prompt, chat_format), text.lstrip().startswith(think)
     if not (opens or (is_open and end_think in text)):
         return None
     reasoning, end, content = text.lstrip().removeprefix(think).partition(end_think)
-    outline = f"{'' if is_open else think}{reasoning.strip() and _ANY_TEXT}{end}{content.strip() and _ANY_TEXT}"
+    outline = f"{'' if is_open else think}{reasoning.strip() and _PLACEHOLDER}{end}{content.strip() and _PLACEHOLDER}"
     return Prefill(text.lstrip().removeprefix(think).lstrip() if is_open else text, outline)

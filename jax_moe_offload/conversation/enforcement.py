@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax_moe_offload.cancellation import cancellation_point
-from jax_moe_offload.conversation.chat_formats.base import Format
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar, Unenforceable
 from jax_moe_offload.conversation.chat_formats.turn import Expected
 from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar
@@ -28,7 +28,7 @@ def json_grammar(schema: Mapping[str, Any], strict: bool) -> tuple[str, str]:
         raise _refusal("json_schema", error) from None
 
 
-def answer_grammar(chat_format: Format, token_ids: Mapping[str, int], expected: Expected) -> tuple[str, str]:
+def answer_grammar(chat_format: ChatFormat, token_ids: Mapping[str, int], expected: Expected) -> tuple[str, str]:
     """The Lark for the assistant's turn, and the argument that asked for it."""
     has_content = expected.json_schema is not None and not expected.required
     content = _content(expected.json_schema or {}, expected.strict_schema) if has_content else None

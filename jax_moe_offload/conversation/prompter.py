@@ -24,7 +24,7 @@ from jax_moe_offload.engine.prompts import check_prompt_length, check_text_lengt
 from jax_moe_offload.engine.text import Marks
 from jax_moe_offload.models.vision.tower import Tower
 
-_ANY_TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # No real message begins with it.
+_PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"  # No real message begins with it.
 _PROBE = "probe_0a1"  # a tool's name
 # Up to 65,536 characters. It ends before a word if it can, where nearly every tokenizer cuts a text anyway.
 _PIECE = re.compile(r".{32768,65535}\S(?= \S)|.{1,65536}", re.DOTALL)
@@ -136,9 +136,9 @@ class Prompter:
         messages, variables, *_ = prompt.conversation
         # Any conversation with this system prompt and these tools. Some templates refuse to render those alone.
         system = messages[:1] if messages[0].get("role") == "system" else []
-        points = [self._shared_tokens([*system, _turn("user", _ANY_TEXT)], variables, ids)]
+        points = [self._shared_tokens([*system, _turn("user", _PLACEHOLDER)], variables, ids)]
         # The user's next turn. Once an answer is over, a template may drop its opening and its reasoning.
-        answered = [*messages, _turn("assistant", _ANY_TEXT), _turn("user", "?")]
+        answered = [*messages, _turn("assistant", _PLACEHOLDER), _turn("user", "?")]
         shared = [self._shared_tokens(answered, variables, prompt.ids)]
         # The next tool result, for which the template keeps the reasoning so far.
         if messages[-1].get("role") != "user":

@@ -4,7 +4,7 @@ import dataclasses
 import io
 from typing import Any
 
-from jax_moe_offload.conversation.chat_formats.base import Format
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat
 from jax_moe_offload.conversation.chat_formats.scanner import Scanner
 from jax_moe_offload.conversation.chat_formats.turn import ContentDelta, Expected, ReplyEvent, Stopped, ToolCall, Turn
 from jax_moe_offload.engine.text import Marks
@@ -37,7 +37,7 @@ class Reply(Generation):
 class ReplyParser:
     """Runs a format's parser on one answer."""
 
-    def __init__(self, chat_format: Format, marks: Marks, expected: Expected) -> None:
+    def __init__(self, chat_format: ChatFormat, marks: Marks, expected: Expected) -> None:
         self._stops = marks.spellings(expected.stops)
         self.turn = Turn(dataclasses.replace(expected, stops=tuple(self._stops)) if self._stops else expected)
         self._stop_string: str | None = None

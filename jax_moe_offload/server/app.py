@@ -10,15 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from jax_moe_offload.errors import PoolError
-from jax_moe_offload.server.answer import Answer
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.exchange import Exchange
 from jax_moe_offload.server.guards import BrowserGuard, KeyGuard
+from jax_moe_offload.server.handler import RequestHandler
 from jax_moe_offload.server.log import RequestLog
 from jax_moe_offload.server.page import routes as page
 from jax_moe_offload.server.protocols.chat import ChatCompletion
 from jax_moe_offload.server.protocols.completions import Completion
-from jax_moe_offload.server.protocols.messages import Message, TokenCount
+from jax_moe_offload.server.protocols.messages import AnthropicMessage, TokenCount
 from jax_moe_offload.server.protocols.responses import ModelResponse
 from jax_moe_offload.server.service import Service
 
@@ -26,7 +26,7 @@ PROTOCOLS: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/responses": ModelResponse,
-    "/v1/messages": Message,
+    "/v1/messages": AnthropicMessage,
     "/v1/messages/count_tokens": TokenCount,
 }
 _POLLED = "/health", "/metrics", *page.PATHS
@@ -77,7 +77,7 @@ def create_app(service: Service) -> FastAPI:
 
 def _endpoint(service: Service, protocol: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
     async def answer(request: Request) -> Response:
-        return Answer(service, protocol)
+        return RequestHandler(service, protocol)
 
     return answer
 

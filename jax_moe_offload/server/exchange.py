@@ -15,8 +15,8 @@ from jax_moe_offload.checkpoint import Tokenizer
 from jax_moe_offload.generation import LLM, Logprobs, ReplyEvent
 from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.fields import Fields
+from jax_moe_offload.server.response_store import ResponseStore
 from jax_moe_offload.server.settings import MOST_STORED_BYTES
-from jax_moe_offload.server.store import Store
 from jax_moe_offload.streams import Tally
 
 Json = dict[str, Any]
@@ -70,7 +70,7 @@ class ServedModel:
     sampling: Json  # the defaults
     variables: Json  # for the template, unless a request asks for reasoning
     max_new_tokens: int | None  # the cap on an answer
-    store: Store = dataclasses.field(default_factory=lambda: Store(MOST_STORED_BYTES))
+    store: ResponseStore = dataclasses.field(default_factory=lambda: ResponseStore(MOST_STORED_BYTES))
 
     @functools.cached_property
     def spellings(self) -> llguidance.LLTokenizer:

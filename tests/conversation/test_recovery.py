@@ -252,26 +252,26 @@ def test_a_strict_tools_value_ends_without_its_closing_tag_but_may_mention_tags(
 
 @pytest.mark.parametrize("family", REASONING)
 def test_a_call_in_the_reasoning_counts_only_if_nothing_follows(family):
-    prompter, draft = prompter_of(family, False), calling(family, [("get", {"text": "rm"})])
+    prompter, call = prompter_of(family, False), calling(family, [("get", {"text": "rm"})])
 
     def answer(reasoning, content="", calls=(), **fields):
         text = as_model_writes(prompter, content, "HERE", calls).replace("HERE", reasoning)
         return parse(prompter, text, **fields)
 
-    for reasoning in (f"Maybe {draft} or not", f"Maybe {draft}", "Maybe " + draft[: draft.index("rm") + 2]):
+    for reasoning in (f"Maybe {call} or not", f"Maybe {call}", "Maybe " + call[: call.index("rm") + 2]):
         assert answer(reasoning, calls=GOT) == ("", reasoning, GOT)
         assert answer(reasoning, "No") == ("No", reasoning, [])
         assert answer(reasoning, stopped=False) == ("", reasoning, [])
-    assert answer(f"So {draft}") == ("", "So", [("get", {"text": "rm"})])
-    assert answer(f"{draft} No: {calling(family, TWO)}") == ("", f"{draft} No:", TWO)
+    assert answer(f"So {call}") == ("", "So", [("get", {"text": "rm"})])
+    assert answer(f"{call} No: {calling(family, TWO)}") == ("", f"{call} No:", TWO)
     assert answer(calling(family, TWO), one_call=True)[2] == TWO[:1]
 
 
-def test_a_call_in_the_analysis_channel_is_a_draft_too():
-    draft = '<|channel|>analysis to=functions.get<|message|>{"text": "x"}'
-    assert parse(prompter_of("harmony"), draft) == ("", "", GOT)
+def test_a_call_in_the_analysis_channel_is_tentative_too():
+    call = '<|channel|>analysis to=functions.get<|message|>{"text": "x"}'
+    assert parse(prompter_of("harmony"), call) == ("", "", GOT)
     later = "<|end|><|start|>assistant<|channel|>final<|message|>No"
-    assert parse(prompter_of("harmony"), draft + later) == ("No", '{"text": "x"}', [])
+    assert parse(prompter_of("harmony"), call + later) == ("No", '{"text": "x"}', [])
 
 
 @pytest.mark.parametrize("frame", ["<think>{}</think>", "Sure. {}"])

@@ -32,7 +32,7 @@ from support.serving import (
     user,
 )
 
-from jax_moe_offload.server.store import Store
+from jax_moe_offload.server.response_store import ResponseStore
 
 THINK_AND_CALL = "Hmm", "</think>", "Sure", " thing", *CALL, "<|end|>"
 PARAMETERS = {
@@ -165,7 +165,7 @@ def test_references_add_up_to_no_more_than_a_body(http):
 
 
 def test_the_store_drops_what_was_unused_for_longest():
-    store = Store(25_000)
+    store = ResponseStore(25_000)
     for name in "abc":
         store.add(name, bytes(10_000))
         store.get("a")

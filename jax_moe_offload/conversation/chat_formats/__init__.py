@@ -1,6 +1,6 @@
 """How each family writes reasoning and tool calls: a parser for its answers, and a grammar that enforces them."""
 
-from jax_moe_offload.conversation.chat_formats.base import Format
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat
 from jax_moe_offload.conversation.chat_formats.deepseek import SEPARATOR, DeepSeek
 from jax_moe_offload.conversation.chat_formats.dsml import TOKEN, Dsml
 from jax_moe_offload.conversation.chat_formats.gemma import Gemma
@@ -13,7 +13,7 @@ from jax_moe_offload.conversation.chat_formats.mistral import ARGUMENTS, Mistral
 from jax_moe_offload.conversation.chat_formats.tagged_calls import MiMo, MiniMax, QwenXml
 
 # The first whose texts are all in a template is its format.
-_SIGNATURES: list[tuple[tuple[str, ...], type[Format]]] = [
+_SIGNATURES: list[tuple[tuple[str, ...], type[ChatFormat]]] = [
     ((CHANNEL,), Harmony),
     (Gemma.openers, Gemma),
     (Kimi.openers[:1], Kimi),
@@ -24,7 +24,7 @@ _SIGNATURES: list[tuple[tuple[str, ...], type[Format]]] = [
     (("<arg_key>",), Glm),
     (("<function=", "<parameter=example_parameter_1>value_1</parameter>"), MiMo),
     (("<function=", "<parameter="), QwenXml),
-    ((SEPARATOR, "```json"), Format),  # DeepSeek-V3 and R1 have V3.1's tokens, and write other calls with them.
+    ((SEPARATOR, "```json"), ChatFormat),  # DeepSeek-V3 and R1 have V3.1's tokens, and write other calls with them.
     ((SEPARATOR,), DeepSeek),
     ((*Mistral.openers, ARGUMENTS), Mistral),
     (("[TOOL_CALLS]",), Mixtral),
@@ -33,7 +33,7 @@ _SIGNATURES: list[tuple[tuple[str, ...], type[Format]]] = [
 ]
 
 
-def format_of(template_source: str) -> Format:
+def format_of(template_source: str) -> ChatFormat:
     """The template decides, and not the architecture, since a fine-tune may bring another format."""
     matching = (kind for texts, kind in _SIGNATURES if all(text in template_source for text in texts))
-    return next(matching, Format)(template_source)
+    return next(matching, ChatFormat)(template_source)

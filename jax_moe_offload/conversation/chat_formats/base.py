@@ -15,7 +15,7 @@ Function = Mapping[str, Any]  # OpenAI's, always with a name, a description and 
 _GAP = "/[ \\n]{1,3}/?"  # MiniMax-M2 puts three newlines between its reasoning and a call.
 
 
-class Format:
+class ChatFormat:
     """How a family writes the assistant's turn. This one has no tool calls, and subclasses add them."""
 
     think, end_think = "<think>", "</think>"
@@ -48,9 +48,9 @@ class Format:
             yield from scanner.accept(self.think_label)
         if opened or prompt_end.endswith(self.think + self.think_label):
             turn.reasoning.trim()
-            drafts, text = yield from scanner.within(self.end_think, lambda inner: self._read_reasoning(inner, turn))
+            tentative, text = yield from scanner.within(self.end_think, lambda inner: self._read_reasoning(inner, turn))
             if (yield from scanner.ends_or_sees()):
-                turn.add_calls(drafts)
+                turn.add_calls(tentative)
             else:
                 turn.reasoning.write(text)
         elif prompt_end.endswith(self.end_think):
@@ -80,8 +80,8 @@ class Format:
         return self.continuers
 
     def _read_reasoning(self, scanner: Scanner, turn: Turn) -> Reading[tuple[list[ToolCall], str]]:
-        """Returns the last calls that it drafts, and their text if that comes last and so is not given out yet."""
-        drafts: list[ToolCall] = []
+        """Returns the last calls that it tentative, and their text if that comes last and so is not given out yet."""
+        tentative: list[ToolCall] = []
         starts = self._starts(turn)
         while (yield from scanner.up_to(starts, turn.reasoning.write)):
             place, run = scanner.place, []
@@ -91,9 +91,9 @@ class Format:
             if run and scanner.exhausted:
                 return run, scanner.since(place)
             if run or (yield from scanner.sees(*self.openers)):
-                drafts = run
+                tentative = run
             turn.reasoning.write(scanner.since(place) if run else (yield from scanner.character()))
-        return drafts, ""
+        return tentative, ""
 
     def _read_content_and_calls(self, scanner: Scanner, turn: Turn) -> Reading[None]:
         starts = self._starts(turn)
@@ -137,7 +137,7 @@ class Format:
         return True
 
     def _guess_calls(self, scanner: Scanner, turn: Turn) -> Reading[list[ToolCall] | None]:
-        """Reads calls that count only once they are whole: drafts, and those without an opener."""
+        """Reads calls that count only once they are whole: tentative, and those without an opener."""
 
         def read() -> Reading[list[ToolCall] | None]:
             guess, is_opened = Turn(turn.expected, is_guess=True), (yield from scanner.sees(*self.openers))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
-from jax_moe_offload.conversation.chat_formats.base import Format, Function
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat, Function
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.json_arguments import read_arguments
 from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner
@@ -18,7 +18,7 @@ BEGIN_CALLS, BEGIN, SEPARATOR, END, END_CALLS = (
 )
 
 
-class CallSection(Format):
+class CallSection(ChatFormat):
     """A section of calls, each between markers of its own. Either marker at the start will do to open it."""
 
     openers: tuple[str, str]  # of the section, and of a call

@@ -3,7 +3,7 @@
 import json
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
-from jax_moe_offload.conversation.chat_formats.base import Format, Function, Message
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat, Function, Message
 from jax_moe_offload.conversation.chat_formats.call_ids import with_call_ids
 from jax_moe_offload.conversation.chat_formats.gemma_values import QUOTE, GemmaGrammar, with_quoted_keys
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
@@ -17,7 +17,7 @@ from jax_moe_offload.conversation.schema.model import Schema
 BEGIN, END = "<|tool_call>", "<tool_call|>"
 
 
-class Gemma(Format):
+class Gemma(ChatFormat):
     think, end_think, think_label = "<|channel>", "<channel|>", "thought"
     openers, continuers, closers, markers = (BEGIN,), ("call:",), (END,), (QUOTE,)
     stop_markers = ("<|tool_response>", "<turn|>")  # Results go inside the model's turn, so it stops where one begins.

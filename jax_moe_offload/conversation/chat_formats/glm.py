@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
-from jax_moe_offload.conversation.chat_formats.base import Format
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.parameters import KEY, BareValue, TagGrammar
 from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner
@@ -14,7 +14,7 @@ BEGIN, END = "<tool_call>", "</tool_call>"
 BEGIN_KEY, END_KEY, BEGIN_VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 
 
-class Glm(Format):
+class Glm(ChatFormat):
     openers, closers, markers = (BEGIN,), (END,), (BEGIN_KEY, END_KEY, BEGIN_VALUE, END_VALUE)
     stop_markers = ("<|observation|>",)
 

@@ -5,10 +5,11 @@ import json
 import re
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
-from jax_moe_offload.conversation.chat_formats.base import Format, Function, Message
+from jax_moe_offload.conversation.chat_formats.base import Function, Message
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.json_arguments import read_arguments
-from jax_moe_offload.conversation.chat_formats.scanner import NAME, Malformed, Reading, Scanner, read_whole
+from jax_moe_offload.conversation.chat_formats.multi_message import MultiMessageFormat
+from jax_moe_offload.conversation.chat_formats.scanner import NAME, Reading, Scanner, read_whole
 from jax_moe_offload.conversation.chat_formats.turn import Expected, ToolCall, Turn
 from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar
 from jax_moe_offload.conversation.schema.inlining import inlined
@@ -17,67 +18,46 @@ from jax_moe_offload.conversation.schema.model import Schema
 START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN = (
     f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call", "return")
 )
-_BODY_ENDS = END, CALL, RETURN, START, CHANNEL
 _RECIPIENT = re.compile(rf"(?:^|\s|commentary|analysis)(?:to=|(?=functions\.))({NAME.pattern})")
 _JOINED_WORDS = re.compile("(?:commentary|analysis)?(?:json)?$")  # behind a name, where a marker is missing
 _HEADER_WORDS = re.compile(r"\s*(?:(?:assistant|analysis|commentary|final|json|to=\S*)(?:\s+|$))*")
 
 
-class Harmony(Format):
-    closers = _BODY_ENDS
+class Harmony(MultiMessageFormat):
+    markers = START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN
+    closers = body_ends = END, CALL, RETURN, START, CHANNEL
     stop_markers = (CALL, RETURN)
-    text_is_content = True
-
-    @property
-    def has_tools(self) -> bool:
-        return True
-
-    @property
-    def all_markers(self) -> tuple[str, ...]:
-        return START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN
 
     def read(self, scanner: Scanner, turn: Turn) -> Reading[None]:
-        drafts: list[ToolCall] = []  # made in the analysis channel, with no message after them
-        draft_text = ""
+        tentative: list[ToolCall] = []  # made in the analysis channel, with no message after them
+        tentative_text = ""
         while not scanner.exhausted:
             header, has_body = yield from _read_header(scanner)
             if not (has_body or (text := _HEADER_WORDS.sub("", header, count=1)).strip()):
                 continue
-            _write_draft(turn, draft_text)
-            drafts, draft_text, place = [], "", scanner.place
+            _write_as_reasoning(turn, tentative_text)
+            tentative, tentative_text, place = [], "", scanner.place
             recipient = found[1] if (found := _RECIPIENT.search(header)) else "assistant"
             name, is_analysis = _tool_name(recipient, turn.expected), "analysis" in header.split()
             if not has_body:  # The model wrote its text without ending the header.
                 if not scanner.cut_short or not scanner.exhausted:
-                    read_whole(text, functools.partial(self._read_body, turn=turn, is_reasoning=is_analysis))
+                    read_whole(text, functools.partial(self.read_body, turn=turn, is_reasoning=is_analysis))
             elif not (name and turn.takes_calls):
-                yield from self._read_body(scanner, turn, is_analysis or recipient != "assistant")
+                yield from self.read_body(scanner, turn, is_analysis or recipient != "assistant")
             else:
                 own = Turn(turn.expected, is_guess=True) if is_analysis else turn
-                if not (yield from scanner.attempt(self._read_call(scanner, own, name))):
-                    yield from self._read_body(scanner, turn, is_analysis)
+                call = self.read_call_body(scanner, self._read_arguments(scanner, own, name))
+                if not (yield from scanner.attempt(call)):
+                    yield from self.read_body(scanner, turn, is_analysis)
                 elif is_analysis:
-                    drafts, draft_text = own.calls, scanner.since(place)
+                    tentative, tentative_text = own.calls, scanner.since(place)
         if scanner.cut_short:
-            _write_draft(turn, draft_text)
+            _write_as_reasoning(turn, tentative_text)
         else:
-            turn.add_calls(drafts)
+            turn.add_calls(tentative)
 
-    def _read_body(self, scanner: Scanner, turn: Turn, is_reasoning: bool) -> Reading[None]:
-        channel = turn.reasoning if is_reasoning else turn.content
-        channel.write("\n\n" if channel.text else "")
-        yield from (
-            scanner.up_to(_BODY_ENDS, channel.write) if is_reasoning else self.read_content(scanner, turn, _BODY_ENDS)
-        )
-        channel.flush()
-
-    def _read_call(self, scanner: Scanner, turn: Turn, name: str) -> Reading[bool]:
-        try:
-            yield from read_arguments(scanner, ArgumentWriter(turn, name, bare=False), self)
-        except Malformed:
-            return scanner.exhausted and scanner.cut_short
-        yield from scanner.up_to(_BODY_ENDS, len)
-        return True
+    def _read_arguments(self, scanner: Scanner, turn: Turn, name: str) -> Reading[None]:
+        yield from read_arguments(scanner, ArgumentWriter(turn, name, bare=False), self)
 
     def grammar(self, grammar: Grammar, expected: Expected, content: Schema | None) -> str:
         options = [self.call_grammar(grammar, name, expected.schema_of(name)) for name in expected.tools]
@@ -85,7 +65,7 @@ class Harmony(Format):
             options.append(f"{_header_grammar(grammar, (CHANNEL, 'final'))} {JsonGrammar(grammar).value(content)}")
         channels = ["analysis"]  # of the messages that may come before the last
         if expected.allows_any_content:
-            text = grammar.literal(grammar.text_without(_BODY_ENDS))
+            text = grammar.literal(grammar.text_without(self.body_ends))
             options.append(f"{grammar.literal(CHANNEL, 'final', MESSAGE)} {text}")
             channels.append("commentary")
         rest = f"{grammar.text_until(END)} {grammar.literal(START, 'assistant')}"
@@ -132,7 +112,7 @@ class Harmony(Format):
 def _read_header(scanner: Scanner) -> Reading[tuple[str, bool]]:
     """Its words, in whatever order and however often they come, and whether a body follows."""
     pieces: list[str] = []
-    signs: tuple[str, ...] = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN, "{")
+    signs: tuple[str, ...] = (*Harmony.markers, "{")
     while sign := (yield from scanner.up_to(signs, pieces.append)):
         if sign == "{":  # After a recipient, the arguments have begun without their marker.
             if _RECIPIENT.search(header := "".join(pieces)) and _HEADER_WORDS.fullmatch(header):
@@ -154,7 +134,7 @@ def _tool_name(recipient: str, expected: Expected) -> str | None:
     return None if name == recipient else name
 
 
-def _write_draft(turn: Turn, text: str) -> None:
+def _write_as_reasoning(turn: Turn, text: str) -> None:
     turn.reasoning.write("\n\n" + text if text and turn.reasoning.text else text)
 
 

@@ -2,64 +2,42 @@
 
 import functools
 
-from jax_moe_offload.conversation.chat_formats.base import Format
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.json_calls import read_json_call
-from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner, read_whole
+from jax_moe_offload.conversation.chat_formats.multi_message import MultiMessageFormat
+from jax_moe_offload.conversation.chat_formats.scanner import Reading, Scanner, read_whole
 from jax_moe_offload.conversation.chat_formats.turn import Expected, Turn
 from jax_moe_offload.conversation.chat_formats.value_grammar import JsonGrammar
 from jax_moe_offload.conversation.schema.model import Schema
 
 START, END, STOP = "<|message_model|>", "<|end_message|>", "<|content_model_end_sampling|>"
 THINKING, TEXT, CALL = (f"<|content_{kind}|>" for kind in ("thinking", "text", "invoke_tool_json"))
-_MARKERS = START, END, STOP, THINKING, TEXT, CALL
 
 
-class Inkling(Format):
+class Inkling(MultiMessageFormat):
     think, end_think = THINKING, END + START + TEXT
+    markers = body_ends = START, END, STOP, THINKING, TEXT, CALL
     closers = END, STOP, START
     stop_markers = (STOP,)
-    argument_keys = ("args", *Format.argument_keys)
-    text_is_content = True
-
-    @property
-    def has_tools(self) -> bool:
-        return True
-
-    @property
-    def all_markers(self) -> tuple[str, ...]:
-        return _MARKERS
+    argument_keys = ("args", *MultiMessageFormat.argument_keys)
 
     def read(self, scanner: Scanner, turn: Turn) -> Reading[None]:
         while not scanner.exhausted:
             header: list[str] = []  # A call's names the tool, as its JSON does again.
             kind = yield from scanner.attempt(_read_bare_name(scanner, turn))
             if kind is None:
-                kind = yield from scanner.up_to(_MARKERS, header.append)
-                yield from scanner.accept(*_MARKERS)
+                kind = yield from scanner.up_to(self.markers, header.append)
+                yield from scanner.accept(*self.markers)
             if kind not in (THINKING, TEXT, CALL):
                 if (text := "".join(header)).strip() and (kind or not scanner.cut_short):  # It left the marker out.
-                    read_whole(text, functools.partial(self._read_body, turn=turn, is_reasoning=False))
+                    read_whole(text, functools.partial(self.read_body, turn=turn, is_reasoning=False))
             elif not (
                 kind == CALL and turn.takes_calls and (yield from scanner.attempt(self._read_call(scanner, turn)))
             ):
-                yield from self._read_body(scanner, turn, kind == THINKING)
-
-    def _read_body(self, scanner: Scanner, turn: Turn, is_reasoning: bool) -> Reading[None]:
-        channel = turn.reasoning if is_reasoning else turn.content
-        channel.write("\n\n" if channel.text else "")
-        yield from (
-            scanner.up_to(_MARKERS, channel.write) if is_reasoning else self.read_content(scanner, turn, _MARKERS)
-        )
-        channel.flush()
+                yield from self.read_body(scanner, turn, kind == THINKING)
 
     def _read_call(self, scanner: Scanner, turn: Turn) -> Reading[bool]:
-        try:
-            yield from read_json_call(scanner, turn, self)
-        except Malformed:
-            return scanner.exhausted and scanner.cut_short
-        yield from scanner.up_to(_MARKERS, len)
-        return True
+        return self.read_call_body(scanner, read_json_call(scanner, turn, self))
 
     def grammar(self, grammar: Grammar, expected: Expected, content: Schema | None) -> str:
         """Some versions of the template leave the first message's start to the model, and others write it."""

@@ -3,7 +3,7 @@
 import re
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
-from jax_moe_offload.conversation.chat_formats.base import Format
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat
 from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner, read_whole
 from jax_moe_offload.conversation.chat_formats.turn import parse_json
 from jax_moe_offload.conversation.chat_formats.values import Ending, ValueReader
@@ -14,7 +14,7 @@ _BLANKS = re.compile(r"[ \t\r]*")
 def read_arguments(
     scanner: Scanner,
     call: ArgumentWriter,
-    chat_format: Format,
+    chat_format: ChatFormat,
     enclosing: str = "",
     raw_quote: str | None = None,
     followers: tuple[str, ...] = (),
@@ -72,7 +72,7 @@ def _read_members(
     return reader.entries("}", read_member)
 
 
-def _sees_end(scanner: Scanner, chat_format: Format, needs_tag: bool, followers: tuple[str, ...]) -> Reading[bool]:
+def _sees_end(scanner: Scanner, chat_format: ChatFormat, needs_tag: bool, followers: tuple[str, ...]) -> Reading[bool]:
     """Other text right behind the last brace shows that the brace was within a string that has lost a quote."""
     if needs_tag:
         return (yield from scanner.ends_or_sees(*chat_format.openers, *chat_format.closers))

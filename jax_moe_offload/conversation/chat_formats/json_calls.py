@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
-from jax_moe_offload.conversation.chat_formats.base import Format, Function, Message
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat, Function, Message
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.json_arguments import read_arguments, read_stored_arguments
 from jax_moe_offload.conversation.chat_formats.scanner import Malformed, Reading, Scanner
@@ -18,7 +18,7 @@ from jax_moe_offload.conversation.schema.model import Schema
 _CALL_KEYS = "name", "id", "type"  # beside that of the arguments
 
 
-class Qwen3(Format):
+class Qwen3(ChatFormat):
     """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>` for each call."""
 
     openers: tuple[str, ...] = ("<tool_call>",)
@@ -79,7 +79,7 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def read_json_call(scanner: Scanner, turn: Turn, chat_format: Format) -> Reading[None]:
+def read_json_call(scanner: Scanner, turn: Turn, chat_format: ChatFormat) -> Reading[None]:
     """The arguments stream if the name has come before them, as it does in every template."""
     reader = ValueReader(scanner)
     call: ArgumentWriter | None = None

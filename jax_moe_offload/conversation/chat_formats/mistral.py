@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
-from jax_moe_offload.conversation.chat_formats.base import Format, Message
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat, Message
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.json_arguments import read_arguments
 from jax_moe_offload.conversation.chat_formats.json_calls import with_short_ids
@@ -15,7 +15,7 @@ from jax_moe_offload.conversation.schema.model import Schema
 BEGIN, CALL_ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 
-class Mistral(Format):
+class Mistral(ChatFormat):
     think, end_think = "[THINK]", "[/THINK]"
     openers, markers = (BEGIN,), (CALL_ID, ARGUMENTS)
 

@@ -3,7 +3,7 @@
 import re
 
 from jax_moe_offload.conversation.chat_formats.arguments import ArgumentWriter
-from jax_moe_offload.conversation.chat_formats.base import Format
+from jax_moe_offload.conversation.chat_formats.base import ChatFormat
 from jax_moe_offload.conversation.chat_formats.grammar import Grammar
 from jax_moe_offload.conversation.chat_formats.json_calls import read_json_call
 from jax_moe_offload.conversation.chat_formats.parameters import KEY, BareValue, TagGrammar
@@ -15,7 +15,7 @@ _LABEL = re.compile(r"(?:\s+name)?\s*=(.+)")
 _AROUND_LABEL = " \t\r\"'\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}"
 
 
-class QwenXml(Format):
+class QwenXml(ChatFormat):
     """`<tool_call><function=f><parameter=k>v</parameter></function></tool_call>`, with a newline after each part."""
 
     openers, closers, continuers = ("<tool_call>",), ("</tool_call>",), ("<function",)

@@ -6,7 +6,7 @@ from pathlib import Path
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
-from jax_moe_offload.server.answer import read_body
+from jax_moe_offload.server.handler import read_body
 from jax_moe_offload.server.log import CLIENT_LEFT
 from jax_moe_offload.server.page.state import state
 from jax_moe_offload.server.service import Service

@@ -38,7 +38,7 @@ def image(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-class Transcript:
+class MessageBuilder:
     """Builds chat messages from a protocol that sends a turn in pieces. Texts are joined once, at the end."""
 
     def __init__(self) -> None:

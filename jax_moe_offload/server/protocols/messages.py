@@ -14,7 +14,7 @@ from jax_moe_offload.server.protocols.messages_input import read_messages, signa
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class Message(Exchange):
+class AnthropicMessage(Exchange):
     id_prefix = "msg_"
     needs_max_tokens = True
 
@@ -114,7 +114,7 @@ class Message(Exchange):
         return self._delta(type="signature_delta", signature=self._signature(self._reasoning)) + frames
 
 
-class TokenCount(Message):
+class TokenCount(AnthropicMessage):
     """It has no choices, so the model never runs."""
 
     needs_max_tokens = False

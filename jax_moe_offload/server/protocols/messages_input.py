@@ -18,9 +18,9 @@ def signature(reasoning: str) -> str:
 
 
 def read_messages(body: Fields) -> list[Json]:
-    transcript = content.Transcript()
+    builder = content.MessageBuilder()
     if system := _system(body):
-        transcript.add("system", system)
+        builder.add("system", system)
     if not body.require("messages", list):
         raise body.error("messages", "is empty; give at least one")
     for message in body.sections("messages", MOST_MESSAGES):
@@ -29,10 +29,10 @@ def read_messages(body: Fields) -> list[Json]:
         role = message.choice("role", ("user", "assistant", "system"))
         blocks = content.parts(message, "content", "text")
         if role == "assistant":
-            _add_assistant_turn(transcript, blocks)
+            _add_assistant_turn(builder, blocks)
         else:
-            _add_turn(transcript, role, blocks)
-    return transcript.messages()
+            _add_turn(builder, role, blocks)
+    return builder.messages()
 
 
 def _system(body: Fields) -> str:
@@ -45,16 +45,16 @@ def _system(body: Fields) -> str:
     return options.PARAGRAPH.join(filter(None, texts))
 
 
-def _add_turn(transcript: content.Transcript, role: str, blocks: list[Fields]) -> None:
+def _add_turn(builder: content.MessageBuilder, role: str, blocks: list[Fields]) -> None:
     """Tools' results come first, since they must follow their calls. The protocol joins a role's turns in a row."""
     pieces = []
     for block in blocks:
         if content.part_type(block, "text", "image", "tool_result") == "tool_result":
-            transcript.add_result(block.require("tool_use_id", str), _result(block))
+            builder.add_result(block.require("tool_use_id", str), _result(block))
         else:
             pieces.append(_piece(block))
     if pieces:
-        transcript.add(role, *pieces)
+        builder.add(role, *pieces)
 
 
 def _result(block: Fields) -> list[content.Piece]:
@@ -76,17 +76,17 @@ def _piece(block: Fields) -> content.Piece:
     return content.image(f"data:;base64,{source.require('data', str)}")
 
 
-def _add_assistant_turn(transcript: content.Transcript, blocks: list[Fields]) -> None:
-    transcript.add("assistant", "")
+def _add_assistant_turn(builder: content.MessageBuilder, blocks: list[Fields]) -> None:
+    builder.add("assistant", "")
     for block in blocks:
         kind = content.part_type(block, "text", "thinking", "tool_use", "redacted_thinking")
         if kind == "text":
-            transcript.add("assistant", block.require("text", str))
+            builder.add("assistant", block.require("text", str))
         elif kind == "thinking":
-            transcript.add_reasoning(_thinking(block))
+            builder.add_reasoning(_thinking(block))
         elif kind == "tool_use":
             arguments = json.dumps(block.require("input", dict), ensure_ascii=False)
-            transcript.add_call(options.tool_call(block.require("id", str), block.require("name", str), arguments))
+            builder.add_call(options.tool_call(block.require("id", str), block.require("name", str), arguments))
 
 
 def _thinking(block: Fields) -> str:

@@ -6,13 +6,13 @@ from jax_moe_offload.conversation.history import PARAGRAPH as PARAGRAPH  # betwe
 from jax_moe_offload.generation import Generation
 from jax_moe_offload.server.exchange import Json
 from jax_moe_offload.server.fields import Fields
-from jax_moe_offload.server.settings import MOST_TOOLS
+from jax_moe_offload.server.settings import MOST_LISTED_TOOLS
 
 ANY_OBJECT = {"type": "object"}
 
 
 def tool_sections(body: Fields) -> list[Fields]:
-    return body.sections("tools", MOST_TOOLS)
+    return body.sections("tools", MOST_LISTED_TOOLS)
 
 
 def function_tool(fields: Fields, schema: str = "parameters") -> Json:

@@ -36,29 +36,29 @@ def stored_form(items: list[Json]) -> bytes:
 
 
 def read_messages(instructions: str | None, items: list[Fields], tools: Tools) -> list[Json]:
-    transcript = content.Transcript()
+    builder = content.MessageBuilder()
     if instructions:
-        transcript.add("system", instructions)
+        builder.add("system", instructions)
     for item in items:
         kind = item.choice("type", _ITEMS, default="message")
         if kind == "message":
             item.require("role", str)
             item.require("content", str, list)
             role = item.choice("role", ("system", "developer", "user", "assistant"))
-            transcript.add(role, *_pieces(item, "content"), joins=role == "assistant")
+            builder.add(role, *_pieces(item, "content"), joins=role == "assistant")
         elif kind == "reasoning":
             reasoning = content.text(item, "content", "reasoning_text", "text")
-            transcript.add_reasoning(reasoning or content.text(item, "summary", "summary_text"))
+            builder.add_reasoning(reasoning or content.text(item, "summary", "summary_text"))
         elif kind.endswith("_output"):
             item.require("output", str, list)
-            transcript.add_result(item.require("call_id", str), _pieces(item, "output"))
+            builder.add_result(item.require("call_id", str), _pieces(item, "output"))
         else:
             is_custom = kind == "custom_tool_call"
             arguments = (
                 json.dumps({"input": item.require("input", str)}) if is_custom else item.require("arguments", str)
             )
-            transcript.add_call(options.tool_call(item.require("call_id", str), tools.shown_name(item), arguments))
-    return transcript.messages()
+            builder.add_call(options.tool_call(item.require("call_id", str), tools.shown_name(item), arguments))
+    return builder.messages()
 
 
 def _pieces(item: Fields, name: str) -> list[content.Piece]:

@@ -6,7 +6,7 @@ import threading
 _ENTRY_BYTES = 256  # for its id and its place in the table
 
 
-class Store:
+class ResponseStore:
     """Bytes by id, in RAM. Past `most_bytes`, the longest unused are dropped. Any thread may use it."""
 
     def __init__(self, most_bytes: int) -> None:

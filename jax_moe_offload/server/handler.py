@@ -29,7 +29,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Answer(Response):
+class RequestHandler(Response):
     """Starlette's own responses notice that a client has left only while they stream, so this one speaks ASGI."""
 
     def __init__(self, service: Service, protocol: Callable[[Fields, ServedModel], Exchange]) -> None:
