@@ -77,6 +77,21 @@ TEST(attention_at_every_size) {
   }
 }
 
+TEST(attention_in_a_window_with_sinks_for_each_token_and_softplus_gates) {
+  DeviceArrays a;
+  for (const int key_size : {128, 256}) {
+    for (const int tokens : {1, 7}) {
+      for (const int splits : {1, 2}) {
+        Attention own = make_attention(a, tokens, splits, key_size, DType::kBFloat16, 0);
+        own.window = 100, own.token_sinks = own.softplus_gates = true;
+        own.sinks = a.floats(own.sequences * tokens * own.heads);
+        launch_attention(own, a.stream);
+      }
+    }
+  }
+  a.finish();
+}
+
 TEST(entries_of_the_cache) {
   constexpr int kTokens = 3, kHeads = 4, kKvHeads = 2, kSize = 128, kPairs = 32;
   DeviceArrays a;
@@ -127,9 +142,45 @@ TEST(entries_of_the_cache) {
   a.finish();
 }
 
-void run_indexer(DType dtype, int tokens, int scored_at_once) {
+TEST(entries_of_the_cache_with_other_values_and_gates) {
+  constexpr int kTokens = 3, kHeads = 4, kKvHeads = 2, kSize = 192, kPairs = 32;
+  constexpr DType kType = DType::kBFloat16;
+  struct Layout {
+    int value_size, gate_columns;
+    bool values_are_keys;
+  };
   DeviceArrays a;
-  Indexer i{.sequences = 2, .tokens = tokens, .heads = 4, .size = 128, .pairs = 16, .group = 4, .top_groups = 8};
+  for (const Layout layout : {Layout{128, kHeads, false}, {kSize, kHeads * kSize, false}, {kSize, 0, true}}) {
+    QkvToCache q{.tokens = kTokens, .heads = kHeads, .kv_heads = kKvHeads, .size = kSize, .pairs = kPairs};
+    q.value_size = layout.value_size, q.gate_columns = layout.gate_columns;
+    q.norms_values = q.values_are_keys = layout.values_are_keys;
+    q.stride = (kHeads + kKvHeads) * kSize + (q.values_are_keys ? 0 : kKvHeads * q.value_size) + q.gate_columns;
+    q.dtype = kType, q.epsilon = 1e-6f, q.clip = q.magnitude = q.value_scale = 1;
+    q.projected = a.floats(kTokens * q.stride), q.frequencies = a.floats(kPairs);
+    q.positions = a.integers({5, 0, 255}), q.slots = a.integers(kSlots);
+    q.rope_offsets = {a.integers({-3, 0, -3}), 1};
+    q.pages = make_pages(a, 2 * kKvHeads, kSize, kType, 0), q.queries = a.of(kType, kTokens * kHeads * kSize);
+    q.gates = q.gate_columns ? a.floats(kTokens * kHeads * kSize) : nullptr;
+    launch_qkv_to_cache(q, a.stream);
+  }
+  a.finish();
+}
+
+TEST(entries_of_latents_without_rope) {
+  constexpr int kTokens = 3, kHeads = 4, kSize = 128, kRank = 512;
+  constexpr DType kType = DType::kBFloat16;
+  DeviceArrays a;
+  const LatentMatrix matrix{kHeads, kSize, kSize, kRank, kType, a.of(kType, kHeads * 2 * kSize * kRank)};
+  launch_latent_to_cache({matrix, kTokens, 0, false, 1, a.norm(kType, kRank), a.floats(kTokens * kHeads * kSize),
+                          a.floats(kTokens * kRank), a.integers({5, 0, 255}), a.integers(kSlots), nullptr,
+                          make_pages(a, 1, kRank, kType, 0), a.of(kType, kTokens * kHeads * kRank), 0, 1},
+                         a.stream);
+  a.finish();
+}
+
+void run_indexer(DType dtype, int tokens, int scored_at_once, int heads = 4) {
+  DeviceArrays a;
+  Indexer i{.sequences = 2, .tokens = tokens, .heads = heads, .size = 128, .pairs = 16, .group = 4, .top_groups = 8};
   const int rows = i.sequences * i.tokens;
   i.table_pages = kTablePages, i.most_groups = kTablePages * kPageTokens / i.group, i.scored_at_once = scored_at_once;
   i.dtype = dtype, i.magnitude = 1, i.query_norm = i.key_norm = a.norm(dtype, i.size);
@@ -157,16 +208,20 @@ TEST(shared_heads_and_their_pooled_entries) {
        a.floats(kTokens * kSize), a.integers(kSlots), turns, a.of(kType, kSize), make_pages(a, 1, kSize, kType, 0),
        a.of(kType, kTokens * 2 * kSize), a.of(kType, kTokens * 3 * 128)},
       a.stream);
-  launch_compress(
-      {kTokens, 4, 2 * kSize, kCapacity, kRotated, 1e-6f, a.floats(kTokens * 4 * kSize), a.integers({1, 1, -1}),
-       a.integers({26, 27, 0}), a.integers({-1, 63, -1}), turns, a.floats(4 * 2 * kSize), a.of(kType, kSize),
-       a.of(kType, kSize), make_pages(a, 1, kSize, kType, 0, 16), a.floats(2 * kCapacity * 4 * kSize)},
-      a.stream);
+  for (const bool has_rope : {true, false}) {  // DeepSeek-V4's entries, and GLM-5.3's with their layer norm
+    launch_compress(
+        {kTokens, 4, 2 * kSize, kCapacity, has_rope ? kRotated : 0, 1e-6f, a.floats(kTokens * 4 * kSize),
+         a.integers({1, 1, -1}), a.integers({26, 27, 0}), a.integers({-1, 63, -1}), has_rope ? turns : nullptr,
+         a.floats(4 * 2 * kSize), a.of(kType, kSize), has_rope ? nullptr : a.of(kType, kSize),
+         make_pages(a, 1, kSize, kType, 0, 16), a.floats(2 * kCapacity * 4 * kSize)},
+        a.stream);
+  }
   a.finish();
 }
 
 TEST(indexer) {
   for (const DType dtype : kHalves) run_indexer(dtype, 3, 4), run_indexer(dtype, kPageTokens, kPageTokens);
+  run_indexer(DType::kBFloat16, kPageTokens, kPageTokens, 32);  // With so many heads, blocks share a segment's tokens.
 }
 
 }  // namespace

@@ -29,6 +29,22 @@ TEST(products_of_a_chunk) {
   a.finish();
 }
 
+TEST(products_of_a_chunk_in_groups_and_in_splits) {
+  constexpr int kParts = 3, kRows = kParts * 128, kColumns = kParts * kCellColumns;
+  constexpr DType kType = DType::kBFloat16;
+  DeviceArrays a;
+  const int32_t* const counts = a.integers({kPageTokens, 5, 0, 0, 1});
+  for (const Format format : {Format::plain(kType), packing_named("q8_0").format}) {
+    const Bands matrix = a.matrix({format}, kRows, kColumns);
+    for (const auto& [groups, splits] : {std::pair{kParts, 1}, {1, kParts}}) {
+      launch_chunk_linear({matrix, kTokens, false, kType, kType, a.of(kType, kTokens * groups * kColumns), nullptr,
+                           a.floats(splits * kTokens * kRows)},
+                          counts, a.stream, groups, splits);
+    }
+  }
+  a.finish();
+}
+
 TEST(delta_net_of_a_chunk) {
   constexpr int kSize = DeltaChunk::kSize;
   DeviceArrays a;

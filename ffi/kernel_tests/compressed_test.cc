@@ -30,6 +30,19 @@ TEST(streams_that_mix) {
   a.finish();
 }
 
+TEST(streams_that_are_only_read) {
+  constexpr int kTokens = 3, kStreams = MixStreams::kStreams, kHidden = 768, kWidth = kStreams * kHidden;
+  constexpr DType kType = DType::kBFloat16;
+  DeviceArrays a;
+  MixStreams mix{.streams = {kTokens, kStreams, kHidden, kType, a.floats(kTokens * kWidth)}};
+  mix.norm = a.norm(kType, kHidden), mix.normed = a.of(kType, kTokens * kHidden);
+  mix.partial = a.floats(kTokens * kWidth / MixStreams::kSpan * MixStreams::kSums);
+  launch_mix_streams(mix, a.stream);  // their mean
+  mix.matrix = a.floats(kStreams * kWidth), mix.bias = a.floats(kStreams), mix.scales = a.floats(1);
+  launch_mix_streams(mix, a.stream);
+  a.finish();
+}
+
 TEST(dense_layers_in_groups) {
   constexpr int kGroups = 3, kRows = kGroups * 96, kColumns = 320;
   constexpr DType kType = DType::kFloat32;  // of x

@@ -62,6 +62,60 @@ TEST(dense_layers_that_are_long_or_tall) {
   });
 }
 
+TEST(dense_layers_that_share_a_kernel_or_reorder_x) {
+  constexpr int kColumns = 512;
+  constexpr DType kType = DType::kBFloat16;
+  DeviceArrays a;
+  const AddNorm norm = pre_norm(a, kType, 1, kColumns);
+  const auto layer = [&](const char* packing, int rows) {
+    const Bands matrix = a.matrix({packing_named(packing).format}, rows, kColumns);
+    return Linear{matrix, 1, true, kType, kType, norm.normed, nullptr, a.floats(rows)};
+  };
+  Linear first = layer("int8", 70);
+  const Linear second = layer("q6_k", 21);
+  CHECK(can_share_kernel(first, second));
+  launch_tiled_linear(first, {}, norm, a.stream, &second);
+  first.run_shift = 8, first.run[0] = 1, first.run[1] = 0;
+  launch_linear(first, {}, norm, a.stream);
+  a.finish();
+}
+
+// As a shared expert's last product does on a card before Hopper. A fork exists only in a graph.
+TEST(dense_layers_in_a_second_branch_of_a_graph) {
+  constexpr int kRows = 21, kColumns = 320;
+  constexpr DType kType = DType::kBFloat16;
+  for (const Format format : {Format::plain(kType), packing_named("int8").format}) {
+    for (const int tokens : {1, 3}) {
+      DeviceArrays a;
+      const AddNorm before = pre_norm(a, kType, tokens, kColumns), beside = pre_norm(a, kType, tokens, kColumns);
+      const Linear linear{a.matrix({format}, kRows, kColumns),
+                          tokens,
+                          true,
+                          kType,
+                          kType,
+                          before.normed,
+                          nullptr,
+                          a.floats(tokens * kRows),
+                          true};
+      check(cudaStreamBeginCapture(a.stream, cudaStreamCaptureModeRelaxed), "starting a capture");
+      Fork fork(a.stream);
+      launch_add_norm(before, a.stream);
+      fork.mark();
+      launch_add_norm(beside, a.stream);
+      cudaStream_t branch = a.stream;
+      fork.run(a.stream, [&](Queue queue) { branch = queue.stream, launch_linear(linear, {}, {}, queue); });
+      cudaGraph_t graph;
+      cudaGraphExec_t executable;
+      check(cudaStreamEndCapture(a.stream, &graph), "ending a capture");  // It fails unless the branch has joined.
+      CHECK(branch != a.stream);
+      check(cudaGraphInstantiate(&executable, graph, 0), "preparing a graph");
+      check(cudaGraphLaunch(executable, a.stream), "launching a graph");
+      a.finish();
+      cudaGraphExecDestroy(executable), cudaGraphDestroy(graph);
+    }
+  }
+}
+
 TEST(norms_and_activations) {
   DeviceArrays a;
   for (const DType dtype : kFloatTypes) {
@@ -108,7 +162,8 @@ TEST(recurrences) {
                          .output = a.of(dtype, batch * kHeads * kSize),
                          .drafts = two_drafts(a, kHeads * ((4 + by_column) * kSize + 4)),
                          .gates = apart,
-                         .steps = apart},
+                         .steps = apart,
+                         .lower_bound = by_column && batch > 1 ? -5.f : 0.f},
                         a.stream);
     }
     MambaStep m{.batch = kEntries, .heads = 4, .head_size = 12, .groups = 2, .state_size = 100, .taps = kTaps};

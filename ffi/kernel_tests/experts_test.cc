@@ -143,6 +143,36 @@ TEST(routers_alone_and_in_a_call) {
   }
 }
 
+TEST(routers_with_groups_biases_forced_choices_and_tables) {
+  constexpr int kTokens = 9, kColumns = 200, kStride = kColumns + 3, kChoices = kTokens * kTopK;
+  GpuRig rig(Packing::plain(DType::kBFloat16), 64, 64, Misses::kAuto);
+  DeviceArrays& a = rig.a;
+  std::vector<int32_t> forced(kChoices, TopK::kOwnChoice), table(kChoices, kColumns - 1);
+  forced[0] = -1, forced[1] = table[2] = 1;
+  for (const TopK::Scoring scoring : {TopK::kSoftmax, TopK::kRootOfSoftplus}) {
+    Call call = rig.call(kTokens, DType::kBFloat16);
+    const TopK routing{.rows = kTokens,
+                       .columns = kColumns,
+                       .stride = kStride,
+                       .k = kTopK,
+                       .logits = a.floats(kTokens * kStride),
+                       .ids = const_cast<int32_t*>(call.ids),
+                       .weights = const_cast<float*>(call.weights),
+                       .scoring = scoring,
+                       .groups = 8,
+                       .top_groups = 3,
+                       .choice_bias = a.floats(kColumns),
+                       .expert_scales = a.floats(kColumns),
+                       .choices = a.integers(forced),
+                       .choices_stride = kTopK,
+                       .looked_up = scoring == TopK::kRootOfSoftplus ? a.integers(table) : nullptr};
+    const Prologue prologue{{}, routing};
+    launch_top_k(routing, a.stream);
+    call.prologue = &prologue;
+    rig.run(call);
+  }
+}
+
 TEST(rows_of_ngrams) {
   constexpr int kRows = 9, kColumns = 25;
   const std::vector<char> data = modest_bytes(kRows * kColumns * sizeof(float));

@@ -39,6 +39,8 @@ TEST(depth_mix) {
       m.pairs = a.floats(kTokens * 2 * all), m.normed_pairs = a.of(dtype, kTokens * 2 * all);
       m.inner = a.of(dtype, kTokens * m.outputs * m.rank);
       launch_depth_mix(m, a.stream);
+      m.slot = -1, m.term = m.total = nullptr, m.queries = nullptr;  // The first source is then taken as it is.
+      launch_depth_mix(m, a.stream);
     }
   }
   a.finish();
