@@ -19,8 +19,9 @@ def reference(x: jax.Array, matrix: Matrix, runtime: Runtime) -> jax.Array:
 
 
 def supports(runtime: Runtime, tokens: int, groups: int, matrix: Matrix) -> bool:
+    """The kernels take a matrix in one format."""
     rows, columns = matrix.shape
-    if columns % core.ROW_MULTIPLE:
+    if columns % core.ROW_MULTIPLE or (isinstance(matrix, Tiled) and len(matrix.bands) > 1):
         return False
     if linear.supports(runtime, tokens, matrix):
         return rows // groups % core.BAND_ROWS == 0

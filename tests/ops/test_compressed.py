@@ -36,6 +36,13 @@ def test_groups_in_a_chunk(runtime, rng, packing):
     check_groups(runtime, rng, packing, 2 * PAGE_TOKENS, 256, 320)
 
 
+def test_groups_of_a_matrix_in_several_formats(runtime, rng):
+    matrix, weights = random_tiled(rng, {"q8_0": 32, "int4": 32}, 64, "float32")
+    x = normal(rng, 3, 2, 64)
+    found = run(runtime, lambda runtime, x, matrix: grouped_linear.grouped_linear(x, matrix, runtime), x, matrix)
+    assert_close(found, np.einsum("tgc,grc->tgr", exact(x), exact(np.stack(weights))).reshape(3, -1))
+
+
 def check_groups(runtime, rng, packing, tokens, rows, columns):
     x, matrix = normal(rng, tokens, 3, columns, dtype="bfloat16"), normal(rng, 3 * rows, columns, dtype="bfloat16")
     matrix, (weights,) = random_tiled(rng, {packing: 3 * rows}, columns, "bfloat16") if packing else (matrix, [matrix])
