@@ -44,7 +44,9 @@ def reference(
 
 
 def supports(runtime: Runtime, heads: DeltaHeads) -> bool:
-    return runtime.gpu and heads.key_size == heads.value_size == 128 and 2 <= heads.taps <= 4
+    """The kernels apply `lower_bound` only with a decay for each column, and then take no shared keys."""
+    has_decay = heads.key_heads == heads.value_heads if heads.by_column else not heads.lower_bound
+    return runtime.gpu and has_decay and heads.key_size == heads.value_size == 128 and 2 <= heads.taps <= 4
 
 
 def delta_step(
@@ -64,7 +66,7 @@ def delta_step(
     `rows` `[batch]` gives each entry's row of `states`. One of -1 is padding: it changes no state, and gives zeros.
     """
     if not supports(runtime, heads):
-        sizes = f"heads of {heads.key_size} by {heads.value_size} and {heads.taps} taps"
+        sizes = f"heads of {heads.key_size} by {heads.value_size}, {heads.taps} taps and this form of decay"
         report_fallback(runtime, f"a delta net with {sizes}")
         return reference(heads, weights, heads.joined(projected, *apart), states, rows, drafts, pending)
     output = jax.ShapeDtypeStruct((len(rows), heads.value_heads * heads.value_size), weights.norm.dtype)

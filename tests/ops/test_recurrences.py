@@ -73,6 +73,15 @@ def test_a_block_without_a_kernel_is_reported_once_and_only_on_a_gpu(rng, caplog
         assert caplog.text.count("no GPU kernel takes a delta net with heads of 24 by 40") == reports
 
 
+@pytest.mark.parametrize(
+    ("key_heads", "by_column", "lower_bound", "in_kernel"),
+    [(1, False, 0.0, True), (2, True, -5.0, True), (2, False, -5.0, False), (1, True, 0.0, False)],
+)
+def test_the_delta_kernels_take_only_the_decays_that_they_compute(key_heads, by_column, lower_bound, in_kernel):
+    heads = DeltaHeads(key_heads, 2, 128, 128, 4, 1e-6, by_column=by_column, lower_bound=lower_bound)
+    assert delta_step.supports(Runtime(True, None), heads) == in_kernel
+
+
 @on_gpu
 @pytest.mark.parametrize(
     ("counts", "continues"),
