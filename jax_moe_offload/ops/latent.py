@@ -83,9 +83,10 @@ def values_reference(
     return values[..., -heads.value_size :].reshape(*attended.shape[:2], -1)
 
 
-def supports(runtime: Runtime, heads: LatentHeads, matrix: jax.Array, tokens: int) -> bool:
-    """For a prompt, cuBLAS is the quicker."""
-    has_sizes = heads.rank in (256, 512) and heads.rotated_size in (0, 64) and heads.plain_size <= 256
+def supports(runtime: Runtime, heads: LatentHeads, matrix: jax.Array, tokens: int, block: int = 0) -> bool:
+    """For a prompt, cuBLAS is the quicker. With int8 pages (`block`), the kernels need a key with RoPE."""
+    rotated_sizes = (64,) if block else (0, 64)
+    has_sizes = heads.rank in (256, 512) and heads.rotated_size in rotated_sizes and heads.plain_size <= 256
     return runtime.gpu and tokens <= DECODE_ROWS and has_sizes and matrix.dtype != jnp.float32
 
 
@@ -100,7 +101,7 @@ def latent_to_cache(
     runtime: Runtime,
 ) -> tuple[Any, jax.Array]:
     """Takes both projections, `[batch, tokens, ...]`. Returns the pages, and queries as wide as their entries."""
-    if not supports(runtime, heads, matrix, where.positions.size):
+    if not supports(runtime, heads, matrix, where.positions.size, block_of(pages)):
         return to_cache_reference(heads, matrix, norm, queries, latents, pages, where, runtime)
     frequencies = heads.rope.as_array() if heads.rotated_size else None
     found = runtime.call(
@@ -126,7 +127,7 @@ def latent_values(
     heads: LatentHeads, matrix: jax.Array, attended: jax.Array, block: int, runtime: Runtime
 ) -> jax.Array:
     """From float32 `[batch, tokens, heads, rank]` to `[batch, tokens, heads * value_size]`. `block` is the pages'."""
-    if not supports(runtime, heads, matrix, math.prod(attended.shape[:2])):
+    if not supports(runtime, heads, matrix, math.prod(attended.shape[:2]), block):
         return values_reference(heads, matrix, attended, block, runtime)
     return runtime.call(
         "latent_values",

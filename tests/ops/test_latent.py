@@ -1,5 +1,6 @@
 """Latent attention's products by head, against NumPy in float64."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from support.operations import exact, normal, run
 from support.pages import PageMemory, hadamard
 from support.reference import assert_same_bits
 
+from jax_moe_offload.native.chain import chain_p
+from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops import latent
 from jax_moe_offload.ops.norm import Norm
 from jax_moe_offload.ops.pages import PAGE_TOKENS, Directory, PageFormat, PageTable
@@ -62,3 +65,19 @@ def test_queries_entries_and_values(runtime, rng, block, dtype, count, plain, va
         assert relative_error(exact(found), expected) < jnp.finfo(dtype).eps
     alone = run(runtime, call, memory.directory(), matrix, scale, *(array[2:] for array in by_token))
     assert_same_bits(alone[1], absorbed[2:]), assert_same_bits(alone[2], values[2:])
+
+
+@pytest.mark.parametrize(("rotated", "block", "in_kernel"), [(0, 0, True), (64, 64, True), (0, 64, False)])
+def test_the_kernel_writes_int8_pages_only_with_rope(rng, rotated, block, in_kernel):
+    heads = latent.LatentHeads(2, 256, 16, rotated, 16, Rope((1.0,) * (rotated // 2)), False)
+    matrix, scale = normal(rng, 64, 256, dtype="bfloat16"), normal(rng, 256, dtype="bfloat16")
+    where = PageTable(np.zeros((1, 1), np.int32), np.zeros((1, 1), np.int32), np.ones((1, 1), bool))
+    pages = Directory.shape(1, PageFormat(1, 256 + rotated, matrix.dtype, block=block))
+
+    def call(handle, *inputs):
+        return latent.latent_to_cache(heads, matrix, Norm(scale, 0.1), *inputs, where, Runtime(True, handle))
+
+    projections = normal(rng, 1, 1, 2 * (16 + rotated)), normal(rng, 1, 1, 256 + rotated)
+    equations = jax.make_jaxpr(call)(np.zeros(1, np.int32), *projections, pages).eqns
+    kernels = [own.params["chain"].links[0].operation for own in equations if own.primitive is chain_p]
+    assert ("latent_to_cache" in kernels) == in_kernel
