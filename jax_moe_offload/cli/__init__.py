@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     handler = interrupts.Handler(_INTERRUPTED) if argv is None else None
     if handler:
-        gc.disable()  # Imports make many objects and no garbage.
+        gc.disable()  # Imports make many objects and no garbage, so collecting would only slow the start.
     from jax_moe_offload.cli import dispatch  # JAX takes a second to import, so Ctrl-C is taken over first.
 
     if handler:

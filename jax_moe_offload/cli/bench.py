@@ -158,7 +158,7 @@ def _peers(flags: FlagValues) -> tuple[str, ...]:
 
 
 def _skipped_peers(flags: FlagValues, peers: Sequence[str], settings: Settings) -> list[str]:
-    """Those that cannot run this model. Only `all` may include them."""
+    """The peers that cannot run this model. `--peers=all` skips them, and to name one is an error."""
     if not peers:
         return []
     checkpoint, skipped = settings.open_checkpoint(), []
@@ -249,7 +249,7 @@ def _names(flags: FlagValues, flag: str, known: Sequence[str]) -> tuple[str, ...
 
 
 def _title(settings: Settings, experts_only: bool) -> str:
-    """Says what is real and what is made up."""
+    """The report's title, which says whether the weights and the routing are real or synthetic."""
     work = settings.workload(text=not experts_only)  # Refuses a wrong model or trace before anything runs.
     weights = "random" if experts_only or find_stand_in(settings.model) is not None else "its own"
     synthetic = "flat synthetic" if work.flat else "synthetic"

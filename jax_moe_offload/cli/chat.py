@@ -50,7 +50,7 @@ def run(flags: FlagValues) -> None:
     if checkpoint.tokenizer is None:
         raise ValueError(f"--model={flags.model} has no tokenizer.json, so it cannot chat; use generate --token_ids")
     if flags.chat_template is None:
-        ChatTemplate(checkpoint.tokenizer.folder)
+        ChatTemplate(checkpoint.tokenizer.folder)  # It raises if the template is missing or broken.
     temperature = sampling_defaults(checkpoint.tokenizer.folder, interactive=True).temperature
 
     bars = output.progress_bars()
@@ -80,7 +80,7 @@ def run(flags: FlagValues) -> None:
 
 
 def _obey(transcript: Transcript, command: str, file: str | None) -> str:
-    """Returns what to tell the user."""
+    """Runs a slash command, and returns what to tell the user."""
     match command:
         case "undo":
             return f"(took back: {textwrap.shorten(transcript.undo(), 60, placeholder='...')})"

@@ -50,7 +50,7 @@ def run(arguments: list[str], running: Scope = contextlib.nullcontext) -> int:
 
 
 def _command_line(arguments: list[str], changes: dict[str, Any]) -> str:
-    """A flag that was given as two words stays, and the later one overrides it."""
+    """The same command with these flags changed. One given as `--name value` stays, and the later one overrides it."""
     kept = [argument for argument in arguments if not argument.startswith(tuple(f"--{name}=" for name in changes))]
     return shlex.join([PROGRAM, *kept, *(f"--{name}={value}" for name, value in changes.items())])
 

@@ -65,7 +65,7 @@ def run(flags: FlagValues) -> None:
 
 
 def _measure_disk(path: str | None) -> tuple[float, str]:
-    """Its rate or zero, and what was read."""
+    """The disk's bytes a second, or zero if it cannot be measured, and a phrase that says what was read."""
     if path is not None:
         return native.core.measure_disk(native.core.File(os.path.expanduser(path))), f"from {path}"
     if spill_room() < 4 * DISK_SAMPLE_BYTES:

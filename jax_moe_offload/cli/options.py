@@ -95,7 +95,7 @@ def define_sampling_flags(flags: FlagValues, max_new_tokens: int | None, tempera
 
 
 def define_conversation_flags(flags: FlagValues) -> None:
-    """Those of `chat` and `serve`."""
+    """Defines the flags that `chat` and `serve` share."""
     absl_flags.DEFINE_string("chat_template", None, "A Jinja file that replaces the checkpoint's.", flag_values=flags)
     absl_flags.DEFINE_bool("reasoning", True, "--noreasoning asks the model for none.", flag_values=flags)
     define_sampling_flags(flags, None, f"0 is greedy. By default, the checkpoint's, or else {INTERACTIVE_TEMPERATURE}.")
@@ -122,7 +122,7 @@ def define_pool_flags(flags: FlagValues) -> None:
 
 
 def find_policies_here(*names: str) -> None:
-    """An installed command does not look for modules in the folder where it is run."""
+    """Lets `module:Class` name a file in the working folder, which is not on an installed command's path."""
     if any(":" in name for name in names):
         sys.path.append(os.getcwd())
 

@@ -80,7 +80,7 @@ def run(flags: FlagValues) -> None:
 
 
 def _without_target(planner: Planner, for_any_card: bool) -> Fit:
-    """The plan may be meant for another machine, so this one's RAM is no reason to refuse it."""
+    """Plans without `--ram`. The plan may be for another machine, so too little RAM here is a note and no error."""
     try:
         here = planner.fit()
     except NoRoomError as error:

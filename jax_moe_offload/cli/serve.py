@@ -91,7 +91,7 @@ def _logging_to_stderr() -> Iterator[None]:
 
 
 def _on_sigterm(stop: Callable[[], None]) -> None:
-    """A second one ends the process at once."""
+    """The first SIGTERM calls `stop`, and a second ends the process at once."""
 
     def handle(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -80,7 +80,7 @@ def run(flags: FlagValues) -> None:
 
 
 def _load_traces(given: list[str]) -> dict[str, Trace]:
-    """By each file's name, or by its path if two have one name. The flag may be repeated, or hold a list."""
+    """The traces by file name, or by path if two have one name. `--trace` may be repeated, or hold a list."""
     lists = ([text] if os.path.exists(os.path.expanduser(text)) else text.split(",") for text in given)
     paths = list(dict.fromkeys(itertools.chain(*lists)))
     names = [Path(path).name for path in paths]

@@ -16,7 +16,7 @@ class Transcript:
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self._opening = list(chat.messages)
-        self._dropped: list[Message] = []  # They came before the first of the user's that `chat` still has.
+        self._dropped: list[Message] = []  # the oldest turns, which `chat.messages` no longer has
         self._file: str | None = None  # the only one that `save` may replace
 
     @property
@@ -30,7 +30,7 @@ class Transcript:
         return len(_turn_starts(self.messages))
 
     def make_room(self, text: str, answer_tokens: int) -> int:
-        """Returns how many turns it dropped."""
+        """Drops old turns from the model's view, but not from `messages`. Returns how many."""
         dropped = self.chat.make_room(text, answer_tokens)
         self._dropped += dropped
         return len(_turn_starts(dropped))

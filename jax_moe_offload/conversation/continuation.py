@@ -13,7 +13,7 @@ _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"  # No stop string begins with 
 
 class Prefill(NamedTuple):
     text: str = ""  # what the model is taken to have written
-    outline: str = ""  # the same with one character for each text, which brings a parser to the same place
+    outline: str = ""  # `text` with a placeholder for the reasoning and the content, to put a parser in its state
 
 
 def prefill(unfinished: Unfinished, prompt: str, chat_format: ChatFormat, render: Callable[[Message], str]) -> Prefill:

@@ -20,13 +20,13 @@ NO_REASONING = reasoning_variables("none")
 
 
 def template_efforts(source: str, accepts: Callable[[str], bool]) -> list[str]:
-    """Those that a template has. One that accepts any word has the usual three, and the others that it names."""
+    """The efforts that a template has. One that accepts any word has the usual three, and others that it names."""
     if accepts("no such effort"):
         return [effort for effort in EFFORTS if effort in _USUAL or re.search(f"[\"']{effort}[\"']", source)]
     return [effort for effort in EFFORTS if accepts(effort)]
 
 
 def nearest_effort(effort: str, offered: Sequence[str]) -> str:
-    """Of two that are as near, the higher."""
+    """The offered effort that is nearest to `effort`. Of two that are as near, it is the higher."""
     wanted = EFFORTS.index(effort)
     return min(reversed(offered), key=lambda other: abs(EFFORTS.index(other) - wanted), default=effort)

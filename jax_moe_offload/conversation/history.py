@@ -128,11 +128,11 @@ def _is_reminder(message: Message) -> bool:
 
 
 def _is_marked(text: str) -> bool:
-    """Whether it is nothing but marked reminders."""
+    """Whether the text consists only of `<system-reminder>` elements."""
     *marked, rest = text.split(_END_REMINDER)
     return bool(marked) and not rest.strip() and all(part.lstrip().startswith(_REMINDER) for part in marked)
 
 
 def _as_reminder(text: str) -> str:
-    """The marks tell it from what the tool returned."""
+    """Wraps the text in `<system-reminder>`, so that the model can tell it from what the tool returned."""
     return text if _is_marked(text) else f"{_REMINDER}\n{text}\n{_END_REMINDER}"

@@ -122,7 +122,7 @@ def _message(field: str, given: object, album: Album) -> Message:
 
 
 def checked_content(field: str, content: object, role: str, album: Album) -> str:
-    """A newline parts two texts. Nothing stands between a text and an image, as in the models' own templates."""
+    """Content as one string. A newline separates two texts, and nothing a text from an image, as in the templates."""
     if not isinstance(content, list | tuple):
         return checked_text(field, content)
     texts = [_part(f"{field}[{index}]", part, role, album) for index, part in enumerate(content)]

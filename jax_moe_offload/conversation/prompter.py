@@ -25,7 +25,7 @@ from jax_moe_offload.engine.text import Marks
 from jax_moe_offload.models.vision.tower import Tower
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"  # No real message begins with it.
-_PROBE = "probe_0a1"  # a tool's name
+_PROBE = "probe_0a1"  # a name to look for in what a template renders
 # Up to 65,536 characters. It ends before a word if it can, where nearly every tokenizer cuts a text anyway.
 _PIECE = re.compile(r".{32768,65535}\S(?= \S)|.{1,65536}", re.DOTALL)
 
@@ -47,7 +47,7 @@ class Rendered(NamedTuple):
 
 
 class _Abilities(NamedTuple):
-    """Of a template."""
+    """What a chat template shows, and what it accepts."""
 
     shows_tools: bool
     shows_calls: bool
@@ -79,7 +79,7 @@ class Prompter:
         return escaped
 
     def adapt(self, messages: list[Message], functions: Sequence[Function], variables: dict[str, Any]) -> Conversation:
-        """From what `checked_messages` and `checked_tools` return. It makes up for what the template leaves out."""
+        """Fits the results of `checked_messages` and `checked_tools` to the template, and adds what it would omit."""
         messages, variables = self.escape(normalized(messages)), self.adapt_variables(variables)
         messages = self.format.adapt_messages(self._adapt_roles(messages))
         for message in messages:
@@ -99,7 +99,10 @@ class Prompter:
         )
 
     def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """An effort that the template lacks becomes the nearest that it has. It may be its only switch, too."""
+        """Replaces an effort that the template lacks with the nearest that it has.
+
+        For a template that reads only `reasoning_effort`, `enable_thinking` becomes an effort.
+        """
         source, reasons = self._template.source, variables.get("enable_thinking")
         has_only_efforts = "reasoning_effort" in source and "enable_thinking" not in source
         if has_only_efforts and reasons is not None and "none" in self._efforts:
@@ -132,7 +135,10 @@ class Prompter:
         return count if count > 2 * self._max_context else len(self.encoder.encode(text))
 
     def resume_points(self, prompt: Rendered, ids: list[int]) -> tuple[int, ...]:
-        """The lengths of `ids` that later prompts will begin with. `ids` may spell earlier answers in other tokens."""
+        """The prefixes of `ids`, by length, that later prompts will share. The engine takes snapshots there.
+
+        `ids` may spell earlier answers in other tokens than `prompt.ids`.
+        """
         messages, variables, *_ = prompt.conversation
         # Any conversation with this system prompt and these tools. Some templates refuse to render those alone.
         system = messages[:1] if messages[0].get("role") == "system" else []
@@ -157,7 +163,7 @@ class Prompter:
         return common_length(self.encoder.encode(self._try(messages, variables, opening)), ids)
 
     def _try(self, messages: list[Message], variables: Mapping[str, Any], opening: bool = True) -> str:
-        """Empty if the template refuses this conversation, which the user never asked for."""
+        """Renders a probe of our own. It is empty if the template refuses it, which is no error of the user's."""
         try:
             return self._template.render(messages, variables, opening)
         except ValueError:
@@ -185,7 +191,7 @@ class Prompter:
 
     @functools.cached_property
     def _abilities(self) -> _Abilities:
-        """They are found by trying, since each family's template exists in many edited versions."""
+        """Found by rendering probes, since each family's template exists in many edited versions."""
         question = _turn("user", "?")
 
         def with_call(arguments: object, *later: Message) -> str:

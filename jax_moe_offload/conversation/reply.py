@@ -77,7 +77,7 @@ class ReplyParser:
         return shown, events
 
     def reply(self, answer: Generation) -> Reply:
-        """It only reads, since the thread that closes a stream may not be the one that feeds it."""
+        """The result so far. It changes nothing, since one thread may close a stream while another feeds it."""
         turn = self.turn
         fields: dict[str, Any] = vars(answer) | {"text": self.text}
         if self._stop_string is not None:  # It may have come with the last token that a limit allows.

@@ -42,7 +42,7 @@ class ReplyRequest:
     _outline: str
 
     def new_text(self) -> AnswerText:
-        """It has no stop strings, since only the parser knows what is content."""
+        """The detokenizer for one answer. It looks for no stop strings, since only the parser knows what is content."""
         return AnswerText(MarkingDetokenizer(self._prompter.tokenizer, self._marks.by_id, self.prefill_ids))
 
     def new_parser(self) -> ReplyParser:
@@ -53,7 +53,7 @@ class ReplyRequest:
 
 @dataclasses.dataclass(frozen=True)
 class Responder:
-    """It needs no model. The `LLM` runs what it returns."""
+    """Turns messages, tools and settings into a `ReplyRequest`, which the `LLM` runs. It needs no model itself."""
 
     prompter: Prompter
     takes_snapshots: bool

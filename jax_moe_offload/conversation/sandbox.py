@@ -36,7 +36,7 @@ class LimitError(Exception):
 
 
 class _Limits:
-    """Both grow with the input, so that no conversation is too long for an honest template."""
+    """The limits on size and time. Both grow with the input, so that a long conversation alone never reaches them."""
 
     def __init__(self, input_size: int, messages: int) -> None:
         self.characters = CHARACTERS + CHARACTERS_PER_CHARACTER * input_size

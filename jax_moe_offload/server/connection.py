@@ -13,7 +13,7 @@ _LEAST_READ_BYTES = 64 << 10  # by a client that has fallen behind, in each `sta
 
 
 def most_connections(settings: ServerSettings) -> int:
-    """Half of the files that the process may open stay free for the model. It raises that limit if it must and can."""
+    """The cap on connections. It leaves the model half of the limit on open files, and raises that limit if needed."""
     wanted = settings.max_requests + SPARE_CONNECTIONS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < 2 * wanted:
@@ -36,7 +36,8 @@ class Connection(H11Protocol):
         transport.set_write_buffer_limits(0)  # So `pause_writing` tells of any byte that the kernel would not take.
         self._time_headers()
         if len(self.connections) > self._most:
-            # To refuse the newcomer would let silent connections lock everyone out. It is among these itself.
+            # Drops the longest silent, since refusing the newcomer would let idle connections lock everyone out.
+            # The newcomer is unserved too, so there always is one.
             unserved = (one for one in self.connections if isinstance(one, Connection) and not one._is_served())
             min(unserved, key=lambda one: one._heard)._abort()
 
@@ -67,7 +68,7 @@ class Connection(H11Protocol):
         return self._has_request() and not self.cycle.more_body
 
     def _time_headers(self) -> None:
-        """The time runs from a request's first byte, so sending one now and then does not renew it."""
+        """Starts or stops the deadline for headers. More bytes do not renew it, so a client cannot drip them."""
         if self._has_request() and self._header_timer is not None:
             self._header_timer.cancel()
             self._header_timer = None

@@ -34,7 +34,7 @@ _BOOKKEEPING = (
 
 
 class LogprobsDelta(NamedTuple):
-    """Those of the tokens since the last one."""
+    """The log-probabilities of the tokens since the last such event."""
 
     tokens: Sequence[Logprobs]
 
@@ -74,7 +74,7 @@ class ServedModel:
 
     @functools.cached_property
     def spellings(self) -> llguidance.LLTokenizer:
-        """It knows each token's bytes, which may be part of a character. It takes a second to build."""
+        """Gives each token's bytes, which may be part of a character. It takes a second to build."""
         return llguidance.LLTokenizer(self.tokenizer.to_json(), eos_token=0)
 
 
@@ -125,7 +125,7 @@ def new_id(prefix: str) -> str:
 
 
 def frame(data: Json) -> str:
-    """It is ASCII, since some clients also split lines at U+2028 and its like."""
+    """One server-sent event. It is ASCII, since some clients also split lines at U+2028 and its like."""
     return f"data: {json.dumps(data)}\n\n"
 
 

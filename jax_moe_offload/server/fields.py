@@ -92,7 +92,7 @@ class Fields:
         return next((name for name in names if self.values.get(name) is not None), names[0])
 
     def ignore(self, *names: str) -> None:
-        """For fields that cannot change the answer."""
+        """Accepts fields that cannot change the answer, without reading them."""
         self._read.update(names)
 
     def only(self, name: str, *neutral: object, why: str) -> None:
@@ -102,13 +102,13 @@ class Fields:
             raise self.error(name, f"is {_shown(value)}, but {why}; leave it out")
 
     def only_off(self, name: str, *off: object) -> None:
-        """`only`, for another server's feature."""
+        """Refuses another server's feature, unless its value is one of those that turn it `off`."""
         self._read.add(name)
         if (value := self.values.get(name)) is not None and value not in off:
             raise self.error(name, f"is not a field that this server takes, except as {_shown(off[0])}, which is off")
 
     def refuse_unread(self) -> None:
-        """A field that nothing read may be a setting that its sender counts on."""
+        """Refuses any field that nothing has read, since its sender may count on it."""
         for name, value in self.values.items():
             if name not in self._read and value is not None:
                 raise self.error(name[:80], "is not a field that this server takes; leave it out")
@@ -122,7 +122,7 @@ def _brackets(text: bytes) -> int:
 
 
 def _without_strings(text: bytes) -> bytes:
-    """Of JSON. Only the quotes and brackets are kept from the start, so that the pieces take little memory."""
+    """The opening brackets of JSON that are outside its strings. Other bytes go first, to keep the pieces small."""
     signs = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _ALL_BUT_SIGNS)
     return b"".join(signs.replace(b'""', b"").split(b'"')[::2])
 

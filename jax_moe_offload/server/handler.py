@@ -1,4 +1,4 @@
-"""One request's life: its place in the queue, its body, its answer, and its end if the client leaves."""
+"""Handles one request to the model: reads its body, takes its place, runs it, and ends it if the client leaves."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ _STREAM_HEADERS = [
 
 
 class RequestHandler(Response):
-    """Starlette's own responses notice that a client has left only while they stream, so this one speaks ASGI."""
+    """A response that speaks ASGI itself, since Starlette's notice that a client has left only while they stream."""
 
     def __init__(self, service: Service, protocol: Callable[[Fields, ServedModel], Exchange]) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class RequestHandler(Response):
             error = ApiError.of(cause)
             entry.status, entry.outcome = error.status, error.code
             ending = self._streaming.fail(error) if self._streaming else error.response(scope)
-            traceback.clear_frames(cause.__traceback__)  # They hold the body, in a cycle with the error.
+            traceback.clear_frames(cause.__traceback__)  # The frames hold the body, in a cycle with the error.
         finally:
             # Before the last write, so that a client that sends its next request at once finds its place free.
             if self._relay is None:
@@ -89,7 +89,7 @@ class RequestHandler(Response):
             service.answering.append(entry)
 
         relay = self._relay = Relay(choices, service.readers, at_once, exchange.streams, exchange.wants_logprobs)
-        relay.after_threads(more_places.close)  # A client that is slow to read what is made keeps only one.
+        relay.after_threads(more_places.close)  # Once its answers are made, a slow reader keeps only one place.
         if exchange.streams:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._streaming = exchange

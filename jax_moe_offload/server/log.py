@@ -41,7 +41,7 @@ class Entry:
         return scope[_ENTRY]
 
     def tally(self) -> Tally:
-        """Of its choices together. The times are those of the quickest start and of the longest answer."""
+        """The sum over its choices. The times are those of the quickest start and of the fastest answer."""
         each = [choice.tally() for choice in self.choices]
         return Tally(
             prompt=sum(one.prompt for one in each),
@@ -57,7 +57,7 @@ class Entry:
 
 
 class RequestLog:
-    """It wraps the guards too, so their refusals are logged. A response's `X-Request-Id` is its number in the log."""
+    """The outermost middleware, so the guards' refusals are logged too. `X-Request-Id` is a request's number here."""
 
     def __init__(self, app: ASGIApp, routes: Collection[str], polled: Collection[str], progress_seconds: float) -> None:
         """A request to a `polled` route is logged only if it fails, and not while the model loads."""
@@ -86,7 +86,7 @@ class RequestLog:
                 logger.info("#%d %s %s", entry.number or next(self._numbers), self._route(scope), "; ".join(parts))
 
     def _route(self, scope: Scope) -> str:
-        """A path that is no route may be anything, such as a key that was pasted into the wrong field."""
+        """The method and the route. An unknown path is not shown, since it may be a key pasted into the wrong field."""
         method, path = scope["method"], re.sub(r"^/v1/models/.*", "/v1/models", scope["path"])
         return f"{method if method in _METHODS else '?'} {path if path in self._routes else '(another path)'}"
 
@@ -98,7 +98,7 @@ class RequestLog:
 
 
 def _outcome(status: int, entry: Entry) -> str:
-    """Never an error's message, which may quote the request."""
+    """Why the request ended. It is never an error's message, which may quote the request."""
     return "client left" if status == CLIENT_LEFT else entry.outcome or http.HTTPStatus(status).phrase
 
 
@@ -118,7 +118,7 @@ def _tokens(entry: Entry) -> list[str]:
 
 
 async def _hits(entry: Entry) -> list[str]:
-    """The pool's, while the request ran. Requests that run together share their calls, and so their hits."""
+    """The pool's hits and swaps while the request ran. Requests that run together share these counts."""
     if entry.pool_before is not None:
         pool, before = entry.pool_before
         with contextlib.suppress(PoolError):

@@ -60,7 +60,7 @@ class _Job:
 
 
 class _Line:
-    """The long jobs, of which the first `_LONG_JOBS` run. A semaphore would go back to whoever had just released it."""
+    """A queue of the long jobs, whose first `_LONG_JOBS` run. A semaphore is unfair: its releaser would retake it."""
 
     def __init__(self) -> None:
         self._jobs: list[_Job] = []

@@ -15,13 +15,13 @@ class ProfileSaver:
         self._saved_choices, self._due = self._choices(), time.monotonic() + _SAVE_SECONDS
 
     def save_if_due(self) -> None:
-        """Only between requests, since a save holds swaps up."""
+        """Saves only while no request runs, since a save delays swaps."""
         if time.monotonic() >= self._due and not any(self._llm.activity()):
             self._due = time.monotonic() + _SAVE_SECONDS
             self.save()
 
     def save(self) -> None:
-        """A server that has answered nothing since leaves the file alone. A full disk does not stop it."""
+        """Writes the file, unless no expert has been chosen since the last save. A failed write only warns."""
         if (choices := self._choices()) == self._saved_choices:
             return
         try:

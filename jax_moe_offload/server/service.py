@@ -23,7 +23,7 @@ class Service:
         self.model: ServedModel | None = None
         self.loading = ProgressEvent("Opening the model", 0, 0)
         self.answering: list[Entry] = []  # the requests that the engine has
-        self.written = 0  # tokens, by those that have ended
+        self.written = 0  # tokens generated for the requests that have ended
         self.metrics = Metrics()
         self.renderer = Renderer()
         self.preparers = Preparers(settings.max_requests)
@@ -52,7 +52,10 @@ class Service:
 
     @contextlib.contextmanager
     def places(self, count: int) -> Iterator[None]:
-        """Each place has a thread of each kind, so whatever is let in reaches the engine's own queue at once."""
+        """Takes places of `max_requests`, or raises a 429.
+
+        Each place has a preparer and a reader thread, so an admitted request never waits for a thread.
+        """
         most = self.settings.max_requests
         if self._places_taken + count > most:
             raise ApiError(429, f"the server has its limit of {most} open requests (--max_requests); try again soon")
@@ -66,7 +69,10 @@ class Service:
 
     @contextlib.contextmanager
     def large_upload(self) -> Iterator[None]:
-        """A body takes no place while it arrives, or slow senders would keep others out. This bounds their memory."""
+        """Counts a large body while it arrives, to bound the memory of uploads.
+
+        An upload takes no place of `max_requests`, or slow senders could keep everyone else out.
+        """
         if self._large_uploads == MOST_LARGE_UPLOADS:
             bodies = f"{MOST_LARGE_UPLOADS} bodies of over {LARGE_BODY_BYTES:,} bytes"
             raise ApiError(429, f"the server is receiving its limit of {bodies}; try again soon")

@@ -15,7 +15,7 @@ MOST_CONTAINERS = 2**18  # objects and lists in a body, each of which takes 20 t
 MOST_STORED_BYTES = 256 << 20
 SPARE_CONNECTIONS = 384  # beyond `max_requests`
 MOST_SCHEMA_BYTES = 128 << 10
-MOST_LISTED_TOOLS = 256
+MOST_LISTED_TOOLS = 256  # in one list; with namespaces, a request may have up to the library's `MOST_TOOLS`
 
 
 @dataclasses.dataclass(frozen=True)

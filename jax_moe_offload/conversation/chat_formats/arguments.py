@@ -12,7 +12,7 @@ from jax_moe_offload.conversation.schema.model import ANYTHING, Option, Schema
 
 
 class ArgumentWriter:
-    """Starts a call. A value streams if its type is certain, and otherwise is held until it is whole.
+    """Writes one call's arguments as JSON. A value streams if its type is certain, and is otherwise held until whole.
 
     Attributes:
         is_exact: the grammar of a strict tool holds the call, so tags are exactly as its template has them.
@@ -29,7 +29,7 @@ class ArgumentWriter:
         self._given: dict[str, str] = {}
         self._streamed: set[str] = set()
         self._undecided: list[str] = []  # keys whose types depend on the branch of a union
-        self._doubts: list[str | None] = []
+        self._doubts: list[str | None] = []  # see `doubt`
         self._may_repeat, self._is_rejected = self.is_held_by_grammar, False
         self._key: str | None = None
         self._value = io.StringIO()
@@ -53,20 +53,26 @@ class ArgumentWriter:
         return self._schema.types == {"string"} and not self._streams
 
     def doubt(self, key: str | None = None) -> None:
-        """This value may have swallowed `key`, or any key. If the call then lacks that one, it is no call."""
+        """Notes that a missing tag may have merged `key`, or any key, into this value.
+
+        If the call then ends without that key, it is returned as text.
+        """
         if not self.is_held_by_grammar:
             self._doubts.append(key)
 
     def reject(self) -> None:
-        """This value's end cannot be told, so the call is no call."""
+        """Makes the call text, because the end of this value is ambiguous."""
         self._is_rejected = not self.is_held_by_grammar
 
     def note_repair(self) -> None:
-        """The value has no closing tag. If the key that seemed to end it comes again, that was part of it."""
+        """Notes that the next key, and no closing tag, ended this value.
+
+        If a key then comes twice, that reading was wrong, and the call is returned as text.
+        """
         self._may_repeat = False
 
     def start_value(self, key: str, is_string: bool = False) -> None:
-        """The format may say that a bare value `is_string`, which counts if the schema takes any string."""
+        """`is_string` is the model's own label for a bare value. It counts if the schema allows any string there."""
         self._key, self._value, self._streams = key, io.StringIO(), False
         self._schema = _schema_for(self._objects, key)
         options = self._schema.options
@@ -153,7 +159,7 @@ def typed(text: str, schema: Schema) -> str:
 
 
 def _readings(text: str, is_untyped: bool) -> Iterator[tuple[str, Any]]:
-    """As JSON and as a value, the likeliest first."""
+    """The ways to read a bare text, each as JSON and as a value, the likeliest first."""
     word = text.strip()
     written = _literals(word)
     quoted = [(json, value) for json, value in written if isinstance(value, str)]
@@ -168,7 +174,7 @@ def _readings(text: str, is_untyped: bool) -> Iterator[tuple[str, Any]]:
 
 
 def _literals(text: str) -> list[tuple[str, Any]]:
-    """The value that the text is, if it is one."""
+    """The JSON and the value that the text spells, as a list of one, or else an empty list."""
     with contextlib.suppress(Malformed):
         if json := literal(text):
             return [(json, parse_json(json))]
@@ -182,6 +188,6 @@ def _is_json(text: str) -> bool:
 
 
 def _schema_for(objects: list[Option], key: str) -> Schema:
-    """A key that the tool does not take may have any value."""
+    """The schema of a key's value, over all branches. A key that the tool does not take may have any value."""
     options = [one for option in objects for one in option.schemas_of(key)[0].options]
     return Schema(list(dict.fromkeys(options))) if options else ANYTHING

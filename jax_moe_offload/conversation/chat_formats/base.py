@@ -16,17 +16,20 @@ _GAP = "/[ \\n]{1,3}/?"  # MiniMax-M2 puts three newlines between its reasoning 
 
 
 class ChatFormat:
-    """How a family writes the assistant's turn. This one has no tool calls, and subclasses add them."""
+    """How a family writes the assistant's turn. This base class has no tool calls, and subclasses add them.
+
+    A *tentative* call is one in the reasoning. It counts only if the answer ends with that reasoning.
+    """
 
     think, end_think = "<think>", "</think>"
     think_label = ""  # a word after `think` that is no part of the reasoning
     openers: tuple[str, ...] = ()  # Each begins a run of tool calls.
     closers: tuple[str, ...] = ()  # They follow a call.
     continuers: tuple[str, ...] = ()  # Each begins a further call of the same run.
-    markers: tuple[str, ...] = ()  # the others that a tokenizer may have as tokens
+    markers: tuple[str, ...] = ()  # any other markers, which a tokenizer may have as single tokens
     stop_markers: tuple[str, ...] = ()  # They end the turn, whether or not the checkpoint lists them as stop ids.
     argument_keys: tuple[str, ...] = ("arguments", "parameters")  # of a call in JSON
-    text_is_content = False  # Without its special tokens, the rest of what the model writes would make no sense.
+    text_is_content = False  # `Reply.text` is only the content, as the rest is unreadable without special tokens.
 
     def __init__(self, template_source: str) -> None:
         self.source = template_source
@@ -62,7 +65,7 @@ class ChatFormat:
             turn.content.flush()
 
     def read_content(self, scanner: Scanner, turn: Turn, ends: tuple[str, ...]) -> Reading[str | None]:
-        """Up to one of `ends`, which it returns and leaves unread. Raises `Stopped` at a stop string."""
+        """Reads content up to one of `ends`, which it returns and leaves unread. Raises `Stopped` at a stop string."""
         stops = turn.expected.stops
         while (found := (yield from scanner.up_to(ends, turn.content.write, stops))) in stops:
             # White space before a call belongs to the format.
@@ -72,7 +75,7 @@ class ChatFormat:
         return found
 
     def read_call(self, scanner: Scanner, turn: Turn) -> Reading[None]:
-        """Reads one from behind its opener, or raises `Malformed`."""
+        """Reads one call, whose opener has been read already, or raises `Malformed`."""
         raise NotImplementedError
 
     def bare_starts(self, names: Iterable[str]) -> tuple[str, ...]:
@@ -80,7 +83,7 @@ class ChatFormat:
         return self.continuers
 
     def _read_reasoning(self, scanner: Scanner, turn: Turn) -> Reading[tuple[list[ToolCall], str]]:
-        """Returns the last calls that it tentative, and their text if that comes last and so is not given out yet."""
+        """Returns the last run of tentative calls, and their text if it ends the reasoning and so was held back."""
         tentative: list[ToolCall] = []
         starts = self._starts(turn)
         while (yield from scanner.up_to(starts, turn.reasoning.write)):
@@ -117,7 +120,7 @@ class ChatFormat:
         return scanner.next_of(*self.openers)
 
     def _read_calls(self, scanner: Scanner, turn: Turn) -> Reading[bool]:
-        """Reads a run of them, as far as they are whole. Returns whether a closer ends it."""
+        """Reads consecutive calls until one is malformed. Returns whether a closer ends them."""
         while (yield from scanner.attempt(self._read_one(scanner, turn))):
             is_closed = False
             while (yield from scanner.attempt(scanner.next_of(*self.closers))):
@@ -132,19 +135,19 @@ class ChatFormat:
         try:
             yield from self.read_call(scanner, turn)
         except Malformed:
-            # A call that a limit cut short is no text either.
+            # Half a call that a limit cut off is dropped, and not shown as text.
             return scanner.exhausted and scanner.cut_short and not turn.is_guess
         return True
 
     def _guess_calls(self, scanner: Scanner, turn: Turn) -> Reading[list[ToolCall] | None]:
-        """Reads calls that count only once they are whole: tentative, and those without an opener."""
+        """Reads calls that may prove to be text, and so do not stream: tentative ones, and those without an opener."""
 
         def read() -> Reading[list[ToolCall] | None]:
             guess, is_opened = Turn(turn.expected, is_guess=True), (yield from scanner.sees(*self.openers))
             is_closed = yield from self._read_calls(scanner, guess)
             if guess.open_call is not None or not guess.calls:
                 return None
-            # With no tag at either end and more text behind it, a call is only quoted.
+            # A call with no tag at either end, and more text after it, is a quotation.
             is_meant = is_opened or is_closed or (yield from scanner.ahead(scanner.ends_or_sees(*self.openers)))
             return guess.calls if is_meant else None
 
@@ -162,9 +165,10 @@ class ChatFormat:
         return self._behind_reasoning(grammar, expected, grammar.either(options))
 
     def _behind_reasoning(self, grammar: Grammar, expected: Expected, answer: str) -> str:
-        """A model that makes its call inside the reasoning then wants to stop, and may loop if it cannot.
+        """The grammar of any reasoning, followed by `answer`.
 
-        So it may stop there if any answer will do. Otherwise it may not begin a call there.
+        A model that makes its call inside the reasoning then wants to stop, and may loop if it cannot. So it may stop
+        there if any answer will do. Otherwise it may not begin a call there.
         """
         prompt_end, text = expected.prompt_end.rstrip(), ANY_TEXT
         if expected.tools and not expected.allows_any_content:
@@ -186,14 +190,17 @@ class ChatFormat:
         return call if only_one else f'{call} ("\\n" {call})*'
 
     def text_and_calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
-        """The lexer never goes back, so only an opener that is a token can follow text. Any may come first."""
+        """Optional text, then optional calls.
+
+        llguidance's lexer never backtracks, so after text only an opener that is a token can begin a call.
+        """
         text = grammar.literal(grammar.text_without(self.openers))
         return f"{text}? ({self.calls_grammar(grammar, call, only_one)})?"
 
     # The prompt
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
-        """From OpenAI's shapes to those that the family's templates take."""
+        """Converts messages from OpenAI's shapes to those that the family's templates take."""
         return messages
 
     def adapt_function(self, function: Function) -> Function:

@@ -20,7 +20,7 @@ class Dsml(MiniMax):
         return (key, "true" in kind) if has_kind else (label, False)
 
     def call_grammar(self, grammar: Grammar, name: str, arguments: Schema) -> str:
-        """The schema, and not the model's note, decides a value's type. Without arguments, a blank line stands."""
+        """The schema decides a value's type, whatever `string=` says. An empty call may hold a blank line."""
         before, after = self.label
         kind = after, _KIND, Terminal(r'"\"true\">" | "\"false\">"')
         tags = TagGrammar(grammar, (self.parameter, before), kind, f"{self.end_parameter}\n")
@@ -29,7 +29,7 @@ class Dsml(MiniMax):
         return f"{start} {tags.arguments(arguments)} {end}"
 
     def text_and_calls_grammar(self, grammar: Grammar, call: str, only_one: bool) -> str:
-        """The opener is no token, so it must end the lexeme of the text before it."""
+        """The opener is several tokens of plain text, so it is made the end of the lexeme before it."""
         calls = f'{grammar.text_until(*self.openers)} "\\n" {call}{"" if only_one else "+"}'
         text = grammar.literal(grammar.text_without(self.openers))
         return f"({calls} {grammar.literal(*self.closers)} | {text})?"

@@ -62,7 +62,7 @@ def _one_type(options: list[Part]) -> Part:
 
 
 def _calling_turn(message: Message) -> Message:
-    """The template would put its content after the results and end the turn there, so that becomes reasoning."""
+    """Moves the text beside calls into the reasoning. The template would put it after the results, and end the turn."""
     for call in message["tool_calls"]:
         call["function"]["arguments"] = with_quoted_keys(call["function"]["arguments"])
     reasoning = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))

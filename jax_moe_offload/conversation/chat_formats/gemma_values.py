@@ -15,7 +15,7 @@ _OTHER_KEY = rf"/[^\s{NOT_IN_KEY}{''.join(QUOTES)}]([^{NOT_IN_KEY}]*[^\s{NOT_IN_
 
 
 def with_quoted_keys(value: Any) -> Any:
-    """Templates write every key bare, even one that would then read as something else."""
+    """Quotes the keys that would be misread, since Gemma's templates write every key bare."""
     if isinstance(value, dict):
         return {"".join(_key_parts(key)): with_quoted_keys(item) for key, item in value.items()}
     return [with_quoted_keys(item) for item in value] if isinstance(value, list) else value
@@ -30,7 +30,7 @@ class GemmaGrammar(JsonGrammar):
     space = ""
 
     def arguments(self, schema: Schema) -> str:
-        """Without their braces."""
+        """The grammar of a call's arguments, without the braces around them."""
         return self._grammar.either(map(self.members, schema.options))
 
     def _constants(self, values: list[object]) -> str:

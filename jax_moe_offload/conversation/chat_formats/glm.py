@@ -20,7 +20,7 @@ class Glm(ChatFormat):
 
     @property
     def _gap(self) -> str:
-        """Before GLM-4.7, newlines part the tags."""
+        """What separates two tags: a newline before GLM-4.7, and nothing since."""
         return "" if END_KEY + BEGIN_VALUE in self.source else "\n"
 
     def read_call(self, scanner: Scanner, turn: Turn) -> Reading[None]:
@@ -73,12 +73,12 @@ class Laguna(Glm):
 
     @property
     def _gap(self) -> str:
-        """Newlines part the tags in the templates of Laguna XS, and nothing does in that of S."""
+        """A newline separates the tags in Laguna XS's templates, and nothing does in Laguna S's."""
         return "\n" if END_KEY + "\\n" in self.source else ""
 
 
 def _read_key(scanner: Scanner, call: ArgumentWriter) -> Reading[str]:
-    """Any one of the tags around it may be missing."""
+    """Reads an argument's key. One of the two tags around it may be missing."""
     yield from scanner.accept(BEGIN_KEY)
     key = yield from scanner.run(KEY)
     if not key or not ((yield from scanner.next_of(END_KEY)) or (yield from scanner.sees(BEGIN_VALUE))):
@@ -87,7 +87,7 @@ def _read_key(scanner: Scanner, call: ArgumentWriter) -> Reading[str]:
 
 
 def _name_and_key(joined: str, expected: Expected) -> tuple[str, str]:
-    """With no tag between them, only the declared tools show where the name ends."""
+    """Splits a tool's name from its first key where `<arg_key>` is missing, by the declared tools."""
     readings = [
         (name, key)
         for name in expected.tools

@@ -15,9 +15,8 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 # With no white space of its own, a scalar shares the lexer with the rules around it.
 _SCALAR_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 _MOST_CHARACTERS = 2**22
-_MOST_DEPTH = (
-    800  # llguidance follows rules by recursion. A much longer chain overflows its stack and ends the process.
-)
+# llguidance follows rules by recursion. A much longer chain overflows its stack and ends the process.
+_MOST_DEPTH = 800
 _RULE = re.compile(r"\br_[0-9]+\b")
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"')
 
@@ -27,11 +26,11 @@ class Unenforceable(Exception):
 
 
 class Terminal(str):
-    """An expression for one lexeme, where plain text could stand."""
+    """A Lark expression for one lexeme. `Grammar.literal` inserts it as it is, and quotes a plain `str`."""
 
 
 class Grammar:
-    """Its methods return expressions, and keep the rules that those refer to."""
+    """Builds one grammar. Its methods return Lark expressions, and it keeps the rules that those refer to."""
 
     def __init__(self, token_ids: Mapping[str, int] | None = None) -> None:
         """`token_ids` are those of the markers that must be written as one token."""
@@ -57,7 +56,7 @@ class Grammar:
         return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
     def literal(self, *parts: str) -> str:
-        """Neighbouring texts become one lexeme, since the lexer never goes back to try a shorter one."""
+        """The expression for these parts in a row. Adjacent texts become one lexeme, as the lexer never backtracks."""
         expressions = []
         for are_tokens, group in itertools.groupby(filter(None, parts), self.is_token):
             run = list(group)
@@ -96,11 +95,13 @@ class Grammar:
     def closed(self, text: str, closer: str, padding: str = "") -> str:
         """`text_until`, for a terminal that cannot hold the closer.
 
-        Its lexeme is lazy, and ends at the first match. So must its rivals be, since a lazy one shuts out any other.
+        The lexeme is lazy: it ends at its first match. A lazy lexeme shuts out a greedy one in the same place, so
+        every alternative to it must be lazy too.
         """
         if self.is_token(closer):
             return f"{self._rule('T', text)} {self.literal(closer)}"
-        # A closer without its padding closes too, unless a line break of the text's own could then pass for that.
+        # The padding is optional after free text. A constrained text needs it, or its own last line break could be
+        # mistaken for the padding.
         gap = padding and self.spelled(padding) + "?" * (text == ANY_TEXT)
         name = self._rule("r", self._rule("T", f"({text}) {gap} {self.spelled(closer)}"))
         self._heads[name] = "[lazy]"
@@ -124,7 +125,7 @@ class Grammar:
             raise Unenforceable(f"its grammar has more than {_MOST_CHARACTERS:,} characters, which is the limit")
 
     def _check_depth(self, start: str) -> None:
-        """Visits the rules in the order that llguidance will."""
+        """Refuses a chain of rules that would overflow llguidance's stack, by visiting them in the same order."""
         seen, trail = set(), [iter(_references(start))]
         while trail:
             if (name := next(trail[-1], None)) is None:

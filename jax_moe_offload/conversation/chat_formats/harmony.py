@@ -110,7 +110,7 @@ class Harmony(MultiMessageFormat):
 
 
 def _read_header(scanner: Scanner) -> Reading[tuple[str, bool]]:
-    """Its words, in whatever order and however often they come, and whether a body follows."""
+    """Returns a message's header, whose words may come in any order or repeat, and whether a body follows."""
     pieces: list[str] = []
     signs: tuple[str, ...] = (*Harmony.markers, "{")
     while sign := (yield from scanner.up_to(signs, pieces.append)):
@@ -126,7 +126,7 @@ def _read_header(scanner: Scanner) -> Reading[tuple[str, bool]]:
 
 
 def _tool_name(recipient: str, expected: Expected) -> str | None:
-    """None for the user, and for the tools that the model was trained to have built in."""
+    """The tool that a message is addressed to. None for the user, and for built-in tools such as `python`."""
     name = recipient.removeprefix("functions.")
     for meant in (name, _JOINED_WORDS.sub("", name, count=1)):
         if meant in expected.tools and recipient != "assistant":
@@ -139,6 +139,6 @@ def _write_as_reasoning(turn: Turn, text: str) -> None:
 
 
 def _header_grammar(grammar: Grammar, *starts: tuple[str, ...]) -> str:
-    """Of a message whose body is JSON."""
+    """The grammar of the header of a message whose body is JSON."""
     types = (" ", CONSTRAIN, "json"), (" json",), ()
     return grammar.either(grammar.literal(*start, *kind, MESSAGE) for start in starts for kind in types)

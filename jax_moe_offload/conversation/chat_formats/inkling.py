@@ -23,13 +23,13 @@ class Inkling(MultiMessageFormat):
 
     def read(self, scanner: Scanner, turn: Turn) -> Reading[None]:
         while not scanner.exhausted:
-            header: list[str] = []  # A call's names the tool, as its JSON does again.
+            header: list[str] = []  # A call's header names the tool, but so does its JSON.
             kind = yield from scanner.attempt(_read_bare_name(scanner, turn))
             if kind is None:
                 kind = yield from scanner.up_to(self.markers, header.append)
                 yield from scanner.accept(*self.markers)
             if kind not in (THINKING, TEXT, CALL):
-                if (text := "".join(header)).strip() and (kind or not scanner.cut_short):  # It left the marker out.
+                if (text := "".join(header)).strip() and (kind or not scanner.cut_short):  # text with no marker
                     read_whole(text, functools.partial(self.read_body, turn=turn, is_reasoning=False))
             elif not (
                 kind == CALL and turn.takes_calls and (yield from scanner.attempt(self._read_call(scanner, turn)))

@@ -19,14 +19,18 @@ def read_arguments(
     raw_quote: str | None = None,
     followers: tuple[str, ...] = (),
 ) -> Reading[None]:
-    """Ends the call. `enclosing` is the bracket that closes whatever holds the arguments.
+    """Reads the arguments and ends the call. `enclosing` is the bracket that closes whatever holds them.
 
     `followers` may come right behind them, where a format has no closer.
     """
     reader = ValueReader(scanner, raw_quote)
 
     def ending() -> Reading[bool]:
-        """Only the answer's end shows that a call's closers are not part of a string. Gemma's never are."""
+        """Whether the call ends here, inside a string whose closing quote is missing.
+
+        A string may spell a call's closers, so the answer must end after them. In Gemma's notation, another call may
+        follow instead.
+        """
         for bracket in ("}", *enclosing):
             yield from scanner.expect(bracket)
         yield from scanner.expect(*chat_format.closers)
@@ -46,7 +50,7 @@ def read_arguments(
 
 
 def read_stored_arguments(text: str, call: ArgumentWriter) -> None:
-    """From a whole JSON value. A model may give null for no arguments, or put their JSON inside a string."""
+    """Ends the call with arguments that are already whole. They may be null for none, or JSON inside a string."""
 
     def read(scanner: Scanner) -> Reading[None]:
         if not (yield from scanner.next_of("null")):
@@ -73,7 +77,7 @@ def _read_members(
 
 
 def _sees_end(scanner: Scanner, chat_format: ChatFormat, needs_tag: bool, followers: tuple[str, ...]) -> Reading[bool]:
-    """Other text right behind the last brace shows that the brace was within a string that has lost a quote."""
+    """Whether the call ends after this brace. Other text there means that it was in a string that lacks a quote."""
     if needs_tag:
         return (yield from scanner.ends_or_sees(*chat_format.openers, *chat_format.closers))
     yield from scanner.run(_BLANKS)

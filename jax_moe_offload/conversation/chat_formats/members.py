@@ -15,7 +15,7 @@ _COUNTER = f"[{_BITS - _COUNTER_BITS}:{_BITS}]"
 
 
 class Early(NamedTuple):
-    """One more expression for a member, which it may take until any of some other keys has been written."""
+    """A second way to write the member `key`, which is allowed until one of the keys in `before` has been written."""
 
     key: str
     expression: str
@@ -23,7 +23,9 @@ class Early(NamedTuple):
 
 
 class Members:
-    """The counter has one of two uses. With `minProperties` or `maxProperties`, it counts the members that are not
+    """Writes the rules for one object.
+
+    The counter has one of two uses. With `minProperties` or `maxProperties`, it counts the members that are not
     required. With more required keys than bits, it says which of the last ones is next.
     """
 

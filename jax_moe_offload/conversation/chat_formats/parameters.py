@@ -1,4 +1,4 @@
-"""What the formats share that write each argument on its own, with strings bare."""
+"""What the formats with a tag for each argument share. They write a string *bare*: without quotes or escapes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ class BareValue:
         self.is_within_sentence = not self.is_at_line_start and text[-1:] in " `'\"(>"
 
     def end(self, lines: int, indented: bool = True) -> None:
-        """Up to so many line breaks at the end are the format's, with the indents after them."""
+        """Drops up to `lines` line breaks at the end, which belong to the format, and the indents after them."""
         space = self._padding + "".join(self._space)
         for _ in range(lines):
             before, line_break, indent = space.rpartition("\n")

@@ -18,7 +18,8 @@ Sink = Callable[[str], object]
 
 NAME = re.compile(r"[\w.:/-]*")
 _SPACE = re.compile(r"\s*")
-_SPARE_REREADING, _MOST_REREADINGS = 4096, 4  # characters, and times the text
+# Failed attempts may read again so many characters, plus so many times the length of the text.
+_SPARE_REREADING, _MOST_REREADINGS = 4096, 4
 
 
 class Malformed(Exception):
@@ -51,7 +52,7 @@ class Scanner:
 
     @property
     def settled_place(self) -> int:
-        """No attempt will go back before it."""
+        """The place up to which the text is final: no attempt under way can go back before it."""
         return self._returns[0] if self._returns else self.place
 
     @property
@@ -118,13 +119,13 @@ class Scanner:
             yield
 
     def accept(self, *markers: str) -> Reading[str | None]:
-        """`sees`, and reads it."""
+        """Like `sees`, but it also reads the marker."""
         if marker := (yield from self.sees(*markers)):
             self._take(self._at + len(self._marks.of(marker)))
         return marker
 
     def next_of(self, *markers: str) -> Reading[str | None]:
-        """`accept`, after any white space."""
+        """Skips any white space, and then does as `accept`."""
         yield from self.space()
         return (yield from self.accept(*markers))
 
@@ -144,7 +145,7 @@ class Scanner:
         return (yield from self.run(_SPACE))
 
     def name(self) -> Reading[str]:
-        """Of a tool, after any white space."""
+        """Reads a tool's name, after any white space."""
         yield from self.space()
         return (yield from self.run(NAME))
 
@@ -211,7 +212,7 @@ def read_whole(text: str, read: Callable[[Scanner], Reading[_T]]) -> _T:
 
 
 class _Finder:
-    """For the first of some texts. Of two that start together, that is the shorter, since it is complete sooner."""
+    """Finds the first of some texts. Of two that start together it takes the shorter, which is complete sooner."""
 
     def __init__(self, texts: tuple[str, ...]) -> None:
         self._texts, self._longest = sorted(texts), max(map(len, texts), default=0)

@@ -75,7 +75,7 @@ class QwenXml(ChatFormat):
 
 
 class MiMo(QwenXml):
-    """No newline pads a value, and none need part two calls."""
+    """Qwen's tags, but with no newline around a value, and an optional one between two calls."""
 
     padding = ""
 
@@ -122,7 +122,11 @@ class _Parameter:
         raise Malformed
 
     def _ends_exactly_at(self, sign: str) -> Reading[bool]:
-        """No grammar can make a string end, so its closing tag may be missing. A tag that starts a line shows that."""
+        """Whether a strict tool's value ends at `sign`.
+
+        A grammar cannot force a free string to end, so the closing tag may be missing. Another tag at the start of a
+        line shows that.
+        """
         tags, scanner = self._tags, self._scanner
         yield from scanner.accept(sign)
         if sign == tags.end_parameter:

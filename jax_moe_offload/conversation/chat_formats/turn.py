@@ -51,8 +51,8 @@ class Expected:
 
     prompt_end: str = ""  # the prompt's last characters, which may have opened or closed the reasoning
     tools: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)  # OpenAI's functions, by name
-    one_call: bool = False  # It may make no more than one.
-    required: bool = False  # It must call one of `tools`.
+    one_call: bool = False  # The answer may make at most one call.
+    required: bool = False  # The answer must call one of `tools`.
     json_schema: Mapping[str, Any] | None = None  # of its content
     strict_schema: bool = False  # `json_schema` is enforced whole or refused.
     stops: tuple[str, ...] = ()  # They end its content.
@@ -71,7 +71,7 @@ class Expected:
         return bool(self.tools.get(name, {}).get("strict"))
 
     def form_of(self, name: str) -> NormalForm:
-        """Of a tool's parameters. Most answers need that of one tool or none, so each is made when it is asked for."""
+        """The normal form of a tool's parameters. It is made on demand, since most answers call one tool or none."""
         if name not in self._forms:
             self._forms[name] = arguments_form(self.tools[name])
         return self._forms[name]
@@ -119,7 +119,7 @@ class Channel:
 
 class Turn:
     def __init__(self, expected: Expected, is_guess: bool = False) -> None:
-        """A guess collects what may or may not be meant as calls, and takes only those of declared tools."""
+        """With `is_guess` it is a scratch turn, for calls that may prove to be text. It takes only declared tools."""
         self.expected, self.is_guess = expected, is_guess
         self.complete = False  # The model has begun a call too many, or written a stop string. The rest is ignored.
         self.content = Channel(lambda text: self._emit(ContentDelta(text)))
@@ -131,12 +131,12 @@ class Turn:
 
     @property
     def takes_calls(self) -> bool:
-        """None may follow a broken one, so that an event's index is always that of its call."""
+        """Whether a call may begin. None may follow a broken one, so that an event's index is always its call's."""
         return bool(self.expected.tools) and self.open_call is None
 
     @property
     def is_held_by_grammar(self) -> bool:
-        """A grammar reaches neither into the reasoning, nor to a call that lacks its opener."""
+        """Whether a grammar constrained the calls here. It never does in the reasoning, or without an opener."""
         return self.expected.constrained and not self.is_guess
 
     def start_call(self, name: str) -> None:

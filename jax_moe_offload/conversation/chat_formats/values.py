@@ -25,7 +25,9 @@ Ending = Callable[[], Reading[bool]]  # whether the call ends at the "}" that co
 
 
 class ValueReader:
-    """A missing quote turns strings into signs and signs into strings, so it is supplied only where its place is sure.
+    """Reads values, and repairs a missing quote only where its place is certain.
+
+    A wrong repair would read a string's text as JSON's punctuation, or the reverse.
 
     Attributes:
         is_between_values: what it has read cannot be the start of a string that has lost its opening quote.
@@ -66,7 +68,7 @@ class ValueReader:
             raise Malformed
 
     def entries(self, closer: str, read_entry: Callable[[bool], Reading[None]]) -> Reading[None]:
-        """Reads those of an open array or object, and its `closer`. `read_entry` is told whether it has the first."""
+        """Reads the entries of an open array or object, and its `closer`. `read_entry` is told if one is the first."""
         is_first = True
         while not (yield from self._scanner.attempt(self._scanner.next_of(closer))):
             yield from read_entry(is_first)
@@ -75,7 +77,7 @@ class ValueReader:
             is_first = False
 
     def key(self) -> Reading[str]:
-        """And the colon after it."""
+        """Reads a key and the colon after it."""
         if opener := (yield from self._scanner.next_of(*self._quotes)):
             pieces: list[str] = []
             yield from self._string(self._quotes[opener], pieces.append)
@@ -133,13 +135,13 @@ class ValueReader:
         sink('"')
 
     def _check_unclosed(self, pieces: Iterable[str]) -> None:
-        """The closing quote may have been of another kind, or have been due before further arguments."""
+        """Refuses to repair an unclosed string that ends in another kind of quote, or seems to hold more arguments."""
         text = "".join(pieces)
         if text.endswith(tuple(QUOTES.values())) or any(":" in part for part in text.split(",")[1:]):
             raise Malformed
 
     def _escape(self) -> Reading[str]:
-        """What follows a backslash. One that is unknown may be part of a path, in which `\\n` is no line break."""
+        """Reads what follows a backslash. An unknown escape suggests a Windows path, so the call is left as text."""
         sign = yield from self._scanner.character()
         if sign == "'":
             return sign

@@ -65,7 +65,7 @@ def whole_range(option: Option) -> tuple[float, float]:
 
 
 def text_terminal(option: Option, escaped: bool) -> str:
-    """For the strings of an option that is no enum."""
+    """The Lark terminal for a string option's length and patterns. The option must not be an enum."""
     is_sized = not option.patterns or (option.least, option.most) != (0, None)
     sized = [patterns.any_text(escaped, option.least, option.most)] if is_sized else []
     return " & ".join([*sized, *(patterns.terminal(pattern, escaped) for pattern in option.patterns)])

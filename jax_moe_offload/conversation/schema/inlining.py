@@ -38,7 +38,7 @@ def inlined(parameters: Mapping[str, Any], union: Union) -> Mapping[str, Any]:
 
 
 def one_object(objects: list[Part], union: Union) -> Part:
-    """It has the keys of them all, and requires those that they all do."""
+    """Merges the branches of a union into one object, with every branch's keys. It requires those that all require."""
     if len(objects) == 1:
         return objects[0]
     versions: dict[str, dict[str, Part]] = {}

@@ -72,7 +72,7 @@ class Option:
         return self.type == "string" and (self.values, self.least, self.most, self.patterns) == (None, 0, None, ())
 
     def schemas_of(self, key: str) -> list[Schema]:
-        """Those that all hold for a key's value."""
+        """The schemas that a key's value must all meet."""
         if key in self.properties:
             return [self.properties[key]]
         if not self.other_keys.accepts(key):

@@ -29,6 +29,7 @@ from jax_moe_offload.engine.schemas import MOST_DEPTH, MOST_PATTERNS
 _Alternative = tuple[Part, ...]
 
 _OBJECT, _STRING = {"type": "object"}, {"type": "string"}
+# The work on a schema is bounded in steps: its budget grows with its length, and matches and probes cost extra.
 _SPARE_STEPS, _STEPS_PER_CHARACTER, _STEPS_PER_MATCH, _STEPS_PER_PROBE = 4096, 2, 8, 64
 _UNREACHABLE_SIZE = 2**24  # No answer is so long.
 _MOST_EXACT = 2**53  # llguidance holds a number's bounds as floats.
@@ -53,7 +54,7 @@ def normal_form(given: Mapping[str, Any], strict: bool = False) -> NormalForm:
 
 
 def arguments_form(function: Mapping[str, Any]) -> NormalForm:
-    """For a tool's parameters. They are an object, and one that lists its keys takes no others unless it says so."""
+    """The normal form of a tool's parameters: an object that, if it lists its keys, takes no others by default."""
     form = _Normaliser(function["parameters"], (_OBJECT,), bool(function.get("strict"))).result()
     options = [option for option in form.schema.options if option.type == "object"]
     listed = {key: schema for option in options for key, schema in option.properties.items()}
@@ -62,7 +63,7 @@ def arguments_form(function: Mapping[str, Any]) -> NormalForm:
 
 
 def _closed(option: Option, listed: dict[str, Schema]) -> Option:
-    """`listed` has the keys of every branch of a union."""
+    """Forbids undeclared keys, unless the schema speaks of them. `listed` has the keys of every branch of a union."""
     keywords = option.keywords
     says_so = keywords.keys() & {"additionalProperties", "patternProperties", "propertyNames"}
     possible = sum(bool(schema.options) for schema in option.properties.values())
@@ -110,7 +111,7 @@ class _Normaliser:
         self._faults[fault] = None
 
     def _schema(self, given: Iterable[Any]) -> Schema:
-        """For the values that all of these allow. It is filled in later."""
+        """The schema of the values that all these parts allow. Its options are filled in later."""
         distinct = {id(part): part for part in given if part is not True and part != {}}
         self._spend(1 + len(distinct))
         if not distinct or id(False) in distinct:
@@ -213,7 +214,7 @@ class _Normaliser:
         return option
 
     def _values(self, option: Option, parts: list[Part]) -> list[Any] | None:
-        """Those of the option's type that are in every enum."""
+        """The values of the option's type that are in every enum, or None if there is no enum."""
         enums = [values for part in parts for values in _enums(part)]
         self._spend(sum(map(len, enums)) // 4)
         typed = [dict.fromkeys(filter(option.has_type_of, values)) for values in enums]
@@ -313,7 +314,7 @@ def _enums(part: Part) -> list[list[Any]]:
 
 
 def _types(parts: list[Part]) -> list[str]:
-    """Those that every part allows."""
+    """The types that every part allows."""
     named = [[names] if isinstance(names, str) else names for names in _each(parts, "type")]
     kinds = [*dict.fromkeys(named[0])] if named else list(TYPES)
     for names in named + [{type_of(value) for value in values} for part in parts for values in _enums(part)]:

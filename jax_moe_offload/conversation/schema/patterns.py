@@ -49,7 +49,8 @@ FORMATS = {
     }.items()
 }
 
-# What is not nothing. Behind it, llguidance sees at once that a negation has failed, and need not count its way there.
+# Any bytes at all, as the complement of the empty set. When a negated terminal ends in this form, llguidance sees at
+# once that it can no longer match. With `.*` it would first count through any limit on the length.
 ANY_BYTES = r"(~/[^\s\S]/)"
 
 _MOST_CHARACTERS, _LAST_CHARACTER = 4096, 0x10FFFF
@@ -81,7 +82,7 @@ def any_text(escaped: bool, least: int = 0, most: int | None = None) -> str:
 
 
 def terminal(pattern: str, escaped: bool) -> str:
-    """For the strings in which `pattern` finds a match."""
+    """The terminal for the strings in which `pattern` finds a match."""
     if len(pattern) > _MOST_CHARACTERS:
         raise Unsupported
     pieces = [found[0] for found in _PIECE.finditer(pattern)]
@@ -201,7 +202,7 @@ def _translated(piece: str, escaped: bool) -> str:
 
 
 def _one_of(items: list[str], is_negated: bool, escaped: bool) -> str:
-    """For one character of a class."""
+    """The regular expression for one character of a class."""
     categories = [item for item in items if item.startswith((r"\p{", r"\P{"))]
     ranges = [span for item in items if item not in categories for span in _ranges(item)]
     spans = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "".join(categories)

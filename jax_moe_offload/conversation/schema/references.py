@@ -12,7 +12,7 @@ class References:
         self._root = root
 
     def target(self, reference: str) -> object:
-        """None if there is none."""
+        """The part of the schema that `reference` points to, or None."""
         address, _, fragment = reference.partition("#")
         if fragment and not fragment.startswith("/"):
             return self._named.get(f"#{fragment}")

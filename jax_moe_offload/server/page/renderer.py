@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jax_moe_offload.server.errors import ApiError
 
-_MOST_CPU_SECONDS = 3  # for one text. A lexer's patterns can take all but for ever on some.
+_MOST_CPU_SECONDS = 3  # for one text. On some input, a highlighter's patterns backtrack almost for ever.
 
 
 class Renderer:

@@ -103,7 +103,7 @@ def _tool(tool: Fields) -> Json:
 
 
 def _reasoning(text: str) -> Json:
-    """Clients are divided on its name."""
+    """The reasoning under both of the names that clients look for."""
     return {"reasoning": text, "reasoning_content": text}
 
 

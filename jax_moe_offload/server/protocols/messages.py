@@ -115,7 +115,7 @@ class AnthropicMessage(Exchange):
 
 
 class TokenCount(AnthropicMessage):
-    """It has no choices, so the model never runs."""
+    """`count_tokens`. It reads the same fields as a message, and the model never runs."""
 
     needs_max_tokens = False
 
@@ -155,7 +155,7 @@ def _tool_block(call_id: str, name: str, arguments: Json) -> Json:
 
 
 def _usage(prompt: int, cached: int, written: int) -> Json:
-    """Here the cached tokens are no part of the input tokens."""
+    """In this protocol, `input_tokens` leaves out the cached tokens."""
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,

@@ -36,7 +36,7 @@ def read_messages(body: Fields) -> list[Json]:
 
 
 def _system(body: Fields) -> str:
-    """Claude Code's billing block differs from request to request, so it would defeat the prefix cache."""
+    """The system prompt without Claude Code's billing line, which changes each time and would defeat the cache."""
     texts = []
     for block in content.parts(body, "system", "text"):
         content.part_type(block, "text")

@@ -16,7 +16,7 @@ def tool_sections(body: Fields) -> list[Fields]:
 
 
 def function_tool(fields: Fields, schema: str = "parameters") -> Json:
-    """In the shape of chat completions. Templates read all three keys."""
+    """A tool in the shape of chat completions. Name, description and parameters are always set, as templates need."""
     function = {
         "name": fields.require("name", str),
         "description": fields.get("description", str, default=""),
@@ -36,7 +36,7 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
 
 
 def output_schema(body: Fields, output_format: Fields, holder: Fields) -> Json:
-    """The library's arguments for it."""
+    """The library's `json_schema` and `strict_schema`, from the request's output format."""
     return {"json_schema": _schema(body, output_format, holder), "strict_schema": holder.get("strict", bool)}
 
 

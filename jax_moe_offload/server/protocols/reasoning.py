@@ -18,7 +18,11 @@ class _Wish(NamedTuple):
 def template_variables(
     body: Fields, model: ServedModel, own_effort: str | None = None, default_reasons: bool | None = None
 ) -> Json:
-    """A switch counts for more than an effort, which otherwise implies one. Messages' `own_effort` implies none."""
+    """The template's variables for reasoning, from whichever fields the request has.
+
+    An on/off field wins over an effort, and without one an effort turns reasoning on. `own_effort` is Messages'
+    `output_config.effort`, which never does.
+    """
     given = body.get("chat_template_kwargs", dict, default={})
     wishes = _Wish(given.get("enable_thinking")), _plain(body), _openai(body.section("reasoning")), _anthropic(body)
     effort = next((wish.effort for wish in wishes if wish.effort), None)
@@ -28,7 +32,7 @@ def template_variables(
     variables = reasoning_variables(own_effort or effort, reasons)
     body.only("reasoning_format", "auto", "deepseek", why="reasoning always comes apart from the content")
     body.only_off("include_reasoning", True)
-    body.ignore("reasoning_control")  # It allows a later request to a route that is not here.
+    body.ignore("reasoning_control")  # It only enables a route that this server lacks.
     return ({} if variables.get("enable_thinking") else model.variables) | variables | given
 
 
@@ -66,7 +70,7 @@ def _anthropic(body: Fields) -> _Wish:
 
 
 def _budget_effort(fields: Fields, name: str) -> str | None:
-    """A budget is a target and no limit, and an effort is the only target that these models know. -1 asks for none."""
+    """The effort for a budget of tokens, since these models cannot be held to a budget. -1 means no budget."""
     if (budget := fields.count(name, -1, default=-1)) == -1:
         return None
     return next((effort for bound, effort in _BUDGET_EFFORTS if budget < bound), "high")

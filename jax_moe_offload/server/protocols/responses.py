@@ -114,7 +114,7 @@ class ModelResponse(Exchange):
         return self._frame("created", response=self._response("in_progress")) + self.ping()
 
     def ping(self) -> str:
-        """Not a comment, since Codex's idle timer counts only events."""
+        """Repeats `in_progress`, since Codex's idle timer ignores the comments that other routes send."""
         return self._frame("in_progress", response=self._response("in_progress"))
 
     def write(self, index: int, event: Event) -> str:
@@ -158,7 +158,7 @@ class ModelResponse(Exchange):
         return frames + self._frame("content_part.added", **self._place(item), part=item.part())
 
     def _close(self, status: str) -> str:
-        """A broken call never gets done, since a client would run it."""
+        """The events that end the open item. A broken call gets none, since a client runs any call that is done."""
         item, self._item = self._item, None
         if item is None or (item.tool is not None and not _is_json(item.text)):
             return ""

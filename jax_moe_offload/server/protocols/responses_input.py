@@ -31,7 +31,7 @@ def read_items(body: Fields, model: ServedModel) -> list[Fields]:
 
 
 def stored_form(items: list[Json]) -> bytes:
-    """One line for each, so that a history grows by concatenation."""
+    """The items as JSON lines, so that a history grows by concatenation."""
     return "".join(f"{json.dumps(item, ensure_ascii=False)}\n" for item in items).encode(errors="backslashreplace")
 
 

@@ -74,7 +74,7 @@ class Tools:
         return {"type": "namespace", "name": name, "description": description, "tools": declared}
 
     def _add(self, tool: Fields, namespace: str | None = None) -> list[Json]:
-        """Returns its declaration, unless it is skipped."""
+        """Adds one tool. Returns a list of its declaration, which is empty if its type is skipped."""
         if (kind := tool.require("type", str)) not in ("function", "custom"):
             return []
         converted = options.function_tool(tool)
@@ -107,7 +107,7 @@ class Tools:
 
 
 def tool_choice(body: Fields, tools: Tools) -> str | Json:
-    """In the shape of chat completions."""
+    """The request's `tool_choice`, in the shape of chat completions."""
     if isinstance(given := body.get("tool_choice", str, dict, default="auto"), str):
         return given
     choice = body.section("tool_choice")

@@ -25,7 +25,7 @@ _OFF: dict[str, tuple[object, ...]] = {
     "adaptive_target": (-1,),
     "min_keep": (0, 1),
 }
-# The settings of what is off.
+# Parameters of those features, which have no effect while they are off.
 _IDLE = (
     *("mirostat_tau", "mirostat_eta", "xtc_threshold", "dynatemp_exponent", "adaptive_decay", "smoothing_curve"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "post_sampling_probs"),
@@ -49,7 +49,7 @@ def sampling(body: Fields, model: ServedModel) -> Json:
 
 
 def max_new_tokens(body: Fields, model: ServedModel, default: int | None = None, least: int = 1) -> int | None:
-    """Within the server's cap. None, for which clients send -1, lets the answer fill the context."""
+    """The answer's limit, within the server's cap. None, for which clients send -1, lets it fill the context."""
     name = body.synonym(*_LENGTHS)
     unlimited = (-1, -2) if name.endswith("_predict") else (-1,)  # llama.cpp's -2 is "until the context is full".
     asked = None if body.get(name, int) in unlimited else body.count(name, least, default=default)
@@ -57,7 +57,7 @@ def max_new_tokens(body: Fields, model: ServedModel, default: int | None = None,
 
 
 def _stops(body: Fields) -> list[object] | None:
-    """Clients send an empty text for a box that was left blank."""
+    """The stop strings without empty ones, which clients send for a box that was left blank."""
     given = body.get(body.synonym("stop", "stop_sequences"), str, list)
     return None if given is None else [stop for stop in ([given] if isinstance(given, str) else given) if stop != ""]
 
@@ -71,7 +71,7 @@ def _refuse_other_samplers(body: Fields) -> None:
 
 
 def _penalty_window(body: Fields, options: Json, context: int) -> Json:
-    """llama.cpp's penalties look at the last `repeat_last_n` tokens. These look at all, or at none."""
+    """Handles llama.cpp's `repeat_last_n`, the penalties' window. Here that can be only everything or nothing."""
     window = body.count("repeat_last_n", -1, default=-1)
     if 0 < window < context and any(options[name] != neutral for name, neutral in _NO_PENALTIES.items()):
         raise body.error("repeat_last_n", f"is {window}, but penalties here have no window; give -1, or leave it out")

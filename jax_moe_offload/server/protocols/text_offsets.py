@@ -22,7 +22,7 @@ class TextOffsets:
         self._detokenizer = Detokenizer(tokenizer, self._ids)
 
     def fork(self) -> Self:
-        """For one more choice with the same prompt. Neither may have had a token."""
+        """A copy for another choice with the same prompt. Call it before the first `add`."""
         other = copy.copy(self)
         other._detokenizer = Detokenizer(self._tokenizer, self._ids)
         return other

@@ -38,7 +38,7 @@ const thread = new Thread({
   },
 });
 
-// Returns whether it could.
+// Sends a message. Returns false if the server is not ready, or this conversation is being answered.
 function ask(parent, text, images) {
   if (!canAsk()) return false;
   current.add(current.add(parent, "user", text, images).id, "assistant");
@@ -80,7 +80,7 @@ function open(conversation) {
   focusField();
 }
 
-// On a phone, that would raise the keyboard over the answer.
+// Not on a phone, where the keyboard would cover the answer.
 function focusField() {
   if (!matchMedia("(pointer: coarse)").matches) field.focus();
 }
@@ -138,8 +138,8 @@ function showState(state, error) {
   if (state?.loading) showProgress(byId("loading"), state.loading.stage, state.loading.done, state.loading.total);
   if (server) attachments.sees = server.sees;
   engine.show(server);
-  if (state && !wasReachable)
-    show(); // Its Markdown could not be rendered.
+  // While the server was away, Markdown was shown as plain text.
+  if (state && !wasReachable) show();
   else showComposer();
 }
 

@@ -32,7 +32,7 @@ export class MapLayout {
     }
   }
 
-  // Null where there is none.
+  // The id of the expert in a cell, or null.
   expertAt(row, column) {
     const id = column >= 0 && column < this.columns ? this.expertIn[row * this.columns + column] : -1;
     return id >= 0 ? id : null;

@@ -15,7 +15,7 @@ export class Markdown {
   #shown = this.#wanted;
   #isBusy = false;
   #isPlain = false; // since the last rendering failed
-  #isRefused = false; // as too large or too slow, which more text would not mend
+  #isRefused = false; // The server found it too large or too slow, so it is not sent again.
 
   // If the server could not be reached the last time, even the same text is sent again.
   async show(text, isGrowing) {

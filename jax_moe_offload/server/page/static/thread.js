@@ -59,7 +59,7 @@ export function progressOf(request) {
   return [`${count(written)} tokens, at ${request.tokens_per_second.toFixed(1)} a second`];
 }
 
-// Only if there are other versions of the message.
+// The arrows that switch between a message's versions, or null if it has only one.
 function versions(message, conversation, choose) {
   const siblings = conversation.siblings(message);
   const index = siblings.indexOf(message);
