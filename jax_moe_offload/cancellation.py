@@ -1,4 +1,4 @@
-"""Lets whoever runs a long preparation stop it, or make it wait, between its steps."""
+"""Lets a server stop or pause the slow preparation of a request, such as its tokenizing, between its steps."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ class Cancelled(BaseException):
 
 
 def cancellation_point() -> None:
-    """Loops whose length a request decides call it in each round. It does nothing outside `supervised`."""
+    """Call it in each round of a loop whose length a request decides. It does nothing outside `supervised`."""
     _supervisor.get()()
 
 

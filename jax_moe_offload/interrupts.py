@@ -1,4 +1,4 @@
-"""Ctrl-C at the moments when Python's `KeyboardInterrupt` goes wrong. It imports nothing that takes time."""
+"""Handles Ctrl-C during imports, finalizers and exit, where `KeyboardInterrupt` goes wrong. It imports quickly."""
 
 import contextlib
 import os

@@ -32,8 +32,8 @@ class Generation:
     plan: Plan = dataclasses.field(repr=False)
     logprobs: list[Logprobs] | None = None  # one for each of `token_ids`, if they were asked for
     stop_string: str | None = None  # the one that ended it
-    drafted_tokens: int = 0  # that were verified
-    accepted_tokens: int = 0  # of those. Each saved a step.
+    drafted_tokens: int = 0  # drafts that were verified
+    accepted_tokens: int = 0  # drafts that were right, each of which saved a step
     # If asked for: the experts `[tokens, layers, top_k]` of the prompt and the answer, with -1 for the last token.
     routing: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -62,7 +62,7 @@ class Submission(NamedTuple):
 
     engine: Engine
     sequence: Sequence
-    limit: FinishReason  # the one that it meets if the model does not stop
+    limit: FinishReason  # why the answer ends if the model does not stop it
     plan: Plan
 
     def fork(self, index: int, text: AnswerText | None) -> Self:

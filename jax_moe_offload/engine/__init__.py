@@ -1,5 +1,5 @@
 """Runs many requests on one model. One thread owns the device, and requests join and leave between its steps.
 
-`scheduler` and `prefix_cache` decide what runs where, in plain Python. `runner` and `prefill` dispatch the fixed set of
-`programs`. `engine` joins the two.
+`engine` is that thread, and `loop` is its work. `scheduler`, `prefix_cache` and `residence` decide what runs where,
+in plain Python. `reader` and `span` dispatch prefill, and `runner` decode. All run the fixed set of `programs`.
 """

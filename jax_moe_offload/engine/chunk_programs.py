@@ -21,7 +21,7 @@ from jax_moe_offload.ops.pages import PAGE_TOKENS, PageArray
 
 
 class Exchange(NamedTuple):
-    """What a chunk hands to the experts. They put their output in the place of their input."""
+    """A chunk's input to the experts, with its routing. The experts overwrite `values` with their output."""
 
     values: Any  # [segments, PAGE_TOKENS, hidden]
     ids: Any  # int32 [segments, PAGE_TOKENS, top_k]; -1 for none
@@ -39,12 +39,12 @@ def empty_exchange(shapes: Exchange) -> Exchange:
 
 
 def empty_segments(count: int) -> np.ndarray:
-    """int32 [count, 3]: each segment's row of the state, its first position, and how many tokens it has."""
+    """int32 [count, 3]: each segment's row of the state, first position and count of tokens. Here all are unused."""
     return np.tile(np.array([-1, 0, 0], np.int32), (count, 1))
 
 
 def chunk_weights(decoder: Decoder, weights: Tree, index: int) -> tuple[Tree, Tree]:
-    """Those that `chunk_step` takes: of the last layer's second half if that has experts, and of this layer."""
+    """The weights that `chunk_step` takes: the previous layer's MLP half if that has experts, and this layer's."""
     layers = weights["layers"]
     has_experts = index > 0 and isinstance(decoder.layers[index - 1].mlp, SparseMlp)
     parts = decoder.layers[index - 1].parts("mlp") if has_experts else {}
@@ -81,7 +81,7 @@ def chunk_pass(
     choices: Any = None,
     exchange: Any = None,
 ) -> Pass:
-    """The last two are needed only where experts are."""
+    """The `Pass` of a chunk. Only a layer with experts needs `choices` and `exchange`."""
     rows, starts, counts = segments.T
     offsets, real = jnp.arange(PAGE_TOKENS, dtype=jnp.int32)[None], rows >= 0
     return Pass(
@@ -101,9 +101,13 @@ def chunk_pass(
 def attend_segments(
     attend: Callable[[LayerCache], tuple[Residual, LayerCache]], cache: LayerCache, segments: jax.Array, current: Pass
 ) -> tuple[Residual, LayerCache, Any]:
-    """Gives `attend` a row of state for each segment, and keeps each sequence's last. Also returns them all."""
+    """Runs `attend` with a row of state for each segment, and stores each sequence's last back in the cache.
+
+    It also returns the state after every segment, from which snapshots are taken.
+    """
     rows, starts, _ = segments.T
-    begins_here = ((rows[:, None] == rows[None]) & (starts[None] == 0)).any(axis=1)  # Its row holds another's state.
+    # A new sequence's row still holds the state of an earlier one, so it starts from zeros.
+    begins_here = ((rows[:, None] == rows[None]) & (starts[None] == 0)).any(axis=1)
     before = _gather(cache.rows, jnp.where(begins_here, -1, rows), current.runtime.gpu)
     stream, (paged, after, _) = attend(LayerCache(cache.paged, before))
     is_last = (rows >= 0) & ~jnp.pad(current.continues[1:], (0, 1))
@@ -130,11 +134,8 @@ def chunk_keys(
     pool_layers: tuple[jax.Array, jax.Array],
 ) -> PageArray:
     """`chunk_step` as far as that layer's keys and values. Each segment's go to its own page of `pages`."""
-    current, stream, layer = (
-        chunk_pass(runtime, segments, token_ids, tables, choices, exchange),
-        Residual(x),
-        decoder.layers[index],
-    )
+    current = chunk_pass(runtime, segments, token_ids, tables, choices, exchange)
+    stream, layer = Residual(x), decoder.layers[index]
     if weights[0]:
         stream = decoder.layers[index - 1].at(pool_layers[0]).feed_forward(weights[0], stream, current)
     assert isinstance(layer.mixer, Attention) and layer.mixer_connection is not None

@@ -1,4 +1,4 @@
-"""Compiles programs side by side."""
+"""Compiles the engine's programs in parallel."""
 
 import contextlib
 import threading
@@ -22,7 +22,7 @@ _GRAPH_OPTIONS = {
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
     "xla_gpu_enable_dynamic_slice_fusion": False,  # A custom call that is fused with a slice would split the graph.
 }
-# A program that meets other buffers at every call would have its graph updated every time.
+# For a program whose buffers change at every call, since XLA would have to update its CUDA graph every time.
 _NO_GRAPH_OPTIONS = {"xla_gpu_graph_min_graph_size": 2**30}
 
 _SHORTEST_KEPT = "jax_persistent_cache_min_compile_time_secs"
@@ -42,8 +42,8 @@ class Source(NamedTuple):
 
 class Program(NamedTuple):
     compiled: jax.stages.Compiled
-    weights: tuple[Any, ...] = ()  # If its source has weights: a list of those that it takes as arguments.
-    kept: tuple[int, ...] = ()  # their places among all the source's
+    weights: tuple[Any, ...] = ()  # If its source has weights: one list, of those that it takes as arguments.
+    kept: tuple[int, ...] = ()  # the indices of those among all the source's weights
 
     def with_weights(self, leaves: list[jax.Array]) -> "Program":
         """The same code on other values of its source's weights."""
@@ -98,7 +98,10 @@ def _lower(source: Source, sharding: jax.sharding.Sharding, gpu: bool) -> tuple[
 
 
 def _fused(source: Source, mesh: Any) -> tuple[Callable[..., Any], tuple[list[jax.Array]], tuple[int, ...]]:
-    """Also drops the weights that it does not read. JAX would too, but only after paying for each at every call."""
+    """The source's function with its native operations fused, the weights that it still reads, and their indices.
+
+    JAX would drop the unread weights too, but only after spending time on each at every call.
+    """
     traced, shapes = _trace(source.function, mesh, source.weights, *source.arguments)
     jaxpr = fuse(traced.jaxpr)
     read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}

@@ -13,7 +13,7 @@ import tokenizers
 from jax_moe_offload.checkpoint import Tokenizer
 
 _END = "<|end of grammar|>"
-# A row has a few items for each key that may come next, or for each tool.
+# A row of llguidance's Earley parser has a few items for each key that may come next, or for each tool.
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=20_000, step_max_items=500_000, step_lexer_fuel=2_000_000, verbose_errors=False
 )
@@ -25,7 +25,7 @@ def mask_bytes(vocabulary: int) -> int:
 
 
 def grammar_error(lark: str) -> str:
-    """Why llguidance cannot compile it, or nothing if it can."""
+    """Why llguidance cannot compile this grammar, or an empty string if it can."""
     return _reason(_validate(lark, limits=_LIMITS))
 
 
@@ -88,7 +88,7 @@ class Constraint:
             )
 
     def fork(self) -> Self:
-        """For another answer from the same place."""
+        """A copy, for another answer that goes on from the same place in the grammar."""
         fork = copy.copy(self)
         fork._matcher = self._matcher.deep_copy()
         return fork
@@ -114,12 +114,12 @@ class GrammarCompiler:
         """`field` is the argument that asked for the grammar, which errors name."""
         matcher = llguidance.LLMatcher(self._token_trie, lark, log_level=0, limits=_LIMITS)
         constraint = Constraint(matcher, self._vocabulary, stop_ids, field)
-        constraint.mask()  # The first is the slowest.
+        constraint.mask()  # The first mask is the slowest, so it is made here and not in the engine's thread.
         constraint.check()
         return constraint
 
     def warm_up(self) -> None:
-        """Builds the trie of tokens, which holds the GIL. A tokenizer that has none can still serve other requests."""
+        """Builds the trie of tokens early, since that holds the GIL. If it fails, only grammars are refused later."""
         with contextlib.suppress(ValueError):
             _ = self._token_trie
 

@@ -17,7 +17,8 @@ from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.drafts import MOST_DRAFTS
 
-# A guess starts up to half of them before the last token that the host knows, and reaches past the drafts in flight.
+# The length of a lookup's guess. It starts up to half as many tokens before the last one that the host knows, and must
+# reach past the drafts in flight.
 GUESSED_TOKENS = 64
 
 
@@ -57,13 +58,16 @@ def _decode(served: Served, key: Key) -> Source:
     shapes = served.shapes
     by_row = shapes.cursors.for_model(), shapes.tables
     arguments = served.handle, shapes.cache, shapes.logits[key.size], shapes.batch, *by_row
-    # The ids come in a new buffer at each step, for which a graph would have to be updated.
+    # Routed ids come in a new buffer at each step, for which XLA would have to update a CUDA graph.
     return Source(decode, arguments, donated=(1, 2), weights=served.weights, graph=not key.routing)
 
 
 def _guess(served: Served, key: Key) -> Source:
     def guess(drafts: jax.Array, token: jax.Array, position: jax.Array, guesses: jax.Array) -> jax.Array:
-        """Each of `guesses` is a row, a position, and the tokens from there. One that has gone wrong gives no draft."""
+        """Takes each row's drafts from its guess, which holds the row, a position, and the tokens from there.
+
+        A guess that disagrees with the row's latest token gives no draft.
+        """
         rows, tokens = guesses[:, 0], guesses[:, 2:]
         places = (position[rows] - guesses[:, 1])[:, None] + jnp.arange(1 + MOST_DRAFTS)[None]
         found = jnp.take_along_axis(tokens, places, axis=1, mode="fill", fill_value=-1)

@@ -27,13 +27,13 @@ from jax_moe_offload.ops.route import OWN_CHOICE
 
 
 def follow_step(decoder: Decoder, weights: Tree, hidden: jax.Array, cache: LayerCache, current: Pass) -> LayerCache:
-    """Takes in a decode step's entries, for which the model gave `hidden` `[entries, 1, width]`."""
+    """Adds a decode step's entries to the draft layer's cache. `hidden` `[entries, 1, width]` is the model's."""
     assert current.drafts is not None
     kept, offsets, rows = cache.pending, current.drafts.offsets, current.rows
     before = kept.verified[rows, current.drafts.accepted][:, None]
     before = jnp.where(offsets[:, None, None] > 0, jnp.roll(hidden, 1, axis=0), before)
     kept = _after_model(kept, rows, offsets, hidden[:, 0])
-    # Images do not move its positions, in a prompt or here.
+    # Images do not shift the draft layer's RoPE positions, in a prompt or here.
     return _attend(
         decoder, weights, before, cache._replace(pending=kept), dataclasses.replace(current, rope_offsets=None)
     )[1]
@@ -80,7 +80,7 @@ def _draft(served: Served, key: Key) -> Source:
 
 
 def without_drafts(cursors: Cursor) -> Cursor:
-    """What `draft` reads of them. It updates their drafts, which are an argument apart."""
+    """The fields that the `draft` program only reads. It updates the drafts, so those are a separate argument."""
     return cursors.for_model()._replace(drafts=None)
 
 
@@ -90,7 +90,7 @@ def _follow_chunk(served: Served, key: Key) -> Source:
     def follow_chunk(
         weights: Tree, handle: jax.Array, cache: LayerCache, x: jax.Array, segments: jax.Array, *inputs: jax.Array
     ) -> tuple[LayerCache, Any]:
-        """Takes in a chunk, from the last layer's output x. Also returns each segment's state after it."""
+        """Adds a chunk to the draft layer's cache, from the model's output x. Also returns each segment's state."""
         (rows, starts, counts), (token_ids, tables) = segments.T, inputs
         current = chunk_pass(Runtime(served.binding.gpu, handle), segments, token_ids, tables)
         runtime, stream = current.runtime, Residual(x)
@@ -126,6 +126,7 @@ def _attend(
 
 
 def _after_model(kept: Hidden, rows: jax.Array, offsets: jax.Array, hidden: jax.Array) -> Hidden:
+    """Stores the model's hidden states, from which these rows' next drafts start."""
     rows = jnp.where(rows < 0, len(kept.count), rows)
     verified = kept.verified.at[rows, offsets].set(hidden, mode="drop")
     return Hidden(verified, kept.drafted, kept.count.at[rows].set(0, mode="drop"))

@@ -18,22 +18,27 @@ from jax_moe_offload.engine.sequence import Sequence
 from jax_moe_offload.engine.step_costs import Shape, StepCosts
 from jax_moe_offload.placement import TraceRecorder
 
-_HOPES = 0.35, 0.6, 0.8, 0.92, 0.97  # that a match of 2, 4, 8, 16 or 32 tokens foretells the next, until it is measured
+# The acceptance rates that are assumed until measured: of a lookup's draft after a match of 2, 4, 8, 16 or 32 tokens,
+# and of the draft layer's.
+_HOPES = 0.35, 0.6, 0.8, 0.92, 0.97
 _LAYER_HOPE = 0.75
-_HOPE_TRIALS = 4  # the weight of a hope
-_OTHERS_TRIALS = 12  # For one sequence, that of the layer's rate in all. Less would let a few misses end its drafts.
-_MATCH_MEMORY = 100  # trials
-# In steps, whether they draft or not. So a rate that stopped the drafts drifts back to its hope, and is tried again.
+_HOPE_TRIALS = 4  # A prior counts as so many trials.
+# In one sequence's rate, the draft layer's overall rate counts as so many trials. With fewer, a few rejections would
+# end that sequence's drafts.
+_OTHERS_TRIALS = 12
+_MATCH_MEMORY = 100  # A lookup's rate is averaged over about so many trials.
+# The draft layer's rates are averaged over about so many steps, whether they draft or not. So a rate that stopped the
+# drafts drifts back to its prior, and they are tried again.
 _SEQUENCE_MEMORY, _LAYER_MEMORY = 100, 2000
-_COMPARED_DRAFTS = 3  # of each source, to choose between them
-_LEAST_CHANCE = 0.1
-_LEAST_GAIN = 1.03  # over a plain step
+_COMPARED_DRAFTS = 3  # The lookup and the draft layer are compared on their first few drafts.
+_LEAST_CHANCE = 0.1  # of acceptance, for a draft to be considered
+_LEAST_GAIN = 1.03  # the speed-up over a step without drafts that they must promise
 _LEAST_COMPILE_SECONDS = 1.0
 
 
 @dataclasses.dataclass
 class _Rate:
-    """Of successes, among trials that fade."""
+    """A rate of success, in which older trials count less and less."""
 
     successes: float = 0.0
     trials: float = 0.0
@@ -48,15 +53,18 @@ class _Rate:
 class Offer(NamedTuple):
     """The drafts that one sequence could have."""
 
-    chances: list[float]  # that each is accepted, with all before it
-    by_layer: bool = False
+    chances: list[float]  # for each draft, the chance that it and all before it are accepted
+    by_layer: bool = False  # They come from the draft layer, and not from a lookup.
 
 
 class Drafter:
-    """A lookup is judged on every token, whether or not it drafts. So it costs the device nothing until it pays."""
+    """The host checks a lookup's guess at every token, even one that it did not draft.
+
+    So it knows the lookup's acceptance rate before the device spends any time on it.
+    """
 
     def __init__(self, programs: Programs, most: int | None = None, weighs: bool | None = None) -> None:
-        """By default it follows the layout. Unless it `weighs` costs, it takes every draft that it can have."""
+        """`most` and `weighs` default to the layout's. Unless it `weighs` their cost, it takes all possible drafts."""
         self._programs, layout = programs, programs.layout
         self._most = layout.drafts if most is None else most
         self._weighs = layout.weighs_drafts if weighs is None else weighs
@@ -65,10 +73,11 @@ class Drafter:
         self._match_rates = [_Rate() for _ in _HOPES]
         self._layer_rate = _Rate()
         self._own_rates: weakref.WeakKeyDictionary[Sequence, _Rate] = weakref.WeakKeyDictionary()
-        self._forgone: dict[int, float] = collections.defaultdict(float)  # seconds, by a size that is not compiled
+        # Seconds lost so far for want of each size of step that is not compiled.
+        self._forgone: dict[int, float] = collections.defaultdict(float)
 
     def lineup(self, sequences: list[Sequence]) -> Lineup:
-        """Takes the likeliest drafts of all sequences, or none while a trace is recorded, since that has no drafts."""
+        """Chooses the likeliest drafts of all sequences. While a trace is recorded it chooses none."""
         is_traced = any(isinstance(own, TraceRecorder) for own in self._programs.model.pool.observers)
         room = self._programs.layout.step_entries - len(sequences) if self._most and not is_traced else 0
         offers = [self.offer(own, min(self._most, room, own.room_for_drafts)) for own in sequences] if room else []
@@ -105,13 +114,13 @@ class Drafter:
         return Offer([chance for chance in chances if chance >= _LEAST_CHANCE or not self._weighs], by_layer)
 
     def draft(self, runner: Runner, lineup: Lineup) -> None:
-        """Dispatches what puts the drafts in their rows."""
+        """Dispatches the programs that write each row's drafts."""
         runner.draft(lineup)
         if guessed := [own for own, count, by_layer in zip(*lineup, strict=True) if count and not by_layer]:
             runner.guess([np.hstack([own.row, *self._lookups[own].guess(GUESSED_TOKENS)]) for own in guessed])
 
     def observe(self, lineup: Lineup, outcomes: list[Outcome], seconds: float) -> None:
-        """A step is timed only if it ran as it was planned."""
+        """Learns from a step's acceptance, and from its time if it ran all the drafts that were planned."""
         if all(own.tokens and own.drafted == count for own, count in zip(outcomes, lineup.drafts, strict=True)):
             self._costs.add(Shape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
         for outcome, by_layer in zip(outcomes, lineup.by_layer, strict=True):

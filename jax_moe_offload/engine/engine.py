@@ -1,6 +1,6 @@
 """The thread that owns a model's device, and the way into it from any other.
 
-Clients touch only queues and flags. So they take no lock that Ctrl-C could leave held, and it never lands in the pool.
+Clients touch only queues and flags. So Ctrl-C cannot leave a lock held, or interrupt a change to the pool.
 """
 
 import atexit
@@ -31,8 +31,9 @@ from jax_moe_offload.models import Model, Progress
 from jax_moe_offload.pool.stepper import Stepper
 
 _CLOSED = "this model is closed; load it again"
-_LOOK_SECONDS = 0.5  # between a waiting client's looks at whether it can still be served
-_IDLE_SECONDS = 1.0  # before it compiles ahead of need, so that a client which has just been answered finds it free
+_LOOK_SECONDS = 0.5  # how often a waiting client checks that the engine is still alive
+# The engine waits so long before it compiles in the background, so that a client's next request finds it free.
+_IDLE_SECONDS = 1.0
 
 
 class Activity(NamedTuple):
@@ -66,7 +67,7 @@ class Engine:
         return self._open_programs().model
 
     def warm_up(self, wait: bool = True) -> None:
-        """Unless it is to `wait`, it compiles only what a plain request takes alone, and the rest while idle."""
+        """Compiles every program. Without `wait`, only those of a lone plain request, and the rest while idle."""
         programs = self._programs()
         prompt = np.zeros(programs.layout.span, np.int32)
         plain = (key for heat in (0, 1) for key in keys_for(Request(prompt, 2, Sampling(heat)), programs))
@@ -80,16 +81,16 @@ class Engine:
             self._worker.inbox.put(None)  # wakes it
 
     def prepare(self, request: Request) -> None:
-        """Compiles what the request takes if it runs alone and finds no prefix."""
+        """Compiles the programs that the request needs if it runs alone and finds no cached prefix."""
         self._compile(keys_for(request, self._programs()))
 
     def prepare_batch(self, request: Request, sequences: int) -> None:
-        """Compiles the steps that so many requests like this one can take together."""
+        """Compiles the decode steps that so many requests like this one may share."""
         sizes = [size for size in self._programs().layout.decode_sizes if size < 2 * sequences]
         self._compile(key for size in sizes for key in step_keys([request], size))
 
     def submit(self, sequence: Sequence) -> None:
-        """To cancel it, set `sequence.cancelled`."""
+        """Queues the sequence. To cancel it, set `sequence.cancelled`."""
         if any(array.is_deleted() for array in jax.tree.leaves(self.model.weights)):  # Kernels read them by address.
             raise ValueError(
                 "the model's weights have been donated or deleted through llm.module(); call llm.update(module) first"
@@ -107,7 +108,7 @@ class Engine:
         return 0 if loop is None else loop.residence.in_ram
 
     def next_event(self, events: queue.SimpleQueue[Event]) -> Token | Finished:
-        """Waits for one, and raises it if it is an error. Progress is reported on the way, in the caller's thread."""
+        """Waits for a token or the end, or raises the request's error. It reports progress in the caller's thread."""
         while True:
             try:
                 event = events.get(timeout=_LOOK_SECONDS)
@@ -202,14 +203,15 @@ class _Worker(threading.Thread):
             elif self.loop is not None and not self.stopping:
                 self.loop.step() if self.loop.scheduler.sequences() else self.loop.do_chores()
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # They would keep the cache alive beside the next one.
+            # Its frames would keep the old loop's cache alive beside the new one's.
+            traceback.clear_frames(error.__traceback__)
             if message is not None:
                 message.events.put(error)
             elif self.loop is not None:
                 self._end_loop(error)
 
     def _await_message(self, programs: Programs) -> Sequence | _Compilation | None:
-        """Meanwhile it compiles one program at a time, so that a request waits for one at most."""
+        """Waits for a message. Meanwhile it compiles `for_later` one by one, so a request waits for one at most."""
         seconds = _IDLE_SECONDS
         while self.for_later:
             with contextlib.suppress(queue.Empty):

@@ -27,6 +27,7 @@ class Entries(NamedTuple):
 
     @staticmethod
     def of(cursors: Cursor, batch: jax.Array, size: int) -> "Entries":
+        """The first `size` entries of `batch`; see `Lineup.batch`."""
         rows, offsets = batch[:size, 0], batch[:size, 1]
         own = jnp.maximum(rows, 0)
         tokens = cursors.token[own]
@@ -38,7 +39,7 @@ class Entries(NamedTuple):
 
     @property
     def own(self) -> jax.Array:
-        """Rows that are safe to read."""
+        """`rows` with 0 for -1, so that they can serve as indices."""
         return jnp.maximum(self.rows, 0)
 
     def drafts(self, cursors: Cursor) -> Drafts:

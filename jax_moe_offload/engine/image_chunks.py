@@ -37,13 +37,13 @@ class ImageChunks:
         return self._programs[Key("place_images")](x, embeddings, is_image)
 
     def rope_offsets(self, segments: Segments) -> jax.Array | None:
-        """See `PageTable`. Chunks of text share one array, and a model whose images shift nothing takes none."""
+        """What RoPE adds to each position. Chunks of text share one array of zeros. None if images shift nothing."""
         if self._no_offsets is None or self._tower is None or not any(own.request.images for own, _, _ in segments):
             return self._no_offsets
         return self._by_segment(images.rope_offsets, segments, np.array(self._tower.rope_axes))
 
     def lasts(self, segments: Segments) -> jax.Array | None:
-        """See `Ahead`. None unless the chunk looks ahead."""
+        """The last position that each token sees, or None unless the chunk has tokens that see later ones."""
         if not segments or not looks_ahead(segments[0][0], segments[0][1]):
             return None
         return self._by_segment(images.last_visible, segments)

@@ -77,7 +77,7 @@ class ImageEncoder:
             self._under_way = None
 
     def _encode(self, image: PlacedImage) -> Generator[None, None, np.ndarray]:
-        """It yields where a turn may end, and only once the device has caught up."""
+        """Returns the image's embeddings. It yields where a turn may end, and only once the device has caught up."""
         tower, model = self._programs.decoder.vision, self._programs.model
         assert tower is not None
         threads = concurrent.futures.ThreadPoolExecutor(1, "moe-image")  # A photo takes many turns to decode.

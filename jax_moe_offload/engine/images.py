@@ -11,16 +11,14 @@ from jax_moe_offload.ops.pages import PAGE_TOKENS
 
 @dataclasses.dataclass(frozen=True)
 class PlacedImage:
-    """Its tokens are a grid, row by row. In the prompt's ids they are all one placeholder."""
+    """An image at its place in a prompt. Its tokens form a grid, row by row, and all have one placeholder id."""
 
     start: int
     rows: int
     columns: int
-    digest: bytes  # of all that its pixels follow from
-    looks_ahead: bool  # See `Tower`.
-    pixels: Callable[[], np.ndarray] = dataclasses.field(
-        compare=False
-    )  # uint8 [height, width, 3], as the encoder takes
+    digest: bytes  # of its file or its pixels
+    looks_ahead: bool  # In layers with a window, its tokens also see its later ones.
+    pixels: Callable[[], np.ndarray] = dataclasses.field(compare=False)  # decodes it to uint8 [height, width, 3]
 
     @property
     def end(self) -> int:
@@ -28,7 +26,7 @@ class PlacedImage:
 
     @property
     def identity(self) -> tuple[bytes, int, int]:
-        """All that its embeddings follow from."""
+        """Images with the same identity have the same embeddings."""
         return self.digest, self.rows, self.columns
 
 
@@ -40,7 +38,7 @@ def overlapping(images: Images, start: int, end: int) -> list[PlacedImage]:
 
 
 def cache_keys(prompt: np.ndarray, images: Images) -> np.ndarray:
-    """What the prefix cache takes for the prompt's ids.
+    """The prompt's ids as the prefix cache sees them, so that different images share no page.
 
     The page in which an image begins becomes a digest of its ids and that image, in negative numbers that no text has.
     A page is found only by way of all those before it, so the later ones can stay as they are.
@@ -68,7 +66,7 @@ def rope_offsets(images: Images, positions: np.ndarray, axes: np.ndarray) -> np.
 
 
 def rope_shift(images: Images) -> int:
-    """The offset of all that follows these images."""
+    """What RoPE adds to the position of every token after these images."""
     return sum(max(image.rows, image.columns) - image.rows * image.columns for image in images)
 
 

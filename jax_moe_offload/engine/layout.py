@@ -20,14 +20,14 @@ from jax_moe_offload.ops.short_convolution import InputRing
 
 DraftsOption = int | Literal["auto"]
 
-MOST_SEQUENCES = 128  # that `max_batch` may ask for
+MOST_SEQUENCES = 128  # the highest `max_batch`
 GROWTH_TOKENS = 4 * PAGE_TOKENS  # A sequence takes pages in steps of this much, since each step costs a transfer.
 
 GPU_CHUNK, GPU_SPAN = 8 * PAGE_TOKENS, 16384
-CPU_CHUNK, CPU_SPAN = PAGE_TOKENS, 2048  # Here padding costs more, and a layer's turn holds decode up for longer.
+CPU_CHUNK, CPU_SPAN = PAGE_TOKENS, 2048  # On a CPU padding costs more, and a layer's turn holds decode up for longer.
 _SPAN_SCRATCH_BYTES = 3 << 30
-_SPARE_ROW_BYTES, _SPARE_ROW_SHARE, _ROW_SHARE = 256 << 20, 0.01, 0.02
-_USUAL_BATCH, _USUAL_TOKENS = 4, 65536
+_SPARE_ROW_BYTES, _SPARE_ROW_SHARE, _ROW_SHARE = 256 << 20, 0.01, 0.02  # limits on rows' memory; see `_rows`
+_USUAL_BATCH, _USUAL_TOKENS = 4, 65536  # By default the cache holds up to so many contexts, within so many tokens.
 _LONGEST_SHARED_TABLE = 2**18  # tokens
 _SNAPSHOT_BYTES, _FEWEST_SNAPSHOTS = 3 << 29, 3
 
@@ -43,11 +43,11 @@ class Layout:
     snapshots: int | None  # how many of those the prefix cache keeps; None if every layer can be rewound
     chunk: int  # the tokens that everything but the experts takes at once in prefill
     span: int  # the most that the experts take: a missing one is uploaded once for them all
-    idle_scratch: int  # for decode; it is never given to experts
-    prompt_scratch: tuple[int, ...]  # for each size of span
-    upload_room: int  # of the scratch of several chunks: the next layer's experts cross PCIe into it
-    drafts: int  # the most of one sequence in a step
-    weighs_drafts: bool  # It takes only those that should pay.
+    idle_scratch: int  # bytes for decode's temporaries, which experts never get
+    prompt_scratch: tuple[int, ...]  # bytes, for each of `span_sizes`
+    upload_room: int  # the part of a long span's scratch into which the next layer's experts are uploaded early
+    drafts: int  # the most that one sequence has in a step
+    weighs_drafts: bool  # With drafts="auto", a step takes only those that should pay.
     encoder_scratch: int  # for the largest image
     image_span: int  # the smallest span that holds any image whose tokens see later ones; otherwise a chunk
     ahead_scratch: int  # what a span with such an image takes beyond `prompt_scratch`
@@ -105,12 +105,12 @@ class Layout:
         )
 
     def scratch_for(self, size: int) -> int:
-        """For a span of this size, and for all that may run between its turns."""
+        """The scratch for a span of this size, and for the decode steps between its turns."""
         return max(self.idle_scratch, self.prompt_scratch[self.span_sizes.index(size)])
 
     @property
     def least_scratch(self) -> int:
-        """In which any request can run."""
+        """The least scratch in which any request can run."""
         return max(self.scratch_for(self.image_span) + self.ahead_scratch, self.encoder_scratch)
 
     @property
@@ -119,12 +119,12 @@ class Layout:
 
     @property
     def cache_size(self) -> CacheSize:
-        """It has room for a draft even without any, so that a step's programs, and thus its bits, are the same."""
+        """Has room for one draft even with drafts=0, so that a step's programs, and thus its bits, are the same."""
         return CacheSize(self.directory_pages, self.rows, self.max_context, self.kv_dtype, max(self.drafts, 1))
 
     @property
     def directory_pages(self) -> int:
-        """Entries in a layer's directory. They are as many for every `max_context` that has the same table."""
+        """Entries in a layer's directory of pages. It is rounded up, so that contexts can share compiled programs."""
         return max(self.pages, self.table_pages, _USUAL_TOKENS // PAGE_TOKENS)
 
     @property
@@ -133,7 +133,7 @@ class Layout:
 
     @property
     def step_entries(self) -> int:
-        """The most that a decode step has."""
+        """The most entries in a decode step: sequences and their drafts."""
         return _step_entries(self.rows, self.drafts)
 
     @property
@@ -146,7 +146,7 @@ class Layout:
 
 
 def parse_drafts(drafts: object) -> DraftsOption:
-    """It may come from a flag, as text."""
+    """Checks the `drafts` of `load`, which may be the text of a flag."""
     if isinstance(drafts, str):
         if drafts == "auto":
             return "auto"
@@ -157,7 +157,7 @@ def parse_drafts(drafts: object) -> DraftsOption:
 
 
 def _takes_drafts(cache: LayerCache) -> bool:
-    """State in a row must be a ring, or commit late."""
+    """Whether a layer can undo a rejected draft: its state in a row must be a ring, or commit late."""
 
     def is_ring(node: Any) -> bool:
         return isinstance(node, PageArray | Ring | InputRing)
@@ -174,7 +174,7 @@ def _doubling(first: int, last: int) -> list[int]:
 
 
 def _table_pages(decoder: Decoder, max_context: int, chunk: int) -> int:
-    """Those of the trained context, so that a new `max_context` finds its programs compiled.
+    """A page table's length: that of the trained context, so that a new `max_context` finds its programs compiled.
 
     An indexer's scratch grows with the table, so there it has only as many as it needs.
     """
@@ -187,7 +187,7 @@ def _table_pages(decoder: Decoder, max_context: int, chunk: int) -> int:
 
 
 def _rows(row_bytes: int, max_batch: int | None, budget: int | None) -> int:
-    """Rows take their memory even when they are unused, so a small budget has few large ones."""
+    """How many sequences can run at once. Unused rows take memory too, so a small budget gets few if they are large."""
     affordable = DECODE_ROWS if budget is None or not row_bytes else int(_ROW_SHARE * budget) // row_bytes
     spare_bytes = max(_SPARE_ROW_BYTES, int(_SPARE_ROW_SHARE * (budget or 0)))
     spare = min(DECODE_ROWS, affordable, spare_bytes // max(row_bytes, 1))
@@ -195,11 +195,12 @@ def _rows(row_bytes: int, max_batch: int | None, budget: int | None) -> int:
 
 
 def decode_size(entries: int) -> int:
+    """The size of the step that holds so many entries: the next power of two."""
     return 1 << (entries - 1).bit_length()
 
 
 def directories(cache: list[LayerCache]) -> list[Directory]:
-    """In the order in which their parts follow each other in a page."""
+    """Every layer's directories, in the order in which their parts follow each other in a page."""
     return jax.tree.leaves([layer.paged for layer in cache], is_leaf=lambda node: isinstance(node, Directory))
 
 

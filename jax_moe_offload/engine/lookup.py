@@ -1,14 +1,14 @@
-"""Guesses that a sequence goes on as it did after the longest earlier match of its latest tokens."""
+"""Prompt lookup: guesses that a sequence goes on as it did after the longest earlier match of its latest tokens."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-SHORTEST_MATCH, LONGEST_MATCH = 2, 32  # A search tells no longer ones apart.
+SHORTEST_MATCH, LONGEST_MATCH = 2, 32  # In tokens. A search stops at the longest.
 
 
 class Lookup:
-    """Over one sequence's prompt and answer.
+    """Searches one sequence's prompt and answer.
 
     Attributes:
         length: how many of the latest tokens match, or 0 if there is no guess.
@@ -21,7 +21,7 @@ class Lookup:
         self._source = self.length = 0  # The source is the position of the token that is expected next.
 
     def follow(self, answer: list[int], observe: Callable[[int, bool], None]) -> None:
-        """Takes in the answer's new tokens. `observe` learns whether a match of some length foretold each."""
+        """Adds the answer's new tokens. For each guess, `observe` gets the match's length and if it was right."""
         new = answer[self._known - self._prompt :]
         for token in new:
             if self.length:
@@ -34,13 +34,16 @@ class Lookup:
             self._search()
 
     def guess(self, count: int) -> tuple[int, np.ndarray]:
-        """A first position, and so many tokens from there. The position moves in strides, so few guesses differ."""
+        """A position, and `count` tokens from there: known ones, and then the expected ones.
+
+        The position moves in strides, so the guess seldom changes and has to be sent to the device again.
+        """
         first = self._known - 1 - (self._known - 1) % (count // 2)
         expected = np.resize(self._tokens[self._source : self._known][:count], count)  # A short loop repeats.
         return first, np.concatenate([self._tokens[first : self._known], expected])[:count]
 
     def _search(self) -> None:
-        """Of equal matches, the latest wins."""
+        """Finds the longest earlier match of the latest tokens. Among equals, the most recent wins."""
         tokens, last = self._tokens, self._known - 1
         ends, length = np.flatnonzero(tokens[:last] == tokens[last]), 1
         while length < LONGEST_MATCH and len(ends):

@@ -24,7 +24,7 @@ from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.pool.stepper import Stepper
 
-_WRITE_BACK_BYTES = 16 << 20  # in one turn, which a new request may have to wait for
+_WRITE_BACK_BYTES = 16 << 20  # of idle pages copied to RAM in one turn, which a new request may have to wait for
 
 
 class Loop:
@@ -43,19 +43,20 @@ class Loop:
         self.has_chores = False
         self._saved = None if folder is None else SavedPrefixes(folder, cache, memory, programs)
         self._model, self._layout, self._programs, self._stepper = model, layout, programs, stepper
-        self._answers: collections.deque[Request] = collections.deque(maxlen=layout.rows)  # to read while idle
+        # Finished answers to prefill while idle, so that the next turn finds them in the prefix cache.
+        self._answers: collections.deque[Request] = collections.deque(maxlen=layout.rows)
         self._rereading: Sequence | None = None
         self._collected = 0.0  # when the last step's result was read
         self._endings: list[tuple[Sequence, Event]] = []
 
     def add(self, sequence: Sequence) -> None:
-        """An answer that is being read again makes way, unless this prompt begins with it."""
+        """Queues a request. It cancels the idle prefill of an earlier answer, unless this prompt begins with that."""
         if (own := self._rereading) is not None:
             own.cancelled |= not np.array_equal(sequence.request.keys[: len(own.request.keys)], own.request.keys)
         self.scheduler.add(sequence)
 
     def counts(self) -> tuple[int, int]:
-        """See `Scheduler.counts`. Only requests count."""
+        """`Scheduler.counts`, without the idle prefill of an earlier answer."""
         running, waiting = self.scheduler.counts()
         if (own := self._rereading) is None or own.done:
             return running, waiting
@@ -87,7 +88,7 @@ class Loop:
             sequence.events.put(event)
 
     def do_chores(self) -> None:
-        """A short turn of the work that waits until there is no request."""
+        """A short turn while idle: prefills an answer, copies idle pages to RAM, or saves a prefix to its folder."""
         if self._answers:
             self._rereading = Sequence(self._answers.pop(), submitted=self._programs.clock())
             return self.scheduler.add(self._rereading)
@@ -152,14 +153,18 @@ class Loop:
             if batch:
                 self._dispatch(batch)
                 self._collect(STEPS_AHEAD)
-        # Beside a prompt, a turn must be over before its time is counted.
+        # While a prompt is being read, the scheduler needs this turn's true time, so the steps must finish first.
         if self.scheduler.prefilling:
             self._collect(0)
         elif not sequences:
             self._collect(len(self.runner.in_flight) - 1)
 
     def _dispatch(self, sequences: list[Sequence]) -> None:
-        """A mask needs the tokens in flight. The model does not, so it runs while they come and the mask is made."""
+        """Dispatches one decode step.
+
+        A grammar's mask needs the tokens in flight, and the model does not. So the model is dispatched first, and runs
+        while those tokens arrive and the mask is made.
+        """
         runner, lineup = self.runner, self._drafter.lineup(sequences)
         with self._stepper.token():
             started = self._programs.clock()
@@ -192,6 +197,7 @@ class Loop:
                     self._take(outcome, drafts)
 
     def _take(self, outcome: Outcome, drafts: int) -> None:
+        """Hands out a sequence's tokens of one step, for which `drafts` were dispatched."""
         sequence = outcome.sequence
         sequence.dispatched -= 1 + drafts - len(outcome.tokens)
         sequence.drafted_tokens += outcome.drafted

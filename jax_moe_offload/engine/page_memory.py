@@ -16,18 +16,19 @@ class PageMemory:
         self._runner, self._layout, self._pool = runner, runner.layout, runner.model.pool
         self._arenas = self._pool.arenas
         self._numbers: frozenset[int] = frozenset()
-        self._told: list[dict[int, int]] = [{} for _ in self._arenas]  # the addresses that each device has
+        # The address of each page, as each device's directory has it.
+        self._told: list[dict[int, int]] = [{} for _ in self._arenas]
         self.scratch = 0
         self._pool.rearrange((), 0)
 
     @property
     def most_pages(self) -> int:
-        """Beside the least scratch in which a prompt can be read."""
+        """How many pages fit on the device beside the least scratch in which a prompt can be read."""
         return self.pages_beside(self._layout.least_scratch)
 
     @property
     def most_idle_pages(self) -> int:
-        """Worth keeping on the device: all, unless they may take experts' slots."""
+        """How many idle pages stay on the device: all, or only one piece's if more could take slots from experts."""
         plans = [arena.plan for arena in self._arenas]
         return self._layout.pages if all(plan.fewest == plan.classes for plan in plans) else plans[0].pages_in_piece
 
@@ -82,7 +83,7 @@ class PageMemory:
         return min(fitting[::-1], key=lambda size: (-(-tokens // size) + 1) * missing_bytes(layout.scratch_for(size)))
 
     def lend(self, scratch: int) -> None:
-        """Leaves so much to XLA from now on. No program may still need more."""
+        """Leaves XLA so many bytes of scratch from now on. The experts get the rest."""
         if scratch <= self._layout.idle_scratch:
             scratch = 0
         if scratch != self.scratch:
@@ -96,7 +97,7 @@ class PageMemory:
         self._pool.rearrange((), 0)
 
     def _addresses(self) -> jax.Array:
-        """uint32 [pages, 2]. It counts as the same on every device, which nothing checks."""
+        """uint32 [pages, 2]: each page's address. JAX takes it for replicated, though each device has its own."""
         tables = np.zeros((len(self._arenas), self._layout.directory_pages), np.uint64)
         for table, told in zip(tables, self._told, strict=True):
             table[list(told)] = list(told.values())

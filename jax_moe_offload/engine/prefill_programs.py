@@ -67,10 +67,8 @@ def _stretch(served: Served, key: Key) -> Source:
                 (exchange,) = experts(handle, [exchange], number)
         return x, exchange, caches, states
 
-    layers, experts = (
-        range(key.layer, key.layer + key.size),
-        _experts(served, Key("experts", served.layout.chunk)).function,
-    )
+    layers = range(key.layer, key.layer + key.size)
+    experts = _experts(served, Key("experts", served.layout.chunk)).function
     *usual, pool_layers = _inputs(served)
     is_sparse = [isinstance(layer.mlp, SparseMlp) for layer in served.decoder.layers]
     by_layer = [(served.chunk_weights[at], pool_layers, integers() if is_sparse[at] else None) for at in layers]

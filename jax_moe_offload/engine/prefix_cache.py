@@ -18,6 +18,8 @@ from jax_moe_offload.engine.residence import Page, Residence
 
 
 class Match(NamedTuple):
+    """The cached prefix of a prompt."""
+
     tokens: int = 0  # that need no prefill
     pages: tuple[Page, ...] = ()  # that hold them
     snapshot: Any = None
@@ -27,8 +29,10 @@ class Match(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Lease:
+    """The pages that one sequence holds."""
+
     pages: list[Page] = dataclasses.field(default_factory=list)
-    most: int = 0  # that it may come to hold
+    most: int = 0  # the most pages that it may come to hold
     pinned: bool = False  # Its pages are on the device, and stay there.
 
 
@@ -70,9 +74,8 @@ class PrefixCache:
         self.residence.hold(lease.pages)
         self.residence.pin(lease.pages)
         if lengths := sorted(self.snapshots_of(prompt[: match.tokens])):
-            self.renew_snapshot(
-                prompt[: lengths[0]]
-            )  # Probably a system prompt, which a long chat should not push out.
+            # The first is probably at a system prompt, which a long chat should not push out.
+            self.renew_snapshot(prompt[: lengths[0]])
             self.renew_snapshot(prompt[: lengths[-1]])
         return lease
 
@@ -109,7 +112,7 @@ class PrefixCache:
             parent = page
 
     def keep_snapshot(self, tokens: np.ndarray, snapshot: Any, first_to_go: bool) -> None:
-        """A long prompt leaves one after every span. Those go first, or they would push out all the others."""
+        """A long prompt leaves a snapshot after every span. Those are `first_to_go`, or would push out all others."""
         key = tokens.tobytes()
         if key not in self._snapshots and len(self._snapshots) == self._most_snapshots:
             self._snapshots.popitem(last=False)
@@ -117,12 +120,15 @@ class PrefixCache:
         self._snapshots.move_to_end(key, last=not first_to_go)
 
     def renew_snapshot(self, tokens: np.ndarray) -> None:
-        """Counts it as just used, if there is one. A long run of tool calls needs that of its question only later."""
+        """Marks this prefix's snapshot as just used, if it has one.
+
+        Otherwise a long run of tool calls would push out the snapshot at their question, which the next turn needs.
+        """
         if (key := tokens.tobytes()) in self._snapshots:
             self._snapshots.move_to_end(key)
 
     def snapshots_of(self, tokens: np.ndarray) -> dict[int, Any]:
-        """Those of its prefixes, by their lengths."""
+        """The snapshots of the prefixes of `tokens`, by their lengths."""
         whole = tokens.tobytes()
         return {len(key) // tokens.itemsize: own for key, own in self._snapshots.items() if whole.startswith(key)}
 
@@ -153,7 +159,7 @@ class PrefixCache:
         return self.residence.pinned + to_pin <= self.residence.room and self._can_all_finish(lease, new)
 
     def _can_all_finish(self, lease: Lease, new: int) -> bool:
-        """The largest lease can always grow to its end, beside all the others' pages on the device and in RAM.
+        """Whether, with `new` more pages here, the largest lease can still grow to its end, on the device and in RAM.
 
         Once it has gone, the same holds for the next. So no request has to be read again, or to wait for ever.
         """
@@ -171,7 +177,7 @@ class PrefixCache:
 
 
 def common_length(first: ArrayLike, second: ArrayLike) -> int:
-    """Of the prefix that two lists of tokens share."""
+    """The length of the prefix that two lists of tokens share."""
     one, other = np.asarray(first), np.asarray(second)
     length = min(len(one), len(other))
     return int(np.append(one[:length] != other[:length], True).argmax())

@@ -22,7 +22,7 @@ from jax_moe_offload.checkpoint.folder import expanded
 
 VERSION = 1
 MOST_BYTES = 16 << 30  # for all models together
-_FREE_BYTES = 2 << 30  # that it leaves on its disk
+_FREE_BYTES = 2 << 30  # No file is saved that would leave less than this free on the disk.
 _CHECKSUM_BYTES = 4
 
 
@@ -58,7 +58,7 @@ class PrefixFolder:
         return os.path.isfile(self._folder / name)
 
     def read(self, name: str, size: int) -> np.ndarray | None:
-        """A damaged file is removed, so that it can be written again."""
+        """The file's `size` bytes, or None. A damaged file is removed, so that it can be written again."""
         path = self._folder / name
         with contextlib.suppress(OSError):
             data = np.fromfile(path, np.uint8, size + _CHECKSUM_BYTES + 1)
@@ -83,14 +83,14 @@ class PrefixFolder:
             self._has_failed = True
 
     def renew(self, names: Iterable[str]) -> None:
-        """Counts them as just used, and the first as the latest, so that a prefix loses its end first."""
+        """Marks these files as just used, and the first as the most recent, so that a prefix loses its end first."""
         now = time.time_ns()
         for index, name in enumerate(names):
             with contextlib.suppress(OSError):
                 os.utime(self._folder / name, ns=(now, now - 1000 * index))
 
     def make_room(self, sizes: Iterable[int]) -> None:
-        """Removes the files that have been unused for longest, until more of these sizes are within the bound."""
+        """Removes the least recently used files, until new ones of these sizes fit within `MOST_BYTES`."""
         files = sorted(self._files(), key=lambda file: file[1].st_mtime_ns)
         excess = sum(status.st_size for _, status in files) + sum(size + _CHECKSUM_BYTES for size in sizes) - MOST_BYTES
         for path, status in files:

@@ -23,7 +23,7 @@ _SOURCES = {name: source for module in _MODULES for name, source in module.SOURC
 
 
 def sampling_keys(requests: Collection[Request], size: int) -> list[Key]:
-    """Those that choose the tokens of a step that has these requests."""
+    """The programs that choose the tokens of a step with these requests."""
     return [
         Key("argmax" if all(request.sampling.is_argmax for request in requests) else "sample", size),
         *[Key("report", size)] * any(request.sampling.logprobs is not None for request in requests),
@@ -32,7 +32,7 @@ def sampling_keys(requests: Collection[Request], size: int) -> list[Key]:
 
 
 def table_key(request: Request) -> Key:
-    """Its `routing` says that decode steps are to take the request's own choices."""
+    """The program that sets a row's table. Here `routing` means that it also sends the request's forced choices."""
     return Key("set_table", routing=request.choices is not None and request.max_new_tokens > 1)
 
 
@@ -45,9 +45,10 @@ class Programs(Served):
 
     def __init__(self, model: Model, layout: Layout) -> None:
         super().__init__(model, layout)
-        self._paused: tuple[float, float | None] = 0.0, None  # the clock: for how long so far, and since when
+        # The seconds spent compiling so far, and when the present compilation began.
+        self._paused: tuple[float, float | None] = 0.0, None
         self._compiled: dict[Key, Program] = {}
-        self.seconds_for_a_step = 0.0  # roughly, to compile one more size of it
+        self.seconds_for_a_step = 0.0  # roughly how long one more size of decode step takes to compile
         self.kinds = self._kinds()
         state_bytes = self.segments * max(map(nbytes, self.snapshot_shapes))
         self.stretches = find_stretches(self.kinds[:-1], state_bytes) if self.binding.gpu else {}
@@ -61,7 +62,7 @@ class Programs(Served):
         return self._compiled[key]
 
     def can_serve(self, model: Model) -> bool:
-        """Whether its weights differ from the present ones only in their values."""
+        """Whether this model's weights differ from the present ones only in their values."""
         return _signature(model.weights) == _signature(self.model.weights)
 
     def serve(self, model: Model) -> None:
@@ -91,7 +92,7 @@ class Programs(Served):
             self._paused = seconds + time.perf_counter() - started, None
 
     def every_key(self) -> list[Key]:
-        """The slowest to compile come first."""
+        """The programs that `warm_up` compiles, the slowest first."""
         layout, steps = self.layout, ("decode", "sample", "argmax", "report", "mask")
         return [
             *(Key(name, size) for name in steps for size in layout.decode_sizes),
@@ -103,10 +104,10 @@ class Programs(Served):
         ]
 
     def draft_keys(self, sequences: int) -> list[Key]:
-        """Those that put the drafts of so many sequences in their rows."""
-        return [Key("guess"), *[Key("draft", decode_size(sequences))] * bool(self.decoder.draft)] * bool(
-            self.layout.drafts
-        )
+        """The programs that write the drafts of so many sequences."""
+        if not self.layout.drafts:
+            return []
+        return [Key("guess"), Key("draft", decode_size(sequences))] if self.decoder.draft else [Key("guess")]
 
     def image_keys(self) -> list[Key]:
         if (tower := self.decoder.vision) is None or self.model.vision_weights is None:
@@ -136,7 +137,7 @@ class Programs(Served):
         return Key("chunk", layer=self.kinds[layer], routing=routing and layer in self.sparse_layers)
 
     def _kinds(self) -> list[int]:
-        """For each `chunk_step`, the first that differs only in the values of its weights."""
+        """For each layer's `chunk_step`, the first layer that differs only in the values of its weights."""
         layers, first = self.decoder.layers, dict[Hashable, int]()
 
         def kind(index: int, last: Tree, own: Tree) -> Hashable:

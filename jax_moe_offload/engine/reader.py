@@ -22,13 +22,15 @@ from jax_moe_offload.native import is_gpu
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.pool.stepper import Stepper
 
-MOST_SNAPSHOTS = 4  # of one prompt in one span: three of its own choice, and one for the span
-_USUAL_ENTRIES = 4  # of a step with a draft layer's drafts
-_SHORT_CHUNKS = 2  # A prompt of more waits for the next large span, and so for no further trip of the experts.
+MOST_SNAPSHOTS = 4  # of one prompt in one span: three at its resume points, and one at the span's end
+_USUAL_ENTRIES = 4  # The size of step that is compiled in advance for a model with a draft layer.
+# A prompt of up to so many chunks may pass a long one. A longer one waits for the next large span, so that the experts
+# are not uploaded once more for it.
+_SHORT_CHUNKS = 2
 
 
 def most_snapshots(layout: Layout) -> int:
-    """That one span takes."""
+    """The most snapshots that one span takes."""
     return max(MOST_SNAPSHOTS, (layout.snapshots or 0) // 4)
 
 
@@ -39,7 +41,7 @@ def snapshot_points(request: Request, match: Match, layout: Layout) -> set[int]:
         return set()
     wanted = [length - 1] if request.resume_points is None else request.resume_points
     back = PAGE_TOKENS * (request.readout == "score")  # See `PrefixCache.match`.
-    # Two prompts have begun alike, and a third may well.
+    # `match.common` is where two prompts have parted, so a third may well resume there.
     points = dict.fromkeys([*(point - point % PAGE_TOKENS - back for point in wanted), match.common])
     unread = [point for point in points if match.tokens < point <= length]
     return {*unread[: MOST_SNAPSHOTS - 1], *range(match.tokens, length, layout.span)[1:]}
@@ -61,7 +63,7 @@ def keys_for(request: Request, programs: Programs) -> list[Key]:
 
 
 def rehearsal(programs: Programs) -> Sequence | None:
-    """A GPU loads kernels, and pins RAM for snapshots, at first use. This prompt makes it do so, and uses no expert."""
+    """A warm-up request for a GPU, which loads kernels and pins RAM for snapshots at first use. It uses no expert."""
     layout = programs.layout
     if not is_gpu(programs.model.pool.device) or not (length := min(2 * layout.chunk, layout.max_context - 1)):
         return None
@@ -89,7 +91,7 @@ class Reader:
         self._runner.start(sequence, match)
 
     def take_turn(self, stepper: Stepper) -> Span | None:
-        """Returns a span that this turn has brought to its end."""
+        """Advances one span, or else the image encoder. Returns the span if it is now finished."""
         # The encoder has the scratch to itself. After each image, the prompts that are ready get a span.
         unready = [own for own in self._scheduler.prefilling if own.request.images and self._encoder.unencoded(own)]
         if self._has_encoded or not unready:
@@ -121,11 +123,12 @@ class Reader:
                 span.close()
 
     def return_scratch(self) -> None:
-        """Once no prompt is left. Until then the scratch only grows, so that experts do not come and go."""
+        """Gives the scratch back once no prompt is left. Until then it only grows, so experts do not come and go."""
         if self._memory.scratch and not self._scheduler.prefilling:
             self._lend(0)
 
     def _add_span(self, unready: list[Sequence]) -> None:
+        """Starts a span if there is room for one. The `unready` prompts still wait for an image."""
         chunk, prefilling = self._layout.chunk, self._scheduler.prefilling
         free = [own for own in prefilling if own not in unready and not any(own in span.ends for span in self._spans)]
         if len(self._spans) > 1 or not free:
@@ -150,7 +153,7 @@ class Reader:
         self._spans.append(Span(self._runner, _with_whole_images(segments) if ahead else segments, size))
 
     def _span_for_images(self, tokens: int) -> int:
-        """It holds a whole image, and has room for the keys that its tokens look ahead to."""
+        """A size of span that holds a whole image, and leaves scratch for the keys that its tokens see ahead."""
         layout, size = self._layout, self._memory.best_span(tokens)
         while size < min(tokens, layout.image_span):
             size *= 2
@@ -160,7 +163,10 @@ class Reader:
         return size
 
     def _segments(self, sequences: list[Sequence], tokens: int) -> Iterator[Segment]:
-        """Up to so many tokens. A prompt's stop where it saves its row for being long."""
+        """The next segments of these prompts, up to so many tokens in all.
+
+        A long prompt stops at each multiple of the largest span, where it takes a snapshot.
+        """
         snapshots, span = most_snapshots(self._layout), self._layout.span
         for sequence in sequences:
             start, read = sequence.prefilled, sequence.prefilled - sequence.cached_tokens

@@ -10,10 +10,12 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Protocol
 
-SPARE_COPIES = 1  # in RAM beyond its bound: a page that leaves the device for another to come
+SPARE_COPIES = 1  # pages in RAM beyond its bound: one must leave the device before another can take its place
 
 
 class Device(Protocol):
+    """The device's memory for pages, which go by their numbers."""
+
     def place(self, numbers: Collection[int]) -> None:
         """These pages are now the ones on the device. Those that were there before keep their contents."""
 
@@ -51,7 +53,8 @@ class Residence:
         self._on_device: dict[int, Page] = {}
         self._in_ram: dict[Page, None] = {}
         self._idle: dict[Page, None] = {}  # The oldest first, and so every page before its parent.
-        self._numbers = list(range(most_on_device))  # A heap of the free ones, since the lowest have homes in an arena.
+        # The free ones, as a heap. The lowest go first, since the device already knows their addresses.
+        self._numbers = list(range(most_on_device))
 
     @property
     def on_device(self) -> int:
@@ -68,7 +71,7 @@ class Residence:
             self._idle.pop(page, None)
 
     def release(self, pages: Sequence[Page]) -> None:
-        """Those of one sequence, in their order."""
+        """Lets go of one sequence's pages, given in order. Those in the trie become idle, and the others are freed."""
         for page in reversed(pages):
             page.holders -= 1
             self.held -= not page.holders
@@ -79,6 +82,7 @@ class Residence:
         self._device.place(self._on_device.keys())
 
     def read(self, page: Page) -> Any:
+        """A page's contents, wherever it is, or None if it has been forgotten."""
         return self._device.read([page.number])[0] if page.copy is None and page.number is not None else page.copy
 
     def pin(self, pages: Sequence[Page]) -> None:
@@ -87,7 +91,7 @@ class Residence:
             self.pinned += not page.pins
             page.pins += 1
         absent = [page for page in pages if page.number is None]
-        absent.sort(key=lambda page: page.copy is None)  # The others leave room in RAM.
+        absent.sort(key=lambda page: page.copy is None)  # Those with a copy come first, since they free RAM.
         self._move_to_ram(self._surplus_idle(), forgetting=False)
         while absent:  # More than one round only if RAM is full of held pages, which then trade places one by one.
             self._make_room(len(absent))
@@ -119,12 +123,12 @@ class Residence:
         return bool(pages)
 
     def _surplus_idle(self) -> list[Page]:
-        """No more than RAM holds, or the last would push the first out again."""
+        """The oldest idle pages on the device beyond `most_idle`, but no more than RAM holds."""
         idle = [page for page in self._idle if page.number is not None]
         return idle[: min(max(0, len(idle) - self.most_idle), self.most_in_ram)]
 
     def _make_room(self, count: int) -> None:
-        """For so many pages if RAM allows, and at least for one."""
+        """Frees room on the device for so many pages if RAM allows, and at least for one."""
         if (excess := self.on_device + count - self.room) > 0:
             self._move_to_ram([page for page in self._idle if page.number is not None][:excess], forgetting=True)
         if (excess := self.on_device + count - self.room) > 0:
@@ -135,7 +139,7 @@ class Residence:
                 self._leave_device(waiting[0])
 
     def _move_to_ram(self, pages: list[Page], forgetting: bool) -> None:
-        """Where RAM has too little room, the first of them are forgotten, or else stay."""
+        """If RAM has too little room for all these pages, the first are forgotten if `forgetting`, and else stay."""
         for page in pages:
             if page.copy is not None:
                 self._leave_device(page)
@@ -178,7 +182,7 @@ class Residence:
             page.number = None
 
     def _forget(self, page: Page) -> None:
-        """And all below it in the trie, which nobody holds either."""
+        """Frees the page, and all below it in the trie, which nobody holds either."""
         if page.parent is not None:
             page.parent.children.remove(page)
         for own in (pages := [page]):

@@ -25,7 +25,7 @@ def _allocate(served: Served, key: Key) -> Source:
 
 
 def _start_row(served: Served, key: Key) -> Source:
-    """The counts and the bias are megabytes of zeros, which the host does not send."""
+    """Sets a row's cursor and settings. The counts and the bias are megabytes of zeros, so they are not sent."""
     cursors, settings = by_row = served.shapes.cursors, served.shapes.settings
     return _from_parcel(by_row, (cursors._replace(counts=None), settings._replace(bias=None)))
 
@@ -36,13 +36,16 @@ def _set_bias(served: Served, key: Key) -> Source:
 
 
 def _set_table(served: Served, key: Key) -> Source:
-    """Only with `routing` does the host send choices."""
+    """Sets a row's table. Only with `routing` does the host send forced choices."""
     tables = served.shapes.tables
     return _from_parcel(tables, tables if key.routing else tables._replace(choices=None), OWN_CHOICE)
 
 
 def _from_parcel(by_row: Any, sent: Any, otherwise: int = 0) -> Source:
-    """Sets one row of these arrays, from a parcel of its number and its values in those that are `sent`."""
+    """A program that sets one row of the arrays `by_row`, from a parcel with the row's number and its values.
+
+    The arrays that are None in `sent` are not in the parcel, and get `otherwise`.
+    """
 
     def set_row(arrays: Any, parcel: jax.Array) -> Any:
         row, values = unpack(parcel, contents)

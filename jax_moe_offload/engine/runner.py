@@ -47,7 +47,7 @@ class Lineup(NamedTuple):
         return [(sequence.row, count) for sequence, count, by_layer in zip(*self, strict=True) if by_layer]
 
     def batch(self) -> list[tuple[int, ...]]:
-        """Each entry's row, which is -1 for padding, and its offset. Beside them, `from_layer`."""
+        """Four columns. The first two are each entry's row (-1 for padding) and offset, and the others `from_layer`."""
         own = zip(self.sequences, self.drafts, strict=True)
         entries = [(sequence.row, offset) for sequence, count in own for offset in range(1 + count)]
         entries += [(-1, 0)] * (DECODE_ROWS - len(entries))
@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One that has been dispatched. Its result may not be ready yet."""
+    """A step that has been dispatched. Its result may not be ready yet."""
 
     lineup: Lineup
     result: jax.Array
@@ -139,7 +139,7 @@ class Runner:
         return choices
 
     def chunk_choices(self, segments: list[tuple[np.ndarray | None, int]]) -> jax.Array:
-        """From each segment's forced choices and its start. Where routers choose, they are the same every time."""
+        """A chunk's choices, from each segment's forced ones and its start. Chunks that force none share one array."""
         return self._own_choices if all(forced is None for forced, _ in segments) else self._chunk_choices(segments)
 
     def _chunk_choices(self, segments: list[tuple[np.ndarray | None, int]]) -> jax.Array:
@@ -147,7 +147,7 @@ class Runner:
         return self.model.pool.replicate(np.stack([self._choices(*own, PAGE_TOKENS) for own in padded]))
 
     def guess(self, guesses: list[np.ndarray]) -> None:
-        """Dispatches the program that takes drafts from these. They are sent only when they change."""
+        """Dispatches the program that takes drafts from the lookups' guesses, which are sent only when they change."""
         padded = np.full((DECODE_ROWS, len(guesses[0])), -1, np.int32)
         padded[: len(guesses)] = guesses
         if padded.tobytes() != self._guesses[0]:
@@ -178,11 +178,11 @@ class Runner:
         return routing[0] if routing else None
 
     def choose(self, sequences: list[Sequence]) -> None:
-        """`verify` for logits that a prompt has left."""
+        """Dispatches the choice of the first token, from the logits that prefill has left."""
         self.verify(Lineup(sequences, [0] * len(sequences), [False] * len(sequences)))
 
     def verify(self, lineup: Lineup, routing: jax.Array | None = None, started: float | None = None) -> None:
-        """Dispatches the choice of its tokens, from the logits of its size of step."""
+        """Dispatches the sampling of a step's tokens, which also accepts or rejects its drafts."""
         self._set_batch(lineup)
         size, state, sequences = lineup.size, self.state, lineup.sequences
         arguments = state.cursors, state.results.pop(0), state.batch, self._masked(lineup, state.logits[size])
@@ -200,7 +200,7 @@ class Runner:
             sequence.dispatched += 1 + drafts
 
     def _masked(self, lineup: Lineup, logits: jax.Array) -> jax.Array:
-        """The device works on the logits while the masks are made. The logits are kept, for their log-probabilities."""
+        """The logits under the grammars' masks. It is a copy, since log-probabilities come from the unmasked ones."""
         if all(sequence.request.constraint is None for sequence in lineup.sequences):
             return logits
         bits = np.full((len(logits), mask_bytes(self.model.decoder.vocabulary)), 0xFF, np.uint8)

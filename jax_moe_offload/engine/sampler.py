@@ -21,10 +21,11 @@ from jax_moe_offload.engine.sequence import Logprobs, Request
 NO_TOKEN = -1
 RESULT_COLUMNS = 2 * (1 + MOST_LOGPROBS)
 
-_BLOCK = 128
-_SEARCH_BITS, _CPU_SEARCH_BITS = 4, 1  # found in each round. A GPU pays for each round, and a CPU for each comparison.
+_BLOCK = 128  # tokens; see `_likeliest`
+# Bits that each round of `_search` finds. A GPU pays for each round, and a CPU for each comparison.
+_SEARCH_BITS, _CPU_SEARCH_BITS = 4, 1
 _SHORTLIST = 256
-_LIMBS, _LIMB = 3, 2**11
+_LIMBS, _LIMB = 3, 2**11  # `_exact_sum` cuts a number into so many integer digits, of this base.
 _WHOLE = 2**30  # a probability of one
 _FARTHEST = np.uint32(2**32 - 1)
 # A token this far below the likeliest adds nothing to an exact sum, and the noise, from -4.5 to 16, cannot make it win.
@@ -73,7 +74,7 @@ def argmax(logits: jax.Array) -> jax.Array:
 
 
 def mask(logits: jax.Array, bits: jax.Array) -> jax.Array:
-    """Puts a token without its bit out of reach. Finite logits stay finite, and the others stay as they are."""
+    """Gives the lowest finite logit to each token whose bit is clear. NaN and infinity stay, so they are reported."""
     allowed = jnp.unpackbits(bits, count=len(logits), bitorder="little").astype(bool)
     return jnp.where(allowed | ~jnp.isfinite(logits), logits, jnp.finfo(logits.dtype).min)
 
@@ -110,7 +111,7 @@ def _sample_by_shortlist(logits: jax.Array, settings: RowSampling, counts: jax.A
     distances = _distance(nearest)
 
     def listed_cut_off(masses: jax.Array, wanted: jax.Array) -> jax.Array:
-        """Of the shortlist's masses. It is past every distance if they add up to too little."""
+        """The cut-off by the shortlist's masses, or `_FARTHEST` if they add up to too little."""
         return jnp.where(jnp.cumsum(masses) >= wanted, distances, _FARTHEST).min()
 
     def from_shortlist() -> jax.Array:
@@ -138,7 +139,7 @@ def _sample_by_shortlist(logits: jax.Array, settings: RowSampling, counts: jax.A
 
 
 def _scores(logits: jax.Array, settings: RowSampling, counts: jax.Array) -> jax.Array:
-    """With the bias and the penalties."""
+    """The logits with the bias and the penalties."""
     scores = logits + settings.bias
     penalized = jnp.where(scores > 0, scores / settings.repetition_penalty, scores * settings.repetition_penalty)
     scores = jnp.where(settings.in_prompt | (counts > 0), penalized, scores)
@@ -146,12 +147,12 @@ def _scores(logits: jax.Array, settings: RowSampling, counts: jax.Array) -> jax.
 
 
 def _scaled(scores: jax.Array, settings: RowSampling) -> jax.Array:
-    """By the temperature, with the likeliest token at 0."""
+    """The scores divided by the temperature, with the likeliest token at 0."""
     return (scores - scores.max()) / jnp.where(settings.temperature == 0, 1, settings.temperature)
 
 
 def _distance(scaled: jax.Array) -> jax.Array:
-    """From the likeliest token. The bits of a float that is not negative rise with its value."""
+    """Each token's distance below the likeliest, as an integer: a positive float's bits rise with its value."""
     return jax.lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
 
 
@@ -190,7 +191,7 @@ def _gumbel(key: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def log_probabilities(logits: jax.Array) -> jax.Array:
-    """Of one row. They are all NaN if the logits are not finite."""
+    """The log-softmax of one row. It is all NaN if the logits are not finite."""
     below_peak = logits - logits.max()
     return jnp.where(jnp.isfinite(logits).all(), below_peak - jnp.log(_exact_sum(jnp.exp(below_peak))), jnp.nan)
 
@@ -204,7 +205,7 @@ def report(logits: jax.Array, token: jax.Array) -> jax.Array:
 
 
 def own_logprobs(rows: np.ndarray) -> np.ndarray:
-    """Of the tokens that these reports are on."""
+    """From rows of `report`, the log-probability of each row's own token."""
     return rows[:, RESULT_COLUMNS // 2].copy().view(np.float32)
 
 
@@ -215,7 +216,7 @@ def read_report(row: np.ndarray, wanted: int) -> Logprobs:
 
 
 def _likeliest(logprobs: jax.Array) -> jax.Array:
-    """They all lie in the blocks with the highest peaks, so only those are sorted."""
+    """The ids of the likeliest tokens. They all lie in the blocks with the highest peaks, so only those are sorted."""
     blocks = max(-(-len(logprobs) // _BLOCK), MOST_LOGPROBS)
     padded = jnp.pad(logprobs, (0, blocks * _BLOCK - len(logprobs)), constant_values=-np.inf).reshape(blocks, _BLOCK)
     best = jax.lax.top_k(padded.max(axis=1), MOST_LOGPROBS)[1]
@@ -236,7 +237,7 @@ def _search(distance: jax.Array, masses: jax.Array, wanted: jax.Array, bits: int
 
 
 def _exact_sum(values: jax.Array) -> jax.Array:
-    """Of numbers from 0 to 1, cut to 33 bits. A vocabulary may have up to 2**21 - 1 tokens."""
+    """A sum that does not depend on its order, of up to 2**21 - 1 numbers from 0 to 1, each cut to 33 bits."""
     total = jnp.float32(0)
     for limb in range(1, _LIMBS + 1):
         whole = jnp.floor(values * _LIMB)

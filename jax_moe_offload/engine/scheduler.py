@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax_moe_offload.engine.prefix_cache import Match, PrefixCache, common_length
 from jax_moe_offload.engine.sequence import Sequence
 
-_LOOK_AHEAD = 16  # waiting prompts, among which one may be short
+_LOOK_AHEAD = 16  # how many waiting prompts `admit` searches for a short one
 SHORTER = 4  # Prompts pass another only if they are this many times shorter than what is left of that one.
 
 
@@ -22,7 +22,7 @@ class Admission(NamedTuple):
 
 class Scheduler:
     def __init__(self, rows: int, cache: PrefixCache, growth: int, span: int) -> None:
-        """A sequence takes pages for `growth` tokens at a time, and prompts of `span` tokens in all share a pass."""
+        """A sequence takes pages for `growth` tokens at a time, and one span reads prompts of `span` tokens in all."""
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.prefilling: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -31,7 +31,7 @@ class Scheduler:
         self.decode_share = 0.25  # of the time, while prompts are being read
         self._free_rows = list(reversed(range(rows)))
         self._decode_credit = 0.0  # seconds
-        self._may_admit = False  # Nothing that could let a sequence in has happened since the last refusal.
+        self._may_admit = False  # whether anything that could let a sequence in has happened since the last refusal
 
     def sequences(self) -> list[Sequence]:
         return [*self.running, *self.prefilling, *self.set_aside, *self.waiting]
@@ -45,12 +45,12 @@ class Scheduler:
         self._may_admit = True
 
     def set_room(self, pages: int) -> None:
-        """See `Residence.room`."""
+        """Sets how many pages the device has room for now."""
         self._may_admit |= pages > self.cache.residence.room
         self.cache.residence.room = pages
 
     def resume(self) -> Sequence | None:
-        """One that was set aside, and is back on the device under new numbers of pages. Call it before `admit`."""
+        """Brings back a sequence that was set aside, if one fits. Its pages get new numbers. Call it before `admit`."""
         for sequence in self.set_aside if self._may_admit else ():
             if self.cache.grow(sequence.lease, self._end(sequence, sequence.next_position)):
                 self.set_aside.remove(sequence)
@@ -73,11 +73,11 @@ class Scheduler:
         return True
 
     def _end(self, sequence: Sequence, position: int) -> int:
-        """The next position at which it takes pages, or its last."""
+        """The position up to which a sequence at `position` needs pages: the next step of growth, or its end."""
         return min(position - position % self._growth + self._growth, sequence.request.positions)
 
     def admit(self) -> Admission | None:
-        """Prompts come in by turns, as many as one pass can read. Short ones may pass a long one."""
+        """Admits the next prompt, if one span can read it with the others. A short one may also overtake a long one."""
         unread = [sequence.unread for sequence in self.prefilling]
         candidates = self.waiting if self._may_admit and self._free_rows and not self.set_aside else ()
         for place, sequence in enumerate(list(itertools.islice(candidates, _LOOK_AHEAD if unread else 1))):
@@ -140,8 +140,7 @@ class Scheduler:
         if sequence.request.uses_prefix_cache:
             self.cache.publish(sequence.lease, tokens, sequence.readout)
             for length, snapshot in sequence.snapshots.items():
-                midway = (
-                    length - sequence.cached_tokens
-                ) % self._span == 0 and sequence.unread > self.cache.page_tokens
+                ends_span = (length - sequence.cached_tokens) % self._span == 0
+                midway = ends_span and sequence.unread > self.cache.page_tokens
                 self.cache.keep_snapshot(tokens[:length], snapshot, first_to_go=midway)
         sequence.snapshots.clear()

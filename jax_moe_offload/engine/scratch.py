@@ -16,7 +16,7 @@ from jax_moe_offload.ops.pages import PAGE_TOKENS
 _GPU_WORKSPACE_BYTES = 64 * 2**20  # for cuBLAS, and the allocator's rounding
 _MOST_UPLOAD_ROOM = 512 * 2**20
 _SAMPLING_COPIES, _READOUT_COPIES = 10, 3  # of the logits
-_STATE_COPIES = 3  # of each segment's row: before it, after it, and the last layer's
+_STATE_COPIES = 3  # of each segment's row: before it, after it, and the previous layer's
 
 
 class Scratch(NamedTuple):
@@ -33,7 +33,7 @@ class Scratch(NamedTuple):
         return self._workspace + sampling + self._layer(rows)
 
     def for_chunk(self) -> int:
-        """The temporaries of one program."""
+        """The temporaries of one chunk's program."""
         states = _STATE_COPIES * self.chunk // PAGE_TOKENS * self.layer_row_bytes
         of_stretch = min(stretches.MOST_STATE_BYTES, stretches.MOST_LAYERS * states // _STATE_COPIES)
         on_gpu = max(of_stretch, 2 * self.decoder.decoded_bytes(self.dtype))
@@ -74,7 +74,7 @@ class Scratch(NamedTuple):
 
     @property
     def _workspace(self) -> int:
-        """On the CPU, XLA multiplies by a float32 copy of a plain matrix."""
+        """What any program may take. On the CPU, XLA multiplies by a float32 copy of a plain matrix."""
         if self.gpu:
             return _GPU_WORKSPACE_BYTES
         weights = jax.tree.leaves(self.decoder.weights()["layers"])

@@ -17,7 +17,7 @@ from jax_moe_offload.engine.text import AnswerText
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request:
-    """Whoever makes one checks its lengths and ids."""
+    """What a client asks for. The engine does not check its lengths or token ids, so the caller must."""
 
     prompt: np.ndarray  # int32 [tokens]
     max_new_tokens: int
@@ -43,7 +43,7 @@ class Request:
 
     @property
     def positions(self) -> int:
-        """The most that it puts in the cache. The last new token never enters it."""
+        """The most tokens that it puts in the cache. The last new token never enters it."""
         return len(self.prompt) + max(self.max_new_tokens - 1, 0)
 
     @property
@@ -65,7 +65,7 @@ class Logprobs(NamedTuple):
 
 class Token(NamedTuple):
     id: int
-    text: str  # what it lets the answer show, which may be nothing
+    text: str  # the text that this token completes, which may be empty
     logprobs: Logprobs | None
     seconds: float  # since the request was submitted, without the time spent compiling
 
@@ -103,11 +103,11 @@ class Sequence:
     lease: Lease = dataclasses.field(default_factory=Lease)
     cached_tokens: int = 0
     prefilled: int = 0  # tokens of the prompt that every layer has seen
-    partly_read: int = 0  # and with the span under way counted by its share of the layers
+    partly_read: int = 0  # the same for progress reports, with the span under way counted by its share of the layers
     snapshot_points: set[int] = dataclasses.field(default_factory=set)
     snapshots: dict[int, Any] = dataclasses.field(default_factory=dict)  # its row after so many tokens
     embeddings: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # of its images, by their starts
-    readout: Any = None  # as far as it has been read
+    readout: Any = None  # the logits or reports that `Request.readout` asks for, filled as the prompt is read
     dispatched: int = 0  # new tokens that the device has been asked for, as if it accepted all drafts in flight
     table_end: int = 0  # the first position for which the device has no page or no choices
     drafted_tokens: int = 0
@@ -131,7 +131,7 @@ class Sequence:
 
     @property
     def next_position(self) -> int:
-        """That of the token which the next decode step is fed. With drafts in flight, the furthest that it can be."""
+        """The position of the token that the next decode step is fed, if all drafts in flight are accepted."""
         return len(self.request.prompt) + self.dispatched - 1
 
     @property
@@ -139,7 +139,7 @@ class Sequence:
         return min(self.table_end, self.request.positions) - self.next_position - 1
 
     def routing_of(self, new_tokens: int) -> np.ndarray | None:
-        """For the prompt and so many new tokens. The last of them has not been through the model, and gets -1."""
+        """The experts of the prompt and of so many new tokens. The last has not been through the model, and gets -1."""
         if (shape := self.request.routing_shape) is None:
             return None
         ids = np.full((len(self.request.prompt) + new_tokens, *shape), -1, np.int32)

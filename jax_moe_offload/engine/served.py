@@ -1,4 +1,4 @@
-"""What the source of a program is made from."""
+"""`Key`, which names a program, and `Served`, from which the `*_programs` modules build it."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from jax_moe_offload.ops.pages import PAGE_TOKENS
 class Key(NamedTuple):
     name: str  # in the `SOURCES` of one of the `*_programs` modules
     size: int = 0  # in tokens or rows
-    layer: int = 0  # the first of the kind that it serves
+    layer: int = 0  # the first of the layers that share this program
     routing: bool = False  # It also returns the ids of the experts that were chosen.
 
 
@@ -37,7 +37,7 @@ class Served:
         self.rope_offsets = (
             integers(self.segments, PAGE_TOKENS, len(tower.rope_axes)) if tower and tower.rope_axes else None
         )
-        # Where images look ahead: a chunk sees so many pages, which lie in itself and the next few.
+        # If an image's tokens see later ones, a chunk sees so many pages: its own, and some of the next chunks'.
         self.pages_seen = self.segments + (pages_ahead(tower.most_tokens) if tower and tower.looks_ahead else 0)
         self.chunks_seen = -(-self.pages_seen // self.segments)
         self._take(model)
@@ -48,7 +48,7 @@ class Served:
         return {name: weights for name, weights in self.weights.items() if name != "layers"}
 
     def runtime(self, weights: Tree, handle: jax.Array) -> Runtime:
-        """For a program that is traced on all of `self.weights`. Its kernels find them by address."""
+        """The runtime of a program that is traced on all of `self.weights`. Its kernels find them by address."""
         listed = dict(zip(map(id, jax.tree.leaves(weights)), self._listed, strict=True))
         return Runtime(self.binding.gpu, handle, listed | self._tables)
 

@@ -1,6 +1,6 @@
 """Copies a snapshot from RAM into a row of the state.
 
-It goes by address, as a page does. Through XLA each of its dozens of arrays would cost as much as a program.
+It copies by address, as for a page. Through XLA, each of a snapshot's dozens of arrays would cost as much as a program.
 """
 
 import collections

@@ -23,7 +23,7 @@ from jax_moe_offload.engine.sequence import Sequence
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 
-TURN_SECONDS = 0.02  # after which no further layer is begun
+TURN_SECONDS = 0.02  # A turn begins no further layer after this long, so that decode gets its turn.
 
 
 class Segment(NamedTuple):
@@ -33,7 +33,10 @@ class Segment(NamedTuple):
 
 
 def in_chunks(segments: list[Segment], chunk: int) -> list[list[Segment]]:
-    """Segments that look ahead have programs of their own, which may round differently. So no others join them."""
+    """Groups segments into chunks.
+
+    Those whose tokens see later ones get chunks of their own, since their programs may round differently.
+    """
     each, runs = chunk // PAGE_TOKENS, itertools.groupby(segments, lambda own: looks_ahead(own.sequence, own.start))
     return [run[first : first + each] for run in (list(own) for _, own in runs) for first in range(0, len(run), each)]
 
@@ -46,7 +49,7 @@ class _Chunk:
     choices: jax.Array
     x: jax.Array  # its residual stream
     rope_offsets: jax.Array | None
-    lasts: jax.Array | None  # if it looks ahead
+    lasts: jax.Array | None  # the last position that each token sees, if some see later ones
     finite: Any = None  # bool for each segment, after the last layer
     routed_ids: list[jax.Array] = dataclasses.field(default_factory=list)  # by sparse layer, if a request wants them
 
@@ -55,10 +58,11 @@ class Span:
     """Call `advance` until `done`, and then `finish`; or give it up with `close`."""
 
     def __init__(self, runner: Runner, segments: list[Segment], size: int) -> None:
-        """All its arrays are made now, and updated in place, so that none lands amid the room for temporaries."""
+        """All its arrays are made now and updated in place, so that none fragments the free memory for temporaries."""
         self._runner, self._programs, self.size = runner, runner.programs, size
         self.segments = segments
-        self.ends = {segment.sequence: segment.end for segment in segments}  # of those that have not been dropped
+        # Where the span ends in each prompt that has not been dropped.
+        self.ends = {segment.sequence: segment.end for segment in segments}
         self.tokens = sum(segment.end - segment.start for segment in segments)
         self._routing = any(sequence.request.routing for sequence in self.ends)
         self._layers, self._step = len(runner.model.decoder.layers), 0
@@ -80,21 +84,24 @@ class Span:
         return self._step > self._layers + len(self._readouts)
 
     def tokens_read(self, sequence: Sequence) -> int:
-        """Of its prompt, counting this span's by the share of the layers that they have been through."""
+        """How much of its prompt has been read. This span's tokens count by the share of the layers that are done."""
         return (
             sequence.prefilled
             + (self.ends[sequence] - sequence.prefilled) * min(self._step, self._layers) // self._layers
         )
 
     def drop(self, sequence: Sequence) -> None:
-        """Its row and its pages are not touched again."""
+        """Takes a sequence out of the span, which then touches neither its row nor its pages again."""
         del self.ends[sequence]
         for chunk in self._chunks:
             if any(segment.sequence is sequence for segment in chunk.segments):
                 chunk.described = self._runner.model.pool.replicate(self._describe(chunk.segments))
 
     def advance(self, shares_device: bool) -> None:
-        """Takes a turn: some layers, or some segments of a readout. Only a turn that others wait for is waited for."""
+        """Takes a turn: some layers, or some segments of a readout.
+
+        If it `shares_device`, it waits for the device, so that other requests do not queue behind a long run of work.
+        """
         deadline, waits = time.perf_counter() + TURN_SECONDS, not is_gpu(self._runner.model.pool.device)
         while not self.done:
             if self._in_stretches and self._step in self._programs.stretches:
@@ -134,7 +141,7 @@ class Span:
         self._reading.close()
 
     def is_finite(self, sequence: Sequence) -> bool:
-        """NaN spreads to earlier tokens of its segment, so pages of a span that has any must not be reused."""
+        """Whether the sequence's outputs are finite. If not, its pages must not be reused: NaN spreads in a segment."""
         own = (
             (chunk, index)
             for chunk in self._chunks
@@ -168,7 +175,7 @@ class Span:
         return _Chunk(segments, described, on_device, choices, *images), exchange
 
     def _run_layer(self, layer: int) -> None:
-        """One past the last layer adds that layer's experts, and fills any draft layer's cache."""
+        """Runs a layer on every chunk. The step after the last adds its experts, and fills any draft layer's cache."""
         programs, state, exchanges = self._programs, self._runner.state, self._exchanges
         program, is_last = programs[programs.chunk_key(layer, self._routing)], layer == self._layers
         weights, keys = programs.chunk_weights[layer], dict[int, Any]()
@@ -194,7 +201,7 @@ class Span:
             exchanges[:] = programs[Key("experts", self.size)](programs.handle, exchanges, number)
 
     def _run_stretch(self, first: int) -> int:
-        """Returns how many layers it has."""
+        """Runs the stretch that begins at this layer, and returns how many layers it has."""
         runner, programs, cache, (chunk,) = self._runner, self._programs, self._runner.state.cache, self._chunks
         alike = programs.stretches[first]
         end, inputs = first + len(alike), (*self._inputs(chunk, first)[:-1], chunk.rope_offsets)
@@ -223,10 +230,8 @@ class Span:
     def _keys_from(self, first: int, layer: int, known: dict[int, Any]) -> list[Any]:
         """A layer's keys of this chunk, and of those into which its images may reach. `known` has them by chunk."""
         programs, chunks = self._programs, self._chunks
-        program, reach = (
-            programs[Key("chunk_keys", layer=programs.kinds[layer])],
-            range(first, first + programs.chunks_seen),
-        )
+        program = programs[Key("chunk_keys", layer=programs.kinds[layer])]
+        reach = range(first, first + programs.chunks_seen)
         for index in [index for index in known if index < first]:
             del known[index]
         for index in reach:

@@ -28,7 +28,7 @@ class Cursor(NamedTuple):
     token: Any  # int32: what the next step is fed
     position: Any  # int32: that token's
     live: Any  # bool: False after a stop id, so that steps dispatched past it change nothing
-    accepted: Any  # int32: how many of the drafts of its last step
+    accepted: Any  # int32: how many drafts of its last step were accepted
     drafts: Any  # int32 [MOST_DRAFTS]: what may follow `token`, and then -1
     counts: Any  # int32 [vocabulary]: how often the answer has had each token
     is_stop: Any  # bool [vocabulary]
@@ -51,7 +51,7 @@ class Table(NamedTuple):
 
     pages: Any  # int32 [table_pages]
     choices: Any  # [CHOICE_TOKENS, layers, top_k], as a ring by position: see `Pass`
-    rope_shift: Any = None  # int32, if the model's images shift RoPE's positions: by how much after the row's last
+    rope_shift: Any = None  # int32: what RoPE adds to positions after the row's images, if the model shifts them
 
 
 class State(NamedTuple):

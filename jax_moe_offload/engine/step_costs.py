@@ -5,14 +5,14 @@ import statistics
 from typing import NamedTuple
 
 _FEWEST, _MOST = 3, 7  # timings of a shape, whose median is its cost
-_STALE_STEPS = 512
-# What one more draft is hoped to add, as a share of a plain step. Being low, it makes a wider step worth a try.
+_STALE_STEPS = 512  # A shape's timings are dropped once it has not run for so many steps.
+# What one more draft is assumed to cost, as a share of a plain step. It is low, so that a wider step gets a try.
 _DRAFT_SHARE = 0.12
 
 
 class Shape(NamedTuple):
     sequences: int
-    drafts: int = 0  # of them all
+    drafts: int = 0  # of all its sequences together
     by_layer: bool = False  # The draft layer runs for it.
 
 
@@ -34,7 +34,7 @@ class StepCosts:
         return statistics.median(timings) if len(timings) >= _FEWEST else None
 
     def estimates(self, sequences: int, by_layer: bool, most: int) -> list[float]:
-        """For 0 to `most` drafts. A plain step must be measured. A shape that is not lies between those that are."""
+        """The seconds of a step with 0 to `most` drafts. Unmeasured ones are interpolated; that with 0 is required."""
         plain = self.measured(Shape(sequences))
         assert plain is not None
         costs = [plain]

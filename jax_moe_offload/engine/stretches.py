@@ -12,13 +12,16 @@ MOST_STATE_BYTES = 128 << 20  # A stretch returns each segment's state in all it
 
 
 def find_stretches(kinds: Sequence[int], state_bytes: int) -> dict[int, range]:
-    """By each one's first layer, the first stretch of the same `kinds`. A chunk has `state_bytes` in a layer."""
+    """Maps each stretch's first layer to the layers of the earliest stretch with the same `kinds`, and so program.
+
+    `state_bytes` is the state of a chunk's segments in one layer.
+    """
     most = min(MOST_LAYERS, MOST_STATE_BYTES // max(state_bytes, 1))
     return max((_of_length(kinds, length) for length in range(2, most + 1)), key=_gain, default={})
 
 
 def _of_length(kinds: Sequence[int], length: int) -> dict[int, range]:
-    """The first layer has no experts before it, so it is never like another."""
+    """The stretches of this length that repeat. They start at layer 1, since layer 0 has no experts before it."""
     alike = collections.defaultdict(list)
     for first in range(1, len(kinds) - length + 1, length):
         alike[tuple(kinds[first : first + length])].append(first)
@@ -26,5 +29,5 @@ def _of_length(kinds: Sequence[int], length: int) -> dict[int, range]:
 
 
 def _gain(stretches: dict[int, range]) -> int:
-    """The programs that a prompt is spared, less the layers that are compiled for that."""
+    """The dispatches that these stretches save a prompt, less the layers that must be compiled for them."""
     return sum(2 * len(own) - 1 for own in stretches.values()) - sum(map(len, set(stretches.values())))

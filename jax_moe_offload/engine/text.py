@@ -43,7 +43,7 @@ class Detokenizer:
         return text
 
     def held_text(self) -> str:
-        """What stands for an unfinished character, for when no more tokens will come."""
+        """U+FFFD if a character is unfinished, for when no more tokens will come."""
         return "" if self._is_inside_prompt else self._utf8.getstate()[0].decode(errors="replace")
 
     def _decode(self, token: int) -> str:
@@ -85,7 +85,7 @@ class Marks:
             self._add(tokenizer, {marker: added[marker] for marker in markers if marker in added})
 
     def with_stops(self, tokenizer: Tokenizer, stops: Sequence[str]) -> Self:
-        """With marks for the special tokens that these stop strings hold, too."""
+        """A copy that also has marks for the special tokens in these stop strings."""
         if not stops:
             return self
         special = ((text, token) for text, token in tokenizer.added_tokens().items() if token in tokenizer.special_ids)

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 Message = dict[str, Any]  # "role" and "content": a text or, with images, a list of parts
 _Kind = TypeVar("_Kind", ReplyStream, ReplyTextStream)
 
-_SPELLINGS = 8  # turns back that an edit may go and still find the model's own tokens
+# The model's own tokens are remembered for so many turns, so that an edit that far back still finds them.
+_SPELLINGS = 8
 
 
 class _Spelling(NamedTuple):
@@ -129,7 +130,10 @@ class Chat:
         return stream
 
     def _as_spelled(self, prompt: str, usual: list[int]) -> list[int]:
-        """A model may spell a word in other tokens than the tokenizer would. Keeping its own keeps its cache."""
+        """The prompt's ids, with earlier answers in the tokens that the model wrote.
+
+        It may spell a word in other tokens than the tokenizer's `usual` ones, which would miss the prefix cache.
+        """
         candidates = (spelling for spelling in self._spellings if prompt.startswith(spelling.text))
         seen = max(candidates, key=lambda spelling: len(spelling.text), default=None)
         if seen is None or common_length(usual, seen.ids) == len(seen.ids):

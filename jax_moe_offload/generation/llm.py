@@ -40,7 +40,7 @@ Dicts = Sequence[Mapping[str, Any]]
 
 
 class Memory(NamedTuple):
-    """Bytes of one device, but for the last."""
+    """What `LLM.memory` returns, in bytes. All but `prefixes_in_ram` are of one device."""
 
     dense: int  # with any adapters
     experts: int
@@ -332,10 +332,10 @@ class LLM:
         more_stop_ids: Iterable[int] = (),
         **fields: Any,
     ) -> Submission:
-        """By default the answer's text continues the prompt's, and is all held to `sampling.json_schema`.
+        """Checks a request and compiles for it. By default the answer's text continues the prompt's.
 
-        `grammar` is Lark, with the argument that asked for it, and it begins with `prefill_ids`. `fields` are those of
-        `Request`.
+        `grammar` is Lark text and the name of the argument that asked for it, and by default follows from
+        `sampling.json_schema`. Its start must match `prefill_ids`. `fields` are those of `Request`.
         """
         cancellation_point()
         wanted = None if max_new_tokens is None else check_count("max_new_tokens", max_new_tokens, 1)
@@ -372,11 +372,11 @@ class LLM:
 
     @property
     def _reuses(self) -> bool:
-        """A trace holds whole prompts."""
+        """Whether requests use the prefix cache. They do not while a trace is recorded, which needs whole prompts."""
         return self.reuse_prefixes and not any(isinstance(observer, TraceRecorder) for observer in self.pool.observers)
 
     def _text(self, request: requests.Request) -> AnswerText | None:
-        """For an answer that continues its prompt's text."""
+        """The detokenizer of an answer that continues its prompt's text, or None without a tokenizer."""
         if self.tokenizer is None:
             return None
         return AnswerText.behind(request.prompt.tolist(), self.tokenizer, request.sampling.stop or ())

@@ -20,7 +20,10 @@ _COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers"
 
 
 def find_draft_layer(decoder: Decoder, checkpoint: Checkpoint) -> tuple[Decoder, Checkpoint]:
-    """The checkpoint gains the tensors of any `mtp-*.gguf` beside it. Only configs and headers are read."""
+    """Returns the decoder with any draft layer, and the checkpoint with the tensors of any `mtp-*.gguf` beside it.
+
+    It reads only configs and headers.
+    """
     config, tensors = checkpoint.config, checkpoint.tensors
     try:
         if (layer := build_draft_layer(config)) is None:
@@ -28,7 +31,8 @@ def find_draft_layer(decoder: Decoder, checkpoint: Checkpoint) -> tuple[Decoder,
         if isinstance(tensors, GgufTensors):
             tensors = GgufTensors(with_draft_file(tensors.files), config)
             is_there = has_draft_block(tensors.files)
-        elif isinstance(tensors, Shards):  # People strip it. Qwen3-Next's config does not count it.
+        # The layer may have been stripped, and Qwen3-Next's config never declares it.
+        elif isinstance(tensors, Shards):
             may_be_there = _is_declared(config) or family_name(config) == "qwen3_next"
             is_there = may_be_there and tensors.may_have(layer.embedding_norm.weights().name)
         else:
@@ -47,7 +51,7 @@ def find_draft_layer(decoder: Decoder, checkpoint: Checkpoint) -> tuple[Decoder,
 
 
 def declared_draft_layer(decoder: Decoder, config: Config) -> Decoder:
-    """For a model that has no files."""
+    """Adds the draft layer that the config declares, for a model that has no files to look in."""
     layer = build_draft_layer(config) if _is_declared(config) else None
     return decoder if layer is None else decoder.with_draft(layer, decoder.dense_formats)
 
@@ -69,7 +73,7 @@ def fit_with_drafts(planner: Planner, fit_of: Callable[[Planner], Fit]) -> tuple
 
 
 def without_damaged_draft_layer(decoder: Decoder, source: TensorSource) -> Decoder:
-    """It fetches the files, and reads none of the tensors."""
+    """Drops the draft layer, with a warning, if a tensor is missing or damaged. It fetches files, and reads no data."""
     if decoder.draft is None:
         return decoder
     try:

@@ -18,18 +18,20 @@ from jax_moe_offload.sizes import format_size
 from jax_moe_offload.store.quantize import QUANTIZE, QUANTIZE_DENSE
 from jax_moe_offload.store.spill import spill_folder, spill_room
 
-_SHORTEST_CONTEXT = 256  # that is worth suggesting
+_SHORTEST_CONTEXT = 256  # A refusal suggests no shorter one.
 _USUAL_CONTEXT = 32768  # for a config that does not say what the model was trained for
-_LEAST_CONTEXT, _CONTEXT_STEP = 4096, 1024  # of one that is chosen
-_PREFIX_BYTES, _PREFIX_CACHES = 8 << 30, 8  # the most by default, and in times the cache's size
+# A default context has at least the first, and grows in steps of the second.
+_LEAST_CONTEXT, _CONTEXT_STEP = 4096, 1024
+# By default prefixes get up to so much RAM, and up to so many times the KV cache's size.
+_PREFIX_BYTES, _PREFIX_CACHES = 8 << 30, 8
 _UNBOUNDED = 1 << 62
-_PREFIX_ROOM = 2 << 30  # that a chosen context leaves for them
+_PREFIX_ROOM = 2 << 30  # A default context leaves this much RAM for prefixes.
 
 
 class Fit(NamedTuple):
     plan: Plan
     pool_options: dict[str, Any]
-    notes: list[str]  # what was chosen or given up
+    notes: list[str]  # warnings about what was chosen or given up
 
     def gives_up_as_much_as(self, other: "Fit") -> bool:
         """Whether both keep the experts in the same place, and have as many warnings."""
@@ -52,9 +54,9 @@ class Planner:
     pool_options: dict[str, Any]
     gpu: bool
     device_limit: Limit | None
-    ram_limit: Callable[[int], Limit]  # from the bytes that are wanted
+    ram_limit: Callable[[int], Limit]  # called with the bytes that are wanted
     in_files: bool = True  # The experts are in files that host="disk" can read in place.
-    local: bool = True  # This machine's temporary folder is the one that would be used.
+    local: bool = True  # The plan is for this machine, so the room in its temporary folder counts.
     spread: Spread = ONE_DEVICE
     adapters: AdapterSize = NO_ADAPTERS
     kv_dtype: str | None = None
@@ -77,7 +79,7 @@ class Planner:
         return self._longest(lambda own: own._with_prefixes(own._plan(), _UNBOUNDED), _UNBOUNDED)
 
     def _longest(self, fit_of: Callable[["Planner"], Fit], ram: int) -> Fit:
-        """Without a `max_context`: the trained one, or the most that fits with nothing else given up."""
+        """Fits `max_context` or, without one, the trained context or the most that fits with nothing else given up."""
         if self.max_context is not None:
             return fit_of(self)
         trained = min(self.decoder.trained_context or _USUAL_CONTEXT, MOST_CONTEXT)
@@ -104,13 +106,13 @@ class Planner:
 
     @property
     def _context(self) -> int:
-        """The one that was asked for, or else the least that would be chosen."""
+        """The context that was asked for, or else the least that would be chosen."""
         if self.max_context is not None:
             return self.max_context
         return min(self.decoder.trained_context or _LEAST_CONTEXT, _LEAST_CONTEXT)
 
     def _with_prefixes(self, fit: Fit, ram: int) -> Fit:
-        """By default they get half of the RAM that is left."""
+        """Unless `prefix_memory` is given, prefixes get half of the RAM that is left."""
         if self.prefix_memory is not None:
             return fit
         plan = fit.plan
@@ -137,7 +139,7 @@ class Planner:
         return Fit(plan.with_prefix_memory(self.prefix_memory or 0), options | budget, [])
 
     def _fit(self) -> Fit:
-        """From the fastest to the smallest: every expert in RAM, no duplicates, no snapshots, and the disk."""
+        """Takes the first that fits the RAM: host="all", host="offloaded", each without snapshots, and host="disk"."""
         asked = self._plan().plan
         ram, chooses = self.ram_limit(asked.ram_bytes), "host" not in self.pool_options
         fits = [self._from_disk(ram.size) if asked.host == "disk" else self._plan(ram.size)]
@@ -174,7 +176,7 @@ class Planner:
         return _without_snapshots(fit) if fit.plan.ram_bytes > ram else fit
 
     def _nearest_changes(self) -> dict[str, Any]:
-        """Keeping the experts in RAM is worth any of the other changes."""
+        """The least harmful change of arguments that fits. Any that keeps the experts in RAM comes before the disk."""
         from_disk: dict[str, Any] = {}
         ram = self.ram_limit(0)
         here = dataclasses.replace(self, ram_limit=lambda _: ram)
@@ -196,7 +198,7 @@ class Planner:
         return from_disk
 
     def _changes(self) -> Iterator[dict[str, Any]]:
-        """The least harmful come first."""
+        """Every change of arguments that is worth trying, the least harmful first."""
         hosts: list[dict[str, Any]] = [{}]
         if self.pool_options.get("host", "disk") != "disk":
             hosts.append({"host": None})

@@ -1,4 +1,4 @@
-"""Names all that decides what a loaded model writes to its KV cache."""
+"""A digest of all that decides what a model writes to its KV cache. Saved prefixes are found by it."""
 
 import hashlib
 from pathlib import Path
@@ -21,7 +21,7 @@ def check_has_identity(setup: Setup) -> None:
 
 
 def identity(setup: Setup, model: Model) -> bytes:
-    """A digest. Weights and the library's own code count by their files' versions, so a copy of either is another."""
+    """Weights and the library's own code count by their files' versions, so a copy of either has another identity."""
     tensors, layout, options = setup.checkpoint.tensors, setup.plan.layout, model.pool.options
     assert isinstance(tensors, Shards | GgufTensors)
     code = [Path(core.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]

@@ -60,7 +60,7 @@ class Plan:
     expert_format: str
     dense_bytes: int
     state_bytes: int  # what the engine keeps on the device besides pages
-    pool: PoolPlan  # when idle
+    pool: PoolPlan  # while no request runs
     limit_bytes: int | None  # what the device's part had to fit in
     layout: Layout
     host: str
@@ -79,7 +79,7 @@ class Plan:
 
     @property
     def cache_tokens(self) -> int:
-        """The most that all requests together have on the device."""
+        """The most tokens that all requests together can have on the device."""
         return self.pool.arena.pages_beside(self.layout.least_scratch) * PAGE_TOKENS
 
     @property
@@ -101,14 +101,14 @@ class Plan:
 
     @property
     def device_bytes(self) -> int:
-        """At the peak."""
+        """The device's memory at the peak."""
         arena = self.pool.arena
         most = arena.bytes_with(self.layout.pages, self.layout.most_scratch)
         return self._outside_arena + (most if arena.size is None else min(most, arena.size))
 
     @property
     def least_device_bytes(self) -> int:
-        """In which it could both be idle and serve one request of `max_context` tokens."""
+        """The least budget in which the model could both be idle and serve one request of `max_context` tokens."""
         arena, layout = self.pool.arena, self.layout
         full = arena.page_pieces(layout.sequence_pages) * arena.piece_bytes + layout.least_scratch
         return self._outside_arena + max(full, arena.bytes_with(0, layout.idle_scratch))
@@ -187,7 +187,7 @@ def make_plan(
 ) -> tuple[Plan, dict[str, Any]]:
     """Returns a plan that fits the device, with no RAM for prefixes, and the budget for its `ExpertPool`.
 
-    Without a GPU, slots that duplicate nothing take half of the `ram` that is left. By default that is the machine's.
+    Without a GPU, the slots of host="offloaded" take half of the `ram` that is left, by default of the machine's.
     """
     max_context = check_count("max_context", max_context, 1, MOST_CONTEXT)
     max_batch = None if max_batch is None else check_count("max_batch", max_batch, 1, MOST_SEQUENCES)
@@ -201,11 +201,8 @@ def make_plan(
     hosting = {name: value for name, value in pool_options.items() if name in ("host", "host_memory")}
     if "host_memory" in hosting:
         hosting["host_memory"] = parse_size("host_memory", hosting["host_memory"]) // spread.devices
-    budget, host, lost = (
-        given,
-        hosting.get("host", "all"),
-        0 if limit is None else limit.lost_records * shape.record_bytes,
-    )
+    budget, host = given, hosting.get("host", "all")
+    lost = 0 if limit is None else limit.lost_records * shape.record_bytes
 
     def within(size: int | None) -> Plan:
         nonlocal budget
@@ -226,7 +223,8 @@ def make_plan(
 
     plan = enough = within(limit and limit.size)
     if limit is not None and plan.least_device_bytes + lost > limit.size:
-        while (size := enough.least_device_bytes + lost) > (enough.limit_bytes or 0):  # The pieces follow the budget.
+        # The size of the arena's pieces depends on the budget, so the least budget is found by iteration.
+        while (size := enough.least_device_bytes + lost) > (enough.limit_bytes or 0):
             enough = within(size)
         smaller = " or ".join(["max_context", *given])
         remedy = limit.remedy.format(format_size(enough.limit_bytes or 0))

@@ -33,7 +33,7 @@ class Vision(NamedTuple):
     was_named: bool  # by the user, so a fault in it is an error
 
     def read(self, dtype: np.dtype, progress: Progress) -> Tree | None:
-        """The weights, in RAM."""
+        """Reads the weights into RAM. If they are damaged and were not named, it warns and returns None."""
         source: Any = self.tensors
         weights, structure = jax.tree.flatten(self.tower.weights())
         arrays = []
@@ -50,7 +50,7 @@ class Vision(NamedTuple):
 def with_vision(
     decoder: Decoder, checkpoint: Checkpoint, choice: str | os.PathLike[str]
 ) -> tuple[Decoder, Vision | None]:
-    """`choice` is the `vision` of `load`. It reads only configs and headers."""
+    """Returns the decoder with any encoder that `choice`, the `vision` of `load`, finds. It reads no weights."""
     if not isinstance(choice, str | os.PathLike):
         raise ValueError(f"vision={choice!r:.80} is not valid; give 'auto', 'off' or the path of an mmproj GGUF")
     path, family = None if choice in ("auto", "off") else choice, family_name(checkpoint.config)
@@ -99,7 +99,7 @@ def _qwen_tower(files: VisionFiles, decoder: Decoder) -> Tower:
 
 
 def _do_without(error: CheckpointError, was_named: bool) -> None:
-    """People strip the encoder from a checkpoint, and its text must still load."""
+    """Only warns unless the user named the encoder, since a checkpoint that was stripped of it must still load."""
     if was_named:
         raise error
     message = f"the model will not see images: {error}. With vision='off' its encoder is not looked for"

@@ -39,7 +39,7 @@ class Policy(Protocol):
 
 @runtime_checkable
 class KeepsUploads(Protocol):
-    """What a `Policy` may also have."""
+    """An optional method of a `Policy`, for one that gives slots to experts which a call has already uploaded."""
 
     def note_uploads(self, experts: np.ndarray) -> None:
         """Comes before `propose`, with the flat ids of missed experts that calls have uploaded to spare slots.
@@ -50,7 +50,7 @@ class KeepsUploads(Protocol):
 
 @runtime_checkable
 class KnowsSizes(Protocol):
-    """What a `Policy` may also have."""
+    """An optional method of a `Policy`, for a pool whose layers need slots of different sizes."""
 
     def note_sizes(self, size_classes: np.ndarray) -> None:
         """Comes after `reset`, with a number for each layer. Only experts with equal numbers fit each other's slots.

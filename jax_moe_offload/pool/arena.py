@@ -31,7 +31,7 @@ class Arena:
     Attributes:
         pages: the address of each page of the KV cache, by its number.
         scratch: what the engine wants XLA to have now.
-        loans: what others do. They and the engine are taken to run in turns.
+        loans: what each open `ExpertPool.lending` wants. They and the engine take turns, so only the largest counts.
     """
 
     def __init__(self, owner: Owner, device: jax.Device) -> None:
@@ -45,9 +45,10 @@ class Arena:
         self.staging_bytes = 0
         self._owner, self._pool, self._device = owner, owner.pool, device
         self._memory: device_memory.DeviceMemory | None = None
-        self._most_bytes = sys.maxsize  # that the allocator could give it, when it last lent nothing
+        # The most that the allocator could give the arena, as measured when nothing was last on loan.
+        self._most_bytes = sys.maxsize
         self._lent = 0  # what XLA had when the pieces were last counted
-        self._most_pieces = sys.maxsize  # During a loan: further ones would land in its stretch.
+        self._most_pieces = sys.maxsize  # a limit during a loan, since more pieces would split the memory that is lent
 
     def add_staging(self, slots: int, slot_bytes: int) -> None:
         """Brings the staging for uploads up to so many slots. It lies outside the pieces, and stays."""
@@ -62,18 +63,21 @@ class Arena:
         return max(self.plan.tenant.idle_scratch, self.scratch, *self.loans)
 
     def is_divided_for(self, page_pieces: int) -> bool:
-        """Whether the pieces were last counted beside so many of pages, and what XLA is to have now."""
+        """Whether the pieces are already divided for so many pieces of pages, and for what XLA is to have now."""
         return bool(self.classes) and (page_pieces, self.free_bytes) == (self.page_pieces, self._lent)
 
     def most_scratch(self, keeps_fewest: bool) -> int:
-        """The longest stretch that XLA could get, beside the pages."""
+        """The most contiguous memory that XLA could get, beside the pages."""
         if self.plan.size is None:
             return sys.maxsize
         self._ask_allocator()
         return max(self._stretches()[self.page_pieces + self._fewest_pieces(keeps_fewest) :], default=0)
 
     def classes_beside(self, page_pieces: int, keeps_fewest: bool) -> Classes:
-        """With `keeps_fewest`, the experts keep what the plan promised them, since RAM has no room for more."""
+        """The slots of each size that fit beside so many pieces of pages, and beside what XLA is to have.
+
+        With `keeps_fewest`, the experts keep the plan's fewest slots, since RAM has no room for any more of them.
+        """
         plan, free = self.plan, self.free_bytes
         if plan.size is None:
             return plan.classes
@@ -87,7 +91,10 @@ class Arena:
         return plan.classes_in(max(pieces - page_pieces, self._fewest_pieces(keeps_fewest)))
 
     def divide(self, classes: Classes, page_pieces: int) -> None:
-        """No class may have more experts than it is to have slots, and no swap may be under way."""
+        """Gives the pieces to pages and to these classes, and frees the rest.
+
+        No class may have more resident experts than it is to have slots, and no swap may be under way.
+        """
         self._gather_pages(page_pieces)
         wanted = [own.pieces(self.plan.piece_bytes) for own in classes]
         end = page_pieces + sum(wanted)
@@ -115,7 +122,7 @@ class Arena:
         self.classes, self.page_pieces = classes, page_pieces
 
     def keep_pages(self, numbers: Collection[int]) -> None:
-        """Forgets all others."""
+        """Forgets the addresses of all pages but these."""
         self.pages = {number: address for number, address in self.pages.items() if number in numbers}
 
     def place_pages(self, numbers: Collection[int]) -> None:
@@ -132,7 +139,7 @@ class Arena:
     def copy(
         self, targets_and_sources: Sequence[tuple[int, int]], size: int, direction: core.Direction, keeping: Any = None
     ) -> None:
-        """So many bytes each, by address: on the device or in the RAM of `keeping`."""
+        """Copies `size` bytes for each pair of addresses. `keeping` owns any in RAM, and outlives a failed copy."""
         try:
             if targets_and_sources:
                 self._pool.copy(targets_and_sources, size, direction)
@@ -175,7 +182,10 @@ class Arena:
         return min(self.plan.size or 0, self._most_bytes)
 
     def _ask_allocator(self) -> None:
-        """The program's own arrays may have taken some of the budget. During a loan, they cannot be told from it."""
+        """Measures how much memory the arena can have, since the user's own arrays may have taken some of the budget.
+
+        During a loan it keeps the last figure, since those arrays cannot be told from the loan's.
+        """
         lends = min(self._lent, self.free_bytes) > self.plan.tenant.idle_scratch
         if not lends and (memory := device_memory.device_memory(self._device)):
             self._memory, self._most_bytes = memory, len(self.pieces) * self.plan.piece_bytes + memory.free
@@ -187,11 +197,11 @@ class Arena:
 
     @property
     def _free_stretch(self) -> int:
-        """The longest that XLA has beside all the pieces."""
+        """The most contiguous memory that XLA has beside all the pieces."""
         return (self._size - len(self.pieces) * self.plan.piece_bytes) // (2 if self._is_scattered else 1)
 
     def _stretches(self) -> list[int]:
-        """For each number of pieces that are kept, up to all, the longest stretch that XLA then has."""
+        """For each number of pieces that are kept, up to all, the most contiguous memory that XLA then has."""
         size, memory, stretches = self.plan.piece_bytes, self._memory, [self._free_stretch]
         run = 0 if self._is_scattered else stretches[0]
         for index, piece in reversed(list(enumerate(self.pieces))):
@@ -203,7 +213,7 @@ class Arena:
         return stretches[::-1]
 
     def allocate(self, count: int, size: int) -> list[Piece]:
-        """The owner keeps them for as long as a call may read them. Nothing else sees them, so none is donated."""
+        """New pieces. The owner keeps them while a call may read them, and no program sees them, so none is donated."""
         if count <= 0:
             return []
         if native.is_gpu(self._device):

@@ -13,7 +13,7 @@ from jax_moe_offload.store import ExpertShape
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Binding:
-    """Of one device. On a mesh one program serves all, so there it is the first device's, with room for any's calls."""
+    """One device's pool. On a mesh one program serves all devices, so it is the first's, with the largest shape."""
 
     owner: Owner
     shape: ExpertShape
@@ -28,7 +28,7 @@ class Binding:
 
     @property
     def id(self) -> int:
-        """By which a handler finds the native pool."""
+        """The number by which a handler finds the native pool."""
         return self.owner.pool.id if self.group is None else self.group.id
 
     @property
@@ -65,7 +65,7 @@ class Group:
     axis: str
     shape: ExpertShape  # of all the experts
     members: tuple[Binding, ...]
-    positions: tuple[int, ...]  # each member's, on the axis
+    positions: tuple[int, ...]  # each member's position on the axis
 
     @property
     def replicated(self) -> jax.NamedSharding:

@@ -12,7 +12,7 @@ from jax_moe_offload.pool.pieces import ArenaPlan, Classes, SizeClass, Tenant, c
 from jax_moe_offload.sizes import format_size, parse_size
 from jax_moe_offload.store import ExpertShape
 
-# Uploads for a prompt go in waves, through two halves of staging. Past these sizes a longer wave hides no more latency.
+# Uploads for a prompt go in waves, through two banks of staging. Past these sizes a longer wave hides no more latency.
 WAVE_EXPERTS, WAVE_BYTES = 8, 48 << 20
 
 NO_TENANT = Tenant()
@@ -66,11 +66,11 @@ class PoolPlan:
 
     @property
     def upload_bytes(self) -> int:
-        """This staging lies outside the arena."""
+        """The staging for uploads, which lies outside the arena."""
         return self.upload_staging * self.record_bytes
 
     def __add__(self, other: "PoolPlan") -> "PoolPlan":
-        """Of two devices of a mesh together."""
+        """The plan of two devices of a mesh together."""
         names = [field.name for field in dataclasses.fields(self)][:-2]
         return dataclasses.replace(self, **{name: getattr(self, name) + getattr(other, name) for name in names})
 
@@ -95,7 +95,7 @@ def plan_pool(
     slot_sizes: tuple[int, ...] | None = None,
     hottest: np.ndarray | None = None,
 ) -> PoolPlan:
-    """With no budget, a GPU holds every expert that the tenant's limit has room for.
+    """Plans one device's pool. With no budget, a GPU holds every expert that the tenant's limit has room for.
 
     Without a GPU there are then no slots, which would only duplicate RAM. Every size class gets the same share of
     its experts resident, unless `hottest` gives the experts' size classes in the order of a profile.
@@ -214,7 +214,7 @@ def _upload_staging(missing: int, record: int, wave: int) -> int:
 
 
 def _filled_bytes(shape: ExpertShape, arena: ArenaPlan) -> int:
-    """Of the resident experts' records, if each layer of a class has its share."""
+    """The bytes that resident experts' records fill, if each layer of a class has its share of the slots."""
     filled = 0.0
     for layer, size_class in enumerate(arena.layer_classes):
         own = arena.classes[size_class]

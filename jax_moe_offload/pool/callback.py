@@ -57,7 +57,7 @@ class HostCallback:
         return _in_int8(rows) if self._int8 and format.is_integer else rows
 
     def _widened(self, expert: int) -> Expert:
-        """NumPy has no BLAS for 16-bit floats, and is 13 to 90 times slower in them."""
+        """The expert in float32, from a cache. NumPy has no BLAS for 16-bit floats, and is far slower in them."""
         with self._lock:
             found = self._cache.pop(expert, None)
         if found is None:

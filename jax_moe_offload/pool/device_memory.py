@@ -21,10 +21,10 @@ from jax_moe_offload.native import core
 
 HEADROOM = 768 << 20  # stays outside the allocator, for the CUDA context to grow into
 SLACK = 256 << 20  # for the ends of regions and holes that are too short for a piece of the arena
-_MOST_REGIONS = 5  # of those large enough to matter
-_BACKOFF = 0.9
+_MOST_REGIONS = 5  # Without preallocation, only so many regions are large enough to matter.
+_BACKOFF = 0.9  # XLA's, for a region that the driver refuses
 _STEP = 32 << 20
-_SMALL_ARRAYS = 16 << 20  # that come and go beside a model's state
+_SMALL_ARRAYS = 16 << 20  # room for the small arrays that come and go beside a model's state
 
 
 class DeviceMemory(NamedTuple):
@@ -32,7 +32,7 @@ class DeviceMemory(NamedTuple):
     growth: int  # what it can still take from the driver, leaving the headroom
     crowded: bool = False  # The card runs out before the allocator's limit does.
     regions: int = 0  # how many ends of regions may each be too short for one more piece
-    splits: bool = True  # An array needs one free stretch, which its neighbours cannot make room for.
+    splits: bool = True  # Free memory can be fragmented, so an array needs one contiguous part of it.
 
     @property
     def free(self) -> int:
@@ -121,7 +121,7 @@ def _holding(device: jax.Device, size: int) -> Iterator[None]:
 
 
 def _zeros(device: jax.Device, sizes: Sequence[int]) -> list[jax.Array]:
-    """In a thread of its own, since the caller's may be inside a trace or a mesh, over which JAX would spread them."""
+    """Allocates in a thread of its own, since the caller's may be inside a trace, or a mesh that would shard them."""
 
     def allocate() -> list[jax.Array]:
         with jax.default_device(device):

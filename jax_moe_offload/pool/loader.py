@@ -77,7 +77,7 @@ class Loader:
 
     @property
     def _slot_sizes(self) -> tuple[int, ...]:
-        """They cannot change once there are slots."""
+        """The sizes of slot, which cannot change once there are slots."""
         return self._sizes_in_use or self.shape.slot_sizes
 
     def add_layer(self, arrays: LayerArrays) -> None:
@@ -194,7 +194,7 @@ class Loader:
         return self._budget.expert_memory is not None or self._tenant.limit is not None
 
     def size_classes(self, layers: int) -> np.ndarray:
-        """Each expert's, [layers, experts], and -1 where a layer has fewer than the most."""
+        """Each expert's size class, [layers, experts], and -1 where a layer has fewer experts than the most."""
         by_layer = np.array(self.shape.size_classes(layers, self._slot_sizes), int)
         return np.where(self.shape.present(layers), by_layer[:, None], -1)
 
@@ -217,7 +217,7 @@ class Loader:
         return plan
 
     def _claim_ram(self, needed: int) -> int:
-        """Returns how much is then left."""
+        """Claims so much RAM for this pool, or raises. Returns how much is then left."""
         free = free_ram(needed, self._ram)
         if needed > free:
             raise ValueError(

@@ -18,7 +18,7 @@ RANK_SECONDS = 0.005
 
 
 class Manager:
-    """The only one who evicts. It is not thread-safe."""
+    """Starts and publishes a shard's swaps. Nothing else evicts an expert. It is not thread-safe."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Manager:
         observer: Callable[[Usage], None],
         caches_disk: bool,
     ) -> None:
-        """`size_classes` has each expert's, and -1 where a layer has fewer experts than the most."""
+        """`size_classes` has each expert's size class, and -1 where a layer has fewer experts than the most."""
         self.resident = resident
         self.usage = np.zeros(resident.shape, np.int64)
         self.swaps = 0
@@ -39,9 +39,9 @@ class Manager:
         self._pool = pool
         self._policy = policy
         self._size_classes = size_classes.reshape(-1)
-        self._slots: Sequence[int] = ()  # of each size class, once that has changed
+        self._slots: Sequence[int] = ()  # how many each size class has, once the arena has changed that
         self._has_empty_slots = False
-        self._made_room = np.zeros(resident.size, bool)  # These get their slots back first.
+        self._made_room = np.zeros(resident.size, bool)  # Experts that a loan evicted, which get slots back first.
         self._observer = observer
         self._busy = np.zeros_like(resident)
         self._pending = 0
@@ -133,7 +133,7 @@ class Manager:
         return np.concatenate(kept)
 
     def _begin(self) -> None:
-        """Ctrl-C can come between a native call and the note of what it did. Then this asks where things stand."""
+        """Opens a change. If Ctrl-C cut the last one short, it first reads the true placement from the native pool."""
         if self._interrupted:
             self.resident.flat[:] = native.resident(self._pool)
             self._busy[:] = False

@@ -8,7 +8,7 @@ HORIZON_SECONDS = 0.002, 1.0
 FEWEST_SWAPS = 4
 _MEMORY_SECONDS = 0.02  # over which the uploads' share of PCIe is averaged
 _LEAST_IDLE = 0.2
-_DEFERENCE = 4  # The power of the idle share that copies get. Of 0, 1, 2 and 4, it gave the quickest steps.
+_DEFERENCE = 4  # Copies get PCIe's idle share raised to this power.
 
 
 class Pace:

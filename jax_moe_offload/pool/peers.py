@@ -15,7 +15,7 @@ from jax_moe_offload.errors import PoolError
 from jax_moe_offload.native.lifetime import Owner
 
 _BEAT_SECONDS = 0.1
-_NEWS_SECONDS = 1.0  # that a failure may take to be posted and heard
+_NEWS_SECONDS = 1.0  # how long a failure may take to reach the other processes
 
 
 class Peers:
@@ -41,12 +41,15 @@ class Peers:
         atexit.register(self.close)
 
     def watch(self, owners: list[Owner]) -> None:
-        """They replace any that were watched before."""
+        """Watches these pools, in the place of any earlier ones."""
         with self._lock:
             self._owners = weakref.WeakSet(owners)
 
     def await_failure(self, silence: bool = False) -> None:
-        """A step's NaN or error arrives before the word of its cause. A process that has died sends only `silence`."""
+        """Waits briefly for news of a failure, since a step's NaN or error arrives before its cause.
+
+        With `silence`, it waits long enough to notice a process that has died.
+        """
         deadline = time.monotonic() + _NEWS_SECONDS + silence * self._timeout
         while not (self.failure or self._own_failure) and time.monotonic() < deadline:
             time.sleep(_BEAT_SECONDS / 4)

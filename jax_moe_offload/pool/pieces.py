@@ -27,7 +27,7 @@ class SizeClass(NamedTuple):
         return self._replace(slots=slots, spares=min(self._wanted_spares(slots), slots, self.experts - slots))
 
     def within(self, places: int) -> "SizeClass":
-        """With slots and spares together in so many."""
+        """This class with so many places, divided between slots and spares."""
         if places >= self.experts:
             return self._replace(slots=self.experts, spares=0)
         spares = min(self._wanted_spares(places), max(1, places // 4), places // 2)
@@ -62,7 +62,7 @@ class Tenant:
 @dataclasses.dataclass(frozen=True)
 class ArenaPlan:
     classes: Classes  # when nothing else needs room
-    layer_classes: tuple[int, ...]  # each layer's, by its index
+    layer_classes: tuple[int, ...]  # the index of each layer's class
     piece_bytes: int
     size: int | None  # for pieces and scratch together; None if experts never have to make room
     tenant: Tenant
@@ -76,12 +76,12 @@ class ArenaPlan:
         return self.piece_bytes // max(self.tenant.page_bytes, 1)
 
     def slot_and_spare_bytes(self, classes: Classes) -> tuple[int, int]:
-        """How the pieces of these classes are divided. The first part counts their padding."""
+        """The bytes of these classes' pieces: in slots, with all padding, and in spares."""
         spares = sum(own.spares * own.slot_bytes for own in classes)
         return sum(own.pieces(self.piece_bytes) for own in classes) * self.piece_bytes - spares, spares
 
     def page_pieces(self, pages: int) -> int:
-        """One is always there, so that a short request takes nothing from the experts."""
+        """The pieces for so many pages. There is always one, so that a short request takes nothing from the experts."""
         return max(1, -(-pages // self.pages_in_piece)) if self.tenant.page_bytes else 0
 
     def bytes_with(self, pages: int, scratch: int) -> int:
@@ -100,11 +100,11 @@ class ArenaPlan:
 
     @functools.cached_property
     def fewest(self) -> Classes:
-        """When the tenant takes all that it may."""
+        """The classes at their smallest, when pages and scratch take all that they may."""
         return self.classes_beside(self.tenant.pages, self.tenant.most_scratch)
 
     def classes_in(self, pieces: int) -> Classes:
-        """Fewer pieces never give a class more slots."""
+        """The classes, cut down to so many pieces. Fewer pieces never give a class more slots."""
         if pieces >= self.expert_pieces:
             return self.classes
         most = [own.slots + own.spares for own in self.classes]

@@ -165,7 +165,7 @@ class ExpertPool:
 
     @property
     def devices(self) -> list[jax.Device]:
-        """Those of this process. `device` is the first."""
+        """The pool's devices in this process. `device` is the first."""
         return [self.device] if self.mesh is None else self.mesh.local_devices
 
     @property
@@ -257,7 +257,7 @@ class ExpertPool:
 
     @property
     def arenas(self) -> list[Arena]:
-        """One for each of `devices`."""
+        """The arena of each of `devices`."""
         return [shard.arena for shard in self._started()]
 
     def rearrange(self, pages: Collection[int] | None = None, scratch: int | None = None) -> None:
@@ -323,7 +323,10 @@ class ExpertPool:
         raise ValueError(f"expert {expert} is on a device of another process; ask for it there")
 
     def expect_draft_layer(self) -> None:
-        """Call it before the first layer. Profiles then leave the last out, and so serve with drafts and without."""
+        """Says that the last layer will be a draft layer. Call it before adding the first.
+
+        Profiles then leave that layer out, and so serve with drafts and without.
+        """
         self.draft_layers = 1
         self._shards.profile = self._shards.profile and self._shards.profile.with_more_layers(1)
 
@@ -355,7 +358,7 @@ class ExpertPool:
                 self._shards.close()
 
     def binding(self) -> Binding:
-        """For the layer calls. Starts the pool."""
+        """What a layer call needs of this pool. It starts the pool."""
         self.check()
         if self._binding is None:
             with self._lock, jax.core.eval_context():
@@ -365,7 +368,7 @@ class ExpertPool:
 
     @property
     def sharding(self) -> jax.sharding.Sharding:
-        """Of an array that is whole on each of the pool's devices."""
+        """The sharding of an array that is whole on each of the pool's devices."""
         if self.mesh is None:
             return jax.sharding.SingleDeviceSharding(self.device)
         return jax.NamedSharding(self.mesh, jax.P())

@@ -95,7 +95,7 @@ class Shard:
         self.rearrange()
 
     def rearrange(self, pages: Collection[int] | None = None) -> None:
-        """Gives the experts what these pages, or the present ones, and the arena's `scratch` leave."""
+        """Places these pages, or keeps the present ones, and gives the experts what pages and scratch leave."""
         arena = self.arena
         if pages is None:  # Only the engine knows when its pages may move.
             return self._divide(max(arena.plan.page_pieces(len(arena.pages)), arena.page_pieces))

@@ -44,7 +44,7 @@ class ShardSet:
         return self._shards[-1].loader.layers if self._shards else 0
 
     def open(self, shape: ExpertShape, tenant: Tenant, policy: Policy) -> None:
-        """All at once, so that the RAM is checked for every device before any reads a weight."""
+        """Makes all the shards at once, so that the RAM is checked for every device before any reads a weight."""
         options, mesh = self._options, self._mesh
         self._check_profile(shape, 1, complete=False)
         if mesh is not None and not self._group_id:

@@ -1,4 +1,4 @@
-"""Steps a pool beside a decode loop."""
+"""Calls `pool.step()` beside a decode loop."""
 
 import contextlib
 import threading

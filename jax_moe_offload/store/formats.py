@@ -17,7 +17,7 @@ WITH_ZEROS = ("uint4", "uint8", "gptq4", "gptq8", "awq4")
 
 
 class Shapes(NamedTuple):
-    """Of one matrix's arrays. Codes count bytes."""
+    """The shapes of one matrix's arrays. That of the codes counts bytes."""
 
     codes: tuple[int, int]
     scales: tuple[int, int] | None

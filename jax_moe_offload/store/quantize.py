@@ -18,7 +18,7 @@ def check_quantize(quantize: str | None, name: str = "quantize", known: tuple[st
 
 
 def quantize_part(part: Part, weights: core.Tensor, format: Format) -> Part:
-    """`weights` describes the part's own."""
+    """Packs a matrix of floats. `weights` describes `part.weights` to the native code."""
     (bits, group), (rows, columns) = _BITS_AND_GROUP[format.packing], part.weights.shape
     scales = np.empty((rows, -(-columns // group)), jnp.bfloat16)
     codes = np.empty((rows, scales.shape[1] * group * bits // 8), np.uint8)

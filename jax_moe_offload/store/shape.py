@@ -125,7 +125,7 @@ class ExpertShape:
         return self._with(counts, widths, self.formats and _with_entry(self.formats, layer, formats))
 
     def share(self, position: int, devices: int) -> "ExpertShape":
-        """Of the experts that one device of a mesh axis owns: those whose id leaves this remainder."""
+        """The shape of the experts that one device of a mesh axis owns: those with `id % devices == position`."""
         return self._with([len(range(position, count, devices)) for count in self.counts], self.widths, self.formats)
 
     def _with(self, counts: Sequence[int], widths: Sequence[int], formats: Sequence[Formats]) -> "ExpertShape":
@@ -163,12 +163,12 @@ class ExpertShape:
 
     @property
     def record_bytes(self) -> int:
-        """Of the largest record."""
+        """The size of the largest record."""
         return max(self._record_sizes)
 
     @functools.cached_property
     def slot_sizes(self) -> tuple[int, ...]:
-        """Those of the records, rising. If there are too many, the ones that gain least by a size of their own go."""
+        """The sizes of the records, rising. If there are too many, those that save the least padding are dropped."""
         sizes = sorted(set(self._record_sizes))
 
         def padding(without: int) -> int:
@@ -193,7 +193,7 @@ class ExpertShape:
 
 
 def _by_layer(name: str, numbers: int | Sequence[int]) -> tuple[int, ...]:
-    """Without the repeats at its end, so that equal shapes compare equal."""
+    """A number for each layer, without the repeats at the end, so that equal shapes compare equal."""
     listed = tuple(numbers) if isinstance(numbers, Sequence) else (numbers,)
     if not all(isinstance(number, Integral) for number in listed):
         raise TypeError(f"{name}={numbers!r} is not a size; give a whole number, or a list with one for each layer")

@@ -21,7 +21,7 @@ def spill_folder() -> Path:
 
 
 def spill_room() -> int:
-    """How much could be moved out of RAM. Many systems keep /tmp in RAM."""
+    """The free bytes in the temporary folder, or 0 if that is in RAM, as /tmp is on many systems."""
     return 0 if machine.is_in_ram(spill_folder()) else shutil.disk_usage(spill_folder()).free
 
 
@@ -51,7 +51,7 @@ class Spill:
         return start
 
     def append_record(self, size: int, fill: Callable[[np.ndarray], object]) -> int:
-        """The same for the bytes that `fill` puts in its argument. They are aligned, and go past the page cache."""
+        """`append` for the bytes that `fill` puts in its argument. They are aligned, and bypass the page cache."""
         padded, buffer = size + -size % core.READ_ALIGNMENT, np.empty(0, np.uint8)
         with contextlib.suppress(queue.Empty):
             buffer = self._buffers.get_nowait()
@@ -91,7 +91,7 @@ class Spill:
 
 
 def _huge_pages(size: int) -> np.ndarray:
-    """A disk takes only so many scattered pages in a request."""
+    """A buffer in huge pages, since a disk takes only so many scattered pages in one request."""
     pages = mmap.mmap(-1, size + -size % (2 << 20), mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # A refusal costs only speed.
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -8,7 +8,7 @@ from jax_moe_offload.store.packed import Packed
 from jax_moe_offload.store.part import Part, as_any_float, converters, packed_shapes, readable, tensor_at
 from jax_moe_offload.store.quantize import quantize_part
 
-_SLAB_ROWS = 4096  # that are quantized at once, since that takes a float32 copy of them
+_SLAB_ROWS = 4096  # Only so many rows are quantized at once, since that takes a float32 copy of them.
 
 
 def padded(rows: int, columns: int) -> tuple[int, int]:
