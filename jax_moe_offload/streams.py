@@ -95,7 +95,7 @@ class BaseStream(abc.ABC, Generic[_Item, _Result]):
         self._tokens: list[Token] = []
         self._unread: collections.deque[_Item] = collections.deque()
         self._started = self._failed = False
-        self._sequence.reader = weakref.ref(self)
+        self._sequence.client = weakref.ref(self)
 
     @property
     def cached_tokens(self) -> int:

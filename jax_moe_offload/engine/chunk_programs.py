@@ -20,7 +20,7 @@ from jax_moe_offload.ops.norm import Residual, add
 from jax_moe_offload.ops.pages import PAGE_TOKENS, PageArray
 
 
-class Exchange(NamedTuple):
+class ExpertIO(NamedTuple):
     """A chunk's input to the experts, with its routing. The experts overwrite `values` with their output."""
 
     values: Any  # [segments, PAGE_TOKENS, hidden]
@@ -28,14 +28,14 @@ class Exchange(NamedTuple):
     weights: Any  # float32, like the ids
 
 
-def exchange_shapes(decoder: Decoder, dtype: np.dtype, segments: int) -> Exchange:
+def expert_io_shapes(decoder: Decoder, dtype: np.dtype, segments: int) -> ExpertIO:
     choices = segments, PAGE_TOKENS, decoder.sparse_mlps[0].routing.top_k
     values = jax.ShapeDtypeStruct((segments, PAGE_TOKENS, decoder.sparse_mlps[0].hidden), dtype)
-    return Exchange(values, jax.ShapeDtypeStruct(choices, np.int32), jax.ShapeDtypeStruct(choices, np.float32))
+    return ExpertIO(values, jax.ShapeDtypeStruct(choices, np.int32), jax.ShapeDtypeStruct(choices, np.float32))
 
 
-def empty_exchange(shapes: Exchange) -> Exchange:
-    return Exchange._make(jnp.full(own.shape, value, own.dtype) for own, value in zip(shapes, (0, -1, 0), strict=True))
+def empty_expert_io(shapes: ExpertIO) -> ExpertIO:
+    return ExpertIO._make(jnp.full(own.shape, value, own.dtype) for own, value in zip(shapes, (0, -1, 0), strict=True))
 
 
 def empty_segments(count: int) -> np.ndarray:
@@ -79,14 +79,14 @@ def chunk_pass(
     token_ids: jax.Array,
     tables: jax.Array,
     choices: Any = None,
-    exchange: Any = None,
+    expert_io: Any = None,
 ) -> Pass:
-    """The `Pass` of a chunk. Only a layer with experts needs `choices` and `exchange`."""
+    """The `Pass` of a chunk. Only a layer with experts needs `choices` and `expert_io`."""
     rows, starts, counts = segments.T
     offsets, real = jnp.arange(PAGE_TOKENS, dtype=jnp.int32)[None], rows >= 0
     return Pass(
         dataclasses.replace(runtime, segment_tokens=counts),
-        lambda *_: exchange.values,
+        lambda *_: expert_io.values,
         decode=False,
         positions=starts[:, None] + offsets,
         mask=offsets < counts[:, None],
@@ -125,7 +125,7 @@ def chunk_keys(
     runtime: Runtime,
     weights: tuple[Tree, Tree],
     x: jax.Array,
-    exchange: Exchange,
+    expert_io: ExpertIO,
     pages: PageArray,
     segments: jax.Array,
     token_ids: jax.Array,
@@ -134,7 +134,7 @@ def chunk_keys(
     pool_layers: tuple[jax.Array, jax.Array],
 ) -> PageArray:
     """`chunk_step` as far as that layer's keys and values. Each segment's go to its own page of `pages`."""
-    current = chunk_pass(runtime, segments, token_ids, tables, choices, exchange)
+    current = chunk_pass(runtime, segments, token_ids, tables, choices, expert_io)
     stream, layer = Residual(x), decoder.layers[index]
     if weights[0]:
         stream = decoder.layers[index - 1].at(pool_layers[0]).feed_forward(weights[0], stream, current)
@@ -151,7 +151,7 @@ def chunk_step(
     runtime: Runtime,
     weights: tuple[Tree, Tree],
     x: jax.Array,
-    exchange: Exchange,
+    expert_io: ExpertIO,
     cache: Any,
     segments: jax.Array,
     token_ids: jax.Array,
@@ -160,14 +160,14 @@ def chunk_step(
     pool_layers: tuple[jax.Array, jax.Array],
     rope_offsets: jax.Array | None = None,
     ahead: Ahead | None = None,
-) -> tuple[jax.Array, Exchange, Any, Any, list[jax.Array]]:
+) -> tuple[jax.Array, ExpertIO, Any, Any, list[jax.Array]]:
     """From one call of the experts to the next: the rest of the layer before `index`, and then the start of that one.
 
-    It returns the residual stream, the next exchange, the cache, each segment's state after it, and any routed ids.
+    It returns the residual stream, the next `ExpertIO`, the cache, each segment's state after it, and any routed ids.
     After the last layer, whether each segment is finite takes the place of its state.
     """
-    dtype = exchange.values.dtype
-    current = chunk_pass(runtime, segments, token_ids, tables, choices, exchange)
+    dtype = expert_io.values.dtype
+    current = chunk_pass(runtime, segments, token_ids, tables, choices, expert_io)
     current = dataclasses.replace(current, rope_offsets=rope_offsets, ahead=ahead)
     # A sparse MLP is traced whole on both sides of its experts, and XLA drops what each side does not use.
     stream = Residual(x)
@@ -175,20 +175,20 @@ def chunk_step(
         stream = decoder.layers[index - 1].at(pool_layers[0]).feed_forward(weights[0], stream, current)
     if index == len(decoder.layers):
         x = add(stream, dtype, runtime)
-        return x, exchange, cache, (jnp.isfinite(x).all(axis=2) | ~current.mask).all(axis=1), []
+        return x, expert_io, cache, (jnp.isfinite(x).all(axis=2) | ~current.mask).all(axis=1), []
 
     layer = decoder.layers[index].at(pool_layers[1])
     attend = functools.partial(layer.attend, weights[1], stream, current=current)
     stream, cache, after = attend_segments(attend, cache, segments, current)
 
     def record(_layer: Any, *operands: jax.Array) -> jax.Array:
-        exchanges.append(Exchange(*operands))
+        expert_ios.append(ExpertIO(*operands))
         return operands[0]
 
-    exchanges, routed_ids = [exchange], list[jax.Array]()
+    expert_ios, routed_ids = [expert_io], list[jax.Array]()
     if isinstance(layer.mlp, SparseMlp):
         stream = Residual(add(stream, dtype, runtime))
         layer.feed_forward(weights[1], stream, dataclasses.replace(current, experts=record, routed_ids=routed_ids))
     else:
         stream = layer.feed_forward(weights[1], stream, current)
-    return add(stream, dtype, runtime), exchanges[-1], cache, after, routed_ids * routing
+    return add(stream, dtype, runtime), expert_ios[-1], cache, after, routed_ids * routing

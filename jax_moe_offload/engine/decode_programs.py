@@ -10,7 +10,7 @@ from jax_moe_offload.engine.constraint import mask_bytes
 from jax_moe_offload.engine.draft_programs import follow_step
 from jax_moe_offload.engine.entries import Entries
 from jax_moe_offload.engine.served import Key, Served
-from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, Table, integers
+from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, RowTable, integers
 from jax_moe_offload.layers.custom_call import layer_call_by_handle
 from jax_moe_offload.models.blocks.interface import Pass
 from jax_moe_offload.models.weights import Tree
@@ -30,7 +30,7 @@ def _decode(served: Served, key: Key) -> Source:
         _logits: jax.Array,
         batch: jax.Array,
         cursors: Cursor,
-        tables: Table,
+        tables: RowTable,
     ) -> tuple[Tree, ...]:
         entries, decoder = Entries.of(cursors, batch, key.size), served.decoder
         current = Pass(

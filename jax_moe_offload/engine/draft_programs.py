@@ -113,7 +113,9 @@ def _follow_chunk(served: Served, key: Key) -> Source:
         return attend_segments(attend, cache, segments, current)[1:]
 
     inputs = integers(served.segments, 3), integers(served.segments, PAGE_TOKENS), served.shapes.tables.pages
-    return Source(follow_chunk, (served.ends, served.handle, served.shapes.cache[-1], served.stream, *inputs), (2,))
+    return Source(
+        follow_chunk, (served.outer_weights, served.handle, served.shapes.cache[-1], served.residual, *inputs), (2,)
+    )
 
 
 def _attend(

@@ -15,14 +15,14 @@ from jax_moe_offload.engine.lookup import LONGEST_MATCH, SHORTEST_MATCH, Lookup
 from jax_moe_offload.engine.programs import Key, Programs, step_keys
 from jax_moe_offload.engine.runner import Lineup, Outcome, Runner
 from jax_moe_offload.engine.sequence import Sequence
-from jax_moe_offload.engine.step_costs import Shape, StepCosts
+from jax_moe_offload.engine.step_costs import StepCosts, StepShape
 from jax_moe_offload.placement import TraceRecorder
 
 # The acceptance rates that are assumed until measured: of a lookup's draft after a match of 2, 4, 8, 16 or 32 tokens,
 # and of the draft layer's.
-_HOPES = 0.35, 0.6, 0.8, 0.92, 0.97
-_LAYER_HOPE = 0.75
-_HOPE_TRIALS = 4  # A prior counts as so many trials.
+_MATCH_PRIORS = 0.35, 0.6, 0.8, 0.92, 0.97
+_LAYER_PRIOR = 0.75
+_PRIOR_TRIALS = 4  # A prior counts as so many trials.
 # In one sequence's rate, the draft layer's overall rate counts as so many trials. With fewer, a few rejections would
 # end that sequence's drafts.
 _OTHERS_TRIALS = 12
@@ -46,8 +46,8 @@ class _Rate:
     def add(self, successes: int, trials: int, kept: float) -> None:
         self.successes, self.trials = self.successes * kept + successes, self.trials * kept + trials
 
-    def given(self, hope: float, weight: float = _HOPE_TRIALS) -> float:
-        return (self.successes + hope * weight) / (self.trials + weight)
+    def given(self, prior: float, weight: float = _PRIOR_TRIALS) -> float:
+        return (self.successes + prior * weight) / (self.trials + weight)
 
 
 class Offer(NamedTuple):
@@ -70,7 +70,7 @@ class Drafter:
         self._weighs = layout.weighs_drafts if weighs is None else weighs
         self._costs = StepCosts()
         self._lookups: weakref.WeakKeyDictionary[Sequence, Lookup] = weakref.WeakKeyDictionary()
-        self._match_rates = [_Rate() for _ in _HOPES]
+        self._match_rates = [_Rate() for _ in _MATCH_PRIORS]
         self._layer_rate = _Rate()
         self._own_rates: weakref.WeakKeyDictionary[Sequence, _Rate] = weakref.WeakKeyDictionary()
         # Seconds lost so far for want of each size of step that is not compiled.
@@ -91,7 +91,7 @@ class Drafter:
 
         if not (self._weighs and ranked):
             return taking(len(ranked))
-        if self._costs.measured(Shape(len(sequences))) is None:
+        if self._costs.measured(StepShape(len(sequences))) is None:
             return taking(0)
         costs = self._costs.estimates(len(sequences), any(offer.by_layer for offer in offers), len(ranked))
         tokens = itertools.accumulate((chance for chance, _ in ranked), initial=float(len(sequences)))
@@ -122,7 +122,7 @@ class Drafter:
     def observe(self, lineup: Lineup, outcomes: list[Outcome], seconds: float) -> None:
         """Learns from a step's acceptance, and from its time if it ran all the drafts that were planned."""
         if all(own.tokens and own.drafted == count for own, count in zip(outcomes, lineup.drafts, strict=True)):
-            self._costs.add(Shape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
+            self._costs.add(StepShape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
         for outcome, by_layer in zip(outcomes, lineup.by_layer, strict=True):
             if outcome.tokens and (own := self._own_rates.get(outcome.sequence)) is not None:
                 # The drafts after a wrong one were never tried.
@@ -133,7 +133,7 @@ class Drafter:
     def _layer_chances(self, sequence: Sequence, most: int) -> list[float]:
         if self._programs.decoder.draft is None:
             return []
-        rate = self._own_rates.setdefault(sequence, _Rate()).given(self._layer_rate.given(_LAYER_HOPE), _OTHERS_TRIALS)
+        rate = self._own_rates.setdefault(sequence, _Rate()).given(self._layer_rate.given(_LAYER_PRIOR), _OTHERS_TRIALS)
         return [rate ** (1 + ahead) for ahead in range(most)]
 
     def _lookup_chances(self, sequence: Sequence, most: int) -> list[float]:
@@ -144,7 +144,7 @@ class Drafter:
         if not lookup.length:
             return []
         unknown = sequence.dispatched - len(sequence.token_ids)  # The guess must be right about these too.
-        rates = [rate.given(hope) for rate, hope in zip(self._match_rates, _HOPES, strict=True)]
+        rates = [rate.given(prior) for rate, prior in zip(self._match_rates, _MATCH_PRIORS, strict=True)]
         steps = (rates[_class_of(lookup.length + ahead)] for ahead in range(unknown + most))
         return list(itertools.accumulate(steps, operator.mul))[unknown:]
 

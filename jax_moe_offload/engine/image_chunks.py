@@ -28,7 +28,7 @@ class ImageChunks:
         ]
         if not found:
             return x
-        shape = self._programs.exchange.values
+        shape = self._programs.expert_io.values
         embeddings, is_image = np.zeros(shape.shape, shape.dtype), np.zeros(shape.shape[:2], bool)
         for place, sequence, start, end, image in found:
             at = np.arange(max(start, image.start), min(end, image.end))

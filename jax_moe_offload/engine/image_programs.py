@@ -14,7 +14,7 @@ from jax_moe_offload.ops.arrays import like
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 
 
-class _Block:
+class _BlockShapes:
     """The shapes of what one block of patches goes through."""
 
     def __init__(self, served: Served) -> None:
@@ -28,7 +28,7 @@ class _Block:
 
 
 def _embed_patches(served: Served, key: Key) -> Source:
-    block = _Block(served)
+    block = _BlockShapes(served)
     return Source(block.tower.embed, (block.weights["first"], block.patches))
 
 
@@ -36,19 +36,19 @@ def _project_patches(served: Served, key: Key) -> Source:
     def project_patches(weights: Tree, x: jax.Array, places: jax.Array) -> list[jax.Array]:
         return [own.swapaxes(0, 1).astype(block.heads.dtype) for own in block.tower.project(weights, x, places)]
 
-    block = _Block(served)
+    block = _BlockShapes(served)
     return Source(project_patches, (block.weights["layers"][0], block.x, block.patches.places))
 
 
 def _start_attending(served: Served, key: Key) -> Source:
     def start_attending() -> Attended:
-        return tower.nothing_attended(_Block(served).heads)
+        return tower.nothing_attended(_BlockShapes(served).heads)
 
     return Source(start_attending, ())
 
 
 def _attend_patches(served: Served, key: Key) -> Source:
-    block = _Block(served)
+    block = _BlockShapes(served)
     return Source(tower.attend, (block.attended, *[block.heads] * 3, integers()), donated=(0,))
 
 
@@ -56,7 +56,7 @@ def _finish_patches(served: Served, key: Key) -> Source:
     def finish_patches(weights: Tree, x: jax.Array, attended: Attended) -> jax.Array:
         return block.tower.finish_layer(weights, x, (attended.sums / attended.total).swapaxes(0, 1).reshape(len(x), -1))
 
-    block = _Block(served)
+    block = _BlockShapes(served)
     return Source(finish_patches, (block.weights["layers"][0], block.x, block.attended), donated=(1,))
 
 
@@ -64,7 +64,7 @@ def _merge_patches(served: Served, key: Key) -> Source:
     def merge_patches(weights: Tree, x: jax.Array) -> jax.Array:
         return block.tower.to_tokens(weights, x).astype(block.heads.dtype)
 
-    block = _Block(served)
+    block = _BlockShapes(served)
     return Source(merge_patches, (block.weights["last"], block.x))
 
 
@@ -73,7 +73,7 @@ def _place_images(served: Served, key: Key) -> Source:
         return jnp.where(is_image[..., None], jnp.tile(embeddings.astype(x.dtype), served.decoder.streams), x)
 
     is_image = jax.ShapeDtypeStruct((served.segments, PAGE_TOKENS), np.bool_)
-    return Source(place_images, (served.stream, served.exchange.values, is_image), donated=(0,))
+    return Source(place_images, (served.residual, served.expert_io.values, is_image), donated=(0,))
 
 
 SOURCES = {

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_moe_offload.engine import sampler
-from jax_moe_offload.engine.chunk_programs import Exchange, chunk_keys, chunk_step, empty_exchange
+from jax_moe_offload.engine.chunk_programs import ExpertIO, chunk_keys, chunk_step, empty_expert_io
 from jax_moe_offload.engine.compiler import Source
 from jax_moe_offload.engine.served import Key, Served
 from jax_moe_offload.engine.state import choices_shape, integers
@@ -25,11 +25,11 @@ from jax_moe_offload.ops.pages import PAGE_TOKENS, PageArray
 
 
 def _embed(served: Served, key: Key) -> Source:
-    def embed(weights: Tree, handle: jax.Array, token_ids: jax.Array) -> tuple[jax.Array, Exchange]:
+    def embed(weights: Tree, handle: jax.Array, token_ids: jax.Array) -> tuple[jax.Array, ExpertIO]:
         x = served.decoder.embed(weights, token_ids, Runtime(served.binding.gpu, handle))
-        return x, empty_exchange(served.exchange)
+        return x, empty_expert_io(served.expert_io)
 
-    return Source(embed, (served.ends, served.handle, integers(served.segments, PAGE_TOKENS)))
+    return Source(embed, (served.outer_weights, served.handle, integers(served.segments, PAGE_TOKENS)))
 
 
 def _chunk(served: Served, key: Key) -> Source:
@@ -37,7 +37,7 @@ def _chunk(served: Served, key: Key) -> Source:
         runtime = Runtime(served.binding.gpu, handle)
         return chunk_step(served.decoder, key.layer, key.routing, runtime, weights, *arguments)
 
-    state = served.stream, served.exchange, [*served.shapes.cache, None][key.layer]
+    state = served.residual, served.expert_io, [*served.shapes.cache, None][key.layer]
     arguments = served.chunk_weights[key.layer], served.handle, *state, *_inputs(served), served.rope_offsets
     return Source(chunk, arguments, donated=(2, 3, 4))
 
@@ -52,27 +52,27 @@ def _inputs(served: Served) -> tuple[Any, ...]:
 def _stretch(served: Served, key: Key) -> Source:
     """What `_chunk` and `_experts` do for several layers of a span of one chunk; see `stretches.py`."""
 
-    def stretch(handle: jax.Array, x: jax.Array, exchange: Exchange, caches: Any, by_layer: Any, inputs: Any) -> Any:
+    def stretch(handle: jax.Array, x: jax.Array, expert_io: ExpertIO, caches: Any, by_layer: Any, inputs: Any) -> Any:
         states = []
         for index, (layer, (weights, pool_layers, number)) in enumerate(zip(layers, by_layer, strict=True)):
             # XLA must neither fuse across layers nor share work between them, or it could round in other ways.
-            x, exchange, (*usual, rope_offsets) = jax.lax.optimization_barrier((x, exchange, inputs))
-            state = x, exchange, caches[index]
+            x, expert_io, (*usual, rope_offsets) = jax.lax.optimization_barrier((x, expert_io, inputs))
+            state = x, expert_io, caches[index]
             found = _chunk(served, Key("chunk", layer=layer)).function(
                 weights, handle, *state, *usual, pool_layers, rope_offsets
             )
-            x, exchange, caches[index], after, _ = jax.lax.optimization_barrier(found)
+            x, expert_io, caches[index], after, _ = jax.lax.optimization_barrier(found)
             states.append(after)
             if number is not None:
-                (exchange,) = experts(handle, [exchange], number)
-        return x, exchange, caches, states
+                (expert_io,) = experts(handle, [expert_io], number)
+        return x, expert_io, caches, states
 
     layers = range(key.layer, key.layer + key.size)
     experts = _experts(served, Key("experts", served.layout.chunk)).function
     *usual, pool_layers = _inputs(served)
     is_sparse = [isinstance(layer.mlp, SparseMlp) for layer in served.decoder.layers]
     by_layer = [(served.chunk_weights[at], pool_layers, integers() if is_sparse[at] else None) for at in layers]
-    state = served.stream, served.exchange, [served.shapes.cache[at] for at in layers]
+    state = served.residual, served.expert_io, [served.shapes.cache[at] for at in layers]
     return Source(stretch, (served.handle, *state, by_layer, (*usual, served.rope_offsets)), donated=(1, 2, 3))
 
 
@@ -87,14 +87,14 @@ def _chunk_ahead(served: Served, key: Key) -> Source:
 
 
 def _chunk_keys(served: Served, key: Key) -> Source:
-    def keys(weights: Tree, handle: jax.Array, x: jax.Array, exchange: Exchange, *inputs: Any) -> PageArray:
+    def keys(weights: Tree, handle: jax.Array, x: jax.Array, expert_io: ExpertIO, *inputs: Any) -> PageArray:
         pages = jax.tree.map(lambda words: jnp.zeros(words.shape, words.dtype), _pages_of_chunk(served, key))
         return chunk_keys(
-            served.decoder, key.layer, Runtime(served.binding.gpu, handle), weights, x, exchange, pages, *inputs
+            served.decoder, key.layer, Runtime(served.binding.gpu, handle), weights, x, expert_io, pages, *inputs
         )
 
     return Source(
-        keys, (served.chunk_weights[key.layer], served.handle, served.stream, served.exchange, *_inputs(served))
+        keys, (served.chunk_weights[key.layer], served.handle, served.residual, served.expert_io, *_inputs(served))
     )
 
 
@@ -104,11 +104,11 @@ def _pages_of_chunk(served: Served, key: Key) -> PageArray:
 
 
 def _experts(served: Served, key: Key) -> Source:
-    def experts(handle: jax.Array, chunks: list[Exchange], pool_layer: jax.Array) -> list[Exchange]:
+    def experts(handle: jax.Array, chunks: list[ExpertIO], pool_layer: jax.Array) -> list[ExpertIO]:
         y = layer_call_by_handle(served.binding, handle)(pool_layer, *map(jnp.concatenate, zip(*chunks, strict=True)))
         return [chunk._replace(values=own) for chunk, own in zip(chunks, jnp.split(y, len(chunks)), strict=True)]
 
-    chunks = [served.exchange] * (key.size // served.layout.chunk)
+    chunks = [served.expert_io] * (key.size // served.layout.chunk)
     return Source(experts, (served.handle, chunks, integers()), donated=(1,))
 
 
@@ -118,7 +118,7 @@ def _head(served: Served, key: Key) -> Source:
         return served.decoder.logits(weights, rows, Runtime(served.binding.gpu, handle))
 
     logits = served.shapes.logits[1] if key.size == 1 else None
-    return Source(head, (served.ends, served.handle, served.stream, integers(), logits), donated=(4,))
+    return Source(head, (served.outer_weights, served.handle, served.residual, integers(), logits), donated=(4,))
 
 
 def _score(served: Served, key: Key) -> Source:

@@ -20,7 +20,7 @@ from jax_moe_offload.engine.programs import Key, Programs, table_key
 from jax_moe_offload.engine.sampler import NO_TOKEN, RowSampling, read_report
 from jax_moe_offload.engine.sequence import Logprobs, Sequence
 from jax_moe_offload.engine.snapshots import restore_row
-from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, State, Table, choices_shape
+from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, RowTable, State, choices_shape
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.ops.route import OWN_CHOICE
@@ -122,10 +122,12 @@ class Runner:
         pages = np.zeros(self.layout.table_pages, np.int32)
         pages[: len(sequence.lease.pages)] = np.array([page.number for page in sequence.lease.pages], np.int32)
         sequence.table_end = position - position % GROWTH_TOKENS + GROWTH_TOKENS
-        table, key = Table(pages, None), table_key(sequence.request)
+        table, key = RowTable(pages, None), table_key(sequence.request)
         if key.routing:
             start = max(sequence.table_end - CHOICE_TOKENS, 0)
-            table = Table(pages, np.roll(self._choices(sequence.request.choices, start, CHOICE_TOKENS), start, axis=0))
+            table = RowTable(
+                pages, np.roll(self._choices(sequence.request.choices, start, CHOICE_TOKENS), start, axis=0)
+            )
         if self.state.tables.rope_shift is not None:
             table = table._replace(rope_shift=np.int32(rope_shift(sequence.request.images)))
         tables = self.programs[key](self.state.tables, pack((np.int32(sequence.row), table)))

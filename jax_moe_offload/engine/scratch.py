@@ -43,8 +43,8 @@ class Scratch(NamedTuple):
     def for_spans(self, sizes: list[int]) -> tuple[int, ...]:
         """For a span of each size, and one of a single chunk beside it."""
         decoder, top_k, for_chunk = self.decoder, self.decoder.sparse_mlps[0].routing.top_k, self.for_chunk()
-        choices, exchange = 4 * len(decoder.pool_layers) * top_k, decoder.hidden * self.dtype.itemsize + 8 * top_k
-        held = ((size + self.chunk) * (4 * decoder.residual_width + 2 * choices + exchange) for size in sizes)
+        choices, expert_io = 4 * len(decoder.pool_layers) * top_k, decoder.hidden * self.dtype.itemsize + 8 * top_k
+        held = ((size + self.chunk) * (4 * decoder.residual_width + 2 * choices + expert_io) for size in sizes)
         largest = (max(for_chunk, decoder.experts_scratch_bytes(size, self.dtype)) for size in sizes)
         rooms = (self.upload_room * (size > self.chunk) for size in sizes)
         return tuple(self._workspace + sum(parts) for parts in zip(held, largest, rooms, strict=True))

@@ -94,7 +94,7 @@ class Sequence:
     request: Request
     text: AnswerText | None = None
     # A weak reference to whoever reads the events. Once that is gone, the sequence counts as cancelled.
-    reader: Callable[[], object] = lambda: True
+    client: Callable[[], object] = lambda: True
     cancelled: bool = False
     events: queue.SimpleQueue[Event] = dataclasses.field(default_factory=queue.SimpleQueue)
     submitted: float = 0.0
@@ -118,7 +118,7 @@ class Sequence:
 
     @property
     def abandoned(self) -> bool:
-        return self.cancelled or self.reader() is None
+        return self.cancelled or self.client() is None
 
     @property
     def unread(self) -> int:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jax_moe_offload.checkpoint.ngram_table import NgramTable
-from jax_moe_offload.engine.chunk_programs import chunk_weights, exchange_shapes
+from jax_moe_offload.engine.chunk_programs import chunk_weights, expert_io_shapes
 from jax_moe_offload.engine.layout import Layout
 from jax_moe_offload.engine.state import integers, state_shapes
 from jax_moe_offload.models import Model
@@ -31,8 +31,8 @@ class Served:
         self.shapes = state_shapes(model.decoder, model.dtype, layout)
         self.snapshot_shapes = one_row([layer.rows for layer in self.shapes.cache])
         self.segments = layout.chunk // PAGE_TOKENS
-        self.stream = jax.ShapeDtypeStruct((self.segments, PAGE_TOKENS, model.decoder.residual_width), np.float32)
-        self.exchange = exchange_shapes(model.decoder, model.dtype, self.segments)
+        self.residual = jax.ShapeDtypeStruct((self.segments, PAGE_TOKENS, model.decoder.residual_width), np.float32)
+        self.expert_io = expert_io_shapes(model.decoder, model.dtype, self.segments)
         tower = model.decoder.vision
         self.rope_offsets = (
             integers(self.segments, PAGE_TOKENS, len(tower.rope_axes)) if tower and tower.rope_axes else None
@@ -43,7 +43,7 @@ class Served:
         self._take(model)
 
     @property
-    def ends(self) -> Tree:
+    def outer_weights(self) -> Tree:
         """The weights before and after the layers."""
         return {name: weights for name, weights in self.weights.items() if name != "layers"}
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_moe_offload.engine.chunk_programs import Exchange, empty_segments
+from jax_moe_offload.engine.chunk_programs import ExpertIO, empty_segments
 from jax_moe_offload.engine.image_chunks import looks_ahead
 from jax_moe_offload.engine.programs import Key
 from jax_moe_offload.engine.runner import Runner
@@ -72,7 +72,7 @@ class Span:
         numbers = self._reading.enter_context(runner.model.pool.reading_prompt(self.tokens, room))
         self._pool_layers = [numbers[place] for place in runner.model.decoder.pool_layers]
         made = list(map(self._embed, chunks + [[]] * (size // runner.layout.chunk - len(chunks))))
-        self._chunks, self._exchanges = [chunk for chunk, _ in made if chunk.segments], [own for _, own in made]
+        self._chunks, self._expert_ios = [chunk for chunk, _ in made if chunk.segments], [own for _, own in made]
         self._snapshots: dict[tuple[Sequence, int], list[Any]] = {
             (sequence, end): [] for sequence, _, end in segments if end in sequence.snapshot_points
         }
@@ -163,20 +163,20 @@ class Span:
                 described[index] = sequence.row, start, end - start
         return described
 
-    def _embed(self, segments: list[Segment]) -> tuple[_Chunk, Exchange]:
+    def _embed(self, segments: list[Segment]) -> tuple[_Chunk, ExpertIO]:
         runner, programs = self._runner, self._programs
         token_ids = np.zeros((runner.layout.chunk // PAGE_TOKENS, PAGE_TOKENS), np.int32)
         for own, (sequence, start, end) in zip(token_ids, segments, strict=False):
             own[: end - start] = sequence.request.prompt[start:end]
         described, on_device = runner.model.pool.replicate((self._describe(segments), token_ids))
-        x, exchange = programs[Key("embed")](programs.ends, programs.handle, on_device)
+        x, expert_io = programs[Key("embed")](programs.outer_weights, programs.handle, on_device)
         choices = runner.chunk_choices([(sequence.request.choices, start) for sequence, start, _ in segments])
         images = runner.images.place(x, segments), runner.images.rope_offsets(segments), runner.images.lasts(segments)
-        return _Chunk(segments, described, on_device, choices, *images), exchange
+        return _Chunk(segments, described, on_device, choices, *images), expert_io
 
     def _run_layer(self, layer: int) -> None:
         """Runs a layer on every chunk. The step after the last adds its experts, and fills any draft layer's cache."""
-        programs, state, exchanges = self._programs, self._runner.state, self._exchanges
+        programs, state, expert_ios = self._programs, self._runner.state, self._expert_ios
         program, is_last = programs[programs.chunk_key(layer, self._routing)], layer == self._layers
         weights, keys = programs.chunk_weights[layer], dict[int, Any]()
         for index, chunk in enumerate(self._chunks):
@@ -185,20 +185,20 @@ class Span:
             if chunk.lasts is not None and layer in programs.window_layers:
                 own = programs[Key("chunk_ahead", layer=programs.kinds[layer])]
                 inputs += (self._keys_from(index, layer, keys), chunk.lasts)
-            chunk.x, exchanges[index], cache, after, routed_ids = own(
-                weights, programs.handle, chunk.x, exchanges[index], cache, *inputs
+            chunk.x, expert_ios[index], cache, after, routed_ids = own(
+                weights, programs.handle, chunk.x, expert_ios[index], cache, *inputs
             )
             if is_last:
                 chunk.finite = after
                 if programs.decoder.draft is None:
                     continue
                 inputs = cache, chunk.x, chunk.described, chunk.token_ids, state.tables.pages
-                cache, after = programs[Key("follow_chunk")](programs.ends, programs.handle, *inputs)
+                cache, after = programs[Key("follow_chunk")](programs.outer_weights, programs.handle, *inputs)
             state.cache[layer] = cache
             chunk.routed_ids += routed_ids
             self._take_snapshots(chunk, layer, [after])
         if (number := self._number(layer)) is not None:
-            exchanges[:] = programs[Key("experts", self.size)](programs.handle, exchanges, number)
+            expert_ios[:] = programs[Key("experts", self.size)](programs.handle, expert_ios, number)
 
     def _run_stretch(self, first: int) -> int:
         """Runs the stretch that begins at this layer, and returns how many layers it has."""
@@ -206,8 +206,8 @@ class Span:
         alike = programs.stretches[first]
         end, inputs = first + len(alike), (*self._inputs(chunk, first)[:-1], chunk.rope_offsets)
         by_layer = [(programs.chunk_weights[at], runner.pool_layers[at], self._number(at)) for at in range(first, end)]
-        chunk.x, self._exchanges[0], cache[first:end], states = programs[Key("stretch", len(alike), alike.start)](
-            programs.handle, chunk.x, self._exchanges[0], cache[first:end], by_layer, inputs
+        chunk.x, self._expert_ios[0], cache[first:end], states = programs[Key("stretch", len(alike), alike.start)](
+            programs.handle, chunk.x, self._expert_ios[0], cache[first:end], by_layer, inputs
         )
         self._take_snapshots(chunk, first, states)
         return len(alike)
@@ -236,7 +236,7 @@ class Span:
             del known[index]
         for index in reach:
             if index not in known and index < len(chunks) and chunks[index].lasts is not None:
-                state = chunks[index].x, self._exchanges[index]
+                state = chunks[index].x, self._expert_ios[index]
                 known[index] = program(
                     programs.chunk_weights[layer], programs.handle, *state, *self._inputs(chunks[index], layer)
                 )
@@ -255,4 +255,4 @@ class Span:
     def _head(self, index: int, offset: int, size: int, donated: jax.Array | None) -> jax.Array:
         programs, (chunk, place) = self._programs, self._places[index]
         arguments = self._chunks[chunk].x, np.int32(place * PAGE_TOKENS + offset), donated
-        return programs[Key("head", size)](programs.ends, programs.handle, *arguments)
+        return programs[Key("head", size)](programs.outer_weights, programs.handle, *arguments)

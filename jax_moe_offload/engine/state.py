@@ -46,7 +46,7 @@ class Cursor(NamedTuple):
         return self._replace(counts=None, is_stop=None)
 
 
-class Table(NamedTuple):
+class RowTable(NamedTuple):
     """What the host renews for a row every `GROWTH_TOKENS` positions."""
 
     pages: Any  # int32 [table_pages]
@@ -58,7 +58,7 @@ class State(NamedTuple):
     cache: list[LayerCache]
     cursors: Cursor
     settings: RowSampling
-    tables: Table
+    tables: RowTable
     batch: Any  # int32 [DECODE_ROWS, 4]: see `Lineup.batch`
     logits: dict[int, Any]  # float32 [size, vocabulary], for each size of decode step
     results: list[Any]  # int32 [DECODE_ROWS, RESULT_COLUMNS]: the steps in flight take turns in these; see `report`
@@ -75,7 +75,7 @@ def integers(*shape: int) -> jax.ShapeDtypeStruct:
 def state_shapes(decoder: Decoder, dtype: np.dtype, layout: Layout) -> State:
     request = Request(np.zeros(1, np.int32), 1)
     rope_shift = integers() if decoder.vision and decoder.vision.rope_axes else None
-    table = Table(integers(layout.table_pages), choices_shape(decoder, CHOICE_TOKENS), rope_shift)
+    table = RowTable(integers(layout.table_pages), choices_shape(decoder, CHOICE_TOKENS), rope_shift)
     one_row = Cursor.of(request, decoder.vocabulary), RowSampling.of(request, decoder.vocabulary), table
     cursors, settings, tables = jax.tree.map(lambda a: jax.ShapeDtypeStruct((layout.rows, *a.shape), a.dtype), one_row)
     logits = {size: jax.ShapeDtypeStruct((size, decoder.vocabulary), np.float32) for size in layout.decode_sizes}

@@ -10,7 +10,7 @@ _STALE_STEPS = 512  # A shape's timings are dropped once it has not run for so m
 _DRAFT_SHARE = 0.12
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     sequences: int
     drafts: int = 0  # of all its sequences together
     by_layer: bool = False  # The draft layer runs for it.
@@ -19,27 +19,27 @@ class Shape(NamedTuple):
 class StepCosts:
     def __init__(self) -> None:
         self._steps = 0
-        self._timings: dict[Shape, collections.deque[float]] = {}
-        self._last_timed: dict[Shape, int] = {}
+        self._timings: dict[StepShape, collections.deque[float]] = {}
+        self._last_timed: dict[StepShape, int] = {}
 
-    def add(self, shape: Shape, seconds: float) -> None:
+    def add(self, shape: StepShape, seconds: float) -> None:
         self._steps += 1
         if not self._is_fresh(shape):
             self._timings[shape] = collections.deque(maxlen=_MOST)
         self._timings[shape].append(seconds)
         self._last_timed[shape] = self._steps
 
-    def measured(self, shape: Shape) -> float | None:
+    def measured(self, shape: StepShape) -> float | None:
         timings = self._timings[shape] if self._is_fresh(shape) else ()
         return statistics.median(timings) if len(timings) >= _FEWEST else None
 
     def estimates(self, sequences: int, by_layer: bool, most: int) -> list[float]:
         """The seconds of a step with 0 to `most` drafts. Unmeasured ones are interpolated; that with 0 is required."""
-        plain = self.measured(Shape(sequences))
+        plain = self.measured(StepShape(sequences))
         assert plain is not None
         costs = [plain]
         for drafts in range(1, most + 1):
-            if (seconds := self.measured(Shape(sequences, drafts, by_layer))) is not None:
+            if (seconds := self.measured(StepShape(sequences, drafts, by_layer))) is not None:
                 last, gap = costs[-1], drafts + 1 - len(costs)
                 costs += [last + (seconds - last) * step / gap for step in range(1, gap + 1)]
         step = plain * _DRAFT_SHARE * (1 + by_layer) / sequences**0.5
@@ -47,5 +47,5 @@ class StepCosts:
             step = min(step, max(costs[-1] - plain, 0) / (len(costs) - 1))
         return costs + [costs[-1] + step * further for further in range(1, most + 2 - len(costs))]
 
-    def _is_fresh(self, shape: Shape) -> bool:
+    def _is_fresh(self, shape: StepShape) -> bool:
         return shape in self._last_timed and self._steps - self._last_timed[shape] <= _STALE_STEPS

@@ -386,11 +386,11 @@ class LLM:
     ) -> list[Any]:
         """An array for each prompt, or None for one that was cancelled."""
 
-        def reader() -> object:
+        def client() -> object:
             return None if cancel is not None and cancel.is_set() else True
 
         sequences = [
-            requests.Sequence(requests.Request(ids, 0, readout=readout, reuse=self._reuses), reader=reader)
+            requests.Sequence(requests.Request(ids, 0, readout=readout, reuse=self._reuses), client=client)
             for ids in map(self._prompt_ids, prompts)
         ]
         try:

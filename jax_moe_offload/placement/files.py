@@ -36,15 +36,15 @@ def replacing(kind: str, path: PathLike) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(_expand(kind, path)))  # Writes through a symbolic link.
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot save the {kind} to {path}, which is not a regular file; give a file name")
-    draft = target.with_name(f".{kind}-{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".{kind}-{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+                temporary.chmod(stat.S_IMODE(target.stat().st_mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         fix = "check that its folder exists, is writable and has room (any earlier file is unchanged)"
         failure = type(error)(f"cannot save the {kind} to {path}: {error.strerror or error}; {fix}")
@@ -52,7 +52,7 @@ def replacing(kind: str, path: PathLike) -> Iterator[BinaryIO]:
         raise failure from error
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def _expand(kind: str, path: PathLike) -> Path:
