@@ -12,6 +12,8 @@ from jax_moe_offload.conversation.chat_formats.scanner import NAME
 from jax_moe_offload.engine.schemas import MOST_SCHEMA_CHARACTERS, checked_json
 
 MOST_MESSAGES, MOST_TOOLS, MOST_NAME_CHARACTERS = 2**14, 2**10, 128
+# In the place of a file, such as a PDF, in a tool's result. An agent keeps that result, so a refusal would recur.
+UNREAD_FILE = "[A file was left out here, because this model cannot read files. Get its content as text instead.]"
 _ROLES = "system", "developer", "user", "assistant", "tool"
 # To drop one of these from a message would change what the model is told.
 _UNREAD_KEYS = {
@@ -138,6 +140,8 @@ def _part(field: str, given: object, role: str, album: Album) -> str:
             return album.add(f"{field}.{part['type']}", source, role)
         case {"type": "image_url" | "image" as kind}:
             raise ValueError(f"{field}.{kind} is missing; give the image there")
+        case {"type": "file"} if role == "tool":
+            return UNREAD_FILE
     raise ValueError(f"{field}.type={part.get('type')!r:.80} is not supported; give 'text' or 'image_url'")
 
 

@@ -1,4 +1,4 @@
-"""Images that cannot be used, in each protocol. An agent must be able to go on after one."""
+"""Images and files that cannot be used, in each protocol. An agent must be able to go on after one."""
 
 import pytest
 from PIL import Image
@@ -8,6 +8,7 @@ from support.serving import BODIES, CHAT, MESSAGES, RESPONSES, refusal, serving
 from jax_moe_offload.checkpoint import Config
 from jax_moe_offload.checkpoint.vision import VisionFiles
 from jax_moe_offload.conversation.album import MOST_IMAGES, UNSEEN
+from jax_moe_offload.conversation.messages import UNREAD_FILE
 from jax_moe_offload.models.vision.qwen import QwenTower
 
 pytestmark = pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
@@ -103,3 +104,18 @@ def test_a_model_that_cannot_see_takes_an_agents_large_screenshots(http, prompts
     screenshot = image(route, data_url(bytes(3 << 20)))
     assert http.post(route, json=from_tool(route, [screenshot] * 3)).status_code == 200
     assert prompts.pop().count(UNSEEN) == 3
+
+
+def test_a_file_is_refused_from_a_user_and_is_a_note_from_a_tool(http, prompts, route):
+    pdf = {
+        CHAT: {"type": "file", "file": {"file_data": "JVBERi0="}},
+        RESPONSES: {"type": "input_file", "file_data": "JVBERi0="},
+        MESSAGES: {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}},
+    }[route]
+    assert pdf["type"] in refusal(http.post(route, json=from_user(route, [pdf])), 400)
+    assert http.post(route, json=from_tool(route, [pdf])).status_code == 200
+    assert f"tool:{UNREAD_FILE}" in prompts.pop()
+    if route == MESSAGES:
+        plain = {"type": "document", "source": {"type": "text", "data": "Its text"}}
+        assert http.post(route, json=from_tool(route, [plain])).status_code == 200
+        assert "tool:Its text" in prompts.pop()

@@ -3,7 +3,7 @@
 import base64
 import json
 
-from jax_moe_offload.conversation.messages import MOST_MESSAGES
+from jax_moe_offload.conversation.messages import MOST_MESSAGES, UNREAD_FILE
 from jax_moe_offload.server.exchange import Json
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.protocols import content, options
@@ -58,10 +58,16 @@ def _add_turn(builder: content.MessageBuilder, role: str, blocks: list[Fields]) 
 
 
 def _result(block: Fields) -> list[content.Piece]:
-    pieces = list(map(_piece, content.parts(block, "content", "text")))
+    blocks = content.parts(block, "content", "text")
+    pieces = [_document(own) if own.require("type", str) == "document" else _piece(own) for own in blocks]
     if not block.get("is_error", bool):
         return pieces
     return [f"Error: {pieces[0]}", *pieces[1:]] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces]
+
+
+def _document(block: Fields) -> str:
+    source = block.section("source")
+    return source.require("data", str) if source.require("type", str) == "text" else UNREAD_FILE
 
 
 def _piece(block: Fields) -> content.Piece:

@@ -2,7 +2,7 @@
 
 import json
 
-from jax_moe_offload.conversation.messages import MOST_MESSAGES
+from jax_moe_offload.conversation.messages import MOST_MESSAGES, UNREAD_FILE
 from jax_moe_offload.server.exchange import Json, ServedModel
 from jax_moe_offload.server.fields import Fields
 from jax_moe_offload.server.protocols import content, options
@@ -45,13 +45,13 @@ def read_messages(instructions: str | None, items: list[Fields], tools: Tools) -
             item.require("role", str)
             item.require("content", str, list)
             role = item.choice("role", ("system", "developer", "user", "assistant"))
-            builder.add(role, *_pieces(item, "content"), joins=role == "assistant")
+            builder.add(role, *map(_piece, content.parts(item, "content", _TEXT[0])), joins=role == "assistant")
         elif kind == "reasoning":
             reasoning = content.text(item, "content", "reasoning_text", "text")
             builder.add_reasoning(reasoning or content.text(item, "summary", "summary_text"))
         elif kind.endswith("_output"):
             item.require("output", str, list)
-            builder.add_result(item.require("call_id", str), _pieces(item, "output"))
+            builder.add_result(item.require("call_id", str), _result(item))
         else:
             is_custom = kind == "custom_tool_call"
             arguments = (
@@ -61,13 +61,15 @@ def read_messages(instructions: str | None, items: list[Fields], tools: Tools) -
     return builder.messages()
 
 
-def _pieces(item: Fields, name: str) -> list[content.Piece]:
-    return [
-        content.image(part.require(part.synonym("image_url", "file_id"), str))
-        if content.part_type(part, *_TEXT, "input_image") == "input_image"
-        else part.require("text", str)
-        for part in content.parts(item, name, _TEXT[0])
-    ]
+def _piece(part: Fields) -> content.Piece:
+    if content.part_type(part, *_TEXT, "input_image") == "input_image":
+        return content.image(part.require(part.synonym("image_url", "file_id"), str))
+    return part.require("text", str)
+
+
+def _result(item: Fields) -> list[content.Piece]:
+    parts = content.parts(item, "output", _TEXT[0])
+    return [UNREAD_FILE if part.require("type", str) == "input_file" else _piece(part) for part in parts]
 
 
 class _Recall:
