@@ -145,6 +145,15 @@ def test_a_gguf_sees_with_its_mmproj_and_saves_its_prefixes(qwen, tmp_path):
         assert (other.cached_tokens, again.cached_tokens) == (0, 64) and again.logprobs == first.logprobs
 
 
+def test_a_chat_drops_its_oldest_turn_for_an_image_past_the_limit(qwen_llm, monkeypatch):
+    for module in "generation.chat", "conversation.album":
+        monkeypatch.setattr(f"jax_moe_offload.{module}.MOST_IMAGES", 2)
+    chat = qwen_llm.chat()
+    chat.messages += [*asking(WIDE), {"role": "assistant", "content": "a"}] * 2
+    assert chat.make_room("And?", 1) == []
+    assert len(chat.make_room("And?", 1, images=[TALL])) == len(chat.messages) == 2
+
+
 def test_an_image_that_cannot_be_encoded_fails_only_its_request(qwen_llm, monkeypatch):
     def pixels(picture, height, width):
         raise MemoryError
