@@ -1,7 +1,7 @@
 """llama.cpp's GGUF files, presented as the Hugging Face checkpoints that they were converted from."""
 
 from jax_moe_offload.checkpoint.config import Config
-from jax_moe_offload.checkpoint.gguf.architectures import read_config
+from jax_moe_offload.checkpoint.gguf.config import read_config
 from jax_moe_offload.checkpoint.gguf.files import Files
 from jax_moe_offload.checkpoint.gguf.locate import Location, locate
 from jax_moe_offload.checkpoint.gguf.tensors import GgufTensors

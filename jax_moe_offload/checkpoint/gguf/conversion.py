@@ -9,7 +9,7 @@ from collections.abc import Callable, Container
 import numpy as np
 
 from jax_moe_offload.checkpoint.config import Config
-from jax_moe_offload.checkpoint.gguf import inkling
+from jax_moe_offload.checkpoint.gguf.architectures import inkling
 from jax_moe_offload.checkpoint.gguf.names import stored_module
 from jax_moe_offload.checkpoint.interleaved import find_interleaved
 

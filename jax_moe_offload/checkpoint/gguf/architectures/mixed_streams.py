@@ -1,23 +1,22 @@
-"""The metadata of the architectures whose residual streams mix, as their `config.json` had it."""
+"""DeepSeek-V4 and GLM-5.3, whose residual streams mix."""
 
-from typing import Any
-
+from jax_moe_offload.checkpoint.gguf.architectures.common import LATENT, Architecture, Values, deepseek_mlp
 from jax_moe_offload.checkpoint.gguf.metadata import GgufModel
 
 _STREAMS = r"hc_(attn|ffn)_(fn|base|scale)\.weight|ffn_(gate|up|down)_shexp\.weight|exp_probs_b\.bias"
-DEEPSEEK4_TENSORS = (
+_DEEPSEEK4 = (
     r"(attn_(q_a|q_a_norm|q_b|kv|kv_a_norm|output_[ab]|sinks)|(attn|indexer)_compressor_(ape|kv|gate|norm)"
     rf"|indexer\.(attn_q_b|proj)|ffn_gate_tid2eid)\.weight|{_STREAMS}"
 )
-GLM5_TENSORS = (
+_GLM5 = (
     r"(attn_[kv]|ssm_(conv1d_[qkv]|[fg]_[ab]|beta|norm)|indexer\.(attn_q_b|attn_k|k_norm|proj)|ffn_(gate|up|down)"
     rf"|indexer_compressor_(ape|gate))\.weight|ssm_a|(ssm_dt|indexer\.k_norm)\.bias|{_STREAMS}"
 )
-_ROOT_OF_SOFTPLUS = 4
+_SQRT_SOFTPLUS = 4  # as `expert_gating_func`
 
 
-def deepseek4(model: GgufModel) -> dict[str, Any]:
-    model.metadata.require(model.key("expert_gating_func"), _ROOT_OF_SOFTPLUS)
+def _deepseek4(model: GgufModel) -> Values:
+    model.metadata.require(model.key("expert_gating_func"), _SQRT_SOFTPLUS)
     model.metadata.require(model.key("attention.value_length"), model.head_size)
     return _shared(model) | {
         "head_dim": model.head_size,
@@ -32,12 +31,13 @@ def deepseek4(model: GgufModel) -> dict[str, Any]:
     }
 
 
-def glm5(model: GgufModel) -> dict[str, Any]:
+def _glm5(model: GgufModel) -> Values:
     dense, own_choices = model.integer("leading_dense_block_count", 0, least=0), "attention.indexer.types"
     if isinstance(kinds := model.value(own_choices), list) and not all(kinds):
         raise model.metadata.error(model.key(own_choices), "true for every layer, as none may share an indexer")
     model.metadata.require(model.key("attention.indexer.kpool_select_tail"), True)
-    return _shared(model) | {
+    values = deepseek_mlp(model) | _shared(model)
+    return values | {
         "layer_types": [
             "indexed_attention" if heads else "linear_attention" for heads in model.counts("attention.head_count_kv")
         ],
@@ -55,7 +55,7 @@ def glm5(model: GgufModel) -> dict[str, Any]:
     }
 
 
-def _shared(model: GgufModel) -> dict[str, Any]:
+def _shared(model: GgufModel) -> Values:
     return {
         "q_lora_rank": model.integer("attention.q_lora_rank"),
         "index_n_heads": model.integer("attention.indexer.head_count"),
@@ -79,3 +79,9 @@ def _limit(model: GgufModel) -> object:
     if not limits[0] or any(limit != limits[0][0] for own in limits for limit in own):
         raise model.metadata.error(model.key("swiglu_clamp_exp"), "one limit for every layer, and for shared experts")
     return limits[0][0]
+
+
+ARCHITECTURES = {
+    "deepseek4": Architecture("deepseek_v4", _deepseek4, _DEEPSEEK4, "output_(norm|hc_(fn|base|scale))"),
+    **dict.fromkeys(("glm5-next", "glm5next"), Architecture("glm5_next", _glm5, f"{LATENT}|{_GLM5}")),
+}

@@ -3,6 +3,11 @@
 import re
 from typing import Any
 
+from jax_moe_offload.checkpoint.gguf.architectures.common import (
+    WINDOW_PATTERN,
+    Architecture,
+    Values,
+)
 from jax_moe_offload.checkpoint.gguf.metadata import GgufModel
 
 _GATES = {"q": "q", "k": "k", "v": "v", "mlp": "ffn"}  # in the order of a layer's queries for messages
@@ -36,12 +41,12 @@ _OUTSIDE_LAYERS = {
     "model.final_input.query": "output_res_query",
 }
 
-TENSORS = rf"({'|'.join(_IN_LAYERS.values())})\.weight|exp_probs_b\.bias"
-OUTSIDE = "|".join(("output_norm", *_OUTSIDE_LAYERS.values()))
+_TENSORS = rf"({'|'.join(_IN_LAYERS.values())})\.weight|exp_probs_b\.bias"
+_OUTSIDE = "|".join(("output_norm", *_OUTSIDE_LAYERS.values()))
 
 
-def values(model: GgufModel) -> dict[str, Any]:
-    sliding = model.by_layer("attention.sliding_window_pattern")
+def _inkling(model: GgufModel) -> Values:
+    sliding = model.by_layer(WINDOW_PATTERN)
     heads, kv_heads = (
         dict(zip(sliding, model.counts(f"attention.{key}"), strict=True)) for key in ("head_count", "head_count_kv")
     )
@@ -91,3 +96,6 @@ def find(name: str, shape: tuple[int, ...]) -> dict[str, Any] | None:
     if name.endswith(".proj"):
         return stored | {"shape": shape[::-1], "values": lambda array: array.T}
     return stored
+
+
+ARCHITECTURES = {"inkling2_loop": Architecture("inkling2_loop", _inkling, _TENSORS, _OUTSIDE, (WINDOW_PATTERN,))}

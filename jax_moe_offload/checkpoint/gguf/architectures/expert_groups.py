@@ -1,4 +1,4 @@
-"""Settings of published models that older versions of llama.cpp's converter left out of their files."""
+"""DeepSeek's groups of experts, which older versions of llama.cpp's converter left out of their files."""
 
 import re
 from typing import NamedTuple
