@@ -1,4 +1,4 @@
-"""The row of speculative decoding. Its acceptance is planted, so it shows what the engine makes of a given rate."""
+"""Times speculative decoding. The acceptance rate is set in advance, so random weights will do."""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class _Totals(NamedTuple):
 
 
 class _Comparison:
-    """Each way runs all the batches. The first of several only lets the placement and the drafter settle."""
+    """Runs the same batches without drafts and with them. The first of several warms up, and is not scored."""
 
     def __init__(self, plain: Driver, drafting: Driver, batches: Batches) -> None:
         self._drafting, self._answers = drafting, dict[Request, list[int]]()

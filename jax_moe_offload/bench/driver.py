@@ -72,7 +72,7 @@ class Driver:
             del loop.runner.state  # Callers keep their `Run`, and its rows would stay beside the next one's.
 
     def in_turn(self, requests: list[Request], drafter: Drafter | None = None) -> Iterator[tuple[Sequence, float, int]]:
-        """Each on the cache that the last left: its seconds to the first token, and its pages that were only in RAM."""
+        """Runs them on one prefix cache. Yields each one's seconds to its first token, and its pages found in RAM."""
         with self.start([], drafter=drafter) as run:
             loop = run.loop
             for request in requests:

@@ -38,7 +38,7 @@ def events(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
 
 
 def time_clients(url: str, prompts: Sequence[Sequence[str]], max_tokens: int, page: bool) -> list[list[Timing]]:
-    """All clients start at once, and each sends its own prompts one after another. With `page`, one is open too."""
+    """All clients start at once, and each sends its own prompts one after another. `page` adds the web page's load."""
     with concurrent.futures.ThreadPoolExecutor(len(prompts)) as threads:
         clients = [threads.submit(lambda own: [_time_chat(url, one, max_tokens) for one in own], p) for p in prompts]
         if page:
@@ -47,7 +47,7 @@ def time_clients(url: str, prompts: Sequence[Sequence[str]], max_tokens: int, pa
 
 
 def _ask_as_the_page(url: str, until: Sequence[concurrent.futures.Future]) -> None:
-    """The most that it asks for while code streams: ten renderings a second, and the state with every other one."""
+    """The web page's heaviest load, while code streams: ten renderings a second, and five reads of the state."""
     for turn in itertools.count():
         for route, body in (("/page/markdown", _CODE), ("/page/state?pool", None))[: 1 + turn % 2]:
             with request(url, route, body) as connection:

@@ -70,7 +70,7 @@ def _upload_lru(settings: Settings) -> list[Row]:
 
 
 def _numpy_callback(settings: Settings) -> list[Row]:
-    """Too slow to wait for: it reads no prompt, and starts from the placement that the trace's usage suggests."""
+    """It is so slow that it skips the prompt, and starts with the trace's most used experts resident."""
     work, scores = settings.workload(), None
     request = work.decode()[-1]
     if work.trace is not None and request.choices is not None:

@@ -17,7 +17,7 @@ from jax_moe_offload.ops.drafts import MOST_DRAFTS
 
 
 class _Script(NamedTuple):
-    """One request's, by position."""
+    """What is planted for one request, by position."""
 
     drafts: Any
     is_wrong: Any
@@ -25,7 +25,7 @@ class _Script(NamedTuple):
 
 
 class PlantedDrafter(Drafter):
-    """A draft layer runs in full before its drafts are replaced, and the drafter must find out their rate for itself.
+    """A draft layer runs in full before its drafts are replaced. The drafter must learn the acceptance rate itself.
 
     If the routing is forced, a draft that will be rejected gets that of another token. Otherwise it would fetch the
     very experts that the next step needs.

@@ -15,8 +15,10 @@ _HALVES: dict[str, dict[int, float]] = {
     "q5_1": {0: 1, 2: -15.5},
     "q2_k": {80: 1, 82: 1.5},
     "q3_k": {108: 1},
+    "q4_k": {0: 1, 2: 7.5},
+    "q5_k": {0: 1, 2: 15.5},
+    "q6_k": {208: 1},
 }
-_HALVES |= {"q4_k": {0: 1, 2: 7.5}, "q5_k": {0: 1, 2: 15.5}, "q6_k": {208: 1}}
 
 
 def random_packed(format: Format, rows: int, columns: int, experts: int | None = None) -> Packed:

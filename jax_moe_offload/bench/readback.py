@@ -11,7 +11,7 @@ _copy = jax.jit(lambda array, _donated: jnp.copy(array), donate_argnums=1, keep_
 
 
 class Readback:
-    """Copies of an array that each step is donated. They take turns in a few buffers."""
+    """Keeps copies of an array that the next step will overwrite, in a few buffers that it reuses in turn."""
 
     def __init__(self, like: jax.Array) -> None:
         # Through `_copy`, so that it has compiled before a caller's loop begins.

@@ -168,7 +168,7 @@ class Meter:
         return {"disk_bytes": bytes_read, "disk_bandwidth": core.measure_disk(file)}
 
     def _count_misses(self, requests: list[Request], prompt: bool) -> Row:
-        """Distinct missed experts, call by call, beside the reads that served them: of the prompt, or of decode."""
+        """Counts each call's distinct missed experts, and the uploads and CPU runs for them, in prefill or decode."""
         pool = self.model.pool
         missed: list[int] = []
 

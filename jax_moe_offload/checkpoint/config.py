@@ -33,7 +33,7 @@ class Config:
         self._enter_text_config()
         outer_length = self._values.get("original_max_position_embeddings")
         self._flatten(self.section("rope_scaling") or self.section("rope_parameters"))
-        if outer_length is not None:  # The one key of RoPE whose outer value counts.
+        if outer_length is not None:  # For this key alone, the value outside the RoPE section wins.
             self._flatten({"original_max_position_embeddings": outer_length})
 
     def __repr__(self) -> str:

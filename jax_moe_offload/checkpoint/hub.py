@@ -112,7 +112,7 @@ def _list(hub_id: str, revision: str | None) -> tuple[Path, dict[str, int]]:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """That no file matches an empty list of patterns is not."""
+    """Drops the warning that no file matches the empty list of patterns, which `_list` passes on purpose."""
     return not record.getMessage().startswith("No files matched allow_patterns=[]")
 
 

@@ -1,7 +1,7 @@
 """Matrices that a checkpoint fuses, and that models ask for apart.
 
 Qwen3-Next has its delta net's projections key head by key head, and Granite 4 its shared MLP's gate and then its up.
-Inkling has all its looped layers' queries for messages in two.
+Inkling stacks the message queries of all its looped layers in two tensors.
 """
 
 import re
@@ -33,7 +33,7 @@ def find_interleaved(config: Config | None, name: str) -> Interleaved | None:
 
 
 def find_joined_convolution(name: str, shape: tuple[int, ...]) -> Interleaved | None:
-    """GLM-5.3's three are published apart, and transformers may save them as one."""
+    """GLM-5.3 is published with a convolution each for q, k and v, which transformers may save as one."""
     block, _, part = name.rpartition(".self_attn.")
     if part not in _CONVOLUTIONS:
         return None
@@ -42,7 +42,7 @@ def find_joined_convolution(name: str, shape: tuple[int, ...]) -> Interleaved | 
 
 
 def looped_layers(config: Config) -> range:
-    """Inkling's. Its published config has a section for them, and transformers writes keys of its own."""
+    """The layers that Inkling repeats. Its published config has a section for them, and transformers other keys."""
     own = config.part("loop_config")
     start = own.integer("core_start", config.integer("loop_layer_index_start", 6))
     return range(start, own.integer("core_end", config.integer("loop_layer_index_end", 18)))

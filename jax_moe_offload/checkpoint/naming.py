@@ -59,7 +59,7 @@ class Naming:
         return found._replace(name=self.stored.get(found.name, found.name))
 
     def of_module(self, name: str, rows: int) -> Place:
-        """The same under the name by which PEFT knows it, for a family whose files have names of their own."""
+        """As `place`, but under the name of transformers' module, which is the one that PEFT uses."""
         found = self.place(name, rows)
         return found._replace(name=module_name(self.config.value("model_type"), found.name))
 

@@ -1,4 +1,4 @@
-"""Families whose published files name nearly every tensor otherwise than transformers' modules do."""
+"""Renames tensors for the families whose published files do not use the names of transformers' modules."""
 
 import re
 

@@ -90,7 +90,7 @@ def _modelopt(settings: Config, dtype: str) -> Quantization:
 
 
 def _inkling(settings: Config, dtype: str) -> Quantization:
-    """Its file lists tensors in groups. Only experts are quantised."""
+    """Inkling's `hf_quant_config.json` lists tensors in groups. Only experts are quantised."""
     groups, rules = settings.value("parameter_groups") or [], _Rules()
     if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
         raise settings.error("parameter_groups", "a list of objects")
@@ -137,7 +137,7 @@ def _gptq(settings: Config, dtype: str) -> Quantization:
 
 
 def _is_gptqmodel(settings: Config) -> bool:
-    """It writes version 1 by one subtraction from each word, in which a zero point of 0 borrows from its neighbour."""
+    """GPTQModel subtracts 1 from a whole word's zero points at once, so one of 0 borrows from its neighbour."""
     meta = settings.value("meta")
     return isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer")).lower()
 

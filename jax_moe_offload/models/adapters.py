@@ -1,4 +1,4 @@
-"""Between adapters in files, which have two factors for each layer, and projections, which fuse several layers."""
+"""Reads and writes LoRA adapters. A file has two factors for each linear layer, while a projection fuses several."""
 
 import collections
 import dataclasses
@@ -28,7 +28,7 @@ class AdapterSize(NamedTuple):
     """What a plan needs to know of a model's adapters."""
 
     nbytes: int = 0
-    mixer_columns: int = 0  # The most float32 temporaries that one of them has for each token, in either half.
+    mixer_columns: int = 0  # The most float32 temporaries for each token, of any adapter in that half of a layer.
     mlp_columns: int = 0
 
     @classmethod
@@ -63,7 +63,7 @@ def write_adapters(
     pairs: dict[str, Pair] = {}
     for matrix in _matrices(decoder.weights()):
         if matrix.name in adapters:
-            pairs |= _apart(matrix, adapters[matrix.name], naming)
+            pairs |= _unfused(matrix, adapters[matrix.name], naming)
     write_peft(expanded(folder), pairs, dropout, family_name(naming.config))
 
 
@@ -89,7 +89,7 @@ def _matrices(described: Tree) -> Iterator[Weight]:
 
 
 def _fused(matrix: Weight, pairs: Mapping[str, Pair]) -> Factors:
-    """Layers with the same first factor share its ranks, as they did if `add_lora` made them."""
+    """One adapter for the fused matrix. Layers with equal first factors, as `add_lora` makes them, share ranks."""
     firsts, found = list[np.ndarray](), []
     for (name, _), outputs in zip(matrix.parts, runs(matrix.widths), strict=True):
         if (pair := pairs.get(name)) is not None:
@@ -103,8 +103,8 @@ def _fused(matrix: Weight, pairs: Mapping[str, Pair]) -> Factors:
     return Factors(a.T, b, tuple(band for band, _ in found))
 
 
-def _apart(matrix: Weight, factors: Factors, naming: Naming) -> dict[str, Pair]:
-    """By the names of the checkpoint's matrices, which may hold several of the layers, interleaved."""
+def _unfused(matrix: Weight, factors: Factors, naming: Naming) -> dict[str, Pair]:
+    """Undoes `_fused`. The keys name the checkpoint's matrices, one of which may interleave several layers' rows."""
     a, b = (np.asarray(array, np.float32) for array in factors[:2])
     if not (np.isfinite(a).all() and np.isfinite(b).all()):
         raise ValueError(f"the adapter of {matrix.name} holds NaN or infinity; go back to an earlier step")

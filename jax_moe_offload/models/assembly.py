@@ -102,7 +102,7 @@ def attention(
 
 
 def with_own_rope(config: Config, window: int | None, rotated: float) -> Config:
-    """For a family whose layers with a window have other settings of RoPE. It usually turns this share of a head."""
+    """The config with the RoPE of one kind of layer, sliding or full. `rotated` is the usual partial_rotary_factor."""
     if config.section("rope_scaling"):
         raise config.error("rope_scaling", "merged into rope_parameters, which has a section for each kind of layer")
     own = config.part("rope_parameters").part("sliding_attention" if window else "full_attention")
@@ -140,7 +140,7 @@ def latent_attention(config: Config, layer: str, **options: Any) -> LatentAttent
 
 
 def gated_attention(config: Config, layer: str) -> Attention:
-    """Qwen's. The sections of its multimodal RoPE all take the same position in text, so they are plain RoPE."""
+    """Qwen3.5's attention. For text, every section of its multimodal RoPE has the same position, as in plain RoPE."""
     bias = config.flag("attention_bias")
     return attention(
         config, layer, qkv_bias=bias, out_bias=bias, qk_norm="head", norm_offset=1, partial_rope=True, gated=True
@@ -184,7 +184,7 @@ def dense_layers(config: Config, dense: Callable[[int], bool]) -> list[bool]:
 
 
 def check_time_steps(config: Config) -> None:
-    """No published model bounds Mamba's."""
+    """Refuses a limit on Mamba's time steps, which no published model has."""
     if config.value("time_step_limit") not in (None, [0, math.inf], [0, {"__float__": "Infinity"}]):
         raise config.error("time_step_limit", "from 0 to Infinity")
 
@@ -204,7 +204,7 @@ def grouped_routing(config: Config, **options: Any) -> Routing:
 
 
 def sigmoid_routing(config: Config) -> Routing:
-    """DeepSeek-V3's."""
+    """DeepSeek-V3's routing: sigmoid scores, and experts from the best groups."""
     for key, value in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
         config.require(key, value)
     renormalize, scale = config.flag("norm_topk_prob", True), config.number("routed_scaling_factor")
@@ -263,7 +263,7 @@ def deepseek_mlp(config: Config, index: int, layer: str) -> SparseMlp | DenseMlp
 
 
 def _check_rope_sections(config: Config) -> None:
-    """transformers drops all of `rope_parameters` for a `rope_scaling`, which is never meant if that changes these."""
+    """transformers ignores `rope_parameters` beside a `rope_scaling`. Refuses a config that would lose a setting so."""
     scaling, dropped = config.section("rope_scaling"), config.section("rope_parameters")
     for key, usual in (("rope_theta", 10_000), ("partial_rotary_factor", 1)):
         if scaling and key not in scaling and dropped.get(key) not in (None, config.number(key, usual)):

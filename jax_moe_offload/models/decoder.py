@@ -52,9 +52,9 @@ class Decoder:
     trained_context: int | None = None  # the most positions that the model was made for, with any RoPE scaling
     streams: int = 1  # residual streams, each of which starts as the embedding
     logit_cap: float | None = None  # Logits approach it by a tanh.
-    vision: Tower | None = None  # its image encoder, if it is to see
+    vision: Tower | None = None  # its image encoder, if that is loaded
     padding_rows: int = 0  # that the embedding and the head have after the vocabulary's
-    draft: DraftLayer | None = None  # if it is to draft with one. Its experts are the pool's last layer.
+    draft: DraftLayer | None = None  # if one is loaded. Its experts are the pool's last layer.
 
     @property
     def residual_width(self) -> int:
@@ -68,7 +68,7 @@ class Decoder:
 
     @property
     def pooled_mlps(self) -> list[SparseMlp]:
-        """With the draft layer's."""
+        """`sparse_mlps`, and then any draft layer's."""
         return self.sparse_mlps + ([] if self.draft is None else [self.draft.mlp])
 
     @functools.cached_property
@@ -78,7 +78,7 @@ class Decoder:
         return tuple(places[layer.mlp.name] for layer in self.layers if isinstance(layer.mlp, SparseMlp))
 
     def layer_weights(self, layers: Sequence[Tree], index: int) -> Tree:
-        """From the tree's "layers" to all of one layer's, with those that it borrows."""
+        """One layer's weights from the tree's "layers", with those that it borrows from an earlier layer."""
         return layers[index] | {part: layers[holder][part] for part, holder in self.layers[index].borrowed}
 
     @property
@@ -123,7 +123,7 @@ class Decoder:
         return jax.tree.map(self._packed, weights)
 
     def draft_weights(self) -> Tree:
-        """They stand apart from `weights`, since no module trains them."""
+        """The draft layer's weights. They are not in `weights`, since `llm.module()` does not train them."""
         return self.draft and jax.tree.map(self._packed, self.draft.weights())
 
     def _packed(self, weight: Weight) -> Weight:

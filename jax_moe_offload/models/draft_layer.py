@@ -59,7 +59,7 @@ class DraftLayer:
         return parts | {"inputs": [projection.weights() for projection in self.inputs]}
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
-        """Beside the layer's own pages, each has its last token's hidden state, for a prompt that goes on there."""
+        """Each page also keeps its last token's hidden state, which a prompt needs to resume after that page."""
         own, last = self.layer.cache(size, dtype), Directory.shape(size.pages, PageFormat(1, self.width, dtype, rows=1))
         shapes = (size.rows, 1 + size.drafts, self.width), (size.rows, self.width)
         verified, drafted = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)

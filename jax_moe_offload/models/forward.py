@@ -41,7 +41,7 @@ class Tokens(NamedTuple):
 
 
 class Forward:
-    """Holds the jitted pass. That does not refer back to it, so JAX's caches let both go with the last module."""
+    """Holds the jitted pass. The pass must not refer back to this, or JAX's caches would keep the pool alive."""
 
     def __init__(self, decoder: Decoder, pool: ExpertPool, remat: bool) -> None:
         self.decoder, self.pool, self.remat = decoder, pool, remat
@@ -60,7 +60,7 @@ class Forward:
 def _on_any_mesh(
     decoder: Decoder, pool: ExpertPool, remat: bool, scores: bool, graph: Any, state: Any, tokens: Tokens
 ) -> Any:
-    """The blocks' reshapes and gathers name no shardings, so Explicit axes are left to the compiler meanwhile."""
+    """The blocks' reshapes and gathers name no shardings, so a mesh's Explicit axes are treated as Auto inside."""
 
     def run(state: Any, tokens: Tokens) -> tuple[Any, Any]:
         variables = nnx.merge(graph, state, copy=True)
@@ -105,7 +105,7 @@ def _run(decoder: Decoder, pool: ExpertPool, remat: bool, scores: bool, variable
         graph, state = nnx.split(block)
         if (layer, graph) not in kinds:
             run = functools.partial(_run_layer, pool, decoder.pool_layers, layer, packed, own, graph)
-            kinds[layer, graph] = jax.jit(_apart(jax.checkpoint(run)) if remat else run)
+            kinds[layer, graph] = jax.jit(_isolated(jax.checkpoint(run)) if remat else run)
         inputs.append(x)
         x, found, counts = kinds[layer, graph](state, np.int32(layer.pool_layer), x, ids, mask, positions, routing)
         router_logits += found
@@ -119,8 +119,8 @@ def _run(decoder: Decoder, pool: ExpertPool, remat: bool, scores: bool, variable
     return Outputs(decoder.head(ends, normed, runtime), hidden_states, tuple(map(restore, router_logits)))
 
 
-def _apart(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes it a branch that is always taken, so that XLA mixes none of its operations with another layer's.
+def _isolated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a layer in a branch that is always taken, so that XLA fuses none of its operations with another's.
 
     On a GPU, one kernel would otherwise clear the buffers of every layer's loops, which then all take memory at once.
     The price is that `grad` keeps a copy of the branch's weights.

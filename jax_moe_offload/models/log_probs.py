@@ -12,7 +12,7 @@ _ROWS = 256
 
 
 def chunk_tokens(batch: int, tokens: int) -> int:
-    """Of each sequence, whose logits are held at a time."""
+    """How many tokens of each sequence have their logits computed at a time."""
     return min(tokens, max(1, _ROWS // batch))
 
 

@@ -14,7 +14,7 @@ from jax_moe_offload.pool import ExpertPool
 
 
 class Band(NamedTuple):
-    """These `ranks` reach these `outputs`. A projection fuses several layers, each with an adapter or none."""
+    """One layer's block of b. A projection fuses several layers, each of which may have an adapter."""
 
     ranks: range
     outputs: range
@@ -70,7 +70,7 @@ class Lora(nnx.LoRA):
 
 
 def unwrap(module: Any, widths: Sequence[int]) -> tuple[Any, Factors | None]:
-    """What lies under the LoRAs around a projection whose layers have these widths, and those LoRAs as one."""
+    """The module inside any nested LoRAs, and those LoRAs joined into one. `widths` are the fused layers'."""
     found = []
     while type(module) in (Lora, nnx.LoRA) and module.base_module is not None:
         a, b = module.lora_a.get_value(), module.lora_b.get_value()

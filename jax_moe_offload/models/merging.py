@@ -1,4 +1,4 @@
-"""Turns a module that stands in a projection's place into one matrix, by reading it off the module's answers."""
+"""Turns a module that has replaced a projection into one matrix, by applying the module to the identity."""
 
 import functools
 from typing import Any

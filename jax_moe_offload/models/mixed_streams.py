@@ -31,7 +31,7 @@ DEFAULTS: dict[str, Any] = {
 
 
 def decoder(config: Config, blocks: Callable[[int, str], assembly.Blocks], head: str | None = None) -> Decoder:
-    """As `assembly.decoder`. `head` is the prefix of the gates by which the head reads the streams, if it has any."""
+    """As `assembly.decoder`. `head` names the gates that merge the streams at the end, if there are any."""
     config.choice("hidden_act", ("silu",), "silu")
     last, streams = connection(config, head, "model.norm"), config.integer("hc_mult", most=64)
     return assembly.stack(config, lambda index, name: layer(config, name, blocks(index, name)), last, streams=streams)

@@ -25,7 +25,7 @@ from jax_moe_offload.ops.linear import Affine
 from jax_moe_offload.ops.sequences import stretch_tokens
 
 _FLOAT = 4
-# How many of each are alive at once.
+# How many copies of each kind of array are alive at once.
 _PROJECTED, _STREAMS, _LATENTS, _SCORES, _STRETCHES, _RECURRENT, _LOGITS = 1.5, 4, 2, 6, 4, 1.5, 4
 _TRAINED = 8  # the gradient, and the weight and Adam's two moments both before and after
 _GAPS, _WORKSPACE_BYTES = 1.1, 128 * 2**20

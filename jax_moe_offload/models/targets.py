@@ -10,7 +10,7 @@ from jax_moe_offload.models.variables import Site
 from jax_moe_offload.models.weights import Tree
 
 ALL_LINEAR = "all-linear"
-_NO_LAYER = "_compress_gate.weight"  # GLM-5.3's is a bare matrix, for which PEFT could load no adapter.
+_NO_LAYER = "_compress_gate.weight"  # In GLM-5.3 it is no `nn.Linear`, so PEFT could not load an adapter for it.
 
 
 def choose_layers(targets: str | Iterable[str] | None, sites: list[Site], described: Tree, naming: Naming) -> set[str]:

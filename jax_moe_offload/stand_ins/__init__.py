@@ -11,7 +11,7 @@ from jax_moe_offload.stand_ins.published import MIXTURES
 __all__ = ["CONFIGS", "NAMES", "Mixture", "MixtureFormats", "StandIn", "find_stand_in"]
 
 NAMES = (*CONFIGS, *MIXTURES)
-_NO_DRAFT_LAYER = {"mtp_num_hidden_layers": 0, "num_nextn_predict_layers": 0}  # No mixture has its types.
+_NO_DRAFT_LAYER = {"mtp_num_hidden_layers": 0, "num_nextn_predict_layers": 0}  # No mixture lists a draft layer's types.
 
 
 class StandIn(NamedTuple):

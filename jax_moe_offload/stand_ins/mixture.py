@@ -45,7 +45,7 @@ class MixtureFormats:
         return gate, up, down
 
     def input_order(self, name: str) -> tuple[int, ...] | None:
-        """A file has a delta net's value heads out of order, and they stay so where a block is wider than a head."""
+        """A GGUF reorders a delta net's value heads, and they stay so if a quantisation block spans two."""
         stored = self._conversion.find(name, ())
         if stored is None or stored.runs is None:
             return None

@@ -7,9 +7,8 @@ import numpy as np
 
 from jax_moe_offload.errors import CheckpointError
 
-Shapes = Mapping[
-    str, tuple[int, ...]
-]  # `[out, in]` of each matrix that can have an adapter, by the model's name for it
+# `[out, in]` of each matrix that can have an adapter, by the model's name for it.
+Shapes = Mapping[str, tuple[int, ...]]
 
 _REASONS = {
     (".experts.", "_exps.", ".input_linear", ".output_linear"): "routed experts are frozen in their pool",

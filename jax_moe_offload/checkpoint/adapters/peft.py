@@ -31,7 +31,7 @@ _VARIANTS = "lora_bias", "modules_to_save", "layer_replication", "alora_invocati
 _HARMLESS = "use_rslora", "runtime_config", "eva_config", "corda_config", "loftq_config", "lora_ga_config"
 _PLAIN_STARTS = True, False, None, "gaussian", "eva", "orthogonal"  # The others change the model's own weights.
 _LAGUNA_SHARED = ".shared_expert.", ".shared_experts."  # in its files, and in transformers
-# From part of a plain name to that of transformers' module.
+# By family: part of a `plain_name`, and what transformers' module has in its place.
 _MODULES = {"laguna": _LAGUNA_SHARED} | dict.fromkeys(
     ("granitemoe", "granitemoehybrid"), (".mlp.", ".block_sparse_moe.")
 )

@@ -167,7 +167,10 @@ class Conversion:
         return with_gates * heads * size, kv_heads * size, kv_heads * config.integer("v_head_dim", size)
 
     def _in_qwen(self, stored: Stored, kind: str) -> Stored:
-        """Norms but the delta net's have their 1 added. After Qwen3-Next, value heads go by repeat, then key head."""
+        """The converter adds 1 to every norm but the delta net's.
+
+        From Qwen3.5 on, it also reorders value heads: each key head's first, then each one's second, and so on.
+        """
         keys = "linear_num_key_heads", "linear_num_value_heads", "linear_value_head_dim"
         key_heads, heads, size = map(self._config.integer, keys)
         if "norm" in kind and kind != "ssm_norm":

@@ -17,7 +17,7 @@ def has_draft_block(files: Files) -> bool:
 
 
 def with_draft_file(model: Files) -> Files:
-    """Of several that fit, it takes the one whose name is most like the model's. It reads only headers."""
+    """Adds the draft file that fits, or of several the one named most like the model. It reads only headers."""
     if has_draft_block(model):
         return model
     folder, own = model.location.folder, PurePosixPath(model.location.parts[0])
@@ -34,7 +34,7 @@ def with_draft_file(model: Files) -> Files:
 
 
 class _WithDraftFile(Files):
-    """Of the draft's tensors outside its block, only DeepSeek-V4's gates are its own. They get names inside it."""
+    """A model's tensors, and a draft file's block. DeepSeek-V4's output gates are renamed into that block."""
 
     def __init__(self, model: Files, draft: Files) -> None:
         self.origin, self.metadata, self._location = model.origin, model.metadata, model.location

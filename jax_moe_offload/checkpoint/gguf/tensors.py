@@ -131,7 +131,7 @@ class GgufTensors:
         return (stored,)
 
     def _type(self, stored: Stored) -> TensorType:
-        """Once sure of the shape. Axes of length 1 do not count, as ggml's tensors all have four."""
+        """Its type, after checking its shape. Axes of length 1 do not count, as ggml's tensors all have four."""
         if (tensor := self._files.tensors.get(stored.name)) is None:
             raise damaged(self._files.origin, f"it has no tensor {stored.name}")
         if _squeezed(tensor.shape) != _squeezed(stored.shape):
@@ -144,6 +144,7 @@ class GgufTensors:
         return _DTYPES["float32" if kind.is_packed or stored.values else kind.packing]
 
     def _cuts_blocks(self, name: str, runs: tuple[int, ...]) -> bool:
+        """Whether a run of columns ends inside a block, so that the packed matrix cannot be put in order."""
         tensor = self._files.tensors[name]
         return bool(tensor.shape[-1] // len(runs) % tensor.type.block)
 

@@ -31,7 +31,7 @@ _PLAIN_TAGS = frozenset(
 
 
 def stop_texts(tokens: Collection[str], template: str) -> set[str]:
-    """Those that end an answer if they are special tokens."""
+    """The texts that end an answer if they are special tokens."""
     stops = {*_STOPS, *(_GLM_STOPS if "[gMASK]" in template else ())}
     if "<|return|>" in tokens:  # In gpt-oss's format, it ends only one message of a turn.
         stops.remove("<|end|>")

@@ -35,10 +35,10 @@ class CompressedAttention:
     epsilon: float
     window: int
     query_rank: int
-    output_groups: int  # of heads, each with a bottleneck of its own on the way out
+    output_groups: int  # of heads. The output projection first takes each group to `output_rank` columns.
     output_rank: int
-    pool: Pool | None = None  # Without one, it has only the window.
-    choice: Choice | None = None  # Without an indexer's, it attends to every entry.
+    pool: Pool | None = None  # How tokens are compressed into entries. Without it, only the window is attended to.
+    choice: Choice | None = None  # The indexer's top-k of those entries. Without it, all are attended to.
 
     def weights(self) -> Tree:
         rows, columns = self.output_groups * self.output_rank, self.heads * self.size // self.output_groups
@@ -52,7 +52,7 @@ class CompressedAttention:
         }
 
     def cache(self, size: CacheSize, dtype: np.dtype) -> LayerCache:
-        """It is so small already that it keeps the model's dtype, whatever `kv_dtype` says."""
+        """This cache is so small that it keeps the model's dtype, whatever `kv_dtype` says."""
         window = self._kv.shapes(size._replace(kv_dtype=None), dtype)
         return _joined(window, [compressor.cache(size, dtype) for compressor in self._compressors])
 
@@ -92,16 +92,14 @@ class CompressedAttention:
 
     @property
     def _compressors(self) -> list[Compressor]:
-        """That of the entries, and then the indexer's."""
+        """The one that makes the entries to attend to, and then the one that makes the indexer's keys."""
         if self.pool is None:
             return []
         own = Compressor(f"{self.name}.compressor", self.hidden, self.pool)
         if self.choice is None:
             return [own]
-        return [
-            own,
-            Compressor(self._indexer, self.hidden, dataclasses.replace(self.pool, size=self.choice.size), True),
-        ]
+        index_pool = dataclasses.replace(self.pool, size=self.choice.size)
+        return [own, Compressor(self._indexer, self.hidden, index_pool, sensitive=True)]
 
     @property
     def _indexer(self) -> str:
@@ -140,6 +138,7 @@ class CompressedAttention:
 
 
 def _joined(window: LayerCache, pooled: list[Pooled]) -> LayerCache:
+    """The layer's cache, from those of its window and of its compressors. `_parted` undoes it."""
     if not pooled:
         return window
     return LayerCache((window.paged, *(own.pages for own in pooled)), (window.rows, *(own.recent for own in pooled)))

@@ -18,7 +18,7 @@ class Compressor:
     name: str = dataclasses.field(compare=False)
     hidden: int
     pool: Pool
-    sensitive: bool = False  # An indexer's decides what a token can see at all.
+    sensitive: bool = False  # `quantize_dense` leaves an indexer's alone, as it decides what a token can see at all.
     _LAYERS = "kv_proj", "gate_proj"
 
     def weights(self) -> Tree:
@@ -45,4 +45,5 @@ class Compressor:
 
 
 def every_page(current: Pass) -> PageTable:
+    """The table of all of a sequence's pages, where the layer's window has only its ring."""
     return PageTable(current.pages, current.positions, current.mask)

@@ -59,7 +59,7 @@ class DeltaNet:
         return self._out(weights["out"], output, runtime).reshape(x.shape), LayerCache(rows=states, pending=pending)
 
     def _project(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
-        """What `DeltaHeads.joined` takes."""
+        """The projections of x, as `DeltaHeads.joined` takes them."""
         return (self._in.padded(weights["inputs"], x, current.runtime),)
 
     @property

@@ -1,4 +1,4 @@
-"""Blocks around a residual stream of slots; see `ops.depth_mix`."""
+"""Inkling's residual stream, which keeps groups of layers' outputs apart in slots; see `ops.depth_mix`."""
 
 import dataclasses
 import functools
@@ -24,9 +24,9 @@ class DepthConnection:
     """A `Connection`, whose block gets a tuple if there are several outputs. It can be a decoder's last norm too."""
 
     mix: DepthMix
-    described: MixWeights  # of `Weight`s. A first pass holds the gates' too, for the later ones.
+    described: MixWeights  # of `Weight`s. A looped layer's first pass also holds the gates that later passes use.
     slot: int = PENDING  # that the block's output goes to
-    replaces: bool = True
+    replaces: bool = True  # what that slot holds, instead of adding to it
 
     def weights(self) -> Tree:
         return self.described

@@ -31,10 +31,10 @@ class Pass:
     rows: Any  # int32 [batch]: each sequence's row of the cache, or -1 if it is all padding
     pages: Any  # int32 [batch, pages of max_context]: each sequence's pages, in order
     choices: jax.Array  # int32 [batch, tokens, layers, top_k]: see `ops.route`
-    token_ids: Any = None  # int32 [batch, tokens], for the first half of a layer
+    token_ids: Any = None  # int32 [batch, tokens], for n-grams and for experts that are chosen by token id
     router_logits: list[jax.Array] | None = None  # If given, each sparse MLP appends its `[batch, tokens, experts]`.
     routed_ids: list[jax.Array] | None = None  # If given, each sparse MLP appends its `[batch, tokens, top_k]`.
-    # Ids like `choices`, but the weights follow them. A token with a negative one keeps its router's own.
+    # Like `choices`, but the routing weights are also computed for these ids. A negative id keeps the router's choice.
     replayed: jax.Array | None = None
     packed: bool = False  # A whole sequence holds several documents, and `positions` start again at each.
     continues: Any = None  # bool [batch], in prefill: this segment follows the one before it in the same sequence

@@ -20,7 +20,7 @@ class KimiDelta(DeltaNet):
         return super().weights() | {"bottlenecks": bottlenecks}
 
     def _project(self, weights: Tree, x: jax.Array, current: Pass) -> tuple[jax.Array, ...]:
-        """The large product runs between each bottleneck's two, which a GPU then has at hand."""
+        """The large product runs between a bottleneck's two, so that on a GPU the second finds its input ready."""
         runtime, bottlenecks = current.runtime, list(zip(self._bottlenecks, weights["bottlenecks"], strict=True))
         inner = [down(own["down"], x, runtime) for (down, _), own in bottlenecks]
         (joined,) = super()._project(weights, x, current)

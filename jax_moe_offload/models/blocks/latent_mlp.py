@@ -1,4 +1,4 @@
-"""Experts that work on a narrower copy of the block's input."""
+"""Nemotron's latent experts: their input is projected to a narrower size, and their output back."""
 
 import dataclasses
 
@@ -14,7 +14,7 @@ from jax_moe_offload.ops.norm import Residual, Term, add, narrowed
 
 @dataclasses.dataclass(frozen=True)
 class LatentMlp(SparseMlp):
-    """`hidden` is the experts' own. The router and the shared expert read all `outer` columns of the input."""
+    """`hidden` is the latent size, and `outer` the model's hidden size, which the router and the shared expert read."""
 
     outer: int = 0
 

@@ -29,7 +29,7 @@ class Ngrams:
     heads: int
     width: int
     taps: int  # of the convolution, which are `order` tokens apart
-    end_id: int  # stands for the tokens before a text, and before the last of its own
+    end_id: int  # In an n-gram, it replaces the tokens before the text's start or before its latest `end_id`.
     epsilon: float
 
     def weights(self) -> Tree:

@@ -21,7 +21,10 @@ from jax_moe_offload.ops.short_convolution import ShortConvolution
 
 @dataclasses.dataclass(frozen=True)
 class RelativeAttention:
-    """A `Mixer`, with one input or one each for queries, keys and values. Without a window, tokens sway their taps."""
+    """A `Mixer`, with one input or one each for queries, keys and values.
+
+    In a layer with no window, the convolutions of keys and values are dynamic: each token adds a term to their taps.
+    """
 
     layer: str = dataclasses.field(compare=False)
     hidden: int

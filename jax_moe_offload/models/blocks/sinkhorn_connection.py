@@ -1,4 +1,4 @@
-"""The connection of a model whose residual streams mix with each other."""
+"""DeepSeek's manifold-constrained hyper-connection (mHC), in which the residual streams mix with each other."""
 
 import dataclasses
 
@@ -14,7 +14,7 @@ from jax_moe_offload.ops.sinkhorn import GateWeights, Mixing, mix_streams
 
 @dataclasses.dataclass(frozen=True)
 class SinkhornConnection:
-    """A `Connection`. One with no rounds stands in the place of a decoder's final norm."""
+    """A `Connection`. One with no rounds of Sinkhorn's iteration only reads, and is a decoder's final norm."""
 
     prefix: str | None = dataclasses.field(compare=False)  # of its tensors' names. With none, it reads a plain mean.
     mixing: Mixing

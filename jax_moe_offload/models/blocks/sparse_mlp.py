@@ -36,7 +36,7 @@ class SparseMlp:
     # The linear layer whose sigmoid multiplies the shared expert.
     shared_gate: str | None = dataclasses.field(default=None, compare=False)
     gated: bool = True
-    table: ExpertTable | None = None
+    table: ExpertTable | None = None  # for hash routing, in which a token's id decides its experts
 
     def weights(self) -> Tree:
         shared_down = self.shared and self.shared.down.weights()

@@ -55,9 +55,8 @@ def build(config: Config) -> Decoder:
             if routers[index] == "hash_moe"
             else {"choice_bias": assembly.choice_bias(config, f"{layer}.mlp.gate")}
         )
-        return _attention(config, layer, kinds[index]), mixed_streams.clamped_experts(
-            config, layer, routing, **choosing
-        )
+        mlp = mixed_streams.clamped_experts(config, layer, routing, **choosing)
+        return _attention(config, layer, kinds[index]), mlp
 
     return mixed_streams.decoder(config, blocks, head="model.hc_head.hc_")
 
@@ -112,7 +111,7 @@ def _attention(config: Config, layer: str, kind: str) -> CompressedAttention:
 
 
 def _rope(config: Config, size: int, kind: str) -> Rope:
-    """Layers that pool have a base of their own, and only they have YaRN, which leaves the magnitudes as they are."""
+    """Compressed layers have their own theta. Only they use YaRN, and without its attention factor."""
     share, label = config.number("partial_rotary_factor", most=1), "main" if kind == _WINDOW else "compress"
     rotated = config.integer("qk_rope_head_dim", int(size * share), most=size)
     if rotated % 2:

@@ -86,7 +86,7 @@ def _attention(config: Config, index: int, layer: str, window: int | None) -> At
 
 
 def _rope(settings: Config, size: int) -> Rope:
-    """Proportional RoPE has the frequencies of a whole head, and stops the slowest."""
+    """Proportional RoPE takes a whole head's frequencies, and sets those beyond `partial_rotary_factor` to zero."""
     frequencies = settings.number("rope_theta") ** -(np.arange(0, size, 2) / size)
     if settings.choice("rope_type", ("default", "proportional"), "default") == "proportional":
         frequencies[int(settings.number("partial_rotary_factor", 1, most=1) * size // 2) :] = 0

@@ -60,7 +60,7 @@ def build(config: Config) -> Decoder:
 
 
 def draft_layer(config: Config) -> DraftLayer:
-    """It has one stream."""
+    """Unlike the model's layers, it has a single residual stream."""
     return draft_assembly.deepseek(
         config, lambda layer: (_attention(config, f"{layer}.self_attn"), _experts(config, layer))
     )
@@ -83,7 +83,7 @@ def _kimi_delta(config: Config, name: str) -> KimiDelta:
 
 
 def _lower_bound(config: Config, section: Config) -> float:
-    """Null means none, unless the section keeps its `safe_gate`."""
+    """Of the log of the decay, or 0 for none. An explicit null means none, unless the section has `safe_gate` on."""
     holder, key = (
         (section, "gate_lower_bound") if "gate_lower_bound" in section.names() else (config, "linear_lower_bound")
     )

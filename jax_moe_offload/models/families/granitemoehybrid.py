@@ -26,11 +26,8 @@ _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attentio
 def build(config: Config) -> Decoder:
     assembly.check_time_steps(config)
     kinds = config.choices("layer_types", _MAMBA + _ATTENTION, ["mamba"] * assembly.layer_count(config))
-    hidden, width, routing = (
-        config.integer("hidden_size"),
-        config.integer("intermediate_size"),
-        assembly.routing(config),
-    )
+    hidden, width = config.integer("hidden_size"), config.integer("intermediate_size")
+    routing = assembly.routing(config)
 
     def blocks(index: int, layer: str) -> assembly.Blocks:
         shared_width = config.integer("shared_intermediate_size")

@@ -70,7 +70,7 @@ class _Loop(NamedTuple):
 
     @property
     def visits(self) -> list[tuple[int, int]]:
-        """Each one's layer and pass. The layers after the loop count as part of its last pass."""
+        """The layer and the pass of each visit, in order. The layers after the loop count as part of its last pass."""
         before = [(index, 0) for index in range(self.layers.start)]
         looped = [(index, turn) for turn in range(self.passes) for index in self.layers]
         return before + looped + [(index, self.passes - 1) for index in range(self.layers.stop, self.depth)]
@@ -80,6 +80,7 @@ class _Loop(NamedTuple):
         return self.slot(self.depth - 1, 0) + 1 + len(self.layers) // self.group * (self.passes > 1)
 
     def slot(self, index: int, turn: int) -> int:
+        """The one that a layer writes to in the pass `turn`."""
         if turn % 2 and index in self.layers:
             return self.slot(self.depth - 1, 0) + 1 + (index - self.layers.start) // self.group
         return _EMBEDDING + 1 + index // self.group
@@ -89,6 +90,7 @@ class _Loop(NamedTuple):
         return _EMBEDDING, *(self.slot(index, turn) for index in range(0, layers, self.group))
 
     def messages(self, index: int, turn: int) -> tuple[int, ...]:
+        """The slots of the pass before, which a looped layer also reads."""
         return tuple(
             self.slot(first, turn - 1) for first in self.layers[:: self.group] if turn and index in self.layers
         )
@@ -104,6 +106,7 @@ def build(config: Config) -> Decoder:
     embedding_norm = EmbeddingNorm(RmsNorm("model.embed_tokens.embed_norm", hidden, config.number("rms_norm_eps")))
     convolutions = (_mlp_convolution(config, index, loop.slot(index, turn)) for index, turn in visits)
     preludes: list[Prelude] = [embedding_norm, *convolutions]
+    # A visit's last convolution is the next one's prelude, so the stack ends with a layer that has only a prelude.
     for place, prelude in enumerate(preludes):
         holders = {"prelude": first_visits[visits[place - 1][0]] + 1} if place else {}
         layer = Layer()
@@ -134,11 +137,8 @@ def build(config: Config) -> Decoder:
 
 def _loop(config: Config) -> _Loop:
     """The published config has a section for the loop, and transformers writes keys of its own beside it."""
-    layers, count, group = (
-        looped_layers(config),
-        assembly.layer_count(config),
-        config.integer("n_layers_per_attn_res_block"),
-    )
+    layers, count = looped_layers(config), assembly.layer_count(config)
+    group = config.integer("n_layers_per_attn_res_block")
     if not layers or layers.stop > count or layers.start % group or layers.stop % group:
         raise config.error("loop_config", f"a loop over whole groups of {group} among the {count} layers, not {layers}")
     own, most = config.part("loop_config"), (MAX_LAYERS - count) // len(layers) + 1

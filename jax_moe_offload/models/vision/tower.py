@@ -97,7 +97,7 @@ class Tower(abc.ABC):
 
     @property
     def block_tokens(self) -> int:
-        """The largest image fills its blocks evenly."""
+        """Chosen so that the largest image divides into equal blocks with little padding."""
         blocks = math.ceil(self.most_tokens * self.merge**2 / _BLOCK_PATCHES)
         return math.ceil(self.most_tokens / blocks / 8) * 8
 
@@ -109,7 +109,7 @@ class Tower(abc.ABC):
         return sum(weight.nbytes(dtype) for weight in jax.tree.leaves(self.weights()))
 
     def scratch_bytes(self, max_context: int, dtype: np.dtype) -> int:
-        """An upper bound on all that an image takes of the device, where one part of the weights is at a time."""
+        """An upper bound on an image's device memory. The weights are uploaded one layer at a time."""
         weights, block, columns = self.weights(), self.block_patches, self.heads * self.head_size
         parts = weights["first"], weights["layers"][0], weights["last"]
         visiting = max(sum(weight.size for weight in jax.tree.leaves(part)) for part in parts) * (dtype.itemsize + 4)

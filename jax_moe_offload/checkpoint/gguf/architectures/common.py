@@ -49,7 +49,7 @@ def attention(model: GgufModel) -> Values:
     return {
         "head_dim": size,
         "num_key_value_heads": model.integer("attention.head_count_kv", model.integer("attention.head_count")),
-        "partial_rotary_factor": math.nextafter(rotated / size, 1),  # Families round its product with the size down.
+        "partial_rotary_factor": math.nextafter(rotated / size, 1),  # Or `int(size * factor)` may lose a column.
         "attention_bias": model.has_qkv_bias,
     }
 
@@ -80,7 +80,7 @@ def deepseek_mlp(model: GgufModel) -> Values:
 
 
 def epsilon(model: GgufModel) -> float:
-    """Nemotron's converter files it under the other kind of norm."""
+    """Of the RMS norms. For Nemotron, the converter writes it under the key of a layer norm."""
     usual, other = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
     return model.number(other if model.value(usual) is None and model.value(other) else usual)
 

@@ -73,7 +73,7 @@ def _shared(model: GgufModel) -> Values:
 
 
 def _limit(model: GgufModel) -> object:
-    """A file has one for each layer's routed experts, and may have another for its shared one."""
+    """SwiGLU's clamp. A file has one for each layer's routed experts, and may have another for its shared one."""
     routed, shared = model.value("swiglu_clamp_exp"), model.value("swiglu_clamp_shexp")
     limits = [own[: model.layers] if isinstance(own, list) else [own] for own in (routed, shared or routed)]
     if not limits[0] or any(limit != limits[0][0] for own in limits for limit in own):
