@@ -92,7 +92,7 @@ class HostWeight(Weight):
 
 @dataclasses.dataclass(frozen=True)
 class ExpertTable(Weight):
-    """Int32 `[vocabulary, top_k]`: each token's experts, for a layer whose router gives only their weights."""
+    """Int32 `[vocabulary, top_k]`: each token id's experts in a hash-routed layer. Its router only weighs them."""
 
     experts: int = 0
 
@@ -101,10 +101,10 @@ class ExpertTable(Weight):
 
     def read(self, source: TensorSource, model_dtype: np.dtype, int8_activations: bool = False) -> np.ndarray:
         ids = source.read(*self.parts[0])
-        if ids.min() < 0 or ids.max() >= self.experts:
+        if (wrong := ids[(ids < 0) | (ids >= self.experts)]).size:
             raise CheckpointError(
-                f"{self.name} has ids from {ids.min()} to {ids.max()}, but the config gives {self.experts} experts;"
-                " use the config.json that came with these weights"
+                f"{self.name} has the expert id {wrong[0]}, but the model's are 0 to {self.experts - 1};"
+                " download the checkpoint again"
             )
         return ids.astype(np.int32)
 

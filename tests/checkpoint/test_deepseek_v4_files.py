@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 from support import ggufs, quantizers
-from support.checkpoints import PROMPT, VOCABULARY, reference_logits, relative_error, update_json
+from support.checkpoints import PROMPT, reference_logits, relative_error, update_json
 from support.convertible import save
 from support.drafting import draft_layer_outputs
 
@@ -142,15 +142,29 @@ def test_the_draft_layer_has_llama_cpps_definition(published, convert, tmp_path)
         assert relative_error(*read) < 5e-3, part  # FP8 became Q8_0.
 
 
-def test_a_table_that_names_an_expert_too_many_is_refused(tmp_path):
-    save("deepseek_v4", tmp_path)
-    table = {"model.layers.0.ffn.gate.tid2eid": torch.full((VOCABULARY + 16, 3), 7)}
-    quantizers.rewrite(tmp_path, lambda tensors: tensors | table)
-    with pytest.raises(CheckpointError, match="tid2eid has ids from 7 to 7, but the config gives 7 experts"):
-        load(tmp_path, max_context=16)
-    update_json(tmp_path / "config.json", layer_types=None, compress_ratios=[4, 64])
+@pytest.mark.parametrize("wrong", [7, -1, 2**32])  # As an int32, the last would be expert 0.
+def test_a_table_with_one_id_out_of_range_is_refused(published, wrong, tmp_path):
+    def spoil(tensors):
+        tensors["layers.0.ffn.gate.tid2eid"][-1, -1] = wrong
+        return tensors
+
+    quantizers.rewrite(folder := shutil.copytree(published[0], tmp_path / "model"), spoil)
+    with pytest.raises(CheckpointError, match=rf"layers\.0\.mlp\.gate\.tid2eid has the expert id {wrong}, .* 0 to 6"):
+        load(folder, max_context=16)
+
+
+def test_a_ggufs_table_with_one_id_out_of_range_is_refused(published, convert, tmp_path):
+    path = convert(published[0], tmp_path / "model.gguf", pre="joyai-llm")
+    (table,) = (own.data for own in gguf.GGUFReader(path, "r+").tensors if "tid2eid" in own.name)
+    for wrong in (7, -1):
+        table[-1, -1] = wrong
+        with pytest.raises(CheckpointError, match=rf"tid2eid has the expert id {wrong}, .* 0 to 6"):
+            load(path, max_context=16)
+
+
+def test_an_unknown_compress_ratio_is_refused():
     with pytest.raises(CheckpointError, match=r"compress_ratios=\[4, 64\]; it must be a list with 0, 4 or 128"):
-        load(tmp_path, max_context=16)
+        build_decoder(Config({"model_type": "deepseek_v4", "num_hidden_layers": 2, "compress_ratios": [4, 64]}))
 
 
 def test_the_stand_in_has_the_bytes_of_ds4s_file():
