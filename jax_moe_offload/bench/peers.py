@@ -56,8 +56,8 @@ def run_peers(names: Sequence[str], settings: Settings, report: Report, llama_cp
 def _static_layers(settings: Settings) -> list[Row]:
     """The first layers keep all their experts, and the CPU computes the rest. Nothing settles, so a short run does."""
     work = settings.workload()
-    layers, experts, _ = work.routing_shape
-    scores = np.linspace(1, 0, layers)[:, None].repeat(experts, axis=1)
+    mlps = work.decoder.sparse_mlps
+    scores = np.linspace(1, 0, len(mlps))[:, None].repeat(mlps[0].experts, axis=1)
     requests = _one_scored(work.decode()[-1], _STATIC_TOKENS)
     return _decode("static whole layers", settings, work, requests, scores, misses="cpu", policy="static")
 
@@ -74,9 +74,8 @@ def _numpy_callback(settings: Settings) -> list[Row]:
     work, scores = settings.workload(), None
     request = work.decode()[-1]
     if work.trace is not None and request.choices is not None:
-        scores = np.stack(
-            [np.bincount(ids.ravel(), minlength=work.trace.num_experts) for ids in work.trace.experts.swapaxes(0, 1)]
-        )
+        scores = np.zeros((len(work.decoder.sparse_mlps), work.trace.num_experts))
+        np.add.at(scores, (np.array(work.decoder.pool_layers)[:, None], work.trace.experts), 1)
         request = dataclasses.replace(request, choices=request.choices[len(request.prompt) - 1 :])
     request = dataclasses.replace(request, prompt=request.prompt[-1:])
     return _decode("NumPy callback", settings, work, _one_scored(request, SLOW_TOKENS), scores, misses="numpy")

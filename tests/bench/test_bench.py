@@ -20,12 +20,13 @@ from jax_moe_offload.bench.llama_cpp import llama_bench
 from jax_moe_offload.bench.rows import Meter
 from jax_moe_offload.bench.settings import Settings
 from jax_moe_offload.bench.stack import Stack
+from jax_moe_offload.bench.sweep import Sweep
 from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.checkpoint import Checkpoint
 from jax_moe_offload.cli import bench as command
 from jax_moe_offload.cli import main
 from jax_moe_offload.native.hardware import Bandwidths
-from jax_moe_offload.placement import Trace, synthesize
+from jax_moe_offload.placement import Profile, Trace, synthesize
 from jax_moe_offload.pool import Activation, ExpertShape
 from jax_moe_offload.stand_ins import Mixture
 from jax_moe_offload.store.formats import Format
@@ -220,6 +221,22 @@ def test_peers_run_the_same_model(bench, tmp_path, monkeypatch, family):
     for prompt, tokens in [*outputs, (sequences[-1].request.prompt, sequences[-1].token_ids)]:
         assert tokens == reference_logits(model, [*prompt, *tokens])[len(prompt) - 1 : -1].argmax(axis=-1).tolist()
         assert len(tokens) > 8 and len(set(tokens)) > 2, "a model that repeats itself would hide a wrong expert"
+
+
+@pytest.mark.parametrize("peer", ["static", "numpy"])
+def test_a_peers_profile_has_a_looped_layer_once(bench, tmp_path, monkeypatch, peer):
+    found = []
+
+    def time_decode(sweep, requests):
+        found.append(Profile.load(sweep._settings.pool_options["profile"]).scores.shape)
+        return []
+
+    monkeypatch.setattr(concurrent.futures, "ProcessPoolExecutor", lambda *_: concurrent.futures.ThreadPoolExecutor(1))
+    monkeypatch.setattr(command, "_measure_machine", lambda *_: Bandwidths(1e9, 1e9, 0, 0))
+    monkeypatch.setattr(Sweep, "time_decode", time_decode)
+    update_json(tmp_path / "looped.json", model_type="inkling2_loop", **SMALL_CONFIGS["inkling2_loop"])
+    bench(f"--model={tmp_path}/looped.json", "--parts=", "--resident=0.5", f"--peers={peer}")
+    assert found == [(2, EXPERTS)], "a token makes three calls, but the pool has two layers"
 
 
 def test_the_jax_peer_leaves_a_table_of_ngrams_on_the_host(bench, tmp_path, monkeypatch):
