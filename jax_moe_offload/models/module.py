@@ -108,7 +108,7 @@ class CausalLM(nnx.Module):
                 )
             if any(layer.ngrams or isinstance(layer.mixer, IndexedAttention) for layer in self._forward.decoder.layers):
                 raise ValueError(
-                    "segment_ids cannot part the documents of a model with an indexer or n-grams; give each its own row"
+                    "segment_ids is not supported with Qwen's indexer or n-grams; give each document its own row"
                 )
         return Tokens(ids, real, segment_ids, None if routing is None else self._checked_routing(routing, ids.shape))
 

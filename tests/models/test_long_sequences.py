@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from support.checkpoints import PROMPT, families, reference_logits, relative_error, small_model
+from support.checkpoints import PROMPT, SMALL_CONFIGS, families, reference_logits, relative_error, small_model
 
 import jax_moe_offload as jmo
+from jax_moe_offload.bench.weights import random_checkpoint
 from jax_moe_offload.ops import sequences
 
 # Recurrences take blocks of 64. Documents end inside one, at its edge, and after a single token, and one spans a block.
@@ -77,9 +78,22 @@ def test_step_bytes_bounds_what_xla_assigns_to_a_long_step(device, tmp_path):
             model.step_bytes(0, 8)
 
 
+def test_step_bytes_covers_what_looped_layers_keep_for_the_backward_pass():
+    config = {"model_type": "inkling2_loop", **SMALL_CONFIGS["inkling2_loop"], "sliding_window_size": 256}
+    with jmo.load(random_checkpoint(config, None), max_context=16) as llm:
+        model, ids = llm.module(), jax.ShapeDtypeStruct((256, 256), np.int32)
+        graph, trained, frozen = nnx.split(model, nnx.Param, ...)
+
+        def residuals(trained, ids):
+            return jax.tree.leaves(jax.vjp(lambda own: nnx.merge(graph, own, frozen).log_probs(ids), trained)[1])
+
+        kept = sum(array.size * array.dtype.itemsize for array in jax.eval_shape(residuals, trained, ids))
+        assert kept < model.step_bytes(*ids.shape)
+
+
 def test_segment_ids_are_refused_where_they_cannot_hold(tmp_path):
     small_model("qwen4_exp").save_pretrained(tmp_path)
     with jmo.load(tmp_path, max_context=16) as llm:
-        for segments, message in [([[1, 2]], "an indexer"), ([1, 2], r"int64 \[2\]"), ([[1.0, 2.0]], "float64")]:
+        for segments, message in [([[1, 2]], "indexer"), ([1, 2], r"int64 \[2\]"), ([[1.0, 2.0]], "float64")]:
             with pytest.raises(ValueError, match=f"segment_ids.*{message}"):
                 llm.module()([[3, 4]], segment_ids=segments)
