@@ -55,11 +55,7 @@ def _read_pair(files: Files, stored: Stored) -> tuple[np.ndarray, np.ndarray]:
         raise damaged(files.origin, f"it has only one of the two factors of {stored.name}")
     a, b = (_read(files, factor) for factor in factors)
     check_pair(files.origin, stored.name, a, b, stored.shape)
-    for change in stored.rows:
-        b = change(b)
-    if stored.runs:
-        a = a.reshape(len(a), len(stored.runs), -1)[:, np.argsort(stored.runs)].reshape(a.shape)
-    return a, b
+    return stored.columns_in_order(a), stored.rows_in_order(b)
 
 
 def _read(files: Files, name: str) -> np.ndarray:

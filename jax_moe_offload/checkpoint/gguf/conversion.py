@@ -54,6 +54,16 @@ class Stored:
     runs: tuple[int, ...] | None = None
     values: Change | None = None
 
+    def rows_in_order(self, array: np.ndarray) -> np.ndarray:
+        for change in self.rows:
+            array = change(array)
+        return array
+
+    def columns_in_order(self, matrix: np.ndarray) -> np.ndarray:
+        if not self.runs:
+            return matrix
+        return matrix.reshape(len(matrix), len(self.runs), -1)[:, np.argsort(self.runs)].reshape(matrix.shape)
+
 
 class Conversion:
     def __init__(self, config: Config, stored_names: Container[str], family: str | None = None) -> None:

@@ -59,7 +59,7 @@ class GgufTensors:
         (stored,) = self._find(name, shape)
         blocks = self._arrange(stored, self._files.read(stored.name))
         if stored.runs and not self._cuts_blocks(stored.name, stored.runs):
-            blocks = _in_order(blocks, stored.runs)
+            blocks = stored.columns_in_order(blocks)
         return Packed(self._type(stored).packing, blocks, factors=self._factors(stored, ()))
 
     def input_order(self, name: str) -> tuple[int, ...] | None:
@@ -152,8 +152,8 @@ class GgufTensors:
         """From a tensor's bytes to its rows in order, as floats or as blocks."""
         kind = self._type(stored)
         if kind.is_packed:
-            return _rows_in_order(stored, data.reshape(*stored.shape[:-1], -1))
-        return _rows_in_order(stored, data.view(_DTYPES[kind.packing]).reshape(stored.shape))
+            return stored.rows_in_order(data.reshape(*stored.shape[:-1], -1))
+        return stored.rows_in_order(data.view(_DTYPES[kind.packing]).reshape(stored.shape))
 
     def _view(self, stored: Stored) -> Matrices:
         kind = self._type(stored)
@@ -177,23 +177,12 @@ class GgufTensors:
             rows = math.prod(outer)
             packed = Packed(kind.packing, data.reshape(rows, -1), factors=self._factors(stored, ()))
             floats = store.dequantize(packed, (rows, columns))
-            array = _rows_in_order(stored, floats.reshape(stored.shape))
+            array = stored.rows_in_order(floats.reshape(stored.shape))
         else:
             array = self._arrange(stored, data)
-        if stored.runs:
-            array = _in_order(array, stored.runs)
+        array = stored.columns_in_order(array)
         return stored.values(array.astype(np.float32)) if stored.values else array
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
-
-
-def _rows_in_order(stored: Stored, array: np.ndarray) -> np.ndarray:
-    for change in stored.rows:
-        array = change(array)
-    return array
-
-
-def _in_order(matrix: np.ndarray, runs: tuple[int, ...]) -> np.ndarray:
-    return matrix.reshape(len(matrix), len(runs), -1)[:, np.argsort(runs)].reshape(matrix.shape)
