@@ -17,7 +17,7 @@ from jax_moe_offload.loading.fitting import Fit, Planner
 from jax_moe_offload.loading.limits import budget_limit, device_limit, ram_limit, target_ram_limit
 from jax_moe_offload.loading.plan import NoRoomError, Plan, Spread
 from jax_moe_offload.loading.setup import architecture, config_dtype, parse_dtype, warn_past_training
-from jax_moe_offload.loading.vision import with_vision
+from jax_moe_offload.loading.vision import fit_with_vision, with_vision
 from jax_moe_offload.models import Decoder, build_decoder
 from jax_moe_offload.models.adapters import AdapterSize, read_adapters
 from jax_moe_offload.pool import ExpertPool
@@ -66,7 +66,7 @@ def run(flags: FlagValues) -> None:
     def fit(planner: Planner) -> Fit:
         return planner.fit() if flags.ram is not None else _without_target(planner, gpu_memory is not None)
 
-    planner, (plan, _, notes) = fit_with_drafts(planner, fit)
+    planner, (plan, _, notes) = fit_with_vision(planner, flags.vision != "auto", lambda own: fit_with_drafts(own, fit))
     if planner.decoder.draft is not None:
         notes.append("This counts the draft layer, which --drafts=0 leaves out")
     warn_past_training(decoder, plan.max_context)

@@ -57,6 +57,10 @@ class Responder:
 
     prompter: Prompter
     takes_snapshots: bool
+    blindness: str | None = None  # why the model cannot see, if it has an encoder that was left out
+
+    def new_album(self) -> Album:
+        return Album(self.prompter.tower) if self.blindness is None else Album(blindness=self.blindness)
 
     def sampling(self, options: Mapping[str, Any]) -> Sampling:
         """What is left out, or is None, follows the checkpoint."""
@@ -66,7 +70,7 @@ class Responder:
     def conversation(
         self, messages: object, tools: object, variables: object, tool_choice: object = "auto"
     ) -> tuple[Conversation, ToolChoice]:
-        album = Album(self.prompter.tower)
+        album = self.new_album()
         (history, unfinished), functions = take_unfinished(checked_messages(messages, album)), checked_tools(tools)
         choice = chosen_tools(tool_choice, functions)
         # Only a grammar stops a model from calling a tool that it has been shown, so without one the others are hidden.

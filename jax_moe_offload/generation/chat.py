@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jax_moe_offload.checks import check_count
-from jax_moe_offload.conversation.album import MOST_IMAGES, Album
+from jax_moe_offload.conversation.album import MOST_IMAGES
 from jax_moe_offload.conversation.chat_formats.turn import Expected
 from jax_moe_offload.conversation.messages import checked_content, checked_text
 from jax_moe_offload.conversation.prompter import Conversation
@@ -93,7 +93,7 @@ class Chat:
         return removed
 
     def _conversation(self, messages: list[Message]) -> Conversation:
-        album, as_text = Album(self._prompter.tower), list(messages)
+        album, as_text = self._responder.new_album(), list(messages)
         for index, message in enumerate(messages):
             if isinstance(parts := message.get("content"), list):
                 content = checked_content(f"messages[{index}].content", parts, message["role"], album)

@@ -59,7 +59,13 @@ class LLM:
     """
 
     def __init__(
-        self, model: Model, checkpoint: Checkpoint, plan: Plan, progress: Progress, folder: PrefixFolder | None = None
+        self,
+        model: Model,
+        checkpoint: Checkpoint,
+        plan: Plan,
+        progress: Progress,
+        folder: PrefixFolder | None = None,
+        blindness: str | None = None,
     ) -> None:
         self.plan = plan
         self.pool = model.pool
@@ -68,7 +74,7 @@ class LLM:
         self.reuse_prefixes = True
         self._decoder = model.decoder
         self._tower = None if model.vision_weights is None else model.decoder.vision
-        self.sees_images = self._tower is not None
+        self.sees_images, self._blindness = self._tower is not None, blindness
         names = (name for weight in jax.tree.leaves(model.decoder.weights()) for name, _ in weight.parts)
         self._naming = Naming.of(checkpoint.config, checkpoint.tensors, names)
         self._engine = Engine(model, plan.layout, progress, folder=folder)
@@ -316,7 +322,7 @@ class LLM:
         # A template's clock stands still, so a model that runs for days needs a new one each day.
         if self._prompter is None or self._prompter[0] != datetime.date.today():
             self._prompter = datetime.date.today(), Prompter(self.tokenizer, self.plan.max_context, self._tower)
-        return Responder(self._prompter[1], bool(self.plan.layout.snapshots))
+        return Responder(self._prompter[1], bool(self.plan.layout.snapshots), self._blindness)
 
     def _submission(
         self,

@@ -84,4 +84,4 @@ def load(
     progress = progress or (lambda stage, done, total: None)
     loaded = setup.load(progress)
     prefixes = None if folder is None else PrefixFolder(folder, identity(setup, loaded))
-    return LLM(loaded, checkpoint, setup.plan, progress, prefixes)
+    return LLM(loaded, checkpoint, setup.plan, progress, prefixes, setup.blindness)

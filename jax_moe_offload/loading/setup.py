@@ -19,7 +19,7 @@ from jax_moe_offload.loading.draft_layer import find_draft_layer, fit_with_draft
 from jax_moe_offload.loading.fitting import Planner
 from jax_moe_offload.loading.limits import device_limit, ram_limit
 from jax_moe_offload.loading.plan import Plan, Spread
-from jax_moe_offload.loading.vision import Vision, fit_with_vision, with_vision
+from jax_moe_offload.loading.vision import NO_ROOM, Vision, fit_with_vision, with_vision
 from jax_moe_offload.models import Decoder, Model, Progress, checkpoint_decoder
 from jax_moe_offload.models.adapters import Adapters, AdapterSize, read_adapters, with_adapters
 from jax_moe_offload.native import is_gpu
@@ -43,6 +43,7 @@ class Setup:
     pool_options: dict[str, Any]
     adapters: Adapters = dataclasses.field(default_factory=dict)
     vision: Vision | None = None
+    blindness: str | None = None  # why images are refused, if the encoder did not fit
 
     @classmethod
     def of(
@@ -91,9 +92,11 @@ class Setup:
         planner = Planner(*arguments, gpu, limit, ram_limit, in_files, spread=Spread.of(pool), adapters=sizes, **cache)
         was_named = encoder is not None and encoder.was_named
         planner, fit = fit_with_vision(planner, was_named, lambda own: fit_with_drafts(own, Planner.fit))
-        encoder = None if planner.decoder.vision is None else encoder
+        blindness = None
+        if encoder is not None and planner.decoder.vision is None:
+            encoder, blindness = None, NO_ROOM
         fit.warn(stacklevel=3)
-        return cls(checkpoint, planner.decoder, quantize, fit.plan, fit.pool_options, adapters, encoder)
+        return cls(checkpoint, planner.decoder, quantize, fit.plan, fit.pool_options, adapters, encoder, blindness)
 
     def load(self, progress: Progress) -> Model:
         use_disk_cache()

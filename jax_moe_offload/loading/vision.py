@@ -25,6 +25,10 @@ from jax_moe_offload.models.weights import Tree
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 
 _TOWERS: dict[str, type[Tower]] = {"gemma4": GemmaTower, "qwen3_5_moe": QwenTower, "qwen4_exp": QwenTower}
+NO_ROOM = (
+    "this model cannot see, since its image encoder did not fit in memory; give only text, or load it with more"
+    " gpu_memory, more free RAM or a shorter max_context"
+)
 
 
 class Vision(NamedTuple):

@@ -5,10 +5,12 @@ import dataclasses
 import jax
 import pytest
 from support.checkpoints import SMALL_CONFIGS, VOCABULARY
-from support.seeing import Reference
+from support.seeing import Reference, asking, noise
 
+from jax_moe_offload import load
 from jax_moe_offload.bench.weights import RandomTensors, random_checkpoint
 from jax_moe_offload.checkpoint import Checkpoint, Config
+from jax_moe_offload.cli import main
 from jax_moe_offload.engine.image_encoder import KEPT_BYTES
 from jax_moe_offload.loading import setup
 from jax_moe_offload.loading.plan import NoRoomError
@@ -68,6 +70,20 @@ def test_an_encoder_that_does_not_fit_is_left_out_unless_it_was_named(folder, mo
     monkeypatch.setattr(setup, "with_vision", lambda *_: (seeing.decoder, seeing.vision._replace(was_named=True)))
     with pytest.raises(NoRoomError, match="raise gpu_memory to"):
         setup_of(folder, budget, 256)
+
+
+def test_an_image_is_told_that_the_encoder_did_not_fit(folder):
+    with pytest.warns(RuntimeWarning, match="will not see images"):
+        llm = load(folder, "10MiB", max_context=256, device=jax.devices("cpu")[0])
+    with llm:
+        for send in (lambda image: llm.respond(asking(image)), lambda image: llm.chat().send("?", images=[image])):
+            with pytest.raises(ValueError, match="its image encoder did not fit"):
+                send(noise(64, 64))
+
+
+def test_the_plan_command_leaves_the_encoder_out_too(folder, capsys):
+    assert main(["plan", f"--model={folder}", "--gpu_memory=1GiB", "--ram=256MiB", "--max_context=256"]) == 0
+    assert "will not see images" in capsys.readouterr().out
 
 
 def test_the_plan_counts_the_encoders_weights_and_the_embeddings_that_it_keeps(folder):
