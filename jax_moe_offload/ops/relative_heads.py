@@ -1,6 +1,7 @@
 """Inkling's attention inputs. It has no RoPE: each query makes a bias for every distance to a key instead."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -59,11 +60,8 @@ def reference(
         return jnp.concatenate([queries, keys], axis=1).reshape(len(keys), -1)
 
     def biases_of(relative: jax.Array, tokens: jax.Array) -> jax.Array:
-        # Term by term, since cuBLAS does not promise a row the same bits in every place.
         relative = grown(relative, tokens, weights.relative_scale, heads.longest_relative)
-        table = weights.table.astype(jnp.float32)[None]
-        first, *others = (relative[..., index, None] * table[:, index, None] for index in range(heads.relative_size))
-        return sum(others, first).reshape(len(relative), -1)
+        return _times_table(relative, weights.table.astype(jnp.float32)).reshape(len(relative), -1)
 
     queries, gates, relative, sinks, _ = jnp.split(own, np.cumsum(heads.widths), axis=-1)
     tokens = (positions[..., None] + 1).astype(jnp.float32)
@@ -110,6 +108,21 @@ def relative_heads(
         floor=heads.floor,
     )
     return found["projected"], found["sinks"], found["biases"]
+
+
+@jax.custom_jvp
+def _times_table(relative: jax.Array, table: jax.Array) -> jax.Array:
+    """`relative @ table`, term by term, since cuBLAS does not promise a row the same bits in every place."""
+    first, *others = (relative[..., index, None] * table[None, None, index] for index in range(len(table)))
+    return sum(others, first)
+
+
+@_times_table.defjvp
+def _times_table_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    """Gradients take plain products. Those of the terms would each hold an array of the result's size."""
+    (relative, table), (d_relative, d_table) = primals, tangents
+    product = functools.partial(jnp.matmul, precision="highest")
+    return _times_table(relative, table), product(d_relative, table) + product(relative, d_table)
 
 
 def _shortened(vectors: jax.Array, longest: float) -> jax.Array:
