@@ -28,9 +28,10 @@ def run_stacks(settings: Settings, numpy_peer: bool, bandwidths: Bandwidths, rep
             gc.collect()  # The last pool's slots go back to JAX.
             with (
                 report.attempt(f"misses={misses}"),
-                random_pool(shape, trace.layers, resident=shares[0], **options) as pool,
+                random_pool(shape, len(work.decoder.sparse_mlps), resident=shares[0], **options) as pool,
             ):
-                stack, layer_bytes = Stack(pool, dtype), trace.top_k * pool.shape.record_bytes
+                stack = Stack(pool, dtype, work.decoder.pool_layers)
+                layer_bytes = trace.top_k * pool.shape.record_bytes
                 for share in shares:
                     if share != shares[0]:
                         shrink_cold(pool, share, options.get("profile"))

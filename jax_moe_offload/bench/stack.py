@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -58,9 +59,12 @@ class Replayed:
 class Stack:
     """One expert call and one norm for each layer of a pool, in one program that feeds itself."""
 
-    def __init__(self, pool: ExpertPool, dtype: np.dtype | None = None) -> None:
-        """`dtype` is that of the activations, and by default the experts' own."""
-        self._pool = pool
+    def __init__(self, pool: ExpertPool, dtype: np.dtype | None = None, calls: Sequence[int] | None = None) -> None:
+        """`dtype` is that of the activations, and by default the experts' own.
+
+        `calls` are the pool's layers in the order that a token visits them, if a looped model visits some again.
+        """
+        self._pool, self._calls = pool, calls
         self._dtype = pool.shape.dtype if dtype is None else dtype
         self._traces = 0
         self._step = jax.jit(self._layers, donate_argnums=(1, 2))
@@ -124,7 +128,7 @@ class Stack:
         self._traces += 1
         ids = jax.lax.dynamic_slice_in_dim(choices, position, len(x)).swapaxes(0, 1)
         weights = jnp.full(ids.shape[1:], 1 / ids.shape[2])
-        for layer in range(len(ids)):
-            total = x.astype(jnp.float32) + apply_experts(self._pool, layer, x, ids[layer], weights)
+        for call, layer in enumerate(self._calls or range(len(ids))):
+            total = x.astype(jnp.float32) + apply_experts(self._pool, layer, x, ids[call], weights)
             x = (total * jax.lax.rsqrt((total * total).mean(axis=-1, keepdims=True))).astype(x.dtype)
         return x, position + len(x)

@@ -177,6 +177,20 @@ def test_the_expert_blocks_have_no_gate_if_the_family_has_none(bench, tmp_path, 
     assert [(shape.gated, shape.activation) for shape in shapes] == [(False, Activation.named("relu2"))]
 
 
+def test_the_expert_blocks_of_a_looped_layer_are_held_once(bench, tmp_path, monkeypatch):
+    sizes, replay = [], Stack.replay
+
+    def spy(stack, trace, *rest):
+        sizes.append((stack._pool.layers, trace.layers))
+        return replay(stack, trace, *rest)
+
+    monkeypatch.setattr(Stack, "replay", spy)
+    update_json(tmp_path / "looped.json", model_type="inkling2_loop", **SMALL_CONFIGS["inkling2_loop"])
+    bench(f"--model={tmp_path}/looped.json", "--experts_only", "--resident=0", "--requests=1")
+    ((layers, calls),) = sizes
+    assert layers < calls
+
+
 def test_floors_count_each_layers_own_records(bench, tmp_path, monkeypatch):
     """A slot has room for the widest layer's, which here is only the last."""
     narrow, wide = ((Format("q4_k"), Format("q4_k"), Format(down)) for down in ("q4_k", "q6_k"))
