@@ -309,6 +309,25 @@ def test_of_an_answers_schema_what_can_be_enforced_is(schema, value, wrong):
 
 
 @pytest.mark.parametrize(
+    "schema",
+    [
+        fields("ab", a=WHOLE, b=WHOLE, c=WHOLE),
+        fields("ab", a=WHOLE, b=WHOLE, c=WHOLE) | {"additionalProperties": True},
+        {"allOf": [fields("a", a=WHOLE), fields("b", b=WHOLE, c=WHOLE)]},
+    ],
+)
+def test_keys_that_a_schema_does_not_describe_wait_for_the_required_ones(schema):
+    """Otherwise a model that misspells a required key could never close its object."""
+    answer = Held(prompter_of("granite"), [], json_schema=schema)
+    for keys in "ba", "cba", "abx", "baxyc", "abxcy":
+        value = dict.fromkeys(keys, 1)
+        assert json.loads(answer.follow(json.dumps(value))[0]) == value
+    for keys in "Aab", "aBb", "cxab":
+        with pytest.raises(ValueError, match=MASKED):
+            answer.follow(json.dumps(dict.fromkeys(keys, 1)))
+
+
+@pytest.mark.parametrize(
     "pattern",
     [r"a|^b$", r"^[^a\d]\W?$", r"^(?=.*\d)(?!a).{2,}$", r'[\w-]"|\\$', r"^(?:a|\n)+?[\s\S]$", r"^\u00e9[+-a]\/", "^$"],
 )

@@ -2,6 +2,9 @@
 
 It uses llguidance's parametric rules, which carry 64 bits: one for each key that has been written, and if need be a
 counter in the highest. An optional key that gets no bit may come twice, which leaves the object valid.
+
+Keys of which the schema says nothing must wait for the required ones. The model is not shown the schema, so it could
+otherwise write "City" for "city" and then, unable to close the object, invent keys until its context is full.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -57,6 +60,10 @@ class Members:
         bit_of = {member: bit for bit, member in enumerate([*self._required, *self._optional])}
         self._bits = {key: bit_of[member] for key, member in declared.items() if member in bit_of}
         free = [*optional[len(self._optional) :], *others]
+        self._undescribed = ""  # a run of members that begins with one of those that must wait
+        if others and required and not self._is_counted and option.has_undescribed_keys:
+            self._undescribed = f"{comma} {grammar.either(others)} ({comma} {grammar.either(free)})*"
+            free = free[: -len(others)]
         self._free = grammar.either(free) if free else ""  # any member that has no bit
         # A loop, since the parser's work for each turn of a right recursion grows with the turns so far.
         self._more = grammar.either([f"({comma} {self._free})*"]) if free and not self._is_counted else ""
@@ -102,9 +109,15 @@ class Members:
                 yield _when(f"{early.expression} {rest}", [f"bit_clear({one})" for one in unwritten])
 
     def _rest(self) -> Iterator[str]:
+        """All that may follow a member."""
+        yield from self._end_or_next()
+        if self._undescribed:
+            run = self._grammar.either([self._undescribed])
+            yield _when(f"{run} {self._rule(self._end_or_next)}::_", self._has_required)
+
+    def _end_or_next(self) -> Iterator[str]:
         """The end, or a comma if some member can follow it."""
-        due = [f"is_ones([0:{len(self._required)}])"] if self._required else []
-        due += [f"ge({_COUNTER}, {len(self._in_order)})"] if self._in_order else []
+        due = self._has_required
         enough = [f"ge({_COUNTER}, {self._least})"] if self._is_counted else []
         yield _when('""', due + enough)
 
@@ -115,6 +128,11 @@ class Members:
             unused = f"not(is_ones([{len(self._required)}:{len(self._required) + len(self._optional)}]))"
             lacks.append(_joined("and", [unused, *self._has_room]))
         yield _when(f"{self._comma} {self._rule(self._next)}::_", [_joined("or", lacks)])
+
+    @property
+    def _has_required(self) -> list[str]:
+        conditions = [f"is_ones([0:{len(self._required)}])"] if self._required else []
+        return conditions + ([f"ge({_COUNTER}, {len(self._in_order)})"] if self._in_order else [])
 
     @property
     def _has_room(self) -> list[str]:
