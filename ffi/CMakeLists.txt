@@ -45,7 +45,7 @@ target_include_directories(_native SYSTEM PRIVATE "${jaxlib_dir}/include" ${CMAK
 # Equal bits everywhere need every fused multiply-add to be one that the source spells out.
 target_compile_options(_native PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-Wall;-Wno-maybe-uninitialized>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-fmad=false;-lineinfo>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-fmad=false>")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mavx512bw -mfma -mf16c -Wno-uninitialized)
   set_source_files_properties(cpu/tier_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
@@ -58,6 +58,8 @@ install(TARGETS _native LIBRARY DESTINATION jax_moe_offload/native)
 
 # A program that launches every kernel without XLA, for compute-sanitizer. It links the module's own objects.
 if(CMAKE_CUDA_COMPILER AND "$ENV{JMO_KERNEL_TESTS}" STREQUAL "ON")
+  # The sanitizer's reports then name source lines. That makes the CUDA code four times as large, and no slower.
+  target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
   file(GLOB test_sources CONFIGURE_DEPENDS kernel_tests/*.cc kernel_tests/*.cu)
   add_executable(kernel_tests ${test_sources} tests/harness.cc)
   find_package(Threads REQUIRED)
