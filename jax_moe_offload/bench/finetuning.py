@@ -106,7 +106,7 @@ def main(_: Sequence[str]) -> None:
     checkpoint = open_model(MODEL.value, PACKING.value)
     context, packing = _PROMPT_TOKENS + 2 + NEW_TOKENS.value, PACKING.value
     options: dict[str, Any] = {"quantize_dense": DENSE_PACKING.value, "max_batch": SEQUENCES.value}
-    with load(checkpoint, GPU_MEMORY.value, max_context=context, quantize=packing, **options) as llm:
+    with load(checkpoint, GPU_MEMORY.value, max_context=context, quantize=packing, drafts=0, **options) as llm:
         print(llm.plan, flush=True)
         llm.stop_ids, llm.reuse_prefixes = frozenset(), False
         model = llm.module(remat=True)

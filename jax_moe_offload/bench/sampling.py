@@ -34,7 +34,7 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    with load(MODEL.value, threads=THREADS.value) as llm:
+    with load(MODEL.value, threads=THREADS.value, drafts=0) as llm:
         if llm.tokenizer is None:
             raise ValueError(f"--model={MODEL.value} has no tokenizer; give one that has")
         llm.stop_ids, prompt = frozenset(), llm.tokenizer.encode(PROMPT.value)

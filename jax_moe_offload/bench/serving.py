@@ -61,7 +61,8 @@ def main(_: Sequence[str]) -> None:
     started, policy = time.perf_counter(), Pausable(make_policy("adaptive"))
     checkpoint = open_model(MODEL.value, PACKING.value)
     options = {"resident": RESIDENT.value, "policy": policy, "host": "all", "threads": THREADS.value}
-    setup = Setup.of(checkpoint, None, None, CONTEXT, PACKING.value, max(CLIENTS.value), options)
+    # These answers repeat themselves, so drafts would make the server look quicker than the loop, which has none.
+    setup = Setup.of(checkpoint, None, None, CONTEXT, PACKING.value, max(CLIENTS.value), options, drafts=0)
     work = Workload.of(checkpoint, None, _REQUESTS_ALONE, TOKENS.value, text=False)
     alone, crowds = work.decode(), [work.prompts(SHORT_PROMPT, n * _REQUESTS_EACH, work.tokens) for n in CLIENTS.value]
     model = setup.load(_silent)
