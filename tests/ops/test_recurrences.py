@@ -89,13 +89,10 @@ def test_the_delta_kernels_take_only_the_decays_that_they_compute(key_heads, by_
 )
 @pytest.mark.parametrize(
     ("dtype", "key_heads", "taps", "of_output", "of_memory"),
-    [("float32", 3, 4, 1e-4, 1e-5), ("float32", 6, 2, 1e-4, 1e-5), ("bfloat16", 2, 3, 2**-7, 2e-3)],
+    [("float32", 3, 4, 1e-4, 1e-5), ("float32", 6, 2, 1e-4, 1e-5), ("bfloat16", 2, 3, 4e-3, 2e-3)],
 )
 def test_delta_chunk(runtime, rng, counts, continues, dtype, key_heads, taps, of_output, of_memory):
-    """Segments that go on from the one before, that start from their own row, and that are empty.
-
-    Two outputs in bfloat16 may round to neighbours, which lie up to 2**-7 of their size apart.
-    """
+    """Segments that go on from the one before, that start from their own row, and that are empty."""
     heads, (weights, projected, states) = delta_inputs(rng, dtype, 4 * PAGE_TOKENS, key_heads, taps)
     mask, continues = np.arange(PAGE_TOKENS) < np.array(counts)[:, None], np.array(continues, bool)
     projected, real = np.where(mask[..., None], projected.reshape(*mask.shape, -1), np.nan), mask[:, 0]
@@ -104,8 +101,10 @@ def test_delta_chunk(runtime, rng, counts, continues, dtype, key_heads, taps, of
     def call(runtime, *inputs):
         return delta_chunk.delta_chunk(heads, *inputs, runtime)
 
-    inputs = weights, projected, states, continues, mask
-    found, expected = (run(dataclasses.replace(runtime, gpu=gpu), call, *inputs) for gpu in (True, False))
+    # The reference stays in float32. Rounded to bfloat16, two right outputs could be neighbours 2**-7 apart.
+    inputs, wide = (projected, states, continues, mask), jax.tree.map(lambda own: own.astype(np.float32), weights)
+    found = run(runtime, call, weights, *inputs)
+    expected = run(dataclasses.replace(runtime, gpu=False), call, wide, *inputs)
     assert relative_error(exact(found[0])[mask], exact(expected[0])[mask]) < of_output
     assert relative_error(exact(found[1].memory)[real], exact(expected[1].memory)[real]) < of_memory
     assert_same_bits(np.asarray(found[1].window)[real], np.asarray(expected[1].window)[real])
