@@ -170,8 +170,8 @@ CLOSED = {"additionalProperties": False}
         (fields(a=WHOLE, b=WHOLE) | {"minProperties": 1, "maxProperties": 1}, [{"b": 1}], [{}, {"a": 1, "b": 1}]),
         (
             fields("a", a=WHOLE) | {"additionalProperties": WHOLE, "maxProperties": 2},
-            [{"x": 1, "a": 1}],
-            [{"x": 1, "y": 1, "a": 1}],
+            [{"a": 1, "x": 1}],
+            [{"a": 1, "x": 1, "y": 1}],
         ),
         ({"patternProperties": {"^n_": WHOLE}} | CLOSED, [{"n_b": 1, "n_a": 2}], [{"m": 1}, {"n_a": "x"}]),
         ({"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": WHOLE}, [{"b": 1}], [{"c": 1}]),
@@ -313,10 +313,13 @@ def test_of_an_answers_schema_what_can_be_enforced_is(schema, value, wrong):
     [
         fields("ab", a=WHOLE, b=WHOLE, c=WHOLE),
         fields("ab", a=WHOLE, b=WHOLE, c=WHOLE) | {"additionalProperties": True},
+        fields("ab", a=WHOLE, b=WHOLE, c=WHOLE) | {"additionalProperties": WHOLE},
+        fields("ab", a=WHOLE, b=WHOLE, c=WHOLE) | {"patternProperties": {"^[A-Zxy]$": WHOLE}} | CLOSED,
+        fields("ab", a=WHOLE, b=WHOLE, c=WHOLE) | {"maxProperties": 5},
         {"allOf": [fields("a", a=WHOLE), fields("b", b=WHOLE, c=WHOLE)]},
     ],
 )
-def test_keys_that_a_schema_does_not_describe_wait_for_the_required_ones(schema):
+def test_keys_that_a_schema_does_not_name_wait_for_the_required_ones(schema):
     """Otherwise a model that misspells a required key could never close its object."""
     answer = Held(prompter_of("granite"), [], json_schema=schema)
     for keys in "ba", "cba", "abx", "baxyc", "abxcy":

@@ -3,7 +3,7 @@
 It uses llguidance's parametric rules, which carry 64 bits: one for each key that has been written, and if need be a
 counter in the highest. An optional key that gets no bit may come twice, which leaves the object valid.
 
-Keys of which the schema says nothing must wait for the required ones. The model is not shown the schema, so it could
+Keys that the schema does not name must wait for the required ones. The model is not shown the schema, so it could
 otherwise write "City" for "city" and then, unable to close the object, invent keys until its context is full.
 """
 
@@ -59,12 +59,9 @@ class Members:
         self._early = early
         bit_of = {member: bit for bit, member in enumerate([*self._required, *self._optional])}
         self._bits = {key: bit_of[member] for key, member in declared.items() if member in bit_of}
-        free = [*optional[len(self._optional) :], *others]
-        self._undescribed = ""  # a run of members that begins with one of those that must wait
-        if others and required and not self._is_counted and option.has_undescribed_keys:
-            self._undescribed = f"{comma} {grammar.either(others)} ({comma} {grammar.either(free)})*"
-            free = free[: -len(others)]
-        self._free = grammar.either(free) if free else ""  # any member that has no bit
+        free = [*optional[len(self._optional) :], *([] if required else others)]
+        self._free = grammar.either(free) if free else ""  # any member that has no bit and need not wait
+        self._waiting = grammar.either(others) if required and others else ""  # any member that must
         # A loop, since the parser's work for each turn of a right recursion grows with the turns so far.
         self._more = grammar.either([f"({comma} {self._free})*"]) if free and not self._is_counted else ""
 
@@ -95,6 +92,8 @@ class Members:
             yield _when(f"{self._rule(self._next_optional)}::incr({_COUNTER})", has_room)
         if self._free:
             yield _when(f"{self._free} {rest}::incr({_COUNTER})", has_room)
+        if self._waiting:
+            yield _when(f"{self._waiting} {rest}::incr({_COUNTER})", has_room + self._has_required)
 
     def _next_optional(self) -> Iterator[str]:
         for bit, member in enumerate(self._optional, len(self._required)):
@@ -111,8 +110,9 @@ class Members:
     def _rest(self) -> Iterator[str]:
         """All that may follow a member."""
         yield from self._end_or_next()
-        if self._undescribed:
-            run = self._grammar.either([self._undescribed])
+        if self._waiting and not self._is_counted:
+            any_member = self._grammar.either(filter(None, [self._waiting, self._free]))
+            run = self._grammar.either([f"{self._comma} {self._waiting} ({self._comma} {any_member})*"])
             yield _when(f"{run} {self._rule(self._end_or_next)}::_", self._has_required)
 
     def _end_or_next(self) -> Iterator[str]:
@@ -122,7 +122,7 @@ class Members:
         yield _when('""', due + enough)
 
         lacks = [f"not({_joined('and', due)})"] if due else []
-        if self._free and self._is_counted:
+        if (self._free or self._waiting) and self._is_counted:
             lacks += self._has_room or ["true"]
         elif self._optional:
             unused = f"not(is_ones([{len(self._required)}:{len(self._required) + len(self._optional)}]))"

@@ -68,11 +68,6 @@ class Option:
         return bool(self.other_keys.options) and any(s.options for s in (self.other_values, *self.by_pattern.values()))
 
     @property
-    def has_undescribed_keys(self) -> bool:
-        """Whether an object may have any other key, with any value. That is JSON Schema's default."""
-        return self.other_keys is ANYTHING and self.other_values is ANYTHING and not self.by_pattern
-
-    @property
     def is_any_string(self) -> bool:
         return self.type == "string" and (self.values, self.least, self.most, self.patterns) == (None, 0, None, ())
 
