@@ -18,6 +18,7 @@ from jax_moe_offload.ops.arrays import precision_for
 from jax_moe_offload.ops.attention import Softmax, attention_to_lists, supports_lists
 from jax_moe_offload.ops.best_groups import SCORED_AT_ONCE, kernels_choose
 from jax_moe_offload.ops.fallback import report_fallback
+from jax_moe_offload.ops.key_lists import Groups
 from jax_moe_offload.ops.norm import Norm
 from jax_moe_offload.ops.pages import (
     PAGE_TOKENS,
@@ -65,12 +66,11 @@ class Indexer:
         return (self.top_groups + 1) * self.group - 1
 
     @property
-    def groups_in_page(self) -> int:
-        """The most groups that can end in one page."""
-        return -(-PAGE_TOKENS // self.group)
+    def groups(self) -> Groups:
+        return Groups(self.group)
 
     def pages(self, count: int, dtype: np.dtype) -> IndexPages:
-        formats = (PageFormat(1, self.size, dtype, rows) for rows in (PAGE_TOKENS, self.groups_in_page))
+        formats = (PageFormat(1, self.size, dtype, rows) for rows in (PAGE_TOKENS, self.groups.in_page))
         return IndexPages._make(Directory.shape(count, format) for format in formats)
 
     def scratch_bytes(self, tokens: int, max_context: int, gathered_columns: int) -> int:
@@ -90,10 +90,6 @@ class Indexer:
         """From groups' keys `[n, group, size]` and first positions `[n]` to `[n, size]`."""
         means = keys.mean(axis=1, keepdims=True, dtype=jnp.float32)
         return self.turn(own, means, firsts, rope_offsets)[:, 0]
-
-    def pooled_slots(self, last_slots: jax.Array) -> jax.Array:
-        """The slots of groups' pooled keys, given the slots of their last tokens."""
-        return last_slots // PAGE_TOKENS * self.groups_in_page + last_slots % PAGE_TOKENS // self.group
 
     def score(self, query: jax.Array, pooled: jax.Array, groups: jax.Array, position: jax.Array) -> jax.Array:
         """For a turned query `[heads, size]`. A group that is not whole at its position scores minus infinity."""
@@ -228,7 +224,7 @@ def _cache_keys(
         rows = read_rows(stored, jnp.where(members < end, slots_at(table, members), -1), runtime)
         return indexer.pool(own, rows[:, :, 0], firsts, rope_offsets)
 
-    ended = jnp.where(where.mask & (firsts % indexer.group == 0), indexer.pooled_slots(slots), -1)
+    ended = jnp.where(where.mask & (firsts % indexer.group == 0), indexer.groups.slots_ending_at(slots), -1)
     # A pooled key gets the RoPE of its group's first token. In a step, that token has the same offset as the last.
     of_firsts = None if where.rope_offsets is None else jnp.roll(where.rope_offsets, indexer.group - 1, axis=1)
     return IndexPages(stored, write_rows(pages.pooled, ended, by_sequence(pool, where, firsts, of_firsts), runtime))
@@ -249,7 +245,7 @@ def _best_cached(
 
     def add_groups(turn: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         groups = turn * _GROUPS + jnp.arange(_GROUPS)
-        slots = indexer.pooled_slots(slots_at(table, (groups + 1) * indexer.group - 1))
+        slots = indexer.groups.slots_ending_at(slots_at(table, (groups + 1) * indexer.group - 1))
         keys = read_rows(pooled, jnp.where(groups < whole, slots, -1), runtime)[:, 0]
         scores, places = jax.lax.top_k(jnp.concatenate([best[0], indexer.score(query, keys, groups, position)]), count)
         return scores, jnp.concatenate([best[1], groups])[places]

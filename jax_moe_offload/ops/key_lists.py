@@ -58,12 +58,15 @@ class Groups:
         seen = where.positions + 1
         return jnp.cumsum(seen % self.size == 0, axis=1, dtype=jnp.int32) - seen // self.size
 
+    def slots_ending_at(self, last_slots: jax.Array) -> jax.Array:
+        """The slots of groups' rows, given the slots of their last tokens."""
+        return last_slots // PAGE_TOKENS * self.in_page + last_slots % PAGE_TOKENS // self.size
+
     def slots_of(self, table: Any, first: jax.Array, numbers: jax.Array) -> jax.Array:
         """The slots of one token's groups, given their numbers. `first`, from `firsts`, matters only with no cache."""
         if table is None:
             return first + numbers
-        last = slots_at(table, (numbers + 1) * self.size - 1)
-        return last // PAGE_TOKENS * self.in_page + last % PAGE_TOKENS // self.size
+        return self.slots_ending_at(slots_at(table, (numbers + 1) * self.size - 1))
 
     def slots(self, where: PageTable, numbers: jax.Array) -> jax.Array:
         """The same for `[batch, tokens, n]`."""
