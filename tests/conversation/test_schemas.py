@@ -171,7 +171,7 @@ CLOSED = {"additionalProperties": False}
         (
             fields("a", a=WHOLE) | {"additionalProperties": WHOLE, "maxProperties": 2},
             [{"a": 1, "x": 1}],
-            [{"a": 1, "x": 1, "y": 1}],
+            [{"a": 1, "x": 1, "y": 1}, {"x": 1, "y": 1, "a": 1}],
         ),
         ({"patternProperties": {"^n_": WHOLE}} | CLOSED, [{"n_b": 1, "n_a": 2}], [{"m": 1}, {"n_a": "x"}]),
         ({"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": WHOLE}, [{"b": 1}], [{"c": 1}]),

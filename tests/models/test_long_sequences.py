@@ -94,6 +94,6 @@ def test_step_bytes_covers_what_looped_layers_keep_for_the_backward_pass():
 def test_segment_ids_are_refused_where_they_cannot_hold(tmp_path):
     small_model("qwen4_exp").save_pretrained(tmp_path)
     with jmo.load(tmp_path, max_context=16) as llm:
-        for segments, message in [([[1, 2]], "indexer"), ([1, 2], r"int64 \[2\]"), ([[1.0, 2.0]], "float64")]:
+        for segments, message in [([[1, 2]], "Qwen's indexer"), ([1, 2], r"int64 \[2\]"), ([[1.0, 2.0]], "float64")]:
             with pytest.raises(ValueError, match=f"segment_ids.*{message}"):
                 llm.module()([[3, 4]], segment_ids=segments)
