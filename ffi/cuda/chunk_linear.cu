@@ -239,38 +239,34 @@ __global__ void __launch_bounds__(32 * kMostWarps, 2)
   Reader<kType> reader(matrix, grid.sizes[band], top, begin,
                        reinterpret_cast<char*>(stages) + kXBytes + warp * grid.warp_bytes);
 
-  // Even warps copy the even chunks of x, and odd warps the others. So when a thread waits for a chunk, it has no later
-  // chunk in flight that the wait would also cover. Two warps copy each segment, and padding loads as zeros.
-  constexpr int kAtOnce = 2 * 32 / kWords;
-  const auto copies = [&](int chunk) { return (chunk ^ warp) % 2 == 0; };
-  const int own_token = (warp % kFewWarps / 2 * 32 + lane()) / kWords, word = threadIdx.x % kWords;
+  // Four warps copy a segment. Padding loads as zeros.
+  constexpr int kAtOnce = 32 * kFewWarps / kWords;
+  const int own_token = threadIdx.x / kWords % kAtOnce, word = threadIdx.x % kWords;
   const int stride = grid.groups * columns / 8;
   const int first_word = blockIdx.y / (gridDim.y / grid.groups) * columns / 8 + word;
   const uint4* const x = static_cast<const uint4*>(linear.x) + size_t(first_token + own_token) * stride + first_word;
   const auto start_x = [&](int chunk) {
-    if (!copies(chunk) || chunk * kChunkColumns >= end) return;
     uint4* const to = in_panel(stages + chunk % kStages * kStageWords, own_token, word);
 #pragma unroll
     for (int segment = 0; segment < kBlockSegments; ++segment) {
       const bool is_own = blockDim.x == 32 * kFewWarps || warp / kFewWarps == segment;
-      if (!is_own || segment * kPageTokens >= tokens) continue;
+      if (!is_own || segment * kPageTokens >= tokens || chunk * kChunkColumns >= end) continue;
 #pragma unroll
       for (int within = 0; within < kPageTokens; within += kAtOnce) {
         const int token = segment * kPageTokens + within;
         copy_async(to + token * kWords, x + (token * stride + chunk * kWords), within + own_token < counts[segment]);
       }
     }
+    commit_copies();
   };
 
   Sums sums = {};
   reader.start(begin), start_x(begin / kChunkColumns), start_x(begin / kChunkColumns + 1);
 #pragma unroll 1
   for (int chunk = begin / kChunkColumns, column = begin; column < end; ++chunk) {
-    if (copies(chunk) || reader.starts_cell(column)) await_copies_of_warp();
-    if constexpr (kHasWarpgroups) {
-      if (copies(chunk)) publish_panels();
-    }
-    if (reader.starts_cell(column)) reader.open(column);
+    if (reader.starts_cell(column)) await_copies_of_warp(), reader.open(column);
+    await_earlier_copies_of_thread();
+    if constexpr (kHasWarpgroups) publish_panels();
     __syncthreads();  // Every warp has also left the stage that is loaded next.
     start_x(chunk + 2);
     ChunkWeights weights;
