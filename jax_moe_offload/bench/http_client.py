@@ -23,6 +23,12 @@ class Timing(NamedTuple):
     tokens: int
 
 
+class StatusError(RuntimeError):
+    def __init__(self, response: http.client.HTTPResponse) -> None:
+        super().__init__(f"the server answered {response.status}: {response.read().decode()}")
+        self.status = response.status
+
+
 @contextlib.contextmanager
 def request(url: str, route: str, body: bytes | None = None) -> Iterator[http.client.HTTPConnection]:
     """Sends a POST, or without a body a GET. Leaving the block hangs up."""
@@ -40,7 +46,7 @@ def events(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
 def time_clients(url: str, prompts: Sequence[Sequence[str]], max_tokens: int, page: bool) -> list[list[Timing]]:
     """All clients start at once, and each sends its own prompts one after another. `page` adds the web page's load."""
     with concurrent.futures.ThreadPoolExecutor(len(prompts)) as threads:
-        clients = [threads.submit(lambda own: [_time_chat(url, one, max_tokens) for one in own], p) for p in prompts]
+        clients = [threads.submit(lambda own: [time_chat(url, one, max_tokens) for one in own], p) for p in prompts]
         if page:
             _ask_as_the_page(url, clients)
         return [client.result() for client in clients]
@@ -59,11 +65,11 @@ def _ask_as_the_page(url: str, until: Sequence[concurrent.futures.Future]) -> No
 def _checked_response(connection: http.client.HTTPConnection) -> http.client.HTTPResponse:
     response = connection.getresponse()
     if response.status != 200:
-        raise RuntimeError(f"the server answered {response.status}: {response.read().decode()}")
+        raise StatusError(response)
     return response
 
 
-def _time_chat(url: str, prompt: str, max_tokens: int) -> Timing:
+def time_chat(url: str, prompt: str, max_tokens: int) -> Timing:
     body = {"model": "any", "messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
     body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     sent, arrivals, tokens = time.perf_counter(), [], 0
