@@ -7,3 +7,11 @@ class PoolError(RuntimeError):
 
 class CheckpointError(ValueError):
     """A checkpoint is missing, damaged or of a kind that the library does not run."""
+
+
+class PromptTooLongError(ValueError):
+    """A prompt is past a limit, so that a shorter one would do."""
+
+    def __init__(self, message: str, tokens: tuple[int, int] | None = None) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # if that limit is the context: how many the prompt has, and how many fit

@@ -17,6 +17,7 @@ import numpy as np
 
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.engine.images import PlacedImage
+from jax_moe_offload.errors import PromptTooLongError
 from jax_moe_offload.models.vision.tower import Tower
 
 if TYPE_CHECKING:
@@ -52,7 +53,9 @@ class Album:
             raise ValueError(f"{field} is an image in the {role}'s message; give it in a user's or a tool's")
         self._user_images += role == "user"
         if self._user_images > MOST_IMAGES:
-            raise ValueError(f"{field} is past the limit of {MOST_IMAGES} images in the user's messages; give fewer")
+            raise PromptTooLongError(
+                f"{field} is past the limit of {MOST_IMAGES} images in the user's messages; give fewer"
+            )
         from jax_moe_offload.conversation.pictures import Picture, UnusableImage  # Most programs never need Pillow.
 
         try:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_moe_offload.cancellation import cancellation_point
 from jax_moe_offload.checkpoint import Tokenizer
+from jax_moe_offload.errors import PromptTooLongError
 
 TokenIds = Sequence[int] | np.ndarray | jax.Array
 Prompt = str | TokenIds
@@ -26,7 +27,7 @@ def is_batch(prompt: object) -> bool:
 def check_text_length(text: str, tokenizer: Tokenizer, max_context: int) -> None:
     """Refuses a text that is far too long without tokenizing all of it, which takes seconds for each megabyte."""
     if len(text) > (most := max(_ALWAYS_ALLOWED, _CHARACTERS_PER_TOKEN * max_context)):
-        raise ValueError(
+        raise PromptTooLongError(
             f"the prompt has {len(text):,} characters, and the limit is {most:,} while max_context is {max_context};"
             " shorten it"
         )
@@ -35,9 +36,11 @@ def check_text_length(text: str, tokenizer: Tokenizer, max_context: int) -> None
         cancellation_point()
         tokens += len(tokenizer.encode(text[end - _PIECE_CHARACTERS : end], add_special_tokens=False)) - _TOKENS_PER_CUT
         if tokens > max_context:
-            raise ValueError(
-                f"the prompt has about {tokens * len(text) // end} tokens, and max_context is {max_context};"
-                " shorten it, or load with a larger max_context"
+            estimate = tokens * len(text) // end
+            raise PromptTooLongError(
+                f"the prompt has about {estimate} tokens, and max_context is {max_context};"
+                " shorten it, or load with a larger max_context",
+                (estimate, max_context),
             )
 
 
@@ -62,7 +65,8 @@ def prompt_ids(
 
 def check_prompt_length(tokens: int, max_context: int, max_new_tokens: int) -> None:
     if tokens > max_context:
-        raise ValueError(
+        raise PromptTooLongError(
             f"the prompt has {tokens} tokens, and max_context is {max_context};"
-            f" shorten it, or load with max_context={tokens + max_new_tokens}"
+            f" shorten it, or load with max_context={tokens + max_new_tokens}",
+            (tokens, max_context),
         )

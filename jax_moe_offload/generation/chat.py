@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jax_moe_offload.checks import check_count
-from jax_moe_offload.conversation.album import MOST_IMAGES
 from jax_moe_offload.conversation.chat_formats.turn import Expected
 from jax_moe_offload.conversation.messages import checked_content, checked_text
 from jax_moe_offload.conversation.prompter import Conversation
@@ -15,6 +14,7 @@ from jax_moe_offload.conversation.reply import Reply, ReplyStream, ReplyTextStre
 from jax_moe_offload.conversation.responder import Responder
 from jax_moe_offload.engine.prefix_cache import common_length
 from jax_moe_offload.engine.text import Detokenizer
+from jax_moe_offload.errors import PromptTooLongError
 from jax_moe_offload.streams import BaseStream, Generation, Stream
 
 if TYPE_CHECKING:
@@ -101,9 +101,10 @@ class Chat:
         return Conversation(self._prompter.escape(as_text), self._variables, album=album)
 
     def _fits(self, messages: list[Message], tokens: int) -> bool:
-        if sum(map(_image_count, messages)) > MOST_IMAGES:
+        try:
+            conversation = self._conversation(messages)
+        except PromptTooLongError:  # It has too many images.
             return False
-        conversation = self._conversation(messages)
         if self._prompter.count(conversation) > tokens:  # Unlike `render`, it takes a text of any length.
             return False
         prompt = self._prompter.render(conversation)
@@ -164,11 +165,6 @@ def _question(text: str, images: Sequence[object]) -> Message:
 
     parts = [{"type": "image", "image": lasting(f"images[{index}]", image)} for index, image in enumerate(images)]
     return question | {"content": [*parts, {"type": "text", "text": text}]}
-
-
-def _image_count(message: Message) -> int:
-    parts = message["content"] if isinstance(message.get("content"), list) else []
-    return sum(isinstance(part, Mapping) and part.get("type") in ("image", "image_url") for part in parts)
 
 
 def _message(role: str, content: str) -> Message:

@@ -2,18 +2,15 @@
 
 import json
 import logging
-import re
 from typing import Any, Self
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Scope
 
-from jax_moe_offload.errors import PoolError
+from jax_moe_offload.errors import PoolError, PromptTooLongError
 
 _MOST_MESSAGE_CHARACTERS = 2000  # A message may quote the request.
-_PAST_CONTEXT = re.compile(r"has (?:about )?(\d+) tokens, and max_context is (\d+)")
-_PAST_OTHER_LENGTH = re.compile(r"characters, and the limit is [\d,]+ while max_context|past the limit of \d+ images")
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -40,12 +37,11 @@ class ApiError(Exception):
         if not isinstance(error, ValueError):
             logging.getLogger(__name__).error("a request failed", exc_info=error)
             return cls(500, f"{type(error).__name__}: {error}")
-        if match := _PAST_CONTEXT.search(str(error)):
+        if isinstance(error, PromptTooLongError):
             # Clients shorten their history when they see Anthropic's words, or OpenAI's code.
-            message = f"prompt is too long: {match[1]} tokens > {match[2]} maximum; shorten it, or raise --max_context"
-            return cls(400, message, code="context_length_exceeded")
-        if _PAST_OTHER_LENGTH.search(str(error)):
-            return cls(400, f"prompt is too long: {error}", code="context_length_exceeded")
+            counts = "{} tokens > {} maximum; shorten it, or raise --max_context"
+            cause = counts.format(*error.tokens) if error.tokens else error
+            return cls(400, f"prompt is too long: {cause}", code="context_length_exceeded")
         return cls(400, str(error))
 
     def for_openai(self) -> dict[str, Any]:

@@ -146,8 +146,7 @@ def test_a_gguf_sees_with_its_mmproj_and_saves_its_prefixes(qwen, tmp_path):
 
 
 def test_a_chat_drops_its_oldest_turn_for_an_image_past_the_limit(qwen_llm, monkeypatch):
-    for module in "generation.chat", "conversation.album":
-        monkeypatch.setattr(f"jax_moe_offload.{module}.MOST_IMAGES", 2)
+    monkeypatch.setattr("jax_moe_offload.conversation.album.MOST_IMAGES", 2)
     chat = qwen_llm.chat()
     chat.messages += [*asking(WIDE), {"role": "assistant", "content": "a"}] * 2
     assert chat.make_room("And?", 1) == []

@@ -21,6 +21,7 @@ from support.serving import (
     user,
 )
 
+from jax_moe_offload.server.errors import ApiError
 from jax_moe_offload.server.settings import MOST_SCHEMA_BYTES, ServerSettings
 
 
@@ -116,3 +117,7 @@ def test_only_loopback_hosts_and_listed_origins_get_in(http):
 def test_unsafe_settings_are_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         ServerSettings("tiny", **options)
+
+
+def test_an_error_that_quotes_a_request_cannot_pass_for_a_full_context():
+    assert ApiError.of(ValueError("the role 'has 9 tokens, and max_context is 8' is unknown")).code is None
