@@ -18,7 +18,7 @@ TILED_ROWS = 64  # For more, a GPU multiplies by a packed matrix in 16 bits.
 _MOST_RUNS = 128
 _GPU_RANK_STEP = 16
 _CELL_COLUMNS = 256  # see ffi/formats/tiles.h
-_SPLITS, _MOST_SPLIT_ROWS, _FEWEST_SPLIT_COLUMNS = 8, 1024, 8192
+_SPLITS, _MOST_SPLIT_ROWS, _FEWEST_SPLIT_COLUMNS = (8, 4, 2), 8192, 512  # the rows of all splits; the columns of each
 
 
 class LowRank(NamedTuple):
@@ -99,8 +99,8 @@ def linear(
 
 def _splits(outputs: int, inputs: int) -> int:
     """Split-K for a chunk's kernel: a few long rows would leave most of a GPU idle, so their columns are divided."""
-    is_whole = inputs % (_SPLITS * _CELL_COLUMNS) == 0
-    return _SPLITS if is_whole and outputs <= _MOST_SPLIT_ROWS and inputs >= _FEWEST_SPLIT_COLUMNS else 1
+    whole = (own for own in _SPLITS if inputs % (own * _CELL_COLUMNS) == 0 and inputs >= own * _FEWEST_SPLIT_COLUMNS)
+    return next((own for own in whole if own * outputs <= _MOST_SPLIT_ROWS), 1)
 
 
 def chunk_counts(runtime: Runtime, rows: int, matrix: Matrix) -> jax.Array | None:

@@ -66,13 +66,14 @@ def test_chunk_linear(runtime, rng, dtype, rows, columns):
         ({"iq3_xxs": 40, "iq2_xs": 70, "iq1_s": 16, "q3_k": 3}, 256, "float16"),
         ({"q2_0": 100, "q5_k": 20, "iq4_nl": 16, "q2_k": 30}, 768, "bfloat16"),
         ({"fp8": 130, "int8": 5, "int4": 64}, 50, "bfloat16"),
+        ({"bfloat16": 256, "int8": 1025}, 2048, "bfloat16"),
         ({"int8": 324, "bfloat16": 4}, 10240, "bfloat16"),
     ],
 )
 def test_chunk_linear_rounds_packed_weights_to_the_dtype(runtime, rng, bands, columns, dtype):
     (matrix, weights), counts = random_tiled(rng, bands, columns, dtype), np.array([64, 37, 5, 0], np.int32)
     mask, bias = np.arange(PAGE_TOKENS) < counts[:, None], normal(rng, matrix.shape[0], dtype=dtype)
-    bias = bias if columns < 8192 else None  # Without one, such long rows are split.
+    bias = bias if columns % 2048 else None  # Without one, such rows are split.
     x = normal(rng, *mask.shape, columns, dtype=dtype)
 
     @jax.jit
