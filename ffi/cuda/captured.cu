@@ -23,7 +23,7 @@ struct Prefetch {
 
   // No more than the L2 cache can keep until it is read, beside what every layer uses.
   static Prefetch of(int choices, const DeviceProfile& profile) {
-    constexpr int kMostChoices = 16, kBlocksOnAnH100 = 128, kMostBytes = 10 << 20;
+    constexpr int kMostChoices = 32, kBlocksOnAnH100 = 128, kMostBytes = 10 << 20;
     if (choices > kMostChoices) return {};
     return {std::max(1, profile.scaled(kBlocksOnAnH100) / choices),
             std::min(kMostBytes, profile.l2_bytes / 4 * 3) / choices};

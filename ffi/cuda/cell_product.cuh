@@ -77,29 +77,29 @@ struct QuantizedTokens {
   struct Chunk {  // as in QuantizedColumns, whose sums would cost too many registers
     uint2 codes;
     float scale;
-  } chunks[kCellChunks];
+  } chunks[kCellChunks] = {};
 
-  // The whole warp calls it. What lies past the last token or the last column is dropped, so any values will do.
+  // The whole warp calls it. It quantizes one token at a time, since an expert seldom has all four, and deals each out
+  // to its eight threads. What lies past the last token or the last column is dropped, so any values will do.
   template <class Tokens>
-  __device__ __forceinline__ void read(const Tokens& x, int first_token, int first_column, int columns) {
-    const char* const row = x.row(min(first_token + int(row_pair()) / 2, x.count - 1));
-    float values[kCellChunks][8];
-    const auto read_as = [&](DType dtype) __attribute__((always_inline)) {
+  __device__ __forceinline__ void read(const Tokens& x, int first_token, int span, int columns) {
+    const int at = x.place(column_in_span(span, columns)), count = min(kHeldTokens, x.count - first_token);
+    float next[8];
+    x.read(first_token, at, next);
+    int token = 0;
+#pragma unroll 1
+    do {
+      float value[8];
+      memcpy(value, next, sizeof value);
+      if (token + 1 < count) x.read(first_token + token + 1, at, next);
+      const QuantizedColumns own(value);
 #pragma unroll
       for (int chunk = 0; chunk < kCellChunks; ++chunk) {
-        const int start = min(first_column + chunk * kChunkColumns, columns - kChunkColumns);
-        read_quads(dtype, row, x.place(start) + own_column() % kChunkColumns, values[chunk]);
+        const auto dealt = [&](auto word) { return __shfl_sync(~0u, word, 8 * chunk + lane() % 8); };
+        const Chunk given{{dealt(own.codes.x), dealt(own.codes.y)}, dealt(own.scale)};
+        if (int(lane()) / 8 >= token) chunks[chunk] = given;
       }
-    };
-    // One branch around all the chunks, so that their loads are issued together.
-    x.dtype == DType::kFloat32    ? read_as(DType::kFloat32)
-    : x.dtype == DType::kBFloat16 ? read_as(DType::kBFloat16)
-                                  : read_as(DType::kFloat16);
-#pragma unroll
-    for (int chunk = 0; chunk < kCellChunks; ++chunk) {
-      const QuantizedColumns own(values[chunk]);
-      chunks[chunk] = {own.codes, own.scale};
-    }
+    } while (++token < count);
   }
 };
 

@@ -53,14 +53,17 @@ __device__ __forceinline__ unsigned swizzled(Code code, unsigned offset) {
 // copies carry no cache hint, since with one ptxas 13.0 can emit an illegal instruction.
 __device__ __forceinline__ void start_copy(const Cell& cell, int most, char* to, bool paced = false) {
   constexpr int kStep = 16 * 32, kAtOnce = 9 * kStep;
-  const int own = unknown(16 * lane()), bytes = cell.bytes() - own, codes = cell.scales_offset() - own;
+  const unsigned own = unknown(16 * lane());
+  // For a whole cell of a known format, the first test is a constant, and mostly true.
+  const auto is_before = [&](int at, int end) { return at + kStep <= end || int(own) < end - at; };
   const char* const from = cell.start + own;
   char* const for_codes = to + swizzled(cell.format.code, own);
 #pragma unroll 1
   for (int first = 0; first < most; first += kAtOnce) {
 #pragma unroll
     for (int at = first, i = 0; i < kAtOnce; i += kStep, at += kStep) {
-      if (at < most && at < bytes) copy_async((at < codes ? for_codes : to + own) + at, from + at, true);
+      if (at < most && is_before(at, cell.bytes()))
+        copy_async((is_before(at, cell.scales_offset()) ? for_codes : to + own) + at, from + at, true);
       if (at < most && paced) pace_copies();
     }
   }

@@ -1,7 +1,7 @@
 // Decodes a cell of formats/codebooks.h in shared memory.
 //
-// A warp's lookups fall in many lines, which the L1 cache serves one by one. So the kernels for one token, where that
-// would be most of the time, copy the codebook to shared memory. The others leave it in global memory.
+// A warp's lookups fall in many lines, which the L1 cache serves one by one. That would be most of a decode kernel's
+// time, so those kernels copy the codebook to shared memory.
 #pragma once
 
 #include "cuda/device.h"
@@ -39,16 +39,6 @@ __device__ __forceinline__ uint32_t codebook_quad(const uint32_t* copy, const ch
     const uint32_t places = Layout::flipped_levels(entry, flips, byte);
     // These are columns 0, 4, 1 and 5 of the octet, and then 2, 6, 3 and 7.
     return permute(permute(kLow, kHigh, places), permute(kLow, kHigh, places >> 16), 0x6420 + 0x1111 * (quad % 2));
-  }
-}
-
-// The whole warp calls it, so that the codebook arrives while the cell does.
-template <Code kCode>
-__device__ __forceinline__ void prefetch_codebook() {
-  constexpr int kLineEntries = 32, kEntries = CodebookCell<kCode>::kEntries;
-#pragma unroll
-  for (int first = 0; first < kEntries; first += 32 * kLineEntries) {
-    prefetch_to_l1(CodebookCell<kCode>::entries() + (first + lane() * kLineEntries) % kEntries);
   }
 }
 

@@ -69,9 +69,6 @@ struct CommonFormat {
     constexpr Format kFormat = kCommonFormats.at[kIndex].format;
     return kFormat;
   }
-  __device__ __forceinline__ static void prefetch() {
-    if constexpr (has_codebook(kCode)) prefetch_codebook<kCode>();
-  }
   static constexpr bool kCopiesCodebook = has_codebook(kCode);
   template <class Body>
   __device__ __forceinline__ static void with_constants(Body body) {
@@ -99,7 +96,6 @@ struct OtherFormat {
     }
     return own;
   }
-  __device__ __forceinline__ static void prefetch() {}
   template <class Body>
   __device__ __forceinline__ void with_constants(Body body) const {
     constexpr CodeSet kCodes = kInt8 ? kCommonFormats.other_integers : kCommonFormats.other_floats;

@@ -9,15 +9,16 @@ namespace jmo {
 namespace {
 
 constexpr int kNormBytes = 128;  // the static shared memory of block_sum, which a fused norm uses
+constexpr int kMostBuffers = 2;
 
-Division divide(int columns, int tokens, int together, int depth, CellSizes sizes, int most_warps) {
+Division divide(int columns, int tokens, int together, int depth, int buffers, CellSizes sizes, int most_warps) {
   constexpr int kUsualWarps = 8;  // A block of short rows takes several stacks, to have so many.
   constexpr int kBlockBytes = kSharedBytesOfAnyCard - kNormBytes;
   const auto parts = [](int whole, int part) { return (whole + part - 1) / part; };
-  Division d{.columns = columns, .depth_shift = std::countr_zero(unsigned(depth))};
+  Division d{.columns = columns, .depth_shift = std::countr_zero(unsigned(depth)), .buffers = buffers};
   d.cells = parts(columns, sizes.fewest_columns);
-  d.numbers_bytes = sizes.scales, d.stored_bytes = sizes.stored, d.warp_bytes = sizes.scales + depth * sizes.stored;
-  d.codebooks = together, d.codebook_bytes = tokens == 1 ? sizes.codebook : 0;
+  d.numbers_bytes = sizes.scales, d.stored_bytes = sizes.stored, d.warp_bytes = sizes.scales + buffers * sizes.stored;
+  d.codebooks = together, d.codebook_bytes = sizes.codebook;
   const int bytes_left = kBlockBytes - together * d.codebook_bytes;
   const int stack_bytes = depth * d.cells * kLineBytes, most_stacks = std::max(together, kUsualWarps / d.cells);
   const int room = (bytes_left - std::min(tokens, kHeldTokens) * most_stacks * stack_bytes) / d.warp_bytes;
@@ -35,11 +36,11 @@ Division divide(int columns, int tokens, int together, int depth, CellSizes size
 }  // namespace
 
 Division Division::alone(int columns, int tokens, int together, int depth, CellSizes sizes) {
-  return divide(columns, tokens, together, depth, sizes, kProductWarps);
+  return divide(columns, tokens, together, depth, std::min(depth, kMostBuffers), sizes, kProductWarps);
 }
 
 // A block computes only once its weights have arrived, so a multiprocessor should hold a second block that loads
-// meanwhile. If two do not fit in shared memory, this tries one tile to a stack, and then fewer warps. It never takes
+// meanwhile. If two do not fit in shared memory, this tries one buffer to a warp, and then fewer warps. It never takes
 // fewer tokens in a pass, since each further pass reads the weights again.
 Division Division::of(int columns, int tokens, int together, int depth, CellSizes sizes) {
   constexpr int kFewestWarps = 4;
@@ -47,7 +48,7 @@ Division Division::of(int columns, int tokens, int together, int depth, CellSize
   const Division whole = alone(columns, tokens, together, depth, sizes);
   if (whole.shared_bytes <= half) return whole;
   for (int warps = kProductWarps; warps >= kFewestWarps; --warps) {
-    const Division smaller = divide(columns, tokens, together, 1, sizes, warps);
+    const Division smaller = divide(columns, tokens, together, depth > kMostBuffers ? depth : 1, 1, sizes, warps);
     if (smaller.shared_bytes <= half && smaller.tokens >= whole.tokens) return smaller;
   }
   return whole;

@@ -29,12 +29,13 @@ template <bool kIsDown>
 struct Projection {
   const Batch& batch;
   const Division& division;
-  const Task task = batch.tasks[blockIdx.y];
-  const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[blockIdx.y] : 0;
-  const bool is_up = !kIsDown && threadIdx.z % 2;
+  const unsigned task_index = blockIdx.y, stack_index = threadIdx.z;
+  const Task task = batch.tasks[task_index];
+  const ptrdiff_t distance = batch.upload_distance ? batch.upload_distance[task_index] : 0;
+  const bool is_up = !kIsDown && stack_index % 2;
   const int block_rows = (division.stacks >> !kIsDown) * division.depth() * kTileRows;
   const int rows = kIsDown ? batch.shape.padded_hidden() : batch.shape.side_rows(task.padded_width);
-  const int top = blockIdx.x * block_rows + (threadIdx.z >> !kIsDown) * division.depth() * kTileRows;
+  const int top = blockIdx.x * block_rows + (stack_index >> !kIsDown) * division.depth() * kTileRows;
 
   // Returns whether the block has work, since the grid is sized for the widest layer. If the expert is being uploaded
   // to a lent slot, the block first copies its own rows there.
@@ -59,6 +60,8 @@ struct Projection {
             min(division.depth(), (rows - top) / kTileRows)};
   }
 
+  __device__ __forceinline__ int tokens_in_pass(int done) const { return min(division.tokens, task.count - done); }
+
   // Of a row of the stack: down's, or gate's and up's.
   __device__ __forceinline__ float2 biases(int row) const {
     if (!batch.shape.biases) return {};
@@ -66,10 +69,10 @@ struct Projection {
     return kIsDown ? float2{of(kDown)} : float2{of(kGate), of(kUp)};
   }
 
-  // The row of hidden or of x for an entry of the sorted order.
-  __device__ __forceinline__ const char* input(int at) const {
-    const size_t index = kIsDown ? at : batch.order[at] / batch.top_k;
-    return static_cast<const char*>(kIsDown ? batch.hidden : batch.x) + index * division.columns * sizeof(float);
+  // Which row of hidden or of x an entry of the sorted order has, and where that lies.
+  __device__ __forceinline__ unsigned input_row(int at) const { return kIsDown ? at : batch.order[at] / batch.top_k; }
+  __device__ __forceinline__ const char* input(size_t row) const {
+    return static_cast<const char*>(kIsDown ? batch.hidden : batch.x) + row * division.columns * sizeof(float);
   }
 
   // The row of y or of hidden for an entry of the sorted order.
@@ -93,30 +96,44 @@ struct Projection {
   }
 };
 
-// For several tokens, which it takes in passes of Division::tokens.
+// Multiplies the task's tokens from `done` on.
+template <bool kIsDown>
+__device__ __forceinline__ void multiply_pass(const Projection<kIsDown>& own, int done) {
+  const int first = own.task.first + done, count = own.tokens_in_pass(done);
+  const unsigned rows = own.input_row(first + min(int(lane()), count - 1));  // Thread t finds that of token t.
+  const auto row = [&](int t) { return own.input(__shfl_sync(~0u, rows, t)); };
+  const auto place = [](int column) { return column; };
+  own.stack().multiply(Tokens<decltype(row), decltype(place)>{count, DType::kFloat32, row, place}, false, [] {
+    if (kIsDown) await_previous();
+  });
+}
+
+template <bool kIsDown>
+__device__ __forceinline__ void write_pass(const Projection<kIsDown>& own, int done) {
+  const Stack stack = own.stack();
+  stack.each_result(own.tokens_in_pass(done), [&](int tile, int token, int row) {
+    row += tile * kTileRows;
+    own.write(stack, token, row, own.biases(row), own.output(own.task.first + done + token));
+  });
+}
+
+// For several tokens, which it takes in passes of Division::tokens. The task is read again after the product, since
+// to keep it in registers would spill them.
 template <bool kIsDown>
 __global__ void __launch_bounds__(32 * kProductWarps, 2)
     project(const __grid_constant__ Batch batch, const __grid_constant__ Division division) {
   if (!kIsDown) await_previous();
   release_next();
-  const Projection<kIsDown> own{batch, division};
-  if (!own.start()) return await_previous();
-  const Stack stack = own.stack();
+  const auto projection = [&] {
+    return Projection<kIsDown>{batch, division, unknown(blockIdx.y), unknown(threadIdx.z)};
+  };
+  if (!projection().start()) return await_previous();
 #pragma unroll 1
-  for (int at = own.task.first, end = at + own.task.count;; __syncthreads()) {
-    const auto row = [&](int t) { return own.input(at + t); };
-    const auto place = [](int column) { return column; };
-    const Tokens<decltype(row), decltype(place)> x{min(division.tokens, end - at), DType::kFloat32, row, place};
-    stack.multiply(x, false, [] {
-      if (kIsDown) await_previous();
-    });
-    if (!own.is_up) {
-      stack.each_result(x.count, [&](int tile, int token, int row) {
-        row += tile * kTileRows;
-        own.write(stack, token, row, own.biases(row), own.output(at + token));
-      });
-    }
-    if ((at += division.tokens) >= end) return;
+  for (int done = 0;; __syncthreads()) {
+    multiply_pass(projection(), done);
+    const Projection<kIsDown> own = projection();
+    if (!own.is_up) write_pass(own, done);
+    if ((done += division.tokens) >= own.task.count) return;
   }
 }
 

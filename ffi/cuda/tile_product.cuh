@@ -20,8 +20,11 @@ struct Division {
   int columns;  // of x. A matrix may have fewer.
   int tokens;   // in one pass
   int warps, stacks, depth_shift, cells;
+  // How many tiles' cells a warp holds at once: one or two. The tiles of a deeper stack pass through these buffers
+  // only once, so it takes at most kHeldTokens tokens, and not the kernel for one.
+  int buffers;
   int numbers_bytes, stored_bytes, warp_bytes, products_offset, codebooks_offset, shared_bytes;
-  // Only for one token: how many codebooks shared memory holds, and the bytes of each.
+  // How many codebooks shared memory holds, and the bytes of each.
   int codebooks, codebook_bytes;
 
   // The block gets a multiple of `together` stacks, each of up to `depth` tiles. Stacks that are `together` apart must
@@ -53,27 +56,57 @@ struct Stack {
   int columns, first_tile;
   int tiles;  // none past the matrix's end
 
-  // The whole block calls it. Each warp calls `await_x()` once the copies of its first cells have started; see
-  // pace_copies for `paced`. The inner loop's first round, with `done` negative, starts those copies through the same
-  // dispatch on the format as the products. So that code is in the instruction cache by the time x arrives.
+  // The whole block calls it. For each of its columns of cells, a warp starts their copies, calls `read(first column)`
+  // and gives what that returns to `multiply(known format, cell's number, x)`. Every warp reads at least once, even
+  // past the end of x. With `paced`, its first cells load slowly; see pace_copies.
+  //
+  // The dispatch on the format comes first and only once. So it is over by the time x arrives, and no format's code
+  // spills registers for another's sake.
+  template <class Read, class Multiply>
+  __device__ __forceinline__ void each_cell(bool paced, Read read, Multiply multiply) const {
+    with_format(format, int8_activations, [&](auto known) __attribute__((always_inline)) {
+      const int shift = cell_shift(known.format().code), warps = division.warps;
+#pragma unroll 1
+      for (int number = unknown(threadIdx.y);; number += warps) {
+        start_cells(known.format(), number, 0, min(tiles, division.buffers), paced && number < warps);
+        if constexpr (decltype(known)::kCopiesCodebook) {
+          if (number < warps && threadIdx.z < division.codebooks)
+            start_codebook_copy<decltype(known)::kCode>(division.codebook(threadIdx.z));
+        }
+        const auto x = read(number << shift);
+        if (division.codebook_bytes && number < warps) {  // Every stack takes part, whatever its own format.
+          await_copies_of_warp();
+          __syncthreads();
+        }
+        if (number << shift < columns) multiply(known, number, x);
+        if ((number + warps) << shift >= columns) return;
+      }
+    });
+    __syncthreads();
+  }
+
+  // The product with several tokens. Each warp calls `await_x()` once the copies of its first cells have started.
   template <class Tokens, class Await>
   __device__ __forceinline__ void multiply(const Tokens& x, bool paced, Await await_x) const {
-    const int shift = cell_shift(format.code);
+    each_cell(
+        paced, [&](int) { return await_x(), x; },
+        [&](auto known, int number, const Tokens& x) __attribute__((always_inline)) {
 #pragma unroll 1
-    for (int number = threadIdx.y; tiles > 0 && number << shift < columns; number += division.warps) {
-#pragma unroll 1
-      for (int done = -kHeldTokens; done < x.count; done += kHeldTokens) {
-        QuantizedTokens held;
-        if (done == 0) await_x();
-        if (done >= 0 && int8_activations && is_integer(format.code)) held.read(x, done, number << shift, columns);
-        with_format(format, int8_activations, [&](auto known) __attribute__((always_inline)) {
-          if (done >= 0) return multiply_cells(known, unknown(number), x, done, held);
-          start_cells(known.format(), unknown(number), paced && number < division.warps);
-          known.prefetch();
+          for (int done = 0; done < x.count; done += kHeldTokens) multiply_cells(known, unknown(number), x, done);
         });
-      }
+  }
+
+  // A tile's cell in shared memory.
+  template <class Known>
+  __device__ __forceinline__ WarpCell cell(Known known, int number, int tile) const {
+    const int shift = cell_shift(known.format().code);
+    WarpCell cell{{known.format(), min(1 << shift, columns - (number << shift)), stored(tile)}};
+    if constexpr (Known::kCopiesCodebook) {
+      cell.codebook = division.codebook(threadIdx.z);
+      __builtin_assume(cell.codebook != nullptr);
     }
-    __syncthreads();
+    if constexpr (!Known::kInt8) cell.open(reinterpret_cast<float*>(own_memory()));
+    return cell;
   }
 
   // After multiply(): the stack's warps share its results. Calls `body(tile, token, row in the tile)`.
@@ -100,28 +133,31 @@ struct Stack {
     return total;
   }
 
+ private:
   __device__ __forceinline__ char* own_memory() const {
     return shared_memory() + (threadIdx.z * division.warps + threadIdx.y) * division.warp_bytes;
   }
   __device__ __forceinline__ char* stored(int tile) const {
-    return own_memory() + division.numbers_bytes + tile * division.stored_bytes;
+    return own_memory() + division.numbers_bytes + (tile & (division.buffers - 1)) * division.stored_bytes;
   }
 
-  // Starts to copy cell `number` of each tile to shared memory, and prefetches the warp's next cells into the L2 cache.
-  __device__ __forceinline__ void start_cells(Format format, int number, bool paced = false) const {
+  // Starts to copy cell `number` of these tiles to shared memory, in a group for each tile. It also prefetches the
+  // warp's next cells of them into the L2 cache.
+  __device__ __forceinline__ void start_cells(Format format, int number, int first, int end, bool paced = false) const {
     const int columns = unknown(this->columns), shift = cell_shift(format.code), whole = columns >> shift;
     if (number << shift >= columns) return;
     const Tile shape{format, columns};
     const int cell_bytes = shape.cell_bytes(), tile_bytes = shape.bytes();
-    const char* tile = matrix + size_t(unsigned(first_tile)) * unsigned(tile_bytes);
+    const char* tile = matrix + size_t(unsigned(first_tile + first)) * unsigned(tile_bytes);
 #pragma unroll 1
-    for (int t = 0; t < tiles; ++t, tile += tile_bytes) {
+    for (int t = first; t < end; ++t, tile += tile_bytes) {
       const char* const start = tile + number * cell_bytes;
       if (number < whole) {
         start_copy({format, 1 << shift, start}, cell_bytes, stored(t), paced);
       } else {
         start_copy({format, columns - (whole << shift), start}, cell_bytes, stored(t), paced);
       }
+      commit_copies();
       const int next = (number + division.warps) * cell_bytes;
 #pragma unroll 1
       for (int at = next + 128 * lane(); at < min(next + cell_bytes, tile_bytes); at += 128 * 32)
@@ -129,28 +165,28 @@ struct Stack {
     }
   }
 
- private:
+  // Multiplies each tile's cell by the tokens from `done` on. A buffer that is free takes the cell of a later tile.
   template <class Known, class Tokens>
-  __device__ __forceinline__ void multiply_cells(Known known, int number, const Tokens& x, int done,
-                                                 const QuantizedTokens& held) const {
-    const int shift = cell_shift(known.format().code);
-    await_copies_of_warp();
+  __device__ __forceinline__ void multiply_cells(Known known, int number, const Tokens& x, int done) const {
+    QuantizedTokens held;
+    if constexpr (Known::kInt8) held.read(x, done, number, columns);
 #pragma unroll 1
     for (int t = 0; t < tiles; ++t) {
-      WarpCell cell{{known.format(), min(1 << shift, unknown(columns) - (number << shift)), stored(t)}};
+      t + 1 < tiles &&division.buffers > 1 ? await_earlier_copies_of_thread(), __syncwarp() : await_copies_of_warp();
+      const WarpCell own = cell(known, number, t);
       float* const first = division.products(threadIdx.z, t) + number * kTileRows;
       const Products products{reinterpret_cast<float2*>(first), division.cells * kTileRows / 2};
-      if constexpr (!Known::kInt8) cell.open(reinterpret_cast<float*>(own_memory()));
       known.with_constants([&](auto code, auto... step) __attribute__((always_inline)) {
         constexpr Code kCode = decltype(code)::value;
         if constexpr (Known::kInt8) {
-          const float2 product = multiply_integers<kCode, decltype(step)::value...>(cell, held);
+          const float2 product = multiply_integers<kCode, decltype(step)::value...>(own, held);
           if (done + int(quarter()) < x.count) products.write(done + quarter(), product);
         } else {
-          multiply_floats<kCode>(cell, number << shift, x, done, products);
+          multiply_floats<kCode>(own, number << cell_shift(kCode), x, done, products);
         }
       });
       __syncwarp();
+      if (const int later = t + division.buffers; later < tiles) start_cells(known.format(), number, later, later + 1);
     }
   }
 };

@@ -81,19 +81,12 @@ __device__ __forceinline__ float2 multiply_integers(const WarpCell& cell, const 
 
 template <class Known>
 __device__ __forceinline__ void multiply_cells(const Stack& stack, Known known, int number, const HeldToken& x) {
-  const Format format = known.format();
-  const int shift = cell_shift(format.code), columns = min(1 << shift, stack.columns - (number << shift));
   const auto each_tile = [&](auto multiply) __attribute__((always_inline)) {
     await_copies_of_warp();
 #pragma unroll 1
     for (int t = 0; t < stack.tiles; ++t) {
       float* const products = stack.division.products(threadIdx.z, t) + number * kTileRows;
-      WarpCell cell{{format, columns, stack.stored(t)}};
-      if constexpr (Known::kCopiesCodebook) {
-        cell.codebook = stack.division.codebook(threadIdx.z);
-        __builtin_assume(cell.codebook != nullptr);
-      }
-      multiply(cell, Products{reinterpret_cast<float2*>(products), 0});
+      multiply(stack.cell(known, number, t), Products{reinterpret_cast<float2*>(products), 0});
       __syncwarp();
     }
   };
@@ -106,39 +99,25 @@ __device__ __forceinline__ void multiply_cells(const Stack& stack, Known known, 
       });
     });
   } else {
-    each_tile([&](WarpCell cell, Products products) __attribute__((always_inline)) {
-      cell.open(reinterpret_cast<float*>(stack.own_memory()));
+    each_tile([&](const WarpCell& cell, Products products) __attribute__((always_inline)) {
       known.with_constants([&](auto code) __attribute__((always_inline)) {
-        multiply_floats<decltype(code)::value>(cell, number << shift, x, 0, products);
+        multiply_floats<decltype(code)::value>(cell, number << cell_shift(cell.format.code), x, 0, products);
       });
     });
   }
 }
 
-// The whole block calls it. Every warp calls `read(span, value)` at least once, for the 256 columns of x from
-// span * 256, even if they lie past its end. With `paced`, its first cells load slowly; see pace_copies.
+// See Stack::each_cell. `read(span, value)` gives the 256 columns of x from span * 256.
 template <class Read>
 __device__ __forceinline__ void multiply_token(const Stack& stack, bool paced, Read read) {
-  with_format(stack.format, stack.int8_activations, [&](auto known) __attribute__((always_inline)) {
-    const int shift = cell_shift(known.format().code), warps = stack.division.warps;
-#pragma unroll 1
-    for (int number = unknown(threadIdx.y);; number += warps) {
-      stack.start_cells(known.format(), number, paced && number < warps);
-      if constexpr (decltype(known)::kCopiesCodebook) {
-        if (number < warps && threadIdx.z < stack.division.codebooks)
-          start_codebook_copy<decltype(known)::kCode>(stack.division.codebook(threadIdx.z));
-      }
-      HeldToken x;
-      read((number << shift) / kCellColumns, x.value);
-      if (stack.division.codebook_bytes && number < warps) {  // Every stack takes part, whatever its own format.
-        await_copies_of_warp();
-        __syncthreads();
-      }
-      if (number << shift < stack.columns) multiply_cells(stack, known, number, x);
-      if ((number + warps) << shift >= stack.columns) return;
-    }
+  const auto hold = [&](int column) __attribute__((always_inline)) {
+    HeldToken x;
+    read(column / kCellColumns, x.value);
+    return x;
+  };
+  stack.each_cell(paced, hold, [&](auto known, int number, const HeldToken& x) __attribute__((always_inline)) {
+    multiply_cells(stack, known, number, x);
   });
-  __syncthreads();
 }
 
 }  // namespace jmo

@@ -97,7 +97,7 @@ TEST(experts_in_tiles) {
   with_each_profile([] {
     for (const auto& [name, int8] : {std::pair{"q4_k", true}, {"iq3_s", true}, {"q8_0", false}}) {
       GpuRig rig(gguf(name), int8 ? 2304 : 288, int8 ? 256 : 96, Misses::kUpload, int8);
-      for (const int tokens : {1, 3}) rig.run(rig.call(tokens, DType::kFloat32));
+      for (const int tokens : {1, 3, kExactTokens}) rig.run(rig.call(tokens, DType::kFloat32));
       if (int8) continue;
       for (const DType dtype : kHalves) rig.run(rig.call(70, dtype));
       rig.run(rig.call(3, DType::kFloat32, true));

@@ -53,7 +53,7 @@ def test_a_profile_changes_no_bit_of_the_experts(device, monkeypatch, packing, a
     rng, hidden, width = np.random.default_rng(0), 2560, 512
     parts = [random_packed(rng, packing, 3, *size)[0] for size in ((width, hidden), (width, hidden), (hidden, width))]
     x, ids = normal(rng, 20, hidden), np.tile(np.arange(3, dtype=np.int32), (20, 1))
-    calls = [(x[:n], ids[:n], np.ones((n, 3), np.float32)) for n in (1, 5, 20)]
+    calls = [(x[:n], ids[:n], np.ones((n, 3), np.float32)) for n in (1, 5, 16, 20)]
 
     def compute():
         with jmo.ExpertPool(slots=1, misses="upload", activations=activations) as pool:
