@@ -20,6 +20,7 @@ from jax_moe_offload.native.machine import usable_memory
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.pool import ExpertPool, PoolPlan, plan_pool
 from jax_moe_offload.pool.budget import minimum_memory
+from jax_moe_offload.pool.device_memory import SLACK
 from jax_moe_offload.pool.pieces import Tenant
 from jax_moe_offload.sizes import format_size, parse_size
 
@@ -214,7 +215,7 @@ def make_plan(
             left = (usable_memory() if ram is None else ram) // spread.devices - rest
             budget = {"expert_memory": max(left // 2, minimum_memory(shape))}
         room = None if size is None else size - fixed - lost
-        tenant = Tenant(layout.page_bytes, layout.pages, layout.idle_scratch, layout.most_scratch, room)
+        tenant = Tenant(layout.page_bytes, layout.pages, layout.idle_scratch, layout.most_scratch, room, SLACK * gpu)
         pool = plan_pool(shape, layers, gpu=gpu, tenant=tenant, **budget, **hosting)
         parts = dense, state, pool, size, layout, host, dense_format, spread.devices, adapters.nbytes
         return Plan(

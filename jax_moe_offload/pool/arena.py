@@ -5,6 +5,7 @@ scratch comes from XLA's allocator, which gets it back by freeing the last piece
 """
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -119,6 +120,8 @@ class Arena:
         self._withdraw([piece for piece in leaving if piece not in kept and piece.size_class is not None])
         self.free(self.pieces[end:])
         del self.pieces[end:]
+        if self._is_scattered:  # The last pieces are the first to be lent, and may have come back in several regions.
+            self.pieces[page_pieces:] = _longest_run_last(self.pieces[page_pieces:], self.plan.piece_bytes)
         self.classes, self.page_pieces = classes, page_pieces
 
     def keep_pages(self, numbers: Collection[int]) -> None:
@@ -230,3 +233,10 @@ class Arena:
         self._owner.arrays[:] = [array for array in self._owner.arrays if id(array) not in freed]
         for piece in pieces:
             piece.memory.delete() if native.is_gpu(self._device) else piece.memory.free()
+
+
+def _longest_run_last(pieces: list[Piece], size: int) -> list[Piece]:
+    """Orders pieces into runs that lie end to end, from the shortest run to the longest."""
+    by_address = enumerate(sorted(pieces, key=lambda piece: piece.address))
+    runs = itertools.groupby(by_address, lambda own: own[1].address - own[0] * size)
+    return [piece for run in sorted((list(run) for _, run in runs), key=len) for _, piece in run]

@@ -57,6 +57,7 @@ class Tenant:
     idle_scratch: int = 0  # is always left to XLA
     most_scratch: int = 0
     limit: int | None = None  # on the pool, the pages and the scratch together
+    slack: int = 0  # what more the experts may have to give up, so that the scratch lies in one stretch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,10 @@ class ArenaPlan:
     @functools.cached_property
     def fewest(self) -> Classes:
         """The classes at their smallest, when pages and scratch take all that they may."""
-        return self.classes_beside(self.tenant.pages, self.tenant.most_scratch)
+        tenant = self.tenant
+        if self.classes_beside(tenant.pages, tenant.most_scratch) == self.classes:
+            return self.classes
+        return self.classes_beside(tenant.pages, tenant.most_scratch + tenant.slack)
 
     def classes_in(self, pieces: int) -> Classes:
         """The classes, cut down to so many pieces. Fewer pieces never give a class more slots."""

@@ -239,6 +239,19 @@ def test_a_prompt_gets_one_stretch_though_another_array_lies_among_the_pieces(ma
     assert 0 < borrow(arena, card, 0, 2 * GIB) < plan.pool.slots
 
 
+@pytest.mark.parametrize("preallocate", [True, False])
+@pytest.mark.parametrize("size", [12, 16, 24])
+def test_every_long_prompt_gets_its_scratch_though_ram_has_room_for_few_more_experts(make_card, size, preallocate):
+    decoder = build_decoder(random_checkpoint(CONFIGS["qwen3.5-35b-a3b"], None).config)
+    card, options = make_card(size * GIB, 0, preallocate), {"host": "offloaded"}
+    limit = device_limit(card, None)
+    plan, _ = make_plan(decoder, jnp.dtype("bfloat16"), 4096, gpu=True, limit=limit, pool_options=options)
+    arena = load_onto(card, decoder, plan)
+    for _ in range(3):
+        assert arena.most_scratch(keeps_fewest=True) >= plan.layout.most_scratch
+        borrow(arena, card, 0, plan.layout.most_scratch)
+
+
 @pytest.fixture
 def plan_of(tmp_path):
     def plan(model, *flags):

@@ -17,7 +17,7 @@ import jax_moe_offload as jmo
 from jax_moe_offload.engine.page_memory import PageMemory
 from jax_moe_offload.pool import ExpertShape, device_memory, plan_pool
 from jax_moe_offload.pool.arena import Arena
-from jax_moe_offload.pool.pieces import Tenant
+from jax_moe_offload.pool.pieces import ArenaPlan, SizeClass, Tenant
 
 WIDTHS, EXPERTS, KIB = (64, 192, 64), 12, 1024
 SHAPE = ExpertShape(EXPERTS, 64, WIDTHS, "float32")  # Records have 48 or 144 KiB.
@@ -194,3 +194,13 @@ def test_more_sizes_of_record_than_of_slot_share_the_nearest():
     assert [size // (48 * KIB) for size in shape.slot_sizes] == [2, 3, 10, 20, 30, 40, 50, 61]
     plan = plan_pool(shape, 10, gpu=True)
     assert plan.slots == 40 and plan.slot_bytes - plan.padding_bytes == 4 * 277 * 48 * KIB
+
+
+def test_experts_that_must_make_room_for_scratch_also_leave_its_slack():
+    classes, tenant = (SizeClass(KIB, 4096, 1.0, 2048),), Tenant(most_scratch=256 * KIB, slack=64 * KIB)
+
+    def fewest_places(size):
+        (own,) = ArenaPlan(classes, (0,), 32 * KIB, size * KIB, tenant).fewest
+        return own.slots + own.spares
+
+    assert fewest_places(2048) == 2048 - 256 - 64 and fewest_places(2048 + 256) == 2048
