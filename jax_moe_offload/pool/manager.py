@@ -39,6 +39,7 @@ class Manager:
         self._pool = pool
         self._policy = policy
         self._size_classes = size_classes.reshape(-1)
+        self._experts = np.count_nonzero(size_classes >= 0)
         self._slots: Sequence[int] = ()  # how many each size class has, once the arena has changed that
         self._has_empty_slots = False
         self._made_room = np.zeros(resident.size, bool)  # Experts that a loan evicted, which get slots back first.
@@ -56,6 +57,11 @@ class Manager:
         for view in self._views:
             view.flags.writeable = False
         self._rank()
+
+    @property
+    def holds_all(self) -> bool:
+        """Whether every expert has a slot, so that a step has nothing to move."""
+        return np.count_nonzero(self.resident) == self._experts
 
     def step(self) -> None:
         self._begin()

@@ -256,6 +256,11 @@ class ExpertPool:
             return min(arena.most_scratch(keeps_fewest=self.options.host == "offloaded") for arena in self.arenas)
 
     @property
+    def holds_all(self) -> bool:
+        """For the engine: whether every expert has a slot now."""
+        return all(shard.started.holds_all for shard in self._started())
+
+    @property
     def arenas(self) -> list[Arena]:
         """The arena of each of `devices`."""
         return [shard.arena for shard in self._started()]

@@ -9,6 +9,10 @@ from typing import Self
 from jax_moe_offload.native import is_gpu
 from jax_moe_offload.pool.pool import POLL_SECONDS, ExpertPool
 
+# With every expert resident a step only empties the routing log, which holds over 100 ms of a model's calls. To step
+# more often would take the GIL from the loop, whose dispatch then bounds a quick model.
+_QUIET_SECONDS = 0.01
+
 
 class Stepper:
     """One thread that both dispatches steps and manages their swaps starves a GPU.
@@ -66,13 +70,15 @@ class Stepper:
 
     def _run(self) -> None:
         while self._wanted.wait() and not self._closing:
+            pause = POLL_SECONDS
             with self._stepping:
                 try:
                     if self._failure is None and self._wanted.is_set():
                         self._pool.step()
+                        pause = _QUIET_SECONDS if self._pool.holds_all else POLL_SECONDS
                 except Exception as error:
                     self._failure = error
-            time.sleep(POLL_SECONDS)
+            time.sleep(pause)
 
     def _raise_failure(self) -> None:
         if (failure := self._failure) is not None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -57,3 +58,14 @@ def test_an_interrupt_leaves_no_thread(layer):
         with pytest.raises(KeyboardInterrupt), Stepper(pool) as stepper, stepper.token():
             raise KeyboardInterrupt
         assert not any(thread.name.startswith("moe-stepper") for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("resident", [0.5, 1])
+def test_it_steps_seldom_only_while_every_expert_is_resident(layer, monkeypatch, resident):
+    pauses = []
+    monkeypatch.setattr(module, "time", types.SimpleNamespace(sleep=lambda s: (pauses.append(s), time.sleep(s))))
+    with pool_of([layer], resident=resident) as pool, Stepper(pool) as stepper, stepper.token():
+        wait_for(lambda: pauses)
+        assert (pauses[0] > module.POLL_SECONDS) == (resident == 1)
+        pool.shrink(0.25)
+        wait_for(lambda: pauses[-1] == module.POLL_SECONDS)
