@@ -5,7 +5,9 @@ import statistics
 from typing import NamedTuple
 
 _FEWEST, _MOST = 3, 7  # timings of a shape, whose median is its cost
-_STALE_STEPS = 512  # A shape's timings are dropped once it has not run for so many steps.
+# A shape's timings are dropped once it has not run for so many steps. A plain step's first ones go sooner: they are
+# slow while the placement settles, and would make any drafts look cheap.
+_FIRST_STALE_STEPS, _STALE_STEPS = 16, 512
 # What one more draft is assumed to cost, as a share of a plain step. It is low, so that a wider step gets a try.
 _DRAFT_SHARE = 0.12
 
@@ -48,4 +50,7 @@ class StepCosts:
         return costs + [costs[-1] + step * further for further in range(1, most + 2 - len(costs))]
 
     def _is_fresh(self, shape: StepShape) -> bool:
-        return shape in self._last_timed and self._steps - self._last_timed[shape] <= _STALE_STEPS
+        if (timed := self._last_timed.get(shape)) is None:
+            return False
+        life = _STALE_STEPS if shape.drafts else min(_FIRST_STALE_STEPS + 2 * timed, _STALE_STEPS)
+        return self._steps - timed <= life

@@ -50,8 +50,8 @@ class Machine:
     def compile(self, keys, progress):
         self.compiled = True
 
-    def speed(self, acceptance, tokens=1500, text=None):
-        """Over that of plain steps. With a `text`, the answer copies it."""
+    def speed(self, acceptance, tokens=1500, text=None, cold=0):
+        """Over that of plain steps. With a `text`, the answer copies it. The first `cold` tokens take twice as long."""
         rng, seconds = np.random.default_rng(0), 0
         text = rng.integers(2**30, size=2 * tokens + 16) if text is None else np.tile(text, 3)
         sequence = Sequence(Request(text[:tokens].astype(np.int32), tokens + 9), table_end=2**30)
@@ -61,6 +61,7 @@ class Machine:
             accepted = int(np.cumprod(rng.random(drafts) < acceptance).sum())
             sequence.token_ids += text[tokens + sequence.dispatched :][: 1 + accepted].tolist()
             sequence.dispatched, step = len(sequence.token_ids), (1 + self.slope * drafts) / 1000
+            step *= 1 + (len(sequence.token_ids) <= cold)
             self.drafter.observe(lineup, [Outcome(sequence, [(0, None)] * (1 + accepted), drafts, None)], step)
             seconds += step
         return len(sequence.token_ids) / seconds / 1000
@@ -72,6 +73,10 @@ class Machine:
 def test_auto_comes_near_the_best_fixed_number_of_drafts_which_may_be_none(acceptance, slope):
     best = max(sum(acceptance**ahead for ahead in range(1 + most)) / (1 + slope * most) for most in range(8))
     assert Machine(True, slope).speed(acceptance) > best * (0.93 if best > 1 else 0.98)
+
+
+def test_slow_first_steps_do_not_keep_drafts_that_lose():
+    assert Machine(True, 1.1).speed(0.8, 500, cold=4) > 0.95
 
 
 def test_a_lookup_costs_nothing_until_text_repeats_and_compiles_once_that_has_cost_a_second():
