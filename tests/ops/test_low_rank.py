@@ -7,6 +7,7 @@ from support.operations import exact, normal, on_gpu, run
 from support.packings import random_tiled
 from support.reference import assert_close, assert_same_bits
 
+from jax_moe_offload.engine.compiler import GPU_OPTIONS
 from jax_moe_offload.native.chain import chain_p
 from jax_moe_offload.native.runtime import Runtime
 from jax_moe_offload.ops.fusion import fuse
@@ -43,7 +44,9 @@ def test_the_term_is_added_with_the_same_bits_in_any_batch(runtime, rng, bands, 
     def call(runtime, layer, x):
         return [[own(x[:n], runtime) for own in (layer, layer._replace(adapter=None))] for n in (1, 3, 16, 50, 70)]
 
-    found, term = run(runtime, call, layer, x), exact(x) @ exact(layer.adapter.down).T @ exact(layer.adapter.up).T
+    # As the engine compiles it. Where no kernel reorders x, the adapter is XLA's, which by default tunes each product.
+    found = run(runtime, call, layer, x, gpu_options=GPU_OPTIONS)
+    term = exact(x) @ exact(layer.adapter.down).T @ exact(layer.adapter.up).T
     for y, bare in found:
         assert_close(y, exact(bare) + term[: len(y)])
     for y, _ in found[:2]:

@@ -18,6 +18,7 @@ from jax_moe_offload.store.tiles import tiled_bytes
 
 # Each layer's gate, up and down. The second's records are the largest.
 MIXTURE = [("q4_k", "q4_k", "q5_k"), ("float32", "q8_0", "bfloat16"), ("float16",) * 3, ("q2_k", "fp8", "q6_k")]
+PLACEMENTS = [{"slots": 6}, {"slots": 2, "misses": "upload"}]
 
 
 def random_parts(rng, packings, hidden, width, experts):
@@ -92,7 +93,7 @@ def test_the_same_bits_everywhere(device, packing, activations, monkeypatch):
             assert_same_bits(y, wanted)
 
 
-def assert_a_prompt_has_the_bits_of_the_cpu(rng, parts, layer, dtype="float32"):
+def assert_a_prompt_has_the_bits_of_the_cpu(rng, parts, layer, dtype="float32", placements=PLACEMENTS):
     """Of 300 tokens, the first expert meets all, and the others so few that they end in every size of task."""
     x, ids, weights = layer.inputs(rng, 300, 2, dtype)
     ids[:, 0], ids[:, 1] = 0, rng.permutation(np.repeat([1, 2, 3, 4, 5, -1], [1, 8, 9, 17, 33, 232]))
@@ -108,7 +109,7 @@ def assert_a_prompt_has_the_bits_of_the_cpu(rng, parts, layer, dtype="float32"):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = output(slots=6)
     assert np.isfinite(expected).all() and expected.any()
-    for options in {"slots": 6}, {"slots": 2, "misses": "upload"}:
+    for options in placements:
         assert_same_bits(output(**options), expected)
 
 
@@ -117,7 +118,9 @@ def assert_a_prompt_has_the_bits_of_the_cpu(rng, parts, layer, dtype="float32"):
 def test_a_prompt_in_int8_has_the_bits_of_the_cpu(packing):
     rng, hidden, width = np.random.default_rng(5), fitting(packing, 322), fitting(packing, 135)
     parts, weights = zip(*random_parts(rng, [packing] * 3, hidden, width, 6), strict=True)
-    assert_a_prompt_has_the_bits_of_the_cpu(rng, parts, Layer(*weights), "bfloat16")
+    # FP8 is computed in floats, so its prompts take the tensor cores unless the CPU is to have the misses.
+    placements = [own | {"misses": "cpu"} for own in PLACEMENTS] if packing.startswith("fp8") else PLACEMENTS
+    assert_a_prompt_has_the_bits_of_the_cpu(rng, parts, Layer(*weights), "bfloat16", placements)
 
 
 @pytest.mark.gpu

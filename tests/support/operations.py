@@ -24,9 +24,14 @@ def exact(array):
     return np.asarray(array).astype(np.float64)
 
 
-def run(runtime, function, *arrays):
+def run(runtime, function, *arrays, gpu_options=None):
     """`function(runtime, *arrays)` as one program."""
-    return jax.jit(lambda handle, *arrays: function(Runtime(runtime.gpu, handle), *arrays))(runtime.handle, *arrays)
+
+    @functools.partial(jax.jit, compiler_options=gpu_options if runtime.gpu else None)
+    def program(handle, *arrays):
+        return function(Runtime(runtime.gpu, handle), *arrays)
+
+    return program(runtime.handle, *arrays)
 
 
 @contextlib.contextmanager
