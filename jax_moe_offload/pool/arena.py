@@ -120,7 +120,9 @@ class Arena:
         self._withdraw([piece for piece in leaving if piece not in kept and piece.size_class is not None])
         self.free(self.pieces[end:])
         del self.pieces[end:]
-        if self._is_scattered:  # The last pieces are the first to be lent, and may have come back in several regions.
+        # The last pieces are the first to be lent, and may have come back in several regions. During a loan the order
+        # stays, so that any more that are freed join the same stretch.
+        if self._is_scattered and self.free_bytes <= self.plan.tenant.idle_scratch:
             self.pieces[page_pieces:] = _longest_run_last(self.pieces[page_pieces:], self.plan.piece_bytes)
         self.classes, self.page_pieces = classes, page_pieces
 
