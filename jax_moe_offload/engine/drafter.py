@@ -82,8 +82,6 @@ class Drafter:
         room = self._programs.layout.step_entries - len(sequences) if self._most and not is_traced else 0
         offers = [self.offer(own, min(self._most, room, own.room_for_drafts)) for own in sequences] if room else []
         ranked = [(chance, at) for at, offer in enumerate(offers) for chance in offer.chances]
-        if not ranked:  # as in most steps of prose
-            return Lineup(sequences, [0] * len(sequences), [False] * len(sequences))
         ranked = sorted(ranked, key=operator.itemgetter(0), reverse=True)[:room]
 
         def taking(count: int) -> Lineup:
@@ -91,7 +89,7 @@ class Drafter:
             by_layer = [at in counts and offers[at].by_layer for at in range(len(sequences))]
             return Lineup(sequences, [counts[at] for at in range(len(sequences))], by_layer)
 
-        if not self._weighs:
+        if not (self._weighs and ranked):
             return taking(len(ranked))
         if self._costs.measured(StepShape(len(sequences))) is None:
             return taking(0)
