@@ -54,4 +54,13 @@ Division Division::of(int columns, int tokens, int together, int depth, CellSize
   return whole;
 }
 
+// Each wave of blocks quantizes x again, and waits for its first weights with nothing to compute.
+Division Division::deepened(int depth, int all_tokens, CellSizes sizes) const {
+  constexpr int kFewestWarps = 8;  // Shorter rows are slower in deeper stacks.
+  if (warps < kFewestWarps || all_tokens == 1 || all_tokens > kHeldTokens) return *this;
+  const Division deeper = of(columns, all_tokens, codebooks, depth, sizes);
+  const bool fits_twice = deeper.shared_bytes <= device_profile().shared_bytes_of_half();
+  return fits_twice && deeper.warps >= warps && deeper.tokens >= tokens ? deeper : *this;
+}
+
 }  // namespace jmo

@@ -32,6 +32,9 @@ struct Division {
   static Division of(int columns, int tokens, int together, int depth, CellSizes sizes);
   // For a block that has its multiprocessor to itself.
   static Division alone(int columns, int tokens, int together, int depth, CellSizes sizes);
+  // For work of several waves: this division with stacks of `depth` tiles, or as it is where that would be slower.
+  // `all_tokens` are those of every pass.
+  Division deepened(int depth, int all_tokens, CellSizes sizes) const;
 
   dim3 threads() const { return dim3(32, warps, stacks); }
   __host__ __device__ int depth() const { return 1 << depth_shift; }
@@ -60,8 +63,8 @@ struct Stack {
   // and gives what that returns to `multiply(known format, cell's number, x)`. Every warp reads at least once, even
   // past the end of x. With `paced`, its first cells load slowly; see pace_copies.
   //
-  // The dispatch on the format comes first and only once. So it is over by the time x arrives, and no format's code
-  // spills registers for another's sake.
+  // The dispatch on the format comes first and only once. So it is over by the time x arrives, and far fewer
+  // registers spill than with a dispatch in the loop.
   template <class Read, class Multiply>
   __device__ __forceinline__ void each_cell(bool paced, Read read, Multiply multiply) const {
     with_format(format, int8_activations, [&](auto known) __attribute__((always_inline)) {
@@ -172,7 +175,12 @@ struct Stack {
     if constexpr (Known::kInt8) held.read(x, done, number, columns);
 #pragma unroll 1
     for (int t = 0; t < tiles; ++t) {
-      t + 1 < tiles &&division.buffers > 1 ? await_earlier_copies_of_thread(), __syncwarp() : await_copies_of_warp();
+      if (t + 1 < tiles && division.buffers > 1) {
+        await_earlier_copies_of_thread();
+        __syncwarp();
+      } else {
+        await_copies_of_warp();
+      }
       const WarpCell own = cell(known, number, t);
       float* const first = division.products(threadIdx.z, t) + number * kTileRows;
       const Products products{reinterpret_cast<float2*>(first), division.cells * kTileRows / 2};

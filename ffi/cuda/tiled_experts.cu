@@ -6,16 +6,12 @@ namespace {
 
 int blocks_for(int tiles, const Division& division) { return (tiles - 1) / (division.stacks * division.depth()) + 1; }
 
-// For tasks of `tiles` each. If their blocks would take several waves, a stack gets more tiles: each wave quantizes x
-// again, and waits for its first weights with nothing to compute.
+// For tasks of `tiles` each.
 Division divide(int columns, int tokens, int together, CellSizes cells, int tasks, int tiles) {
-  constexpr int kDepth = 2, kDeeper = 4, kFewestWarps = 8;  // Shorter rows are slower in deeper stacks.
-  const DeviceProfile& profile = device_profile();
+  constexpr int kDepth = 2, kDeeper = 4;
   const Division usual = Division::of(columns, tokens, together, kDepth, cells);
-  const bool is_one_wave = tasks * blocks_for(tiles, usual) <= 2 * profile.multiprocessors;
-  if (is_one_wave || usual.warps < kFewestWarps || tokens == 1 || tokens > kHeldTokens) return usual;
-  const Division deeper = Division::of(columns, tokens, together, kDeeper, cells);
-  return deeper.warps >= usual.warps && deeper.shared_bytes <= profile.shared_bytes_of_half() ? deeper : usual;
+  const bool is_one_wave = tasks * blocks_for(tiles, usual) <= 2 * device_profile().multiprocessors;
+  return is_one_wave ? usual : usual.deepened(kDeeper, tokens, cells);
 }
 
 }  // namespace

@@ -8,11 +8,14 @@ namespace {
 
 constexpr int kRowsThatFillAnH100 = 8192, kBlocksThatFillAnH100 = 400;  // the rows with one tile to a warp
 
+// As an LM head is. Its blocks take many waves, so they should not each repeat the work on x.
+bool is_tall(const Bands& matrix) { return matrix.rows() > 65536; }
+constexpr int kTallDepth = 8;
+
 // Whether the kernel for one token can compute the norm that makes x itself; see multiply_one.
 bool can_make_x(const Linear& linear, const Division& division) {
-  constexpr int kMostRows = 65536;  // An LM head has too many blocks for each to repeat the norm.
   const bool in_order = linear.run_shift == Linear{}.run_shift;
-  return linear.tokens == 1 && in_order && division.warps >= division.cells && linear.matrix.rows() <= kMostRows;
+  return linear.tokens == 1 && in_order && division.warps >= division.cells && !is_tall(linear.matrix);
 }
 
 constexpr int kRunsPerBlock = kCellColumns / kRunColumns;
@@ -58,6 +61,7 @@ void launch_tiled_linear(Linear linear, const LowRank& adapter, AddNorm norm, Qu
   const int depth = matrix.rows() > profile.scaled(kRowsThatFillAnH100) ? 2 : 1;
   const auto divide = matrix.rows() <= profile.multiprocessors * kTileRows ? Division::alone : Division::of;
   Division& division = grid.division = divide(matrix.columns(), linear.tokens, 1, depth, cells);
+  if (groups == 1 && is_tall(matrix)) division = division.deepened(kTallDepth, linear.tokens, cells);
   // A block's stacks share x, so they must be in one group.
   while (groups > 1 && matrix.rows() / groups % (division.stacks * division.depth() * kTileRows)) --division.stacks;
   while (division.tokens << grid.pass_shift < linear.tokens) ++grid.pass_shift;

@@ -114,6 +114,21 @@ def test_linear_and_rows_of_packed_matrices(runtime, rng, bands, columns, dtype,
     np.testing.assert_array_equal(copies, np.tile(0.5 * np.asarray(rows), 3))
 
 
+@on_gpu
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_head_gives_a_few_tokens_the_bits_of_one(runtime, rng, int8):
+    """So tall a matrix takes deeper stacks for a few tokens. Each band ends inside a stack."""
+    matrix, weights = random_tiled(rng, {"int8": 65557, "q6_k": 150}, 2048, "bfloat16", int8_activations=int8)
+    x = normal(rng, 4, 2048, dtype="bfloat16")
+
+    def call(runtime, x, matrix):
+        return [linear(own, matrix, runtime) for own in (x, x[:2], x[3:])]
+
+    four, two, one = run(runtime, call, x, matrix)
+    assert_close(four, np.concatenate([(in_int8(x) if int8 else exact(x)) @ band.T for band in weights], axis=1))
+    assert_same_bits(two, four[:2]), assert_same_bits(one, four[3:])
+
+
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("order", [(0, 2, 5, 1, 4, 3), (1, 3, 0, 2)])
 def test_linear_puts_x_in_the_order_of_the_stored_columns(runtime, rng, order, int8):
