@@ -34,6 +34,8 @@ _COMPARED_DRAFTS = 3  # The lookup and the draft layer are compared on their fir
 _LEAST_CHANCE = 0.1  # of acceptance, for a draft to be considered
 _LEAST_GAIN = 1.03  # the speed-up over a step without drafts that they must promise
 _LEAST_COMPILE_SECONDS = 1.0
+_RETIMING_SHARE = 0.01  # of the time, which may be lost to plain steps that run only to be timed
+_EARLY_TOKENS = 32  # of an answer; see `StepCosts.add`
 
 
 @dataclasses.dataclass
@@ -75,6 +77,7 @@ class Drafter:
         self._own_rates: weakref.WeakKeyDictionary[Sequence, _Rate] = weakref.WeakKeyDictionary()
         # Seconds lost so far for want of each size of step that is not compiled.
         self._forgone: dict[int, float] = collections.defaultdict(float)
+        self._retiming_credit = 0.0  # seconds
 
     def lineup(self, sequences: list[Sequence]) -> Lineup:
         """Chooses the likeliest drafts of all sequences. While a trace is recorded it chooses none."""
@@ -106,7 +109,8 @@ class Drafter:
             if self._forgone[size] > max(_LEAST_COMPILE_SECONDS, self._programs.seconds_for_a_step):
                 self._programs.compile(self._missing(taking(best)), lambda *_: None)
                 self._forgone[size], ready = 0, best
-        return taking(ready)
+        loss = costs[0] - len(sequences) / speeds[ready]
+        return taking(0 if ready and self._retimes(costs[ready], loss) else ready)
 
     def offer(self, sequence: Sequence, most: int) -> Offer:
         offers = [Offer(self._lookup_chances(sequence, most)), Offer(self._layer_chances(sequence, most), True)]
@@ -122,13 +126,24 @@ class Drafter:
     def observe(self, lineup: Lineup, outcomes: list[Outcome], seconds: float) -> None:
         """Learns from a step's acceptance, and from its time if it ran all the drafts that were planned."""
         if all(own.tokens and own.drafted == count for own, count in zip(outcomes, lineup.drafts, strict=True)):
-            self._costs.add(StepShape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds)
+            is_early = all(len(sequence.token_ids) < _EARLY_TOKENS for sequence in lineup.sequences)
+            self._costs.add(StepShape(len(outcomes), sum(lineup.drafts), any(lineup.by_layer)), seconds, is_early)
         for outcome, by_layer in zip(outcomes, lineup.by_layer, strict=True):
             if outcome.tokens and (own := self._own_rates.get(outcome.sequence)) is not None:
                 # The drafts after a wrong one were never tried.
                 tried = (len(outcome.tokens) - 1, min(len(outcome.tokens), outcome.drafted)) if by_layer else (0, 0)
                 own.add(*tried, 1 - 1 / _SEQUENCE_MEMORY)
                 self._layer_rate.add(*tried, 1 - 1 / _LAYER_MEMORY)
+
+    def _retimes(self, cost: float, loss: float) -> bool:
+        """Whether to run a plain step, which loses `loss` seconds, in the place of one with drafts that takes `cost`.
+
+        The less drafts seem to gain, the likelier it is that they lose, and the cheaper it is to find out.
+        """
+        self._retiming_credit += _RETIMING_SHARE * cost
+        if is_due := self._retiming_credit >= loss:
+            self._retiming_credit = 0.0
+        return is_due
 
     def _layer_chances(self, sequence: Sequence, most: int) -> list[float]:
         if self._programs.decoder.draft is None:

@@ -5,9 +5,7 @@ import statistics
 from typing import NamedTuple
 
 _FEWEST, _MOST = 3, 7  # timings of a shape, whose median is its cost
-# A shape's timings are dropped once it has not run for so many steps. A plain step's first ones go sooner: they are
-# slow while the placement settles, and would make any drafts look cheap.
-_FIRST_STALE_STEPS, _STALE_STEPS = 16, 512
+_LIFE, _EARLY_LIFE = 512, 16  # A timing counts for so many steps.
 # What one more draft is assumed to cost, as a share of a plain step. It is low, so that a wider step gets a try.
 _DRAFT_SHARE = 0.12
 
@@ -18,22 +16,26 @@ class StepShape(NamedTuple):
     by_layer: bool = False  # The draft layer runs for it.
 
 
+class _Timing(NamedTuple):
+    seconds: float
+    last_step: int  # for which it counts
+
+
 class StepCosts:
     def __init__(self) -> None:
         self._steps = 0
-        self._timings: dict[StepShape, collections.deque[float]] = {}
-        self._last_timed: dict[StepShape, int] = {}
+        self._timings: dict[StepShape, collections.deque[_Timing]] = {}
 
-    def add(self, shape: StepShape, seconds: float) -> None:
+    def add(self, shape: StepShape, seconds: float, is_early: bool) -> None:
+        """Early in an answer the placement has yet to follow, so those slow steps count only for want of others."""
         self._steps += 1
-        if not self._is_fresh(shape):
-            self._timings[shape] = collections.deque(maxlen=_MOST)
-        self._timings[shape].append(seconds)
-        self._last_timed[shape] = self._steps
+        if not is_early or self.measured(shape) is None:
+            timing = _Timing(seconds, self._steps + (_EARLY_LIFE if is_early else _LIFE))
+            self._timings.setdefault(shape, collections.deque(maxlen=_MOST)).append(timing)
 
     def measured(self, shape: StepShape) -> float | None:
-        timings = self._timings[shape] if self._is_fresh(shape) else ()
-        return statistics.median(timings) if len(timings) >= _FEWEST else None
+        recent = [own.seconds for own in self._timings.get(shape, ()) if own.last_step >= self._steps]
+        return statistics.median(recent) if len(recent) >= _FEWEST else None
 
     def estimates(self, sequences: int, by_layer: bool, most: int) -> list[float]:
         """The seconds of a step with 0 to `most` drafts. Unmeasured ones are interpolated; that with 0 is required."""
@@ -48,9 +50,3 @@ class StepCosts:
         if len(costs) > 1:
             step = min(step, max(costs[-1] - plain, 0) / (len(costs) - 1))
         return costs + [costs[-1] + step * further for further in range(1, most + 2 - len(costs))]
-
-    def _is_fresh(self, shape: StepShape) -> bool:
-        if (timed := self._last_timed.get(shape)) is None:
-            return False
-        life = _STALE_STEPS if shape.drafts else min(_FIRST_STALE_STEPS + 2 * timed, _STALE_STEPS)
-        return self._steps - timed <= life

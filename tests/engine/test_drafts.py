@@ -40,6 +40,7 @@ class Machine:
         self.decoder = types.SimpleNamespace(draft=has_layer or None)
         self.model = types.SimpleNamespace(pool=types.SimpleNamespace(observers=[]))
         self.slope, self.compiled, self.seconds_for_a_step, self.drafter = slope, compiled, 0, Drafter(self)
+        self.plain = 1  # ms for a step without drafts
 
     def draft_keys(self, sequences):
         return []
@@ -60,7 +61,7 @@ class Machine:
             (drafts,) = lineup.drafts
             accepted = int(np.cumprod(rng.random(drafts) < acceptance).sum())
             sequence.token_ids += text[tokens + sequence.dispatched :][: 1 + accepted].tolist()
-            sequence.dispatched, step = len(sequence.token_ids), (1 + self.slope * drafts) / 1000
+            sequence.dispatched, step = len(sequence.token_ids), (1 + self.slope * drafts if drafts else self.plain) / 1000
             step *= 1 + (len(sequence.token_ids) <= cold)
             self.drafter.observe(lineup, [Outcome(sequence, [(0, None)] * (1 + accepted), drafts, None)], step)
             seconds += step
@@ -77,6 +78,20 @@ def test_auto_comes_near_the_best_fixed_number_of_drafts_which_may_be_none(accep
 
 def test_slow_first_steps_do_not_keep_drafts_that_lose():
     assert Machine(True, 1.1).speed(0.8, 500, cold=4) > 0.95
+
+
+@pytest.mark.parametrize(("slope", "least"), [(0.25, 1.5), (0.9, 0.97)])
+def test_the_slow_start_of_each_answer_does_not_mislead_auto(slope, least):
+    machine, plain = Machine(True, slope), 250 / (250 + 20)
+    assert np.mean([machine.speed(0.8, 250, cold=20) for _ in range(4)]) > least * plain
+
+
+def test_drafts_stop_once_they_have_come_to_lose():
+    machine = Machine(True, 0.5)
+    assert machine.speed(0.8, 300) > 1.1
+    machine.plain = 0.5
+    machine.speed(0.8, 150)
+    assert machine.speed(0.8, 100) == pytest.approx(2)
 
 
 def test_a_lookup_costs_nothing_until_text_repeats_and_compiles_once_that_has_cost_a_second():
