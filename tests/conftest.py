@@ -11,6 +11,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 # The references are small, and on a busy machine BLAS threads make them many times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# On a GPU, transformers would otherwise replace its reference code with kernels from the Hub.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 # Compiled programs last for one run, in which the tests and their subprocesses share them. Each of pytest's workers has
 # a folder of its own, since JAX may read an entry that another process is still writing. Downloads stay where they are.

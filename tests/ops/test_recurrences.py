@@ -56,7 +56,7 @@ def test_mamba_step(runtime, rng, dtype, heads, biased):
     assert mamba.supports(runtime, heads)
     found = run(runtime, lambda runtime, *inputs: mamba.mamba_step(heads, *inputs, runtime), weights, *inputs)
     wide = jax.tree.map(lambda array: array.astype(np.float32), weights)
-    output, (window, memory) = jax.jit(functools.partial(mamba.reference, heads))(wide, *inputs)
+    output, (window, memory), _ = jax.jit(functools.partial(mamba.reference, heads))(wide, *inputs)
     assert_close(found[0], exact(output))
     assert_same_bits(found[1][0], window)
     assert_close(found[1][1], exact(memory))
