@@ -53,9 +53,9 @@ def chunk_weights(decoder: Decoder, weights: Tree, index: int) -> tuple[Tree, Tr
 
 
 def _gather(states: Any, rows: jax.Array, gpu: bool) -> Any:
-    """Each of `rows`' states, and zeros for a negative one.
+    """The state in each of `rows`, and zeros for a negative row.
 
-    It must not be fused with what follows, or XLA copies every row to keep these until they have been read.
+    XLA must not fuse this with what follows, or it copies the whole state to keep the old values for that read.
     """
 
     def state_of(array: jax.Array, row: jax.Array) -> jax.Array:
@@ -65,7 +65,7 @@ def _gather(states: Any, rows: jax.Array, gpu: bool) -> Any:
         each = jax.vmap(state_of, (None, 0))
         return jax.lax.optimization_barrier(jax.tree.map(lambda array: each(array, rows), states))
 
-    # On the CPU, XLA drops barriers before it fuses. A loop of unknown length stays.
+    # On the CPU, XLA drops barriers before it fuses, so a loop of unknown length serves as the barrier.
     def copy(place: jax.Array, taken: Any) -> Any:
         return jax.tree.map(lambda own, array: own.at[place].set(state_of(array, rows[place])), taken, states)
 

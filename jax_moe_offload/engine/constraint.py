@@ -105,7 +105,7 @@ class Constraint:
 
 
 class GrammarCompiler:
-    """It runs in the client's thread, and llguidance releases the GIL, so the engine goes on meanwhile."""
+    """Compiles grammars in the client's thread. llguidance releases the GIL, so the engine goes on meanwhile."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary

@@ -47,7 +47,7 @@ def _choose_folder() -> None:
 
 
 def _remove_damaged(folder: Path) -> None:
-    """JAX writes an entry in place and never replaces one, so a full disk or a kill would leave it cut for good."""
+    """Removes entries that a full disk or a kill cut short. JAX writes in place, and never replaces an entry."""
     stamp, now = folder / _CHECKED, time.time() - _CLOCK_SECONDS
     checked = stamp.stat().st_mtime if stamp.exists() else 0
     for entry in folder.glob("jit_*-cache"):

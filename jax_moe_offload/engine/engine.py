@@ -47,7 +47,7 @@ class _Compilation(NamedTuple):
 
 
 class Engine:
-    """Its thread ends with `close`, or once nothing refers to it."""
+    """The clients' handle on the engine's thread, which ends with `close` or once nothing refers to this object."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class Engine:
                 return event
 
     def close(self, reason: str = _CLOSED) -> None:
-        """Ends every request with this error, and frees the weights and the cache. The pool is its owner's to close."""
+        """Ends every request with this error, and frees the weights and the cache. It leaves the pool open."""
         self._worker.stop_reason = reason
         self._worker.stop_and_wait()
 
@@ -175,7 +175,7 @@ class _Worker(threading.Thread):
     def stop_and_wait(self) -> None:
         self.stop()
         if os.getpid() == self.process and threading.current_thread() is not self:
-            # Ctrl-C inside `join` or `is_alive` can mark a live thread as ended, so neither is trusted with this.
+            # Ctrl-C inside `join` or `is_alive` can mark a live thread as ended, so this polls `programs`.
             while self.programs is not None:
                 time.sleep(0.001)
             self.join()
@@ -203,7 +203,7 @@ class _Worker(threading.Thread):
             elif self.loop is not None and not self.stopping:
                 self.loop.step() if self.loop.scheduler.sequences() else self.loop.do_chores()
         except Exception as error:
-            # Its frames would keep the old loop's cache alive beside the new one's.
+            # The error's frames would keep the old loop's cache alive beside the new one's.
             traceback.clear_frames(error.__traceback__)
             if message is not None:
                 message.events.put(error)

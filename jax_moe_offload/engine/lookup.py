@@ -36,7 +36,7 @@ class Lookup:
     def guess(self, count: int) -> tuple[int, np.ndarray]:
         """A position, and `count` tokens from there: known ones, and then the expected ones.
 
-        The position moves in strides, so the guess seldom changes and has to be sent to the device again.
+        The position moves in strides, so that the guess seldom changes: each change is a transfer to the device.
         """
         first = self._known - 1 - (self._known - 1) % (count // 2)
         expected = np.resize(self._tokens[self._source : self._known][:count], count)  # A short loop repeats.

@@ -46,9 +46,9 @@ class PrefixCache:
         self._snapshots: collections.OrderedDict[bytes, Any] = collections.OrderedDict()  # by their tokens
 
     def match(self, prompt: np.ndarray, scored: bool = False) -> Match:
-        """The longest prefix that can be reused. The last token is always left, since its logits are needed.
+        """The longest prefix that can be reused. It never includes the last token, whose logits are needed.
 
-        If it is to be `scored`, only pages with scores count. The last of those is left, for the score of what follows.
+        With `scored`, only pages with scores count. The last of them is read again, to score the token after it.
         """
         pages = self.longest_path(prompt if scored else prompt[:-1], scored)
         tokens = common = max(len(pages) - scored, 0) * self.page_tokens
@@ -112,7 +112,7 @@ class PrefixCache:
             parent = page
 
     def keep_snapshot(self, tokens: np.ndarray, snapshot: Any, first_to_go: bool) -> None:
-        """A long prompt leaves a snapshot after every span. Those are `first_to_go`, or would push out all others."""
+        """Stores a snapshot. Those after each span of a long prompt are `first_to_go`, or would evict all others."""
         key = tokens.tobytes()
         if key not in self._snapshots and len(self._snapshots) == self._most_snapshots:
             self._snapshots.popitem(last=False)
@@ -161,7 +161,7 @@ class PrefixCache:
     def _can_all_finish(self, lease: Lease, new: int) -> bool:
         """Whether, with `new` more pages here, the largest lease can still grow to its end, on the device and in RAM.
 
-        Once it has gone, the same holds for the next. So no request has to be read again, or to wait for ever.
+        Once that lease ends, the same holds for the next largest. So no request is recomputed, or waits for ever.
         """
         residence, leases = self.residence, self._leases | {lease}
         held = residence.held + new + (0 if lease in self._leases else sum(not page.holders for page in lease.pages))

@@ -38,7 +38,7 @@ class Page:
 
 
 class Residence:
-    """Its callers keep `pinned` within `room`, and `held` within that and `most_in_ram`.
+    """Moves pages between the device and RAM. Callers keep `pinned` within `room`, `held` within `room + most_in_ram`.
 
     Attributes:
         room: how many pages the device has room for now. A prompt's scratch may keep that below `most_on_device`.
@@ -119,7 +119,7 @@ class Residence:
         """Copies some idle pages that the next request will push off the device. Returns whether there were any."""
         pages = list(itertools.islice((page for page in self._surplus_idle() if page.copy is None), most))
         self._copy_to_ram(pages := pages[: self._free_ram(len(pages), drops_duplicates=False)])
-        self._device.place(self._on_device.keys())  # A forgotten page takes those below it along.
+        self._device.place(self._on_device.keys())  # Freeing RAM may have forgotten pages on the device too.
         return bool(pages)
 
     def _surplus_idle(self) -> list[Page]:
@@ -139,7 +139,7 @@ class Residence:
                 self._leave_device(waiting[0])
 
     def _move_to_ram(self, pages: list[Page], forgetting: bool) -> None:
-        """If RAM has too little room for all these pages, the first are forgotten if `forgetting`, and else stay."""
+        """Moves pages to RAM. If not all fit, the first are forgotten with `forgetting`, and otherwise stay put."""
         for page in pages:
             if page.copy is not None:
                 self._leave_device(page)

@@ -31,7 +31,7 @@ _FARTHEST = np.uint32(2**32 - 1)
 # A token this far below the likeliest adds nothing to an exact sum, and the noise, from -4.5 to 16, cannot make it win.
 _NEGLIGIBLE = -24.0
 
-# From each token's mass, the sum that is wanted and whether the limit is switched on, to the last distance to keep.
+# Takes each token's mass, the sum that is wanted, and whether the limit is on. Returns the greatest distance to keep.
 _CutOff = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 

@@ -100,7 +100,7 @@ class Scheduler:
         return None
 
     def _will_find_more(self, sequence: Sequence, match: Match) -> bool:
-        """Whether a prompt that is being read has pages that this one could reuse."""
+        """Whether this prompt could reuse more pages by waiting for a prompt that is being read."""
         request, size = sequence.request, self.cache.page_tokens
         others = (other.request for other in self.prefilling if other.request.uses_prefix_cache)
         shared = (common_length(request.keys[:-1], other.keys) for other in others if request.uses_prefix_cache)

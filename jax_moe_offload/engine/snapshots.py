@@ -14,7 +14,7 @@ from jax_moe_offload.pool import ExpertPool
 
 
 def restore_row(pool: ExpertPool, states: Any, row: int, snapshot: Any) -> None:
-    """`states` have a row for each sequence, and nothing but the engine may refer to them."""
+    """Overwrites one row of `states` in place, behind JAX's back, so nothing but the engine may refer to them."""
     arrays, saved = map(jax.tree.leaves, jax.block_until_ready((states, snapshot)))  # A step writes whole arrays.
     is_pageable = any(isinstance(own, np.ndarray) for own in saved)  # It came from the prefix folder.
     direction = core.Direction.to_device if is_pageable else core.Direction.on_device

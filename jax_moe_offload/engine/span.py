@@ -175,7 +175,7 @@ class Span:
         return _Chunk(segments, described, on_device, choices, *images), expert_io
 
     def _run_layer(self, layer: int) -> None:
-        """Runs a layer on every chunk. The step after the last adds its experts, and fills any draft layer's cache."""
+        """Runs a layer on every chunk. One past the last layer, it adds the last experts and fills any draft cache."""
         programs, state, expert_ios = self._programs, self._runner.state, self._expert_ios
         program, is_last = programs[programs.chunk_key(layer, self._routing)], layer == self._layers
         weights, keys = programs.chunk_weights[layer], dict[int, Any]()
@@ -240,7 +240,7 @@ class Span:
                 known[index] = program(
                     programs.chunk_weights[layer], programs.handle, *state, *self._inputs(chunks[index], layer)
                 )
-        return [known.get(index, known[first]) for index in reach]  # No token sees what fills a gap.
+        return [known.get(index, known[first]) for index in reach]  # The stand-in for a missing chunk is masked.
 
     def _read_out(self, index: int) -> None:
         sequence, start, end = self.segments[index]

@@ -107,7 +107,7 @@ class Marks:
         for marker in sorted(self.token_ids, key=len, reverse=True):
             marked = [stop.replace(marker, self.of(marker)) for stop in marked]
         spellings = dict(zip([*stops, *marked], [*stops, *stops], strict=True))
-        # One that holds another before its end can never be the first to be complete.
+        # A stop string that contains another before its last character can never match first, so it is dropped.
         return {text: stop for text, stop in spellings.items() if not any(one in text[:-1] for one in spellings)}
 
     def _add(self, tokenizer: Tokenizer, token_ids: dict[str, int]) -> None:
@@ -117,7 +117,7 @@ class Marks:
 
 
 class MarkingDetokenizer(Detokenizer):
-    """Gives out the tokens of `marks` as those texts."""
+    """A `Detokenizer` that gives out `marks[token]` for each token in `marks`."""
 
     def __init__(self, tokenizer: Tokenizer, marks: Mapping[int, str], prompt: Sequence[int] = ()) -> None:
         super().__init__(tokenizer, prompt)

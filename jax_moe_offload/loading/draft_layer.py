@@ -1,4 +1,4 @@
-"""Gives a model its draft layer, if its family and its files have one. A fault in it keeps no model from loading."""
+"""Gives a model its draft layer, if its family and its files have one. If it is faulty, the model loads without it."""
 
 import dataclasses
 import warnings
@@ -41,7 +41,7 @@ def find_draft_layer(decoder: Decoder, checkpoint: Checkpoint) -> tuple[Decoder,
             return decoder, checkpoint
         formats = tensors if isinstance(tensors, PackedSource) else None
         drafting = decoder.with_draft(layer, formats)
-        # A pool with any packed layer sums all its layers in another order.
+        # One packed layer changes the order of summation for the whole pool, and so would change the model's bits.
         if drafting.packing and not decoder.packing:
             raise CheckpointError(f"its experts are packed as {drafting.packing}, and the model's own are not")
         return drafting, dataclasses.replace(checkpoint, tensors=tensors)

@@ -20,7 +20,7 @@ from jax_moe_offload.store.spill import spill_folder, spill_room
 
 _SHORTEST_CONTEXT = 256  # A refusal suggests no shorter one.
 _USUAL_CONTEXT = 32768  # for a config that does not say what the model was trained for
-# A default context has at least the first, and grows in steps of the second.
+# The shortest default context, and the step by which it grows, in tokens.
 _LEAST_CONTEXT, _CONTEXT_STEP = 4096, 1024
 # By default prefixes get up to so much RAM, and up to so many times the KV cache's size.
 _PREFIX_BYTES, _PREFIX_CACHES = 8 << 30, 8

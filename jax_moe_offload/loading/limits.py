@@ -11,14 +11,14 @@ from jax_moe_offload.sizes import format_size, parse_size
 
 _USABLE_SHARE = 0.98  # of what JAX's allocator has free, which is not all in one piece
 _RAM_MARGIN = 2 << 30  # for the compiler, the weights on their way in, and other programs
-_TARGET_RAM_SHARE = 0.9  # of another machine's RAM: the same margin, and its system
+_TARGET_RAM_SHARE = 0.9  # of another machine's RAM; the rest is for that margin and its operating system
 
 
 class Limit(NamedTuple):
     size: int
     subject: str  # such as "gpu_memory=1GiB"
     remedy: str  # may have `{}` where the size that would work goes
-    lost_records: int = 0  # how many experts' worth of `size` may be in pieces too small for one
+    lost_records: int = 0  # how many experts' worth of `size` may be lost to fragmentation
 
 
 def device_limit(device: jax.Device, gpu_memory: int | str | None) -> Limit | None:

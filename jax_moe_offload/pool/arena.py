@@ -27,12 +27,12 @@ class Piece:
 
 
 class Arena:
-    """It is not thread-safe.
+    """Allocates one device's pieces, and divides them between slots, pages and XLA. It is not thread-safe.
 
     Attributes:
         pages: the address of each page of the KV cache, by its number.
-        scratch: what the engine wants XLA to have now.
-        loans: what each open `ExpertPool.lending` wants. They and the engine take turns, so only the largest counts.
+        scratch: the bytes that the engine wants left free for XLA now.
+        loans: the same for each open `ExpertPool.lending`. They take turns with the engine, so only the largest counts.
     """
 
     def __init__(self, owner: Owner, device: jax.Device) -> None:
@@ -107,7 +107,7 @@ class Arena:
                 staying[piece.size_class].append(piece)
         kept = {piece for pieces in staying for piece in pieces}
         leaving = [piece for piece in self.pieces if piece.size_class is not None and piece not in kept]
-        # A class that has all its pieces gives up its others first, so that the rest have somewhere to move to.
+        # Classes that need no new piece release their surplus first, so that the other classes have pieces to move to.
         self._withdraw(
             [p for p in leaving if p.size_class is not None and len(staying[p.size_class]) == wanted[p.size_class]]
         )
@@ -131,7 +131,7 @@ class Arena:
         self.pages = {number: address for number, address in self.pages.items() if number in numbers}
 
     def place_pages(self, numbers: Collection[int]) -> None:
-        """Gives an address to those that lack one, their `homes` where those are free. What they hold is undefined."""
+        """Gives each of these pages that lacks an address one: its home if that is free. Its contents are undefined."""
         new, homes, taken = set(numbers) - self.pages.keys(), self.homes(), set(self.pages.values())
         self.pages |= {number: homes[number] for number in new if number < len(homes) and homes[number] not in taken}
         new -= self.pages.keys()
@@ -144,7 +144,7 @@ class Arena:
     def copy(
         self, targets_and_sources: Sequence[tuple[int, int]], size: int, direction: core.Direction, keeping: Any = None
     ) -> None:
-        """Copies `size` bytes for each pair of addresses. `keeping` owns any in RAM, and outlives a failed copy."""
+        """Copies `size` bytes for each pair of addresses. `keeping` owns the host buffers, and outlives a failure."""
         try:
             if targets_and_sources:
                 self._pool.copy(targets_and_sources, size, direction)
@@ -197,7 +197,7 @@ class Arena:
 
     @property
     def _is_scattered(self) -> bool:
-        """Without preallocation, the free memory may be in two regions, and in another than the last piece."""
+        """Whether XLA's free memory may lie in two regions, away from the last piece, as without preallocation."""
         return self._memory is not None and self._memory.regions > 0
 
     @property

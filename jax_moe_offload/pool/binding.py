@@ -13,7 +13,7 @@ from jax_moe_offload.store import ExpertShape
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Binding:
-    """One device's pool. On a mesh one program serves all devices, so it is the first's, with the largest shape."""
+    """One device's pool. On a mesh one program serves all devices, so it uses the first's, with the largest shape."""
 
     owner: Owner
     shape: ExpertShape

@@ -169,7 +169,7 @@ class DiskRecords(NamedTuple):
 
 
 def disk_records(arena: ArenaPlan, uploads: int, host_memory: int | str | None, gpu: bool) -> list[DiskRecords]:
-    """Every size class gets the same share of what host="offloaded" would take, and never more than that."""
+    """Divides `host_memory`. Each size class gets the same share of what host="offloaded" would take, at most all."""
     least, most = uploads + core.FEWEST_PASSING, offloaded_records(arena)
     sizes = [own.slot_bytes + -own.slot_bytes % core.READ_ALIGNMENT for own in arena.classes]
     left = max(0, parse_size("host_memory", host_memory or 0) - least * sum(sizes))
@@ -177,7 +177,7 @@ def disk_records(arena: ArenaPlan, uploads: int, host_memory: int | str | None, 
     classes = []
     for size, count, fewest in zip(sizes, most, arena.fewest, strict=True):
         records, without_slot = count * min(left, wanted) // wanted, fewest.experts - fewest.slots
-        # Without a GPU the pool steps only between tokens, so what a whole token reads must wait to be ranked.
+        # Without a GPU the pool steps only between tokens, so a whole token's reads need records until they are ranked.
         passing = count - without_slot + (0 if gpu else (count - records) // 4)
         classes.append(DiskRecords(size, least + records, min(records - min(passing, records // 4), without_slot)))
     return classes

@@ -133,7 +133,7 @@ def _zeros(device: jax.Device, sizes: Sequence[int]) -> list[jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _words(count: int) -> jax.Array:
-    """Outside `jit`, the zero would be an array too, and leave a hole between two pieces."""
+    """Zeros, made under `jit`: outside it the scalar 0 is allocated too, and leaves a hole between two pieces."""
     return jnp.zeros(count, jnp.uint32)
 
 

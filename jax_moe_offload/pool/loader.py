@@ -155,7 +155,7 @@ class Loader:
         self._sources.close()
         self._set_layers(self.layers)
         resident = self._first_placement(self.layers)
-        # This store must reach its final size before it is pinned. The others fill the slots faster once pinned.
+        # An offloaded store must have its final size before `seal` pins it. Other stores fill slots faster once pinned.
         if host == "offloaded":
             self._settle(resident, plan)
         records, kept = self._host_records(plan)

@@ -165,7 +165,7 @@ class Manager:
         """How many more swaps the policy may propose."""
         count, uploaded = self._pool.uploads()
         if self._note_uploads is None:
-            count = 0  # Its swaps are all copies, so they must not give way to uploads.
+            count = 0  # This policy cannot keep uploads, so pacing its copies by them would starve its swaps.
         else:
             self._uploaded = uploaded
             self._note_uploads(uploaded)

@@ -12,9 +12,9 @@ _DEFERENCE = 4  # Copies get PCIe's idle share raised to this power.
 
 
 class Pace:
-    """A copy that meets an upload delays the step by as much as a miss, and seldom saves a whole one.
+    """Limits the swaps' copies: all of PCIe's bandwidth while it is idle, and a sixteenth when uploads use half.
 
-    So copies get all of an idle PCIe, and next to none of one that uploads keep half busy.
+    A copy that meets an upload delays the step by as much as a miss, and seldom saves a whole miss later.
     """
 
     def __init__(self, now: float) -> None:

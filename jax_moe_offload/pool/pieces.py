@@ -10,7 +10,8 @@ PIECE_BYTES = 32 << 20  # and up to twice that, to suit what goes in them
 _FEWEST_PIECES = 128  # A small arena has smaller ones.
 _ALIGNMENT = 256  # XLA's, so that pieces lie end to end
 
-# Each swap under way needs a spare slot, and half of them are lent. The other half is what one edit can publish.
+# Half of the spare slots are lent to calls, which leave their uploads there. The other half take the swaps under way,
+# and are as many as one edit of the map can publish.
 MOST_SPARES, SPARE_BYTES = 128, 384 << 20
 
 
@@ -54,10 +55,10 @@ class Tenant:
 
     page_bytes: int = 0
     pages: int = 0  # the most at once
-    idle_scratch: int = 0  # is always left to XLA
+    idle_scratch: int = 0  # bytes that are always left to XLA
     most_scratch: int = 0
     limit: int | None = None  # on the pool, the pages and the scratch together
-    slack: int = 0  # what more the experts may have to give up, so that the scratch lies in one stretch
+    slack: int = 0  # extra bytes that the experts may have to give up, so that the scratch is contiguous
 
 
 @dataclasses.dataclass(frozen=True)

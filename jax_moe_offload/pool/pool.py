@@ -268,7 +268,7 @@ class ExpertPool:
     def rearrange(self, pages: Collection[int] | None = None, scratch: int | None = None) -> None:
         """For the engine: gives the arenas these pages of the KV cache, and leaves this much to XLA.
 
-        Unless pages are only added, no program that uses any may be running.
+        If a page is removed, the others may move, so no program that uses pages may be running.
         """
         with self._lock:
             for shard in self._started():
@@ -279,7 +279,7 @@ class ExpertPool:
         """For the engine, around one span of a prompt. Gives each layer's number, to pass untouched to its expert call.
 
         Those calls do not wait for the device unless a layer lacks experts. If the span will use most experts, up to
-        `room_bytes` come from XLA on each device, for the next layer's to cross PCIe into.
+        `room_bytes` come from XLA on each device, to upload the next layer's experts early.
         """
         is_long = real_tokens >= self.shape.experts
         return self._prompts.reading(

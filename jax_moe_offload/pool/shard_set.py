@@ -64,7 +64,7 @@ class ShardSet:
             self.peers.watch([shard.loader.owner for shard in shards])
 
     def add_layer(self, arrays: LayerArrays, tenant: Tenant, policy: Policy) -> int:
-        """Gives it to every shard or to none, and returns its index. The first opens the shards, if nothing has."""
+        """Adds a layer to every shard or to none, and returns its index. It opens the shards if they are not open."""
         with contextlib.ExitStack() as undo:
             if self.shape is None:
                 self.open(arrays.shape, tenant, policy)
@@ -113,7 +113,7 @@ class ShardSet:
         """Undoes `open`, so that a first layer that failed does not decide what later ones must be like."""
         shards, self._shards, self.shape = self._shards, [], None
         if self.peers:
-            self.peers.watch([])  # It would take a closed pool for a failed one.
+            self.peers.watch([])  # `Peers` would mistake a closed pool for a failed one.
         for shard in shards:
             shard.close()
 

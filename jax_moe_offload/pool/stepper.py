@@ -15,9 +15,9 @@ _QUIET_SECONDS = 0.01
 
 
 class Stepper:
-    """One thread that both dispatches steps and manages their swaps starves a GPU.
+    """Steps the pool in a thread of its own on a GPU, which one thread for both dispatch and swaps would starve.
 
-    So on a GPU the pool steps in a thread of its own. Without one, the cores are better left to the model.
+    Without a GPU it steps in the caller's thread, since the cores are better left to the model.
     """
 
     def __init__(self, pool: ExpertPool) -> None:

@@ -12,7 +12,8 @@ from jax_moe_offload.pool.options import Options
 from jax_moe_offload.pool.shard import ShardSpec
 from jax_moe_offload.sizes import parse_size
 
-# Negative, and never reused. Processes make their shared pools in the same order, so they agree on those ids.
+# The ids of meshes' pools, by whether the mesh has other processes. They are negative, and never reused. Processes make
+# their shared pools in the same order, so they agree on those ids.
 _GROUP_IDS = {False: itertools.count(-1, -2), True: itertools.count(-2, -2)}
 
 

@@ -22,7 +22,7 @@ def most_connections(settings: ServerSettings) -> int:
 
 
 class Connection(H11Protocol):
-    """It ends a connection with `abort`, since `close` would wait for the client to read what is buffered."""
+    """uvicorn's connection, with limits. It ends by `abort`, since `close` would wait for the client to read."""
 
     def __init__(self, settings: ServerSettings, most: int, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -36,8 +36,8 @@ class Connection(H11Protocol):
         transport.set_write_buffer_limits(0)  # So `pause_writing` tells of any byte that the kernel would not take.
         self._time_headers()
         if len(self.connections) > self._most:
-            # Drops the longest silent, since refusing the newcomer would let idle connections lock everyone out.
-            # The newcomer is unserved too, so there always is one.
+            # Drops the unserved connection that has been silent longest. Refusing the new one would let idle
+            # connections lock everyone out. The new one is unserved too, so the list is never empty.
             unserved = (one for one in self.connections if isinstance(one, Connection) and not one._is_served())
             min(unserved, key=lambda one: one._heard)._abort()
 

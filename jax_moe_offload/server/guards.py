@@ -14,7 +14,7 @@ _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
 
 
 class BrowserGuard:
-    """A web page can reach loopback: from its own origin, or by pointing its own name there (DNS rebinding)."""
+    """Checks Origin and Host, since any web page can call loopback, or point its own name there (DNS rebinding)."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app, self._origins = app, settings.cors_origins

@@ -30,7 +30,7 @@ _STREAM_HEADERS = [
 
 
 class RequestHandler(Response):
-    """A response that speaks ASGI itself, since Starlette's notice that a client has left only while they stream."""
+    """A response that speaks ASGI itself, since Starlette's responses detect a disconnect only while they stream."""
 
     def __init__(self, service: Service, protocol: Callable[[Fields, ServedModel], Exchange]) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class RequestHandler(Response):
         if exchange.choices > (most := service.settings.max_requests):
             message = f"the request asks for {exchange.choices} answers, and the limit is {most} (--max_requests)"
             raise ApiError(400, f"{message}; lower n, or send fewer prompts at once")
-        # More than the engine can run would only stand in its queue, before every later request.
+        # Choices beyond what the engine can run would only wait in its queue, ahead of every later request.
         at_once = min(exchange.choices, model.llm.plan.layout.rows)
         more_places = self._places.enter_context(contextlib.ExitStack())
         more_places.enter_context(service.places(at_once - 1))

@@ -71,7 +71,7 @@ class Service:
     def large_upload(self) -> Iterator[None]:
         """Counts a large body while it arrives, to bound the memory of uploads.
 
-        An upload takes no place of `max_requests`, or slow senders could keep everyone else out.
+        An upload does not count towards `max_requests`, or slow senders could keep everyone else out.
         """
         if self._large_uploads == MOST_LARGE_UPLOADS:
             bodies = f"{MOST_LARGE_UPLOADS} bodies of over {LARGE_BODY_BYTES:,} bytes"

@@ -14,7 +14,7 @@ _MOST_CPU_SECONDS = 3  # for one text. On some input, a highlighter's patterns b
 
 
 class Renderer:
-    """The process starts with the first text, and again after one that has ended it. It ends when its input does."""
+    """The process starts at the first text, restarts after a text has killed it, and exits when its stdin closes."""
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "moe-renderer")  # Only it talks to the process.

@@ -86,7 +86,7 @@ class ChatCompletion(Exchange):
 
 
 def _messages(body: Fields) -> list[Json]:
-    """vLLM's and llama-server's clients may say whether a last message of the assistant's goes on, as by default."""
+    """The messages. A last one from the assistant is continued, unless vLLM's or llama-server's fields say not to."""
     messages = body.require("messages", list)
     continues = body.get("continue_final_message", bool, str)
     opens = body.get("add_generation_prompt", bool)

@@ -45,7 +45,7 @@ class MessageBuilder:
         self._messages: list[Json] = []
 
     def add(self, role: str, *pieces: Piece, joins: bool = True) -> None:
-        """If it `joins`, they go into the last message where that has the same role."""
+        """With `joins`, the pieces go into the last message if that has the same role."""
         self._message(role, joins)["content"] += pieces
 
     def add_reasoning(self, text: str) -> None:

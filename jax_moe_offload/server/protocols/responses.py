@@ -145,7 +145,7 @@ class ModelResponse(Exchange):
         return _Item("custom_tool_call" if tool.is_custom else "function_call", arguments, call_id, tool)
 
     def _keep(self, item: Json) -> None:
-        """It is stored at once, since a client may refer to an item of a stream that it then left."""
+        """Stores a finished item at once, since a client may refer to it even after abandoning the stream."""
         self._output.append(item)
         if self._history is not None:
             self.model.store.add(item["id"], stored_form([item]))

@@ -37,7 +37,7 @@ class TextOffsets:
 
 
 def _starts(spans: list[tuple[int, int]]) -> list[int]:
-    """A span may leave out its token's leading space, and the tokens of one character share theirs."""
+    """Each token's offset. The tokenizer's span may omit a leading space, and one character's tokens share a span."""
     starts, reached = [], 0
     for start, end in spans:
         starts.append(min(start, reached) if end else reached)
