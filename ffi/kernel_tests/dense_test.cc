@@ -62,6 +62,18 @@ TEST(dense_layers_that_are_long_or_tall) {
   });
 }
 
+TEST(a_head_for_two_tokens) {
+  constexpr int kRows = 65557, kColumns = 2048, kTokens = 2;
+  constexpr DType kType = DType::kBFloat16;
+  with_each_profile([&] {
+    DeviceArrays a;
+    const Bands matrix = a.matrix({packing_named("int8").format}, kRows, kColumns);
+    const void* x = a.of(kType, kTokens * kColumns);
+    launch_linear({matrix, kTokens, true, kType, kType, x, nullptr, a.floats(kTokens * kRows)}, {}, {}, a.stream);
+    a.finish();
+  });
+}
+
 TEST(dense_layers_that_share_a_kernel_or_reorder_x) {
   constexpr int kColumns = 512;
   constexpr DType kType = DType::kBFloat16;

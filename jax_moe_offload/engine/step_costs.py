@@ -5,7 +5,9 @@ import statistics
 from typing import NamedTuple
 
 _FEWEST, _MOST = 3, 7  # timings of a shape, whose median is its cost
-_LIFE, _EARLY_LIFE = 512, 16  # A timing counts for so many steps.
+# A timing counts for so many steps. An early one's life grows as the engine runs, or short answers would keep trying
+# every shape again.
+_LIFE, _LEAST_EARLY_LIFE = 512, 16
 # What one more draft is assumed to cost, as a share of a plain step. It is low, so that a wider step gets a try.
 _DRAFT_SHARE = 0.12
 
@@ -30,7 +32,8 @@ class StepCosts:
         """Early in an answer the placement has yet to follow, so those slow steps count only for want of others."""
         self._steps += 1
         if not is_early or self.measured(shape) is None:
-            timing = _Timing(seconds, self._steps + (_EARLY_LIFE if is_early else _LIFE))
+            life = min(_LEAST_EARLY_LIFE + self._steps // 2, _LIFE) if is_early else _LIFE
+            timing = _Timing(seconds, self._steps + life)
             self._timings.setdefault(shape, collections.deque(maxlen=_MOST)).append(timing)
 
     def measured(self, shape: StepShape) -> float | None:

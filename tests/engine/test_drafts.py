@@ -1,5 +1,6 @@
 """Where drafts come from, and how many are taken. test_histories.py holds their bits, for every kind of layer."""
 
+import statistics
 import types
 
 import numpy as np
@@ -40,6 +41,7 @@ class Machine:
         self.decoder = types.SimpleNamespace(draft=has_layer or None)
         self.model = types.SimpleNamespace(pool=types.SimpleNamespace(observers=[]))
         self.slope, self.compiled, self.seconds_for_a_step, self.drafter = slope, compiled, 0, Drafter(self)
+        self.rng = np.random.default_rng(0)
         self.plain = 1  # ms for a step without drafts
 
     def draft_keys(self, sequences):
@@ -53,7 +55,7 @@ class Machine:
 
     def speed(self, acceptance, tokens=1500, text=None, cold=0):
         """Over that of plain steps. With a `text`, the answer copies it. The first `cold` tokens take twice as long."""
-        rng, seconds = np.random.default_rng(0), 0
+        rng, seconds = self.rng, 0
         text = rng.integers(2**30, size=2 * tokens + 16) if text is None else np.tile(text, 3)
         sequence = Sequence(Request(text[:tokens].astype(np.int32), tokens + 9), table_end=2**30)
         while len(sequence.token_ids) < tokens:
@@ -61,7 +63,8 @@ class Machine:
             (drafts,) = lineup.drafts
             accepted = int(np.cumprod(rng.random(drafts) < acceptance).sum())
             sequence.token_ids += text[tokens + sequence.dispatched :][: 1 + accepted].tolist()
-            sequence.dispatched, step = len(sequence.token_ids), (1 + self.slope * drafts if drafts else self.plain) / 1000
+            sequence.dispatched = len(sequence.token_ids)
+            step = (1 + self.slope * drafts if drafts else self.plain) / 1000
             step *= 1 + (len(sequence.token_ids) <= cold)
             self.drafter.observe(lineup, [Outcome(sequence, [(0, None)] * (1 + accepted), drafts, None)], step)
             seconds += step
@@ -84,6 +87,12 @@ def test_slow_first_steps_do_not_keep_drafts_that_lose():
 def test_the_slow_start_of_each_answer_does_not_mislead_auto(slope, least):
     machine, plain = Machine(True, slope), 250 / (250 + 20)
     assert np.mean([machine.speed(0.8, 250, cold=20) for _ in range(4)]) > least * plain
+
+
+@pytest.mark.parametrize(("slope", "least"), [(0.25, 1.6), (1.0, 0.97)])
+def test_short_answers_do_not_keep_auto_trying(slope, least):
+    machine = Machine(True, slope)
+    assert statistics.harmonic_mean(machine.speed(0.8, 24) for _ in range(200)) > least
 
 
 def test_drafts_stop_once_they_have_come_to_lose():

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from support.checkpoints import GRANITE, random_model, reference_logits, reference_tokens, relative_error
+from support.drafting import side_by_side
 from support.histories import assert_history_changes_nothing
 from support.prefixes import settle, whole_pages
 
@@ -106,6 +107,16 @@ def test_a_chat_at_int4_remembers_and_reads_each_page_once():
     assert second.cached_tokens == whole_pages(first.prompt_tokens + len(first.token_ids) - 1) > 0
     assert again.token_ids == second.token_ids and again.cached_tokens == whole_pages(second.prompt_tokens - 1)
     assert other.cached_tokens == 64
+
+
+@pytest.mark.checkpoint
+@pytest.mark.batch_invariance
+def test_drafts_from_the_prompt_change_no_bit_of_a_copy():
+    prompt = f"{TALE}\n\n{TALE[:40]}"
+    with load(GRANITE, resident=1, max_context=128, max_batch=4, threads=1, drafts=3) as llm:
+        drafted = llm.generate(prompt, 20, logprobs=2)
+        (plain,) = side_by_side(llm, [dict(prompt=prompt, max_new_tokens=20, logprobs=2)])
+    assert drafted.logprobs == plain.logprobs and drafted.accepted_tokens > 8 and not plain.drafted_tokens
 
 
 @pytest.mark.checkpoint

@@ -271,6 +271,14 @@ def test_experts_fill_what_the_cache_and_prompts_are_not_using(plan_of):
     assert pool["padding_bytes"] < 0.03 * pool["slot_bytes"]
 
 
+def test_an_int8_cache_makes_room_for_128k_tokens_of_qwen3_coder(plan_of, tmp_path):
+    sizes = {"num_hidden_layers": 48, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 262144}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe", "dtype": "bfloat16", **sizes}))
+    flags = "--quantize=int4", "--quantize_dense=int8", "--gpu_memory=15GiB", "--max_context=128k"
+    own, int8 = (plan_of(tmp_path / "config.json", *flags, *more) for more in ([], ["--kv_dtype=int8"]))
+    assert int8["resident_at_full_context"] > own["resident_at_full_context"] + 0.3
+
+
 def test_the_default_context_is_the_trained_one_or_the_most_that_fits(plan_of, capsys):
     assert plan_of(UD_Q4_K_M, "--gpu_memory=11GiB")["max_context"] == 262144
     most = plan_of(UD_Q4_K_M, "--gpu_memory=7GiB")["max_context"]
