@@ -103,7 +103,7 @@ class LLM:
             dense=plan.dense_bytes + plan.adapter_bytes,
             experts=slots,
             cache=plan.state_bytes + arena.page_pieces * arena.plan.piece_bytes,
-            scratch=arena.free_bytes,
+            scratch=arena.xla_bytes,
             staging=arena.staging_bytes + spares,
             prefixes_in_ram=self._engine.pages_in_ram() * plan.layout.page_bytes,
         )

@@ -59,13 +59,13 @@ class Arena:
             self.staging_bytes += missing
 
     @property
-    def free_bytes(self) -> int:
+    def xla_bytes(self) -> int:
         """What is left to XLA now."""
         return max(self.plan.tenant.idle_scratch, self.scratch, *self.loans)
 
     def is_divided_for(self, page_pieces: int) -> bool:
         """Whether the pieces are already divided for so many pieces of pages, and for what XLA is to have now."""
-        return bool(self.classes) and (page_pieces, self.free_bytes) == (self.page_pieces, self._lent)
+        return bool(self.classes) and (page_pieces, self.xla_bytes) == (self.page_pieces, self._lent)
 
     def most_scratch(self, keeps_fewest: bool) -> int:
         """The most contiguous memory that XLA could get, beside the pages."""
@@ -79,7 +79,7 @@ class Arena:
 
         With `keeps_fewest`, the experts keep the plan's fewest slots, since RAM has no room for any more of them.
         """
-        plan, free = self.plan, self.free_bytes
+        plan, free = self.plan, self.xla_bytes
         if plan.size is None:
             return plan.classes
         self._ask_allocator()
@@ -122,7 +122,7 @@ class Arena:
         del self.pieces[end:]
         # The last pieces are the first to be lent, and may have come back in several regions. During a loan the order
         # stays, so that any more that are freed join the same stretch.
-        if self._is_scattered and self.free_bytes <= self.plan.tenant.idle_scratch:
+        if self._is_scattered and self.xla_bytes <= self.plan.tenant.idle_scratch:
             self.pieces[page_pieces:] = _longest_run_last(self.pieces[page_pieces:], self.plan.piece_bytes)
         self.classes, self.page_pieces = classes, page_pieces
 
@@ -191,7 +191,7 @@ class Arena:
 
         During a loan it keeps the last figure, since those arrays cannot be told from the loan's.
         """
-        lends = min(self._lent, self.free_bytes) > self.plan.tenant.idle_scratch
+        lends = min(self._lent, self.xla_bytes) > self.plan.tenant.idle_scratch
         if not lends and (memory := device_memory.device_memory(self._device)):
             self._memory, self._most_bytes = memory, len(self.pieces) * self.plan.piece_bytes + memory.free
 

@@ -187,7 +187,7 @@ def borrow(arena, card, pages, scratch):
     for lent, page_pieces in ((scratch, arena.plan.page_pieces(pages)), (0, 1)):
         arena.scratch = lent
         arena.divide(arena.classes_beside(page_pieces, keeps_fewest=False), page_pieces)
-        card.allocate(arena.free_bytes - 64 * MIB).delete()
+        card.allocate(arena.xla_bytes - 64 * MIB).delete()
         slots.append(sum(own.slots for own in arena.classes))
     return slots[0]
 

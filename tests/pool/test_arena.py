@@ -104,7 +104,7 @@ class ArenaMachine(Machine):
         in_use = arena.page_pieces + sum(own.pieces(size) for own in arena.classes)
         assert len(self.pool.binding().owner.arrays) - 1 == len(arena.pieces) == in_use, "leak"
         assert arena.page_pieces == arena.plan.page_pieces(len(arena.pages)), "leak"
-        spare = TENANT.limit - len(arena.pieces) * size - arena.staging_bytes - arena.free_bytes
+        spare = TENANT.limit - len(arena.pieces) * size - arena.staging_bytes - arena.xla_bytes
         assert 0 <= spare < size, "leak"
 
     def run(self, steps):
