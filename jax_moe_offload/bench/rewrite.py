@@ -3,6 +3,8 @@
 python -m jax_moe_offload.bench.rewrite --model=ibm-granite/granite-3.1-1b-a400m-instruct
 """
 
+import collections
+import functools
 import inspect
 import statistics
 from collections.abc import Sequence
@@ -27,20 +29,30 @@ _TASKS = {
 }
 
 
-def answers(drafts: int | str) -> dict[str, list[Generation]]:
-    """The tasks take turns, so that each meets what the drafter has learnt from the other."""
-    found: dict[str, list[Generation]] = {name: [] for name in _TASKS}
-    with load(MODEL.value, max_context=4096, drafts=drafts, resident=RESIDENT.value) as llm:
-        llm.warm_up()
+Answers = dict[str, list[Generation]]
+
+
+def answers() -> tuple[Answers, Answers]:
+    """Without drafts, and with them.
+
+    The two take turns, so that both meet the same load on the host. So do the tasks, so that each meets what the
+    drafter has learnt from the other.
+    """
+    found: tuple[Answers, Answers] = collections.defaultdict(list), collections.defaultdict(list)
+    loaded = functools.partial(load, MODEL.value, max_context=4096, resident=RESIDENT.value)
+    with loaded(drafts=0) as plain, loaded(drafts="auto") as drafting:
+        plain.warm_up()
+        drafting.warm_up()
         for name in [*_TASKS] * REPEATS.value:
-            prompt = llm.prompt_ids([{"role": "user", "content": _TASKS[name]}])
-            found[name].append(llm.generate(prompt, TOKENS.value))
+            prompt = plain.prompt_ids([{"role": "user", "content": _TASKS[name]}])
+            for llm, own in zip((plain, drafting), found, strict=True):
+                own[name].append(llm.generate(prompt, TOKENS.value))
     return found
 
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    without, drafting = answers(0), answers("auto")
+    without, drafting = answers()
     for name in _TASKS:
         if len({tuple(answer.token_ids) for answer in (*without[name], *drafting[name])}) > 1:
             raise RuntimeError(f"the tokens of the task {name} differ from run to run")

@@ -113,8 +113,9 @@ class Drafter:
         return taking(0 if ready and self._retimes(costs[ready], loss) else ready)
 
     def offer(self, sequence: Sequence, most: int) -> Offer:
-        offers = [Offer(self._lookup_chances(sequence, most)), Offer(self._layer_chances(sequence, most), True)]
-        chances, by_layer = max(offers, key=lambda offer: sum(offer.chances[:_COMPARED_DRAFTS]))
+        chances, of_layer = self._lookup_chances(sequence, most), self._layer_chances(sequence, most)
+        if by_layer := sum(of_layer[:_COMPARED_DRAFTS]) > sum(chances[:_COMPARED_DRAFTS]):
+            chances = of_layer
         return Offer([chance for chance in chances if chance >= _LEAST_CHANCE or not self._weighs], by_layer)
 
     def draft(self, runner: Runner, lineup: Lineup) -> None:
@@ -152,9 +153,8 @@ class Drafter:
         return [rate ** (1 + ahead) for ahead in range(most)]
 
     def _lookup_chances(self, sequence: Sequence, most: int) -> list[float]:
-        if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup(sequence.request.prompt, sequence.request.max_new_tokens)
-        lookup = self._lookups[sequence]
+        if (lookup := self._lookups.get(sequence)) is None:
+            lookup = self._lookups[sequence] = Lookup(sequence.request.prompt, sequence.request.max_new_tokens)
         lookup.follow(sequence.token_ids, self._observe_match)
         if not lookup.length:
             return []

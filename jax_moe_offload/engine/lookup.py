@@ -1,10 +1,14 @@
 """Prompt lookup: guesses that a sequence goes on as it did after the longest earlier match of its latest tokens."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 SHORTEST_MATCH, LONGEST_MATCH = 2, 32  # In tokens. A search stops at the longest.
+_PAIR_HASHES = 1 << 18
+
+_Ids = TypeVar("_Ids", int, np.ndarray)
 
 
 class Lookup:
@@ -19,18 +23,23 @@ class Lookup:
         self._tokens[: len(prompt)] = prompt
         self._prompt = self._known = len(prompt)
         self._source = self.length = 0  # The source is the position of the token that is expected next.
+        # Most tokens of free text end a new pair. This table spares those a search, which would slow a quick model.
+        self._has_pair, self._latest = np.zeros(_PAIR_HASHES, bool), int(prompt[-1])
+        self._has_pair[_pair_hash(prompt[:-1].astype(np.int64), prompt[1:])] = True
 
     def follow(self, answer: list[int], observe: Callable[[int, bool], None]) -> None:
         """Adds the answer's new tokens. For each guess, `observe` gets the match's length and if it was right."""
-        new = answer[self._known - self._prompt :]
-        for token in new:
+        may_match = False
+        for token in answer[self._known - self._prompt :]:
             if self.length:
                 is_right = token == self._tokens[self._source]
                 observe(self.length, bool(is_right))
                 self._source, self.length = self._source + 1, self.length + 1 if is_right else 0
             self._tokens[self._known] = token
             self._known += 1
-        if new and not self.length:
+            pair, self._latest = _pair_hash(self._latest, token), token
+            may_match, self._has_pair[pair] = self._has_pair[pair], True
+        if may_match and not self.length:
             self._search()
 
     def guess(self, count: int) -> tuple[int, np.ndarray]:
@@ -53,3 +62,7 @@ class Lookup:
             ends, length = longer, length + 1
         if length >= SHORTEST_MATCH:
             self._source, self.length = int(ends[-1]) + 1, length
+
+
+def _pair_hash(first: _Ids, second: _Ids) -> _Ids:
+    return (first * 40503 + second) % _PAIR_HASHES

@@ -1,5 +1,6 @@
 """Where drafts come from, and how many are taken. test_histories.py holds their bits, for every kind of layer."""
 
+import itertools
 import statistics
 import types
 
@@ -31,6 +32,14 @@ def test_a_lookup_follows_the_longest_match_and_finds_another_when_that_ends():
     assert guess([3]) == [4, 5, 9, 2] and guess([3, 4]) == [5, 9, 2, 3]
     assert not guess([3, 4, 8]) and seen == [(3, True), (4, False)]
     assert guess([3, 4, 8, 4, 8]) == [4, 8, 4, 8]
+
+
+def test_a_lookup_has_a_guess_whenever_the_latest_pair_has_occurred_before():
+    text = (248000 - np.random.default_rng(0).integers(20, size=600)).tolist()
+    lookup, pairs = Lookup(np.array(text[:100], np.int32), 500), list(itertools.pairwise(text))
+    for end in range(101, len(text), 2):
+        lookup.follow(text[100:end], lambda *_: None)
+        assert bool(lookup.length) == (pairs[end - 2] in pairs[: end - 2])
 
 
 class Machine:
