@@ -24,7 +24,7 @@ class Lookup:
         self._prompt = self._known = len(prompt)
         self._source = self.length = 0  # The source is the position of the token that is expected next.
         # Most tokens of free text end a new pair. This table spares those a search, which would slow a quick model.
-        self._has_pair, self._latest = np.zeros(_PAIR_HASHES, bool), int(prompt[-1])
+        self._has_pair = np.zeros(_PAIR_HASHES, bool)
         self._has_pair[_pair_hash(prompt[:-1].astype(np.int64), prompt[1:])] = True
 
     def follow(self, answer: list[int], observe: Callable[[int, bool], None]) -> None:
@@ -35,10 +35,10 @@ class Lookup:
                 is_right = token == self._tokens[self._source]
                 observe(self.length, bool(is_right))
                 self._source, self.length = self._source + 1, self.length + 1 if is_right else 0
+            pair = _pair_hash(self._tokens.item(self._known - 1), token)
+            may_match, self._has_pair[pair] = self._has_pair[pair], True
             self._tokens[self._known] = token
             self._known += 1
-            pair, self._latest = _pair_hash(self._latest, token), token
-            may_match, self._has_pair[pair] = self._has_pair[pair], True
         if may_match and not self.length:
             self._search()
 
