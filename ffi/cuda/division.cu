@@ -18,7 +18,7 @@ Division divide(int columns, int tokens, int together, int depth, int buffers, C
   Division d{.columns = columns, .depth_shift = std::countr_zero(unsigned(depth)), .buffers = buffers};
   d.cells = parts(columns, sizes.fewest_columns);
   d.numbers_bytes = sizes.scales, d.stored_bytes = sizes.stored, d.warp_bytes = sizes.scales + buffers * sizes.stored;
-  d.codebooks = together, d.codebook_bytes = sizes.codebook;
+  d.together = together, d.codebook_bytes = sizes.codebook;
   const int bytes_left = kBlockBytes - together * d.codebook_bytes;
   const int stack_bytes = depth * d.cells * kLineBytes, most_stacks = std::max(together, kUsualWarps / d.cells);
   const int room = (bytes_left - std::min(tokens, kHeldTokens) * most_stacks * stack_bytes) / d.warp_bytes;
@@ -56,9 +56,9 @@ Division Division::of(int columns, int tokens, int together, int depth, CellSize
 
 // Each wave of blocks quantizes x again, and waits for its first weights with nothing to compute.
 Division Division::deepened(int depth, int all_tokens, CellSizes sizes) const {
-  constexpr int kFewestWarps = 8;  // Shorter rows are slower in deeper stacks.
-  if (warps < kFewestWarps || all_tokens == 1 || all_tokens > kHeldTokens) return *this;
-  const Division deeper = of(columns, all_tokens, codebooks, depth, sizes);
+  constexpr int kWarpsToDeepen = 8;  // Shorter rows are slower in deeper stacks.
+  if (warps < kWarpsToDeepen || all_tokens == 1 || all_tokens > kHeldTokens) return *this;
+  const Division deeper = of(columns, all_tokens, together, depth, sizes);
   const bool fits_twice = deeper.shared_bytes <= device_profile().shared_bytes_of_half();
   return fits_twice && deeper.warps >= warps && deeper.tokens >= tokens ? deeper : *this;
 }

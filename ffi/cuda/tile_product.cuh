@@ -24,11 +24,10 @@ struct Division {
   // only once, so it takes at most kHeldTokens tokens, and not the kernel for one.
   int buffers;
   int numbers_bytes, stored_bytes, warp_bytes, products_offset, codebooks_offset, shared_bytes;
-  // How many codebooks shared memory holds, and the bytes of each.
-  int codebooks, codebook_bytes;
+  // Stacks that are `together` apart have the same format, so shared memory holds that many codebooks.
+  int together, codebook_bytes;
 
-  // The block gets a multiple of `together` stacks, each of up to `depth` tiles. Stacks that are `together` apart must
-  // have the same format.
+  // The block gets a multiple of `together` stacks, each of up to `depth` tiles.
   static Division of(int columns, int tokens, int together, int depth, CellSizes sizes);
   // For a block that has its multiprocessor to itself.
   static Division alone(int columns, int tokens, int together, int depth, CellSizes sizes);
@@ -46,7 +45,7 @@ struct Division {
   }
 
   __device__ __forceinline__ uint32_t* codebook(int stack) const {
-    return reinterpret_cast<uint32_t*>(shared_memory() + codebooks_offset + (stack & (codebooks - 1)) * codebook_bytes);
+    return reinterpret_cast<uint32_t*>(shared_memory() + codebooks_offset + (stack & (together - 1)) * codebook_bytes);
   }
 };
 
@@ -73,7 +72,7 @@ struct Stack {
       for (int number = unknown(threadIdx.y);; number += warps) {
         start_cells(known.format(), number, 0, min(tiles, division.buffers), paced && number < warps);
         if constexpr (decltype(known)::kCopiesCodebook) {
-          if (number < warps && threadIdx.z < division.codebooks)
+          if (number < warps && threadIdx.z < division.together)
             start_codebook_copy<decltype(known)::kCode>(division.codebook(threadIdx.z));
         }
         const auto x = read(number << shift);
