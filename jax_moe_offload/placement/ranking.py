@@ -14,10 +14,11 @@ class Candidates:
         self._waiting = np.zeros(layers * experts, bool)
         self.uploaded = np.empty(0, np.int32)  # See `KeepsUploads`.
         self._experts = experts
-        self._size_classes = [np.ones(layers * experts, bool)]
+        self.note_sizes(np.zeros(layers, int))
 
     def note_sizes(self, size_classes: np.ndarray) -> None:
-        self._size_classes = [(size_classes == own).repeat(self._experts) for own in np.unique(size_classes)]
+        self._class_of = size_classes.repeat(self._experts)
+        self._members = {own: np.flatnonzero(self._class_of == own) for own in np.unique(size_classes)}
 
     def add(self, expert: np.ndarray) -> None:
         self._waiting.put(expert, True)
@@ -42,10 +43,10 @@ class Candidates:
         score = scores().reshape(-1)
         incoming = incoming[(-score[incoming]).argsort(kind="stable")]
         self._waiting[incoming] = False
-        movable, ranks, victims = resident & ~busy, [], []
-        for members in self._size_classes:
-            if (own := members[incoming].nonzero()[0]).size:
-                outgoing = _lowest(score, (movable & members).nonzero()[0], len(own))
+        movable, classes, ranks, victims = resident & ~busy, self._class_of[incoming], [], []
+        for size_class, members in self._members.items():
+            if (own := (classes == size_class).nonzero()[0]).size:
+                outgoing = _lowest(score, members.compress(movable.take(members)), len(own))
                 worthwhile = int(np.count_nonzero(score[incoming[own[: len(outgoing)]]] > bar(score[outgoing])))
                 ranks.append(own[:worthwhile])
                 victims.append(outgoing[:worthwhile])
