@@ -1,8 +1,9 @@
 """Compiles the engine's programs in parallel."""
 
+import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -61,12 +62,14 @@ def compile_all(sources: Sequence[Source], sharding: jax.sharding.Sharding, prog
     gpu = any(map(is_gpu, sharding.device_set))
     progress("Compiling", 0, len(sources))
     threads, futures, programs = ThreadPoolExecutor(usable_cores(), "moe-compiler"), [], []
+    locks: dict[Hashable, threading.Lock] = collections.defaultdict(threading.Lock)
     try:
         with _keeping_small_programs():
             for source in sources:
                 lowered, *weights = _lower(source, sharding, gpu)
                 options = GPU_OPTIONS | (_GRAPH_OPTIONS if source.graph else _NO_GRAPH_OPTIONS)
-                futures.append((submit(threads, lowered.compile, options if gpu else None), weights))
+                lock = locks[source.function.__name__, *jax.tree.leaves(lowered.in_avals)]
+                futures.append((submit(threads, _compile, lowered, options if gpu else None, lock), weights))
                 progress("Compiling", sum(future.done() for future, _ in futures), len(sources))
             for future, weights in futures:
                 programs.append(Program(future.result(), *weights))
@@ -83,6 +86,12 @@ def submit(threads: ThreadPoolExecutor, function: Callable[..., Any], *arguments
         future: Future = Future()
         future.set_result(function(*arguments))
         return future
+
+
+def _compile(lowered: jax.stages.Lowered, options: dict[str, Any] | None, lock: threading.Lock) -> jax.stages.Compiled:
+    """Programs that may be equal share `lock`. Otherwise one could read the other's entry on disk half written."""
+    with lock:
+        return lowered.compile(options)
 
 
 def _lower(source: Source, sharding: jax.sharding.Sharding, gpu: bool) -> tuple[jax.stages.Lowered, Any, Any]:

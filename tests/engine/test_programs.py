@@ -1,6 +1,8 @@
 """The fixed set of programs: nothing compiles twice, no buffer moves, and a decode step has few arguments."""
 
 import gc
+import threading
+import time
 import weakref
 import zlib
 
@@ -8,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.lru_cache import LRUCache
 from support.checkpoints import SMALL_CONFIGS
 from support.probes import wait_for
 from support.reference import pool_of, random_layer
@@ -17,6 +20,7 @@ from jax_moe_offload.bench.compiling import compilations, disk_cache, random_req
 from jax_moe_offload.bench.driver import Driver
 from jax_moe_offload.bench.readback import Readback
 from jax_moe_offload.bench.weights import random_checkpoint
+from jax_moe_offload.engine import compiler
 from jax_moe_offload.engine.programs import Key
 from jax_moe_offload.engine.sampling import Sampling
 from jax_moe_offload.engine.sequence import Request
@@ -89,6 +93,32 @@ def test_a_model_loaded_again_finds_every_program_on_disk(device, tmp_path):
     finally:
         jax.monitoring.unregister_event_listener(listener)
     assert compiled > 8 and events.count("cache_hits") > 8 and "cache_misses" not in events
+
+
+@pytest.mark.filterwarnings("error:Error reading persistent")
+def test_a_program_does_not_read_its_twin_from_disk_half_written(device, tmp_path, monkeypatch):
+    writing, put = threading.Event(), LRUCache.put
+
+    def put_slowly(cache, key, value):
+        (entry := cache.path / f"{key}-cache").write_bytes(value[:8])
+        writing.set()
+        time.sleep(0.5)
+        entry.unlink()
+        put(cache, key, value)
+
+    def source(is_second):
+        def twin(x):
+            assert not is_second or writing.wait(60)
+            return x + 1
+
+        return compiler.Source(twin, (jax.ShapeDtypeStruct((3,), jnp.int32),))
+
+    x, sharding = jnp.arange(3), jax.sharding.SingleDeviceSharding(device)
+    monkeypatch.setattr(LRUCache, "put", put_slowly)
+    monkeypatch.setattr(compiler, "usable_cores", lambda: 2)
+    with disk_cache(str(tmp_path)):
+        programs = compiler.compile_all([source(False), source(True)], sharding, lambda *_: None)
+    assert [program(x).tolist() for program in programs] == [[1, 2, 3]] * 2
 
 
 def test_decode_moves_no_buffer_and_sends_nothing_to_the_device(driver):
