@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_moe_offload.engine.state import STEPS_AHEAD
+from jax_moe_offload.native import is_gpu
 
 _copy = jax.jit(lambda array, _donated: jnp.copy(array), donate_argnums=1, keep_unused=True)
 
@@ -17,13 +18,15 @@ class Readback:
         # Through `_copy`, so that it has compiled before a caller's loop begins.
         self._free = collections.deque(_copy(like, jnp.copy(like)) for _ in range(STEPS_AHEAD + 1))
         self._in_flight: collections.deque[jax.Array] = collections.deque()
+        self._gpu = any(map(is_gpu, like.devices()))
 
     def __len__(self) -> int:
         return len(self._in_flight)
 
     def take(self, array: jax.Array) -> None:
         self._in_flight.append(copy := _copy(array, self._free.popleft()))
-        copy.copy_to_host_async()
+        if self._gpu:  # See `Runner.verify`.
+            copy.copy_to_host_async()
 
     def oldest(self) -> jax.Array:
         """It may not be ready yet, and is valid until the next `take`."""
