@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax._src.interpreters import pxla
 
 from jax_moe_offload.models import Progress
 from jax_moe_offload.native import is_gpu
@@ -103,7 +104,12 @@ def _lower(source: Source, sharding: jax.sharding.Sharding, gpu: bool) -> tuple[
     donated = [index + len(weights) for index in source.donated]
     results = sharding.with_memory_kind("pinned_host") if source.to_host and gpu else sharding
     jitted = jax.jit(function, in_shardings=sharding, out_shardings=results, donate_argnums=donated, keep_unused=True)
-    return jitted.lower(*weights, *source.arguments), weights, kept
+    traced = jitted.trace(*weights, *source.arguments)
+    lowered = traced.lower()
+    # With `keep_unused`, jax 0.11 caches the jaxpr under itself, so its compiled code would outlive the model.
+    with contextlib.suppress(AttributeError):  # The cache is private, and other versions may lack it.
+        pxla._dce_jaxpr.evict_weakref(traced.jaxpr)
+    return lowered, weights, kept
 
 
 def _fused(source: Source, mesh: Any) -> tuple[Callable[..., Any], tuple[list[jax.Array]], tuple[int, ...]]:

@@ -95,6 +95,17 @@ def test_a_model_loaded_again_finds_every_program_on_disk(device, tmp_path):
     assert compiled > 8 and events.count("cache_hits") > 8 and "cache_misses" not in events
 
 
+def test_compiled_code_is_freed_with_its_model(device):
+    def programs_after_a_load():
+        with load(checkpoint(num_hidden_layers=2), max_context=64, device=device) as llm:
+            llm.generate(PROMPT, 2)
+        del llm
+        gc.collect()
+        return len(device.client.live_executables())
+
+    assert programs_after_a_load() >= programs_after_a_load()  # The first also fills JAX's own caches.
+
+
 @pytest.mark.filterwarnings("error:Error reading persistent")
 def test_a_program_does_not_read_its_twin_from_disk_half_written(device, tmp_path, monkeypatch):
     writing, put = threading.Event(), LRUCache.put
