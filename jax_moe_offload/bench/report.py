@@ -100,8 +100,9 @@ def _block(row: Row) -> str:
 
 def _prompt(row: Row) -> str:
     line = f"{row['tokens']} tokens: {row['ms']:.1f} ms ({1e3 * row['tokens'] / row['ms']:.0f} tokens/s)"
-    if row.get("missed_bus_ms"):
+    if row.get("missed_bus_ms") and row["bus_ms"]:  # With all resident, a prompt that borrows slots still misses.
         line += f", {row['ms'] / row['bus_ms']:.2f} x bytes off the GPU / bus"
+    if row.get("missed_bus_ms"):
         line += f", {row['ms'] / row['missed_bus_ms']:.2f} x missed bytes / bus"
     return f"{line}; of {row['experts_off_gpu']} experts without a slot, {_reads(row)}"
 

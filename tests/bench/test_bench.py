@@ -11,6 +11,7 @@ from support import ggufs
 from support.checkpoints import SMALL_CONFIGS, update_json
 
 from jax_moe_offload import load, plotting
+from jax_moe_offload.bench.report import Report
 from jax_moe_offload.bench.rows import Meter
 from jax_moe_offload.bench.settings import Settings
 from jax_moe_offload.bench.stack import Stack
@@ -48,6 +49,12 @@ def test_rows_that_read_the_disk_have_its_floor(bench, capsys):
     assert row["disk_bytes"] == row["stats"]["bytes_read"] / 8 > 0 == row["stats"]["hosted_calls"]
     assert row["floor_ms"] > row["disk_floor_ms"] == 1e3 * row["disk_bytes"] / row["disk_bandwidth"]
     assert "MB from a disk of" in capsys.readouterr().out
+
+
+def test_a_prompt_that_borrows_slots_with_all_resident_is_compared_with_its_misses_only(capsys):
+    counts = {"experts_off_gpu": 0, "missed_experts": 5, "uploads": 5, "cpu_experts": 0}
+    Report(lambda results: None).add("long", {"tokens": 64, "ms": 8.0, "bus_ms": 0.0, "missed_bus_ms": 2.0, **counts})
+    assert "(8000 tokens/s), 4.00 x missed bytes / bus; of 0 experts" in capsys.readouterr().out
 
 
 def test_the_rows_for_depth_long_prompts_concurrency_and_compiling(bench):
