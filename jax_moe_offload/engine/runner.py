@@ -21,7 +21,6 @@ from jax_moe_offload.engine.sampler import NO_TOKEN, RowSampling, read_report
 from jax_moe_offload.engine.sequence import Logprobs, Sequence
 from jax_moe_offload.engine.snapshots import restore_row
 from jax_moe_offload.engine.state import CHOICE_TOKENS, Cursor, RowTable, State, choices_shape
-from jax_moe_offload.native import is_gpu
 from jax_moe_offload.ops.arrays import DECODE_ROWS
 from jax_moe_offload.ops.pages import PAGE_TOKENS
 from jax_moe_offload.ops.route import OWN_CHOICE
@@ -93,7 +92,6 @@ class Runner:
         layers = [0, *(layer.pool_layer for layer in self.model.decoder.layers), 0]
         numbers = list(itertools.pairwise(layers)), list(range(self.layout.chunk // PAGE_TOKENS))
         self.pool_layers, self._places = self.model.pool.replicate(jax.tree.map(np.int32, numbers))
-        self._gpu = is_gpu(self.model.pool.device)
         self._batch: list[tuple[int, ...]] = []
         self._guesses: tuple[bytes, jax.Array | None] = b"", None
         self._own_choices = self._chunk_choices([])
@@ -196,7 +194,7 @@ class Runner:
             cursors, result = self.programs[Key("sample", size)](*arguments, state.settings)
         if any(sequence.request.sampling.logprobs is not None for sequence in sequences):
             result = self.programs[Key("report", size)](result, state.logits[size])
-        if self._gpu:  # On a CPU, jax 0.11 would keep a view instead, and the buffer could not be donated.
+        if self.programs.binding.gpu:  # On a CPU, jax 0.11 would keep a view, and the buffer could not be donated.
             result.copy_to_host_async()
         state.results.append(result)
         self.state = state._replace(cursors=cursors)
